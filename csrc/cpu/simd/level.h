@@ -1,0 +1,42 @@
+// The instruction set that this translation unit is built for.
+//
+// Everything under cpu/simd, cpu/math and cpu/kernels is compiled once per level, inside the
+// namespace rt::cpu::RT_LEVEL, so that the linker never merges two levels' code.
+#pragma once
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#ifndef RT_LEVEL
+#error "RT_LEVEL must name the instruction set, as CMakeLists.txt does"
+#endif
+
+#define RT_INLINE inline __attribute__((always_inline))
+
+namespace rt::cpu::RT_LEVEL {
+
+#if defined(__AVX512F__) || defined(RT_EMULATE_AVX512)
+inline constexpr int kVectorBytes = 64;
+inline constexpr int kVectorRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+inline constexpr int kVectorRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorRegisters = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorRegisters = 16;
+#endif
+
+// Without it, fma() rounds twice.
+#if defined(__FMA__) || defined(__aarch64__)
+inline constexpr bool kHasFusedMultiplyAdd = true;
+#else
+inline constexpr bool kHasFusedMultiplyAdd = false;
+#endif
+
+}  // namespace rt::cpu::RT_LEVEL
