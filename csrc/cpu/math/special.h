@@ -1,0 +1,70 @@
+// erf, the normal distribution function and lgamma.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/math/exponential.h"
+#include "cpu/math/logarithm.h"
+#include "cpu/math/rare_lanes.h"
+
+namespace rt::cpu::RT_LEVEL::math {
+
+template <class T>
+RT_INLINE Vec<T> erf(Vec<T> x) {
+  constexpr T kRoundsToOne = by_precision<T>(4.0f, 6.0);
+  const Vec<T> size = min(Vec<T>(kRoundsToOne), abs(x));
+  const Vec<T> tail = rough_exp2(polynomial(size - 1, kErfTail<T>));
+  const Vec<T> near_zero = fma(size, polynomial(size * size, kErf<T>), size);
+  return copysign(select(size < 1, near_zero, 1 - tail), x);
+}
+
+// (1 + erf(x / sqrt(2))) / 2, to an absolute error of about epsilon. Exactly 0 or 1 in the far
+// tails.
+template <class T>
+RT_INLINE Vec<T> normal_cdf(Vec<T> x) {
+  constexpr T kFarTail = by_precision<T>(6.0f, 8.5);
+  const Vec<T> size = min(Vec<T>(kFarTail), abs(x));
+  const Vec<T> tail = rough_exp2(fma(size, polynomial(size, kNormalTail<T>), -1));
+  return zero_where(x < -kFarTail, select(x < 0, tail, 1 - tail));
+}
+
+// Stirling's series, arranged so that it overflows no earlier than its result.
+template <class T>
+RT_INLINE Vec<T> lgamma_of_large(Vec<T> x, Vec<T> log_x) {
+  constexpr T kConstantTerm = 0.41893853320467274178;  // (log(2 pi) - 1) / 2
+  const Vec<T> inverse = 1 / x;
+  const Vec<T> series = fma(inverse, polynomial(inverse * inverse, kStirling<T>), kConstantTerm);
+  return fma(x - 0.5, log_x - 1, series);
+}
+
+// Below Stirling's range, x = n + t with |t| <= 1/2, and gamma(x + 1) = x gamma(x) leads to
+// gamma(1 + t) for n <= 1 and to gamma(2 + t) for the other n.
+template <class T>
+Vec<T> lgamma(Vec<T> x) {
+  constexpr int kFirstStirlingInteger = 8;
+  const Vec<T> n = (x + kRoundingShift<T>)-kRoundingShift<T>;
+  const Vec<T> t = x - n;
+  Vec<T> factors = 1;
+#pragma GCC unroll 3
+  for (int k = -2; k <= 0; ++k) factors = factors * select(n <= k, t + k, Vec<T>(1));
+#pragma GCC unroll 5
+  for (int k = 3; k < kFirstStirlingInteger; ++k) {
+    factors = factors * select(n >= k, t + (k - 1), Vec<T>(1));
+  }
+
+  const auto is_large = n >= kFirstStirlingInteger;
+  const Vec<T> logarithm = log(select(is_large, x, abs(factors)));
+  const Vec<T> from_one = fma(fma(t, t, -t), polynomial(t, kLgammaNearOne<T>), -logarithm);
+  const Vec<T> from_two = fma(fma(t, t, t), polynomial(t, kLgammaNearTwo<T>), logarithm);
+  const Vec<T> result =
+      select(is_large, lgamma_of_large(x, logarithm), select(n <= 1, from_one + 0, from_two));
+
+  // Below -2 lie zeros at which the terms cancel. std::lgamma would race on the global signgam.
+  const auto scalar = [](T lane) {
+    int sign;
+    return static_cast<T>(::lgamma_r(lane, &sign));
+  };
+  return with_rare_lanes(x < -2, result, scalar, x);
+}
+
+}  // namespace rt::cpu::RT_LEVEL::math
