@@ -154,7 +154,7 @@ def problems(precision: Precision) -> list[Problem]:
     # For large x the rounded 2 / pi can pick the quadrant next to the nearest one.
     quarter_pi = mp.pi / 4 * (1.06 if precision.is_float else 1.001)
     log_ratio = (mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)
-    erf_limit, normal_limit = (4, 6) if precision.is_float else (6, 8.5)
+    erf_limit, normal_limit = (4, 5.5) if precision.is_float else (6, 8.5)
     # A tail that is too small to matter must still be roughly right, or it could grow again.
     tail_floor = mp.mpf(2) ** (4 - precision.bits)
 
@@ -223,11 +223,11 @@ def problems(precision: Precision) -> list[Problem]:
         ),
         Problem(
             "kNormalTail",
-            "normal_cdf(-x) = 2^(x P(x) - 1)",
+            "normal_cdf(-x) = (1 + x P(x))^4 / 2",
             (0, normal_limit),
-            lambda x: (mp.log(mp.ncdf(-x), 2) + 1) / x,
-            lambda x: x * mp.ln2 * max(mp.ncdf(-x), tail_floor),
-            tolerance=1,
+            lambda x: (mp.root(2 * mp.ncdf(-x), 4) - 1) / x,
+            lambda x: 2 * x * max(2 * mp.ncdf(-x), tail_floor) ** 0.75,
+            tolerance=0.5,
         ),
         Problem(
             "kLgammaNearOne",
@@ -283,9 +283,7 @@ def constant_declarations() -> list[str]:
             "log(2) as a sum; the first part times any exponent is exact.",
             parts(+mp.ln2, lambda p: [p.bits - p.exponent_bits]),
         ),
-        declaration(
-            "kTwoThirdsParts", "2 / 3 as a sum.", parts(mp.mpf(2) / 3, lambda p: [p.bits])
-        ),
+        declaration("kTwoThirdsParts", "2 / 3 as a sum.", parts(mp.mpf(2) / 3, lambda p: [p.bits])),
         declaration(
             "kHalfPiParts",
             "pi / 2 as a sum.",

@@ -17,8 +17,7 @@ RT_INLINE Vec<T> fmod(Vec<T> x, std::type_identity_t<Vec<T>> y) {
   const Vec<T> dividend = abs(x);
   const Vec<T> divisor = abs(y);
   const Vec<T> quotient = dividend / divisor;
-  const Vec<T> nearest = (quotient + kRoundingShift<T>)-kRoundingShift<T>;
-  const Vec<T> rest = residual(dividend, nearest, divisor);
+  const Vec<T> rest = residual(dividend, nearest_integer(quotient), divisor);
   const Vec<T> result = copysign(rest + zero_where(rest >= 0, divisor), x);
 
   // Leaves residual() room to split the divisor.

@@ -32,6 +32,13 @@ inline constexpr int kExponentBias = std::numeric_limits<T>::max_exponent - 1;
 template <class T>
 inline constexpr T kRoundingShift = T{1.5} / kEpsilon<T>;
 
+// A cheaper rint(), for |x| < 0.5 / epsilon.
+template <class T>
+RT_INLINE Vec<T> nearest_integer(Vec<T> x) {
+  const Vec<T> shifted = x + kRoundingShift<T>;
+  return shifted - kRoundingShift<T>;
+}
+
 // Unsigned, because AVX2 has no arithmetic right shift of 64-bit lanes.
 template <class T>
 using Bits = Vec<std::make_unsigned_t<IntegerOf<T>>>;
@@ -65,12 +72,12 @@ RT_INLINE Vec<T> flip_sign(Vec<T> x, Vec<T> sign) {
   return bit_cast<T>(to_bits(x) ^ (to_bits(sign) & to_bits(Vec<T>(-0.0))));
 }
 
-// These two take one logical instruction, where select() takes a slower blend.
 template <class T>
 RT_INLINE Vec<T> zero_where(typename Vec<T>::Mask condition, Vec<T> x) {
   return bit_cast<T>(bit_cast<IntegerOf<T>>(x) & ~condition.raw);
 }
 
+// All bits set is a quiet NaN.
 template <class T>
 RT_INLINE Vec<T> nan_where(typename Vec<T>::Mask condition, Vec<T> x) {
   return bit_cast<T>(bit_cast<IntegerOf<T>>(x) | condition.raw);

@@ -18,14 +18,17 @@ RT_INLINE Vec<T> erf(Vec<T> x) {
   return copysign(select(size < 1, near_zero, 1 - tail), x);
 }
 
-// (1 + erf(x / sqrt(2))) / 2, to an absolute error of about epsilon. Exactly 0 or 1 in the far
-// tails.
+// (1 + erf(x / sqrt(2))) / 2, to an absolute error of about epsilon; exactly 0 or 1 in the far
+// tails. The tail's fourth root falls gently enough for a polynomial, which saves an exponential.
 template <class T>
 RT_INLINE Vec<T> normal_cdf(Vec<T> x) {
-  constexpr T kFarTail = by_precision<T>(6.0f, 8.5);
-  const Vec<T> size = min(Vec<T>(kFarTail), abs(x));
-  const Vec<T> tail = rough_exp2(fma(size, polynomial(size, kNormalTail<T>), -1));
-  return zero_where(x < -kFarTail, select(x < 0, tail, 1 - tail));
+  constexpr T kFarTail = by_precision<T>(5.5f, 8.5);
+  const Vec<T> size = abs(x);
+  const Vec<T> fourth_root = fma(size, polynomial(size, kNormalTail<T>), 1);
+  const Vec<T> square_root = fourth_root * fourth_root;
+  const Vec<T> both_tails = zero_where(size > kFarTail, square_root * square_root);
+  const Vec<T> half = copysign(Vec<T>(0.5), x);
+  return fma(-half, both_tails, 0.5 + half);
 }
 
 // Stirling's series, arranged so that it overflows no earlier than its result.
@@ -42,7 +45,7 @@ RT_INLINE Vec<T> lgamma_of_large(Vec<T> x, Vec<T> log_x) {
 template <class T>
 Vec<T> lgamma(Vec<T> x) {
   constexpr int kFirstStirlingInteger = 8;
-  const Vec<T> n = (x + kRoundingShift<T>)-kRoundingShift<T>;
+  const Vec<T> n = nearest_integer(x);
   const Vec<T> t = x - n;
   Vec<T> factors = 1;
 #pragma GCC unroll 3
@@ -54,10 +57,11 @@ Vec<T> lgamma(Vec<T> x) {
 
   const auto is_large = n >= kFirstStirlingInteger;
   const Vec<T> logarithm = log(select(is_large, x, abs(factors)));
-  const Vec<T> from_one = fma(fma(t, t, -t), polynomial(t, kLgammaNearOne<T>), -logarithm);
+  // Unlike negation, subtraction from 0 makes lgamma(1) a positive zero.
+  const Vec<T> from_one = fma(fma(t, t, -t), polynomial(t, kLgammaNearOne<T>), 0 - logarithm);
   const Vec<T> from_two = fma(fma(t, t, t), polynomial(t, kLgammaNearTwo<T>), logarithm);
   const Vec<T> result =
-      select(is_large, lgamma_of_large(x, logarithm), select(n <= 1, from_one + 0, from_two));
+      select(is_large, lgamma_of_large(x, logarithm), select(n <= 1, from_one, from_two));
 
   // Below -2 lie zeros at which the terms cancel. std::lgamma would race on the global signgam.
   const auto scalar = [](T lane) {
