@@ -1,0 +1,1 @@
+"""remotetensor beside plain torch, in one run. See `python -m benchmarks --help`."""

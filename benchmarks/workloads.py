@@ -1,0 +1,92 @@
+"""Builds the models and inputs that the `models` suite runs."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from remotetensor.cli.comparison import Inputs, Workload
+from remotetensor.cli.example_inputs import example_inputs
+from remotetensor.cli.pretrained import import_transformers, load_pretrained
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+PROMPT = (
+    "The lighthouse keeper climbed the stairs every evening at dusk, and from the top he could "
+    "see the fishing boats coming home"
+)
+PROMPT_TOKENS, NEW_TOKENS = 16, 64
+
+
+def pretrained(name: str, batch: int = 1, length: int | None = None) -> Workload:
+    model = load_pretrained(name, torch.float32, "AutoModel")
+    return Workload(model, example_inputs(model, batch, length))
+
+
+def channels_last(name: str) -> Workload:
+    workload = pretrained(name)
+    model: Any = workload.model
+    pixels = workload.inputs["pixel_values"].contiguous(memory_format=torch.channels_last)
+    return Workload(model.to(memory_format=torch.channels_last), {"pixel_values": pixels})
+
+
+def prefill(name: str, length: int, dtype: torch.dtype) -> Workload:
+    """The first step of `generate`: it reads the prompt and scores only the next token."""
+
+    def step(model: nn.Module, inputs: Inputs) -> object:
+        with torch.inference_mode():
+            return model(**inputs, logits_to_keep=1)
+
+    model = load_pretrained(name, dtype, "AutoModelForCausalLM")
+    return Workload(model, example_inputs(model, 1, length), step)
+
+
+def generation(name: str) -> Workload:
+    model = load_pretrained(name, torch.float32, "AutoModelForCausalLM")
+    tokenizer = import_transformers().AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer(PROMPT, return_tensors="pt", truncation=True, max_length=PROMPT_TOKENS)
+    return Workload(model, dict(prompt), generate_greedily)
+
+
+def generate_greedily(model: Any, inputs: Inputs) -> object:
+    with torch.inference_mode():
+        return model.generate(
+            **inputs, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
+        )
+
+
+def random_vision_model(model_type: str, **settings: object) -> Workload:
+    """A transformers architecture whose activations stay near 1, as a trained model's do.
+
+    With the default initialisation they shrink layer by layer, until the error check compares
+    zeros and the timing measures denormals.
+    """
+    transformers = import_transformers()
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(model_type, **settings)
+    )
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+        elif isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0  # The statistics become those of the batch below.
+            nn.init.ones_(module.bias)  # Half-dead ReLUs would make a random network chaotic.
+    with torch.no_grad():
+        model.train()(**example_inputs(model, batch=4))
+    return Workload(model.eval(), example_inputs(model, batch=1))
+
+
+def torch_transformer() -> Workload:
+    model = nn.Transformer().eval()
+    return Workload(model, {"src": torch.randn(64, 2, 512), "tgt": torch.randn(64, 2, 512)})
+
+
+def torch_encoder() -> Workload:
+    """With `batch_first`, in inference, torch runs each layer as one fused call."""
+    layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
+    return Workload(nn.TransformerEncoder(layer, 6).eval(), {"src": torch.randn(2, 64, 512)})
+
+
+def lstm() -> Workload:
+    model = nn.LSTM(256, 512, num_layers=2, batch_first=True).eval()
+    return Workload(model, {"input": torch.randn(8, 64, 256)})

@@ -1,0 +1,50 @@
+"""How far one result is from another."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+
+import remotetensor as rt
+
+FLOAT32_TOLERANCE = 1e-4
+
+
+def plain_tensors(result: object) -> Iterator[torch.Tensor]:
+    """The tensors in a nested result, as plain ones, so that our kernels never judge themselves."""
+    if isinstance(result, rt.RemoteTensor):
+        yield result.to_torch().detach()
+    elif isinstance(result, torch.Tensor):
+        yield result.detach()
+    elif isinstance(result, int | float):
+        yield torch.tensor(result)
+    elif isinstance(result, Mapping):
+        yield from plain_tensors(list(result.values()))
+    elif isinstance(result, list | tuple):
+        for item in result:
+            yield from plain_tensors(item)
+
+
+def relative_error(actual: object, expected: object) -> float:
+    """The norm of the difference over the norm of `expected`, for the worst tensor in a result.
+
+    Shapes, integers, infinities and NaNs must match exactly, or the error is infinite.
+    """
+    actuals, expecteds = list(plain_tensors(actual)), list(plain_tensors(expected))
+    if len(actuals) != len(expecteds):
+        return math.inf
+    return max(map(_tensor_error, actuals, expecteds))
+
+
+def _tensor_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else math.inf
+    actual, expected = actual.double(), expected.double()
+    equal = torch.isclose(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if equal.all():
+        return 0.0
+    difference = (actual - expected).masked_fill(equal, 0).norm()
+    error = float(difference / expected.nan_to_num(0, 0, 0).norm())
+    return math.inf if math.isnan(error) else error

@@ -1,0 +1,105 @@
+"""Runs one model in plain torch and accelerated: do they agree, and which is faster?"""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from timeit import Timer
+
+import torch
+
+import remotetensor as rt
+from remotetensor.cli.agreement import FLOAT32_TOLERANCE, relative_error
+from remotetensor.cli.timing import median_seconds
+
+Inputs = dict[str, torch.Tensor]
+
+
+def infer(model: torch.nn.Module, inputs: Inputs) -> object:
+    with torch.inference_mode():
+        return model(**inputs)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: torch.nn.Module
+    inputs: Inputs
+    step: Callable[[torch.nn.Module, Inputs], object] = infer
+    error: Callable[[object, object], float] = relative_error
+
+    def run(self) -> object:
+        return self.step(self.model, self.inputs)
+
+    def run_seeded(self) -> object:
+        """Some models draw random numbers, for dropout or masking."""
+        torch.manual_seed(0)
+        return self.run()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    torch_seconds: float
+    our_seconds: float
+    accelerate_seconds: float
+    error: float
+    tolerance: float
+    native: dict[str, int]
+    fallback: dict[str, int]
+
+    @property
+    def speedup(self) -> float:
+        return self.torch_seconds / self.our_seconds
+
+    @property
+    def agrees(self) -> bool:
+        return self.error < self.tolerance
+
+
+def compare(
+    plain: Workload,
+    seconds: float,
+    device: str | None = None,
+    on_progress: Callable[[float], None] = lambda fraction: None,
+) -> Comparison:
+    """Accelerates a copy of the model, checks it against the original and times both."""
+    expected = plain.run_seeded()
+    tolerance = _tolerance(plain, expected)
+
+    ours = replace(plain, model=copy.deepcopy(plain.model))
+    start = time.perf_counter()
+    rt.accelerate(ours.model, device)
+    accelerate_seconds = time.perf_counter() - start
+
+    with rt.profile() as profile:
+        actual = ours.run_seeded()
+    error = plain.error(actual, expected)
+
+    contenders = [Timer(plain.run), Timer(ours.run)]
+    torch_seconds, our_seconds = median_seconds(contenders, seconds, on_progress)
+    return Comparison(
+        torch_seconds=torch_seconds,
+        our_seconds=our_seconds,
+        accelerate_seconds=accelerate_seconds,
+        error=error,
+        tolerance=tolerance,
+        native=dict(profile.native),
+        fallback=dict(profile.fallback),
+    )
+
+
+def _tolerance(plain: Workload, expected: object) -> float:
+    """In a half type, rounding grows with a model's depth and outliers, so measure torch's own.
+
+    A result at most twice as far from float32 as torch's is within three such distances of torch's.
+    """
+    dtype = next(p.dtype for p in plain.model.parameters() if p.is_floating_point())
+    if dtype not in (torch.bfloat16, torch.float16):
+        return FLOAT32_TOLERANCE
+    widened = replace(
+        plain,
+        model=copy.deepcopy(plain.model).float(),
+        inputs={name: x.float() if x.dtype == dtype else x for name, x in plain.inputs.items()},
+    )
+    torch_error = plain.error(expected, widened.run_seeded())
+    # The cap keeps the check meaningful where torch's half-precision result has overflowed.
+    return min(3 * max(torch_error, torch.finfo(dtype).eps), 0.25)
