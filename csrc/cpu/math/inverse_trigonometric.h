@@ -9,9 +9,9 @@
 
 namespace rt::cpu::RT_LEVEL::math {
 
-// count * pi / 2 - angle, for a count of 1 or 2.
+// count * pi / 2 - angle, for a count of 0, 1 or 2.
 template <class T>
-RT_INLINE Vec<T> right_angles_minus(int count, Vec<T> angle) {
+RT_INLINE Vec<T> right_angles_minus(std::type_identity_t<Vec<T>> count, Vec<T> angle) {
   return count * kHalfPiParts<T>[0] - (angle - count * kHalfPiParts<T>[1]);
 }
 
@@ -54,9 +54,11 @@ RT_INLINE Vec<T> atan2(Vec<T> y, std::type_identity_t<Vec<T>> x) {
   const Vec<T> quotient = min(run, rise) / max(rise, run);
   // Two zeros count as a slope of 0, two infinities as one of 1.
   const Vec<T> slope = select(rise == run, zero_where(run == 0, Vec<T>(1)), quotient);
-  const Vec<T> in_octant = odd_series(slope, kAtan<T>);
-  const Vec<T> in_quadrant = select(rise > run, right_angles_minus(1, in_octant), in_octant);
-  return copysign(select(has_sign_bit(x), right_angles_minus(2, in_quadrant), in_quadrant), y);
+  const Vec<T> from_nearest_axis = flip_sign(odd_series(slope, kAtan<T>), x);
+  const auto is_steep = rise > run;
+  const Vec<T> axis = select(is_steep, Vec<T>(1), zero_where(!has_sign_bit(x), Vec<T>(2)));
+  return copysign(right_angles_minus(axis, select(is_steep, from_nearest_axis, -from_nearest_axis)),
+                  y);
 }
 
 }  // namespace rt::cpu::RT_LEVEL::math
