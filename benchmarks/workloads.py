@@ -1,5 +1,6 @@
 """Builds the models and inputs that the `models` suite runs."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -77,7 +78,9 @@ def random_vision_model(model_type: str, **settings: object) -> Workload:
 
 
 def torch_transformer() -> Workload:
-    model = nn.Transformer().eval()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "enable_nested_tensor")  # torch's own defaults warn.
+        model = nn.Transformer().eval()
     return Workload(model, {"src": torch.randn(64, 2, 512), "tgt": torch.randn(64, 2, 512)})
 
 
