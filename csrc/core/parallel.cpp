@@ -1,0 +1,77 @@
+#include "core/parallel.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <exception>
+
+namespace rt {
+namespace {
+
+std::atomic<const ThreadPool*> current_pool = nullptr;
+thread_local bool inside_worker = false;
+
+struct Region {
+  void (*body)(int, const void*);
+  const void* context;
+  std::atomic<bool> failed = false;
+  std::exception_ptr error = nullptr;
+};
+
+void run_region(int64_t begin, int64_t end, void* context) {
+  Region& region = *static_cast<Region*>(context);
+  inside_worker = true;
+  try {
+    for (int64_t worker = begin; worker < end; ++worker) region.body(worker, region.context);
+  } catch (...) {
+    if (!region.failed.exchange(true)) region.error = std::current_exception();
+  }
+  inside_worker = false;
+}
+
+}  // namespace
+
+void use_thread_pool(const ThreadPool* pool) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+  current_pool = pool;
+}
+
+int worker_count(int64_t work, int64_t grain) {
+  grain = std::max<int64_t>(grain, 1);
+  if (work < 2 * grain) return 1;
+  const ThreadPool* pool = current_pool;
+  return !pool || inside_worker ? 1 : std::min<int64_t>(work / grain, pool->size());
+}
+
+void run_workers(int workers, void (*body)(int, const void*), const void* context) {
+  Region region{body, context};
+  if (const ThreadPool* pool = current_pool) {
+    pool->run(workers, run_region, &region);
+  } else {
+    run_region(0, workers, &region);
+  }
+  if (region.error) std::rethrow_exception(region.error);
+}
+
+TaskQueue::TaskQueue(int64_t count, int workers)
+    : workers_(workers),
+      many_shares_(workers > 1 ? new Share[workers] : nullptr),
+      shares_(workers > 1 ? many_shares_.get() : &only_share_) {
+  for (int worker = 0; worker < workers; ++worker) {
+    shares_[worker].next.store(count * worker / workers, std::memory_order_relaxed);
+    shares_[worker].end = count * (worker + 1) / workers;
+  }
+}
+
+std::optional<int64_t> TaskQueue::next(int worker) {
+  for (int visited = 0; visited < workers_; ++visited) {
+    Share& share = shares_[(worker + visited) % workers_];
+    if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+    const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+    if (task < share.end) return task;
+  }
+  return std::nullopt;
+}
+
+}  // namespace rt

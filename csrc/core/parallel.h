@@ -1,0 +1,73 @@
+// Parallel loops on a thread pool that the host program lends. Without one they run serially.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+namespace rt {
+
+struct ThreadPool {
+  using Body = void (*)(int64_t begin, int64_t end, void* context);
+  int (*size)();
+  // Covers [0, count) with calls of `body`, which never throws, and waits for them.
+  void (*run)(int64_t count, Body body, void* context);
+};
+
+// Null for none. A forked child drops the pool, whose threads it did not inherit.
+void use_thread_pool(const ThreadPool* pool);
+
+// How many threads to use on `work`, if a thread pays for itself from `grain` upwards.
+// One inside a parallel loop.
+int worker_count(int64_t work, int64_t grain);
+
+// Calls `body(worker)` once for each of `workers`, and rethrows the first exception.
+void run_workers(int workers, void (*body)(int worker, const void* context), const void* context);
+
+template <class Body>
+void run_workers(int workers, const Body& body) {
+  if (workers <= 1) return body(0);
+  const auto call = [](int worker, const void* context) {
+    (*static_cast<const Body*>(context))(worker);
+  };
+  run_workers(workers, call, &body);
+}
+
+// Calls `body(begin, end)` on equal shares of [0, count), of at least `grain` each.
+template <class Body>
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  if (count <= 0) return;
+  const int workers = worker_count(count, grain);
+  run_workers(workers,
+              [&](int worker) { body(count * worker / workers, count * (worker + 1) / workers); });
+}
+
+// Hands out the tasks [0, count). Each worker goes through a share of its own, in order, and then
+// helps with the others', so a thread that loses its core does not hold up the rest.
+class TaskQueue {
+ public:
+  TaskQueue(int64_t count, int workers);
+  std::optional<int64_t> next(int worker);
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const int workers_;
+  Share only_share_;  // Spares small operations an allocation.
+  std::unique_ptr<Share[]> many_shares_;
+  Share* shares_;
+};
+
+// Calls `body(next)` once per worker; `next()` gives that worker's next task, or nothing.
+template <class Body>
+void parallel_tasks(int64_t count, int workers, const Body& body) {
+  if (count <= 0) return;
+  if (count < workers) workers = count;
+  TaskQueue queue(count, workers);
+  run_workers(workers, [&](int worker) { body([&] { return queue.next(worker); }); });
+}
+
+}  // namespace rt
