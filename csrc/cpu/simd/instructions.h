@@ -86,7 +86,8 @@ RT_INLINE Vec<T> round_to_integer(Vec<T> x) {
   Vec<T> nearest = copysign(select(size < shift, (size + shift) - shift, size), x);
   if (Mode == Rounding::Down) nearest = select(nearest > x, nearest - 1, nearest);
   if (Mode == Rounding::Up) nearest = select(nearest < x, nearest + 1, nearest);
-  if (Mode == Rounding::TowardZero) nearest = select(abs(nearest) > size, abs(nearest) - 1, nearest);
+  if (Mode == Rounding::TowardZero)
+    nearest = select(abs(nearest) > size, abs(nearest) - 1, nearest);
   return copysign(nearest, x);
 }
 

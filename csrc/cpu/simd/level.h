@@ -5,14 +5,7 @@
 #pragma once
 
 #if defined(__x86_64__)
-// GCC 12 reports its own AVX-512 headers' deliberately undefined operands.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif

@@ -50,9 +50,7 @@ struct Vec {
     requires std::is_arithmetic_v<Number>
   RT_INLINE Vec(Number value) : raw(static_cast<T>(value) - Raw{}) {}
 
-  static RT_INLINE Vec load(const T* source) {
-    return *reinterpret_cast<const Unaligned*>(source);
-  }
+  static RT_INLINE Vec load(const T* source) { return *reinterpret_cast<const Unaligned*>(source); }
   RT_INLINE void store(T* target) const { *reinterpret_cast<Unaligned*>(target) = raw; }
 
   // 0, 1, 2, ...
@@ -100,6 +98,14 @@ struct Vec {
     return {reinterpret_cast<RawVector<IntegerOf<T>>>(result)};
   }
 };
+
+// Calls body(0) to body(Count - 1) without a loop, so that arrays of vectors stay in registers.
+template <int Count, class Body>
+RT_INLINE void unrolled(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (body(I), ...);
+  }(std::make_integer_sequence<int, Count>{});
+}
 
 // The same bits, read as lanes of another type.
 template <class To, class From>

@@ -1,0 +1,89 @@
+cmake_minimum_required(VERSION 3.24)
+project(remotetensor LANGUAGES CXX)
+
+option(RT_PYTHON "Build the Python module" OFF)
+option(RT_TESTS "Build the C++ tests and the C++ example" OFF)
+option(RT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(RT_EMULATE_AVX512 "For tests: build the avx512 level's 64-byte vectors from AVX2" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(rt_options INTERFACE)
+target_include_directories(rt_options INTERFACE csrc)
+target_link_libraries(rt_options INTERFACE Threads::Threads)
+# Rounding is spelled out in the source (no contraction), and integers wrap around as torch's do.
+target_compile_options(rt_options INTERFACE
+  -O2 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv
+  -fno-strict-aliasing)
+if(RT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(rt_options INTERFACE ${sanitizers} -O1 -g1)
+  target_link_options(rt_options INTERFACE ${sanitizers})
+endif()
+if(RT_EMULATE_AVX512)
+  set_source_files_properties(csrc/cpu/processor.cpp PROPERTIES COMPILE_DEFINITIONS RT_EMULATE_AVX512)
+endif()
+
+file(GLOB portable_sources CONFIGURE_DEPENDS
+  csrc/core/*.cpp csrc/common/*.cpp csrc/ops/*.cpp csrc/cpu/*.cpp)
+add_library(rt_portable OBJECT ${portable_sources})
+target_link_libraries(rt_portable PRIVATE rt_options)
+
+# The backend, without Python. An inline function that several objects share is taken from the
+# first, so the order runs from portable code up to the highest instruction set.
+add_library(remotetensor INTERFACE)
+target_link_libraries(remotetensor INTERFACE rt_options)
+target_sources(remotetensor INTERFACE $<TARGET_OBJECTS:rt_portable>)
+
+file(GLOB level_sources CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
+set_source_files_properties(csrc/cpu/kernels/tile.cpp PROPERTIES COMPILE_OPTIONS
+  $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+function(add_level name)
+  add_library(rt_${name} OBJECT ${level_sources})
+  target_link_libraries(rt_${name} PRIVATE rt_options)
+  target_compile_options(rt_${name} PRIVATE -DRT_LEVEL=${name} ${ARGN})
+  target_precompile_headers(rt_${name} PRIVATE csrc/cpu/kernels/kernels.h)
+  target_sources(remotetensor INTERFACE $<TARGET_OBJECTS:rt_${name}>)
+endfunction()
+
+set(avx2_flags -mavx2 -mfma -mf16c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_level(neon)
+else()
+  add_level(baseline)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_level(avx2 ${avx2_flags})
+  if(RT_EMULATE_AVX512)
+    add_level(avx512 ${avx2_flags} -DRT_EMULATE_AVX512)
+  else()
+    # GCC 12 reports the deliberately undefined operands in its own AVX-512 headers.
+    add_level(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+      "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+  endif()
+endif()
+
+if(RT_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_native PRIVATE remotetensor ${CMAKE_DL_LIBS})
+  target_compile_options(nanobind-static PRIVATE -O2)
+endif()
+
+if(RT_TESTS)
+  enable_testing()
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(backend_tests ${test_sources})
+  add_executable(standalone examples/standalone.cpp)
+  foreach(program backend_tests standalone)
+    target_link_libraries(${program} PRIVATE remotetensor)
+    add_test(NAME ${program} COMMAND ${program})
+  endforeach()
+endif()

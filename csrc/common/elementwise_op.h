@@ -1,0 +1,40 @@
+#pragma once
+
+#include "common/elementwise_table.h"
+#include "core/dtype.h"
+
+namespace rt {
+
+// Which dtypes an elementwise operation takes, and which it gives.
+enum class DTypeRule {
+  Arithmetic,  // integers and floats
+  Math,        // anything; integers become the default float
+  Floating,    // floats
+  Comparison,  // anything; gives bool
+  Bitwise,     // integers and bool
+  Integer,     // integers
+};
+
+// Whether a functor under `rule` is ever computed in `dtype`.
+constexpr bool computes_in(DTypeRule rule, DType dtype) {
+  if (dtype == DType::Bool) return rule == DTypeRule::Bitwise;
+  if (is_float(dtype)) return rule != DTypeRule::Bitwise && rule != DTypeRule::Integer;
+  return dtype >= DType::Int32 && rule != DTypeRule::Math && rule != DTypeRule::Floating;
+}
+
+enum class ElementwiseOp {
+#define RT_ROW(name, functor, rule, signature) name,
+  RT_ELEMENTWISE_TABLE(RT_ROW)
+#undef RT_ROW
+};
+
+constexpr DTypeRule rule_of(ElementwiseOp op) {
+  constexpr DTypeRule kRules[] = {
+#define RT_ROW(name, functor, rule, signature) DTypeRule::rule,
+      RT_ELEMENTWISE_TABLE(RT_ROW)
+#undef RT_ROW
+  };
+  return kRules[static_cast<int>(op)];
+}
+
+}  // namespace rt

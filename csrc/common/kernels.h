@@ -1,0 +1,169 @@
+// What a device computes. The op layer has checked every argument and allocated every output, and
+// it launches no task whose output is empty. Tensors may have any strides unless a task says
+// otherwise. A kernel that cannot run a task throws Error.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/elementwise_op.h"
+#include "core/scalar.h"
+#include "core/tensor.h"
+
+namespace rt {
+
+// A tensor, which it does not own, or a number.
+struct Operand {
+  const Tensor* tensor = nullptr;
+  Scalar number;
+
+  Operand() = default;
+  Operand(const Tensor& value) : tensor(&value) {}
+  Operand(Scalar value) : number(value) {}
+  Operand(double value) : number(value) {}
+};
+
+// Broadcasts and converts `source`.
+struct CopyTask {
+  const Tensor& out;
+  Operand source;
+};
+
+// The inputs broadcast to `out`, and are converted to `compute`: float32, float64, int32, int64,
+// or bool for the bitwise operations.
+struct ElementwiseTask {
+  ElementwiseOp op;
+  DType compute;
+  const Tensor& out;
+  std::span<const Operand> inputs;
+};
+
+enum class ReduceOp { Sum, Product, Min, Max, AbsSum, AbsMax, SquareSum };
+
+// Reduces the dimensions in which the contiguous `out` has size 1. The input is not empty.
+struct ReduceTask {
+  ReduceOp op;
+  DType compute;
+  const Tensor& out;
+  const Tensor& input;
+  const Tensor* center = nullptr;  // SquareSum subtracts it first. Like `out`, of dtype `compute`.
+  double divisor = 1;
+  bool square_root = false;  // Taken after the division.
+};
+
+// out[o, i] is the first n at which input[o, n, i] is values[o, i]; NaN matches NaN.
+struct LocateTask {
+  const Tensor& out;
+  const Tensor& input;
+  const Tensor& values;
+};
+
+// A running Sum or Product along dimension 1 of contiguous [outer, n, inner] tensors.
+struct ScanTask {
+  ReduceOp op;
+  const Tensor& out;
+  const Tensor& input;
+};
+
+// Along dimension 1 of contiguous [outer, n, inner] tensors.
+struct SoftmaxTask {
+  const Tensor& out;
+  const Tensor& input;
+  bool logarithm;
+};
+
+// Scales each row of a contiguous [rows, n] to unit mean square, after centering it if asked.
+// The weight and the bias are contiguous [n], or null.
+struct NormTask {
+  const Tensor& out;
+  const Tensor& input;
+  const Tensor* weight;
+  const Tensor* bias;
+  double epsilon;
+  bool centered;
+};
+
+// out[..., m, n] = a[..., m, k] @ b[..., k, n] + bias, with k > 0. The batch broadcasts.
+// The bias is null, [n] or [m, 1].
+struct MatmulTask {
+  const Tensor& out;
+  const Tensor& a;
+  const Tensor& b;
+  const Tensor* bias;
+};
+
+// Per spatial axis: height, then width.
+using AxisPair = std::array<int64_t, 2>;
+
+// [batch, channels, height, width] tensors. `out` and the weight are each contiguous or
+// channels-last. `padding` is what precedes the input; the size of `out` implies what follows it.
+struct ConvolutionTask {
+  const Tensor& out;
+  const Tensor& input;
+  const Tensor& weight;
+  const Tensor* bias;
+  AxisPair stride, padding, dilation;
+  int64_t groups;
+};
+
+// The input positions that one output position covers along one axis; `count` is positive.
+struct PoolWindow {
+  int64_t first, count, divisor;
+};
+
+// [batch, channels, height, width] tensors, both contiguous or both channels-last.
+struct PoolTask {
+  ReduceOp op;  // Max, or Sum, which is divided by the two windows' divisors.
+  const Tensor& out;
+  const Tensor& input;
+  std::array<std::vector<PoolWindow>, 2> windows;
+  AxisPair dilation;
+};
+
+// [batch, heads, positions, features] tensors; consecutive query heads share a key head. The mask
+// is null or [batch, heads, queries, keys]: added if float, true where a key is allowed if bool.
+// A query with no allowed key gets zeros.
+struct AttentionTask {
+  const Tensor& out;
+  const Tensor& query;
+  const Tensor& key;
+  const Tensor& value;
+  const Tensor* mask;
+  double scale;  // Positive.
+  bool causal;
+};
+
+// out[..., i, ...] = input[..., index[..., i, ...], ...] along `dim`, for an int64 index that
+// broadcasts to `out`. Throws Error if an index is out of range.
+struct GatherTask {
+  const Tensor& out;
+  const Tensor& input;
+  const Tensor& index;
+  int dim;
+};
+
+class Kernels {
+ public:
+  virtual void run(const CopyTask&) const = 0;
+  virtual void run(const ElementwiseTask&) const = 0;
+  virtual void run(const ReduceTask&) const = 0;
+  virtual void run(const LocateTask&) const = 0;
+  virtual void run(const ScanTask&) const = 0;
+  virtual void run(const SoftmaxTask&) const = 0;
+  virtual void run(const NormTask&) const = 0;
+  virtual void run(const MatmulTask&) const = 0;
+  virtual void run(const ConvolutionTask&) const = 0;
+  virtual void run(const PoolTask&) const = 0;
+  virtual void run(const AttentionTask&) const = 0;
+  virtual void run(const GatherTask&) const = 0;
+
+ protected:
+  ~Kernels() = default;
+};
+
+template <class Task>
+void launch(const Task& task) {
+  if (task.out.numel() > 0) task.out.device().kernels().run(task);
+}
+
+}  // namespace rt

@@ -1,0 +1,40 @@
+// The ways to run attention.
+#pragma once
+
+#include "cpu/kernels/tile.h"
+#include "cpu/math/math.h"
+
+namespace rt::cpu::RT_LEVEL {
+
+// Two tiled products around a running softmax: the scores never exist as a whole.
+template <class T>
+void attend_in_tiles(const AttentionTask& task);
+
+// For decoding, where reading the keys and values is the cost. Their features are contiguous.
+template <class T>
+void attend_with_few_queries(const AttentionTask& task);
+
+// [positions][features] of one head.
+inline Tile head_of(const Tensor& tensor, int64_t batch, int64_t head) {
+  return Tile::matrix(tensor, batch * tensor.stride(0) + head * tensor.stride(1));
+}
+
+template <class T>
+inline constexpr T kMasked = -std::numeric_limits<T>::infinity();
+
+// What a mask that was converted to T adds to a score.
+template <class T>
+RT_INLINE Vec<T> mask_term(Vec<T> mask, bool boolean) {
+  return boolean ? select(mask == 0, Vec<T>(kMasked<T>), Vec<T>(0)) : mask;
+}
+
+// exp(score - largest). Weights too small to matter become 0, since products with subnormal
+// numbers are slow. While every score is masked, `largest` is -infinity and the weights are 0.
+template <class T>
+RT_INLINE Vec<T> softmax_weight(Vec<T> score, Vec<T> largest) {
+  constexpr T kNegligible = sizeof(T) == 4 ? -70 : -600;
+  const Vec<T> gap = score - select(largest == kMasked<T>, Vec<T>(0), largest);
+  return select(gap < kNegligible, Vec<T>(0), exp(max(Vec<T>(kNegligible), gap)));
+}
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,128 @@
+#include "core/parallel.h"
+#include "cpu/convolution/algorithms.h"
+#include "cpu/convolution/tap_planes.h"
+#include "cpu/gemm/gemm.h"
+
+namespace rt::cpu::RT_LEVEL {
+namespace {
+
+// A batch is one group of one image, a row is a filter, and a column is an output position.
+template <class T>
+class PatchGemm final : public Gemm<T> {
+  using V = Vec<T>;
+
+ public:
+  PatchGemm(const ProductShape& shape, const ConvolutionTask& task, const T* bias,
+            const TapPlanes& layout, const T* planes, int64_t first_image)
+      : Gemm<T>(shape),
+        task_(task),
+        bias_(bias),
+        layout_(layout),
+        planes_(planes),
+        first_image_(first_image) {}
+
+  typename Gemm<T>::Matrices matrices(int64_t batch) const override {
+    const int64_t filter = batch % task_.groups * this->shape.rows;
+    const Tensor& out = task_.out;
+    const int64_t image_offset = (first_image_ + batch / task_.groups) * out.stride(0);
+    const int64_t position_stride = out.stride(out.size(3) > 1 ? 3 : 2);
+    return {Tile::of(task_.weight, 0, this->shape.depth, 1).at(filter, 0),
+            Tile::of(out, image_offset, out.stride(1), position_stride).at(filter, 0),
+            Addend<T>{bias_, 1, true}.at(filter, 0)};
+  }
+
+  void pack(T* panels, int64_t batch, int64_t first_k, int64_t depth, int64_t first_col,
+            int64_t cols) const override {
+    const int64_t out_width = task_.out.size(3);
+    const T* const group = planes_ + batch * task_.weight.size(1) * layout_.channel_elements;
+    const std::span offsets(layout_.offsets.data() + first_k, depth);
+    for (int64_t col = 0; col < cols; col += kPanelCols<T>) {
+      // A panel's row is put together from whole vectors. One starts wherever an output row does,
+      // and overwrites what the vector before it carried too far.
+      Move moves[kPanelCols<T>];
+      int count = 0;
+      const int64_t width = panel_width<T>(cols - col), used = std::min(width, cols - col);
+      int64_t y = (first_col + col) / out_width, x = (first_col + col) % out_width;
+      for (int64_t filled = 0; filled < used;) {
+        moves[count++] = {filled, y * layout_.pitch + x};
+        const int64_t length = std::min<int64_t>(V::kLanes, out_width - x);
+        filled += length;
+        if ((x += length) == out_width) x = 0, ++y;
+      }
+      T* const panel = panels + col * depth;
+      switch (count) {
+        case 1: pack_panel<1>(panel, width, group, offsets, moves, 1); break;
+        case 2: pack_panel<2>(panel, width, group, offsets, moves, 2); break;
+        case 3: pack_panel<3>(panel, width, group, offsets, moves, 3); break;
+        default: pack_panel<4>(panel, width, group, offsets, moves, count);
+      }
+      // Padding must not be left to hold whatever was in the scratch memory.
+      for (int64_t k = 0; moves[count - 1].to + V::kLanes < width && k < depth; ++k) {
+        std::fill(panel + k * width + used, panel + (k + 1) * width, 0);
+      }
+    }
+  }
+
+ private:
+  struct Move {
+    int64_t to, from;
+  };
+
+  // The first `Unrolled` moves stay in registers.
+  template <int Unrolled>
+  [[gnu::flatten]] static void pack_panel(T* row, int64_t width, const T* group,
+                                          std::span<const int64_t> offsets, const Move* moves,
+                                          int count) {
+    Move first[Unrolled];
+    unrolled<Unrolled>([&](int i) { first[i] = moves[i]; });
+    for (const int64_t offset : offsets) {
+      const auto move = [&](const Move& m) { V::load(group + offset + m.from).store(row + m.to); };
+      unrolled<Unrolled>([&](int i) { move(first[i]); });
+      for (int i = Unrolled; Unrolled == 4 && i < count; ++i) move(moves[i]);
+      row += width;
+    }
+  }
+
+  const ConvolutionTask& task_;
+  const T* const bias_;
+  const TapPlanes& layout_;
+  const T* const planes_;
+  const int64_t first_image_;
+};
+
+}  // namespace
+
+template <class T>
+void convolve_as_product(const ConvolutionTask& task, const T* bias) {
+  constexpr int64_t kElementsAtOnce = 1 << 20;  // Images are laid out a cacheful at a time.
+  const TapPlanes layout(task, task.out.size(2));
+  const int64_t images = task.input.size(0), channels = task.input.size(1);
+  const int64_t image_elements = channels * layout.channel_elements;
+  const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce / image_elements, 1, images);
+  ProductShape shape{images * task.groups, task.out.size(1) / task.groups,
+                     task.out.size(2) * task.out.size(3),
+                     task.weight.numel() / task.weight.size(0)};
+  leave_to_bfloat16_hardware(task.out.dtype(), shape);
+
+  const Tensor storage =
+      Tensor::empty(task.out.device(), {at_once * image_elements + Vec<T>::kLanes}, dtype_of<T>);
+  T* const planes = storage.data<T>();
+  for (int64_t first = 0; first < images; first += at_once) {
+    const int64_t count = std::min(at_once, images - first);
+    Vec<T>(0).store(planes + count * image_elements);
+    parallel_for(count * channels, ceil_div(kElementGrain, layout.channel_elements),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t i = begin; i < end; ++i) {
+                     layout.fill(Tile::of(planes + i * layout.channel_elements),
+                                 first + i / channels, i % channels, 0);
+                   }
+                 });
+    shape.batches = count * task.groups;
+    PatchGemm<T>(shape, task, bias, layout, planes, first).run();
+  }
+}
+
+template void convolve_as_product(const ConvolutionTask&, const float*);
+template void convolve_as_product(const ConvolutionTask&, const double*);
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,131 @@
+#include "cpu/gemm/few_vectors.h"
+
+#include "cpu/simd/memory.h"
+
+namespace rt::cpu::RT_LEVEL {
+namespace {
+
+template <class S>
+using Product = FewVectorProduct<Widened<S>>;
+
+template <class S>
+inline constexpr int kVectorsPerLine = std::max<int>(1, 64 / sizeof(S) / Vec<Widened<S>>::kLanes);
+
+// Rows are contiguous: dot products, several rows at once, while the next rows are prefetched.
+template <class S, int Rows, int Vectors>
+[[gnu::flatten]] void dot_rows(const Product<S>& product, int64_t first) {
+  using T = Widened<S>;
+  using V = Vec<T>;
+  constexpr int kLine = kVectorsPerLine<S> * V::kLanes;
+  const int64_t stride = product.matrix.row_stride, depth = product.depth;
+  const int64_t x_stride = product.x_stride;
+  const S* const a = product.matrix.template as<S>() + first * stride;
+  const T* const x = product.x;
+
+  V sums[Rows][Vectors];
+  unrolled<Rows * Vectors>([&](int i) { sums[i / Vectors][i % Vectors] = 0; });
+  const auto step = [&](int64_t k) {
+    V weights[Rows];
+    unrolled<Rows>([&](int row) { weights[row] = load_widened(a + row * stride + k); });
+    unrolled<Vectors>([&](int v) {
+      const V values = V::load(x + v * x_stride + k);
+      unrolled<Rows>([&](int row) { sums[row][v] = fma(weights[row], values, sums[row][v]); });
+    });
+  };
+  int64_t k = 0;
+  for (; k + kLine <= depth; k += kLine) {
+    unrolled<Rows>([&](int row) { __builtin_prefetch(a + (Rows + row) * stride + k, 0, 2); });
+    unrolled<kVectorsPerLine<S>>([&](int i) { step(k + i * V::kLanes); });
+  }
+  for (; k + V::kLanes <= depth; k += V::kLanes) step(k);
+
+  T* const out = product.out + first;
+  unrolled<Rows * Vectors>([&](int i) {
+    out[i % Vectors * product.out_stride + i / Vectors] = sum_lanes(sums[i / Vectors][i % Vectors]);
+  });
+  for (; k < depth; ++k) {
+    for (int v = 0; v < Vectors; ++v) {
+      for (int row = 0; row < Rows; ++row) {
+        out[v * product.out_stride + row] += T(a[row * stride + k]) * x[v * x_stride + k];
+      }
+    }
+  }
+}
+
+// Columns are contiguous: each is scaled and added to the output, which stays in the L1 cache.
+template <class S, int Columns, int Vectors>
+[[gnu::flatten]] void add_columns(const Product<S>& product, int64_t first) {
+  using T = Widened<S>;
+  using V = Vec<T>;
+  const int64_t stride = product.matrix.col_stride, rows = product.rows;
+  const int64_t out_stride = product.out_stride;
+  const S* const a = product.matrix.template as<S>() + first * stride;
+  T* const out = product.out;
+
+  V factors[Vectors][Columns];
+  unrolled<Vectors * Columns>([&](int i) {
+    factors[i / Columns][i % Columns] =
+        product.x[i / Columns * product.x_stride + first + i % Columns];
+  });
+  int64_t row = 0;
+  for (; row + V::kLanes <= rows; row += V::kLanes) {
+    V weights[Columns];
+    unrolled<Columns>([&](int k) {
+      __builtin_prefetch(a + (Columns + k) * stride + row, 0, 2);
+      weights[k] = load_widened(a + k * stride + row);
+    });
+    unrolled<Vectors>([&](int v) {
+      V sum = weights[0] * factors[v][0];
+      unrolled<Columns - 1>([&](int k) { sum = fma(weights[k + 1], factors[v][k + 1], sum); });
+      (sum + V::load(out + v * out_stride + row)).store(out + v * out_stride + row);
+    });
+  }
+  for (; row < rows; ++row) {
+    for (int v = 0; v < Vectors; ++v) {
+      for (int k = first; k < first + Columns; ++k) {
+        out[v * out_stride + row] +=
+            T(a[(k - first) * stride + row]) * product.x[v * product.x_stride + k];
+      }
+    }
+  }
+}
+
+template <class S, int Vectors>
+void multiply(const Product<S>& product) {
+  int64_t i = 0;
+  if (product.matrix.col_stride == 1 && (product.depth > 1 || product.matrix.row_stride != 1)) {
+    constexpr int kRows = Vectors <= 2 ? 4 : 3;  // Sums and weights fit 16 registers.
+    for (; i + kRows <= product.rows; i += kRows) dot_rows<S, kRows, Vectors>(product, i);
+    for (; i < product.rows; ++i) dot_rows<S, 1, Vectors>(product, i);
+  } else {
+    constexpr int kColumns = 4;
+    for (int v = 0; v < Vectors; ++v)
+      std::fill_n(product.out + v * product.out_stride, product.rows, 0);
+    for (; i + kColumns <= product.depth; i += kColumns)
+      add_columns<S, kColumns, Vectors>(product, i);
+    for (; i < product.depth; ++i) add_columns<S, 1, Vectors>(product, i);
+  }
+}
+
+template <class S>
+void multiply(const Product<S>& product) {
+  static constexpr void (*kVariants[kFewVectors])(const Product<S>&) = {
+      multiply<S, 1>, multiply<S, 2>, multiply<S, 3>, multiply<S, 4>};
+  kVariants[product.vectors - 1](product);
+}
+
+}  // namespace
+
+template <class T>
+void multiply_few_vectors(const FewVectorProduct<T>& product) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (product.matrix.dtype == DType::BFloat16) return multiply<BFloat16>(product);
+    if (product.matrix.dtype == DType::Float16) return multiply<Float16>(product);
+  }
+  multiply<T>(product);
+}
+
+template void multiply_few_vectors(const FewVectorProduct<float>&);
+template void multiply_few_vectors(const FewVectorProduct<double>&);
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,49 @@
+#include "cpu/gemm/pack.h"
+
+#include "cpu/simd/memory.h"
+
+namespace rt::cpu::RT_LEVEL {
+namespace {
+
+// Whole panels from contiguous rows. Reading row by row suits the hardware's prefetcher.
+template <class S>
+[[gnu::flatten]] void pack_rows(Widened<S>* panels, const Tile& b, int64_t depth, int64_t cols) {
+  using T = Widened<S>;
+  constexpr int kWidth = kPanelCols<T>, kLanes = Vec<T>::kLanes, kRowsAhead = 8;
+  for (int64_t k = 0; k < depth; ++k) {
+    const S* row = b.as<S>() + k * b.row_stride;
+    for (int64_t col = 0; col < cols; col += kWidth) {
+      T* target = panels + col * depth + k * kWidth;
+      unrolled<kTileVectors>([&](int v) {
+        if (v * kLanes * sizeof(S) % 64 == 0) {
+          __builtin_prefetch(row + kRowsAhead * b.row_stride + col + v * kLanes);
+        }
+        load_widened(row + col + v * kLanes).store(target + v * kLanes);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void pack_panels(T* panels, const Tile& b, int64_t depth, int64_t cols) {
+  int64_t col = 0;
+  if (b.col_stride == 1) {
+    col = cols / kPanelCols<T> * kPanelCols<T>;
+    with_type(b.dtype, [&]<class S> {
+      if constexpr (std::is_same_v<Widened<S>, T>) pack_rows<S>(panels, b, depth, col);
+    });
+  }
+  for (; col < cols; col += kPanelCols<T>) {
+    const int64_t width = panel_width<T>(cols - col);
+    T* panel = panels + col * depth;
+    if (cols - col < width) std::fill_n(panel, width * depth, 0);
+    copy_tile(Tile::of(panel, width), b.at(0, col), depth, std::min(width, cols - col));
+  }
+}
+
+template void pack_panels(float*, const Tile&, int64_t, int64_t);
+template void pack_panels(double*, const Tile&, int64_t, int64_t);
+
+}  // namespace rt::cpu::RT_LEVEL

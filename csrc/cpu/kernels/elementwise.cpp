@@ -1,0 +1,98 @@
+// Feeds any strides and dtypes to the loops, which know only whole vectors of one type.
+#include "cpu/kernels/elementwise_loops.h"
+#include "cpu/kernels/tile_walk.h"
+#include "cpu/simd/vec.h"
+
+namespace rt::cpu::RT_LEVEL {
+namespace {
+
+template <class T>
+class Elementwise {
+  static constexpr int kLanes = Vec<T>::kLanes;
+  static constexpr int kMaxOperands = LoopNest::kMaxOperands;
+  // The staged operands of a typical tile fit the L1 cache together.
+  static constexpr int64_t kTileElements = 8192 / sizeof(T);
+  using Staging = T[kMaxOperands][kTileElements];
+
+ public:
+  explicit Elementwise(const ElementwiseTask& task)
+      : loop_(elementwise_loop<T>(task.op)), count_(task.inputs.size() + 1) {
+    require(loop_, "the operation has no kernel for this dtype");
+    tensors_[0] = &task.out;
+    for (int i = 1; i < count_; ++i) {
+      const Operand& input = task.inputs[i - 1];
+      T value = input.number.as<T>();
+      const bool constant = !input.tensor || input.tensor->numel() == 1;
+      if (constant && input.tensor)
+        copy_tile(Tile::of(&value), Tile::of(*input.tensor, 0, 0, 1), 1, 1);
+      tensors_[i] = constant ? nullptr : input.tensor;
+      Vec<T>(value).store(constants_[i]);
+    }
+  }
+
+  void run(int64_t grain) {
+    TileWalk(std::span(tensors_, count_), kTileElements)
+        .run(grain, [&](const Tile* tiles, int64_t rows, int64_t cols) {
+          alignas(64) Staging staging;
+          const bool short_rows = cols < 2 * kLanes && rows > 1;
+          const int64_t whole = short_rows ? 0 : cols / kLanes * kLanes;
+          if (whole > 0) run_rows(tiles, rows, whole, staging);
+          if (whole < cols) run_packed(tiles, rows, whole, cols - whole, staging);
+        });
+  }
+
+ private:
+  // Rows of whole vectors, in place where an operand allows.
+  void run_rows(const Tile* tiles, int64_t rows, int64_t cols, Staging& staging) {
+    Stream<T> streams[kMaxOperands];
+    for (int i = 0; i < count_; ++i) {
+      const Tile& tile = tiles[i];
+      if (!tensors_[i]) {
+        streams[i] = {constants_[i], 0, 0};
+      } else if (tile.has_rows_of<T>()) {
+        streams[i] = {tile.as<T>(), tile.row_stride, kLanes};
+      } else if (i == 0) {
+        streams[i] = {staging[i], cols, kLanes};
+      } else {
+        // What repeats along a row or down the rows is staged only once.
+        const int64_t width = tile.col_stride == 0 ? kLanes : cols;
+        copy_tile(Tile::of(staging[i], width), tile, tile.row_stride == 0 ? 1 : rows, width);
+        streams[i] = {staging[i], tile.row_stride == 0 ? 0 : width,
+                      tile.col_stride == 0 ? 0 : kLanes};
+      }
+    }
+    loop_(streams, rows, cols / kLanes);
+    if (streams[0].data == staging[0]) copy_tile(tiles[0], Tile::of(staging[0], cols), rows, cols);
+  }
+
+  // Short rows and the ends of long ones, packed end to end and padded with ones: a safe operand.
+  void run_packed(const Tile* tiles, int64_t rows, int64_t first, int64_t cols, Staging& staging) {
+    const int64_t vectors = ceil_div(rows * cols, kLanes);
+    Stream<T> streams[kMaxOperands];
+    for (int i = 0; i < count_; ++i) {
+      streams[i] = tensors_[i] ? Stream<T>{staging[i], 0, kLanes} : Stream<T>{constants_[i], 0, 0};
+      if (i == 0 || !tensors_[i]) continue;
+      Vec<T>(1).store(staging[i] + (vectors - 1) * kLanes);
+      copy_tile(Tile::of(staging[i], cols), tiles[i].at(0, first), rows, cols);
+    }
+    loop_(streams, 1, vectors);
+    copy_tile(tiles[0].at(0, first), Tile::of(staging[0], cols), rows, cols);
+  }
+
+  const ElementwiseLoop<T> loop_;
+  const int count_;
+  const Tensor* tensors_[kMaxOperands];  // Null for a constant.
+  alignas(64) T constants_[kMaxOperands][kLanes];
+};
+
+}  // namespace
+
+void VectorKernels::run(const ElementwiseTask& task) const {
+  const DTypeRule rule = rule_of(task.op);
+  const bool costly = rule == DTypeRule::Math || rule == DTypeRule::Floating;
+  with_lane_type(task.compute, [&]<class T> {
+    Elementwise<T>(task).run(costly ? kElementGrain / 2 : 2 * kElementGrain);
+  });
+}
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,57 @@
+#include "cpu/kernels/elementwise_loops.h"
+
+#include "common/functors.h"
+#include "cpu/math/math.h"
+
+namespace rt::cpu::RT_LEVEL {
+namespace {
+
+template <class Result, class... Arguments>
+constexpr auto argument_indices(Result (*)(Arguments...)) {
+  return std::index_sequence_for<Arguments...>{};
+}
+
+template <class Functor, class T, size_t... Index>
+[[gnu::flatten]] void loop(const Stream<T>* streams, int64_t rows, int64_t vectors) {
+  const int64_t step[] = {streams[Index + 1].step...};
+  for (int64_t row = 0; row < rows; ++row) {
+    T* out = streams[0].data + row * streams[0].row_stride;
+    const T* in[] = {streams[Index + 1].data + row * streams[Index + 1].row_stride...};
+    for (T* const end = out + vectors * Vec<T>::kLanes; out != end; out += Vec<T>::kLanes) {
+      Functor::apply(Vec<T>::load(in[Index])...).store(out);
+      ((in[Index] += step[Index]), ...);
+    }
+  }
+}
+
+template <class Functor, DTypeRule Rule, class T>
+constexpr ElementwiseLoop<T> loop_for() {
+  if constexpr (computes_in(Rule, lane_dtype<T>)) {
+    using Indices = decltype(argument_indices(Functor::template apply<Vec<T>>));
+    return []<size_t... Index>(std::index_sequence<Index...>) {
+      return loop<Functor, T, Index...>;
+    }(Indices{});
+  } else {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+template <class T>
+ElementwiseLoop<T> elementwise_loop(ElementwiseOp op) {
+  static constexpr ElementwiseLoop<T> kLoops[] = {
+#define RT_ROW(name, functor, rule, signature) loop_for<functors::functor, DTypeRule::rule, T>(),
+      RT_ELEMENTWISE_TABLE(RT_ROW)
+#undef RT_ROW
+  };
+  return kLoops[static_cast<int>(op)];
+}
+
+template ElementwiseLoop<float> elementwise_loop(ElementwiseOp);
+template ElementwiseLoop<double> elementwise_loop(ElementwiseOp);
+template ElementwiseLoop<int32_t> elementwise_loop(ElementwiseOp);
+template ElementwiseLoop<int64_t> elementwise_loop(ElementwiseOp);
+template ElementwiseLoop<uint8_t> elementwise_loop(ElementwiseOp);
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,89 @@
+// The inner loops of reductions, on arrays of one type.
+#pragma once
+
+#include "common/reducers.h"
+#include "cpu/simd/memory.h"
+
+namespace rt::cpu::RT_LEVEL {
+
+// Reduces x[0, count) to one value.
+template <ReduceOp Op, class T>
+RT_INLINE T fold_row(const T* x, int64_t count, T center = 0) {
+  using V = Vec<T>;
+  using Reducer = functors::Reducer<Op>;
+  constexpr int kLanes = V::kLanes, kChains = 4;
+  const V identity = Reducer::template identity<T>();
+  const auto mapped = [&](int64_t i) { return Reducer::map(V::load(x + i), V(center)); };
+
+  V total = identity;
+  int64_t i = 0;
+  if (count >= kChains * kLanes) {
+    V a = identity, b = identity, c = identity;
+    for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+      a = Reducer::combine(a, mapped(i));
+      b = Reducer::combine(b, mapped(i + kLanes));
+      c = Reducer::combine(c, mapped(i + 2 * kLanes));
+      total = Reducer::combine(total, mapped(i + 3 * kLanes));
+    }
+    total = Reducer::combine(Reducer::combine(a, b), Reducer::combine(c, total));
+  }
+  for (; i + kLanes <= count; i += kLanes) total = Reducer::combine(total, mapped(i));
+  if (i < count) {
+    const V rest = load_partial(x + i, count - i, Op == ReduceOp::SquareSum ? V(center) : identity);
+    total = Reducer::combine(total, Reducer::map(rest, V(center)));
+  }
+  return fold_lanes(total, [](V a, V b) { return Reducer::combine(a, b); });
+}
+
+// The same for the sums of a row of any length, which stay accurate by adding blocks in double.
+template <ReduceOp Op, class T>
+RT_INLINE double sum_long_row(const T* x, int64_t count, T center = 0) {
+  constexpr int64_t kBlock = 2048;
+  double total = 0;
+  for (int64_t i = 0; i < count; i += kBlock) {
+    total += fold_row<Op>(x + i, std::min(kBlock, count - i), center);
+  }
+  return total;
+}
+
+// Combines every row of x into totals[0, cols). `totals` and `centers`, which may be null, are
+// padded to whole vectors.
+template <ReduceOp Op, class T>
+RT_INLINE void fold_columns(T* totals, const T* x, int64_t row_stride, int64_t rows, int64_t cols,
+                            const T* centers = nullptr) {
+  using V = Vec<T>;
+  using Reducer = functors::Reducer<Op>;
+  const auto fold = [&](int64_t col, auto load) __attribute__((always_inline)) {
+    const V center = Op == ReduceOp::SquareSum && centers ? V::load(centers + col) : V(0);
+    V total = V::load(totals + col);
+    for (int64_t row = 0; row < rows; ++row) {
+      total = Reducer::combine(total, Reducer::map(load(x + row * row_stride + col), center));
+    }
+    total.store(totals + col);
+  };
+  int64_t col = 0;
+  for (; col + V::kLanes <= cols; col += V::kLanes) fold(col, V::load);
+  if (col < cols) fold(col, [&](const T* at) { return load_partial(at, cols - col, 0); });
+}
+
+// out[i] = function(x[i], more[i]...), a vector at a time. `out` may be one of the inputs.
+template <class T, class Function, class... More>
+RT_INLINE void map_row(T* out, int64_t count, Function function, const T* x, const More*... more) {
+  using V = Vec<T>;
+  int64_t i = 0;
+  for (; i + V::kLanes <= count; i += V::kLanes) {
+    function(V::load(x + i), V::load(more + i)...).store(out + i);
+  }
+  if (const int rest = count - i) {
+    const V last = function(load_partial(x + i, rest, 0), load_partial(more + i, rest, 0)...);
+    store_partial(last, out + i, rest);
+  }
+}
+
+// Fills whole vectors, to cover at least `count` elements.
+template <class T>
+RT_INLINE void fill_padded(T* x, int64_t count, std::type_identity_t<Vec<T>> value) {
+  for (int64_t i = 0; i < count; i += Vec<T>::kLanes) value.store(x + i);
+}
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,51 @@
+// One instruction set's kernels. Each is defined in the file named after its task.
+#pragma once
+
+#include "cpu/level_kernels.h"
+#include "cpu/simd/level.h"
+
+namespace rt::cpu::RT_LEVEL {
+
+// A parallel region costs a microsecond or two: about this many elements of a simple loop.
+inline constexpr int64_t kElementGrain = 8192;
+// And about this many multiply-adds of a product, with the cache misses that sharing brings.
+inline constexpr int64_t kProductGrain = 65536;
+
+class VectorKernels final : public LevelKernels {
+ public:
+  void run(const CopyTask&) const override;
+  void run(const ElementwiseTask&) const override;
+  void run(const ReduceTask&) const override;
+  void run(const LocateTask&) const override;
+  void run(const ScanTask&) const override;
+  void run(const SoftmaxTask&) const override;
+  void run(const NormTask&) const override;
+  void run(const MatmulTask&) const override;
+  void run(const ConvolutionTask&) const override;
+  void run(const PoolTask&) const override;
+  void run(const AttentionTask&) const override;
+  void run(const GatherTask&) const override;
+  float burn(int64_t operations) const override;
+};
+
+// Calls `function.operator()<T>()` with the type in which a float dtype is computed.
+template <class Function>
+void with_float_type(DType dtype, const Function& function) {
+  if (dtype == DType::Float64) return function.template operator()<double>();
+  function.template operator()<float>();
+}
+
+// The same for any dtype: narrow integers are computed in int32_t, and bool in uint8_t.
+template <class Function>
+void with_lane_type(DType dtype, const Function& function) {
+  if (is_float(dtype)) return with_float_type(dtype, function);
+  if (dtype == DType::Int64) return function.template operator()<int64_t>();
+  if (dtype == DType::Bool) return function.template operator()<uint8_t>();
+  function.template operator()<int32_t>();
+}
+
+// The dtype that lanes of T hold.
+template <class T>
+inline constexpr DType lane_dtype = std::is_same_v<T, uint8_t> ? DType::Bool : dtype_of<T>;
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,92 @@
+// Running sums and products, carried in double or int64 as torch carries them.
+#include <functional>
+
+#include "core/parallel.h"
+#include "cpu/kernels/tile.h"
+#include "cpu/simd/vec.h"
+
+namespace rt::cpu::RT_LEVEL {
+namespace {
+
+constexpr int64_t kBlock = 1024;
+
+// With `regroup`, four elements are combined with each other first, which takes them off the chain
+// of dependent steps. That is invisible only if the output is narrower than T, or exact.
+template <class T, class Combine>
+void scan_row(const Tile& out, const Tile& input, int64_t count, T total, bool regroup) {
+  constexpr Combine combine;
+  alignas(64) T staging[kBlock];
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const int64_t length = std::min(kBlock, count - first);
+    const T* x = row_of(input.at(0, first), length, staging);
+    T* y = out.has_rows_of<T>() ? out.as<T>() + first : staging;
+    int64_t i = 0;
+    for (; regroup && i + 4 <= length; i += 4) {
+      const T a = x[i], b = combine(a, x[i + 1]), c = combine(b, x[i + 2]),
+              d = combine(c, x[i + 3]);
+      y[i] = combine(total, a);
+      y[i + 1] = combine(total, b);
+      y[i + 2] = combine(total, c);
+      y[i + 3] = total = combine(total, d);
+    }
+    for (; i < length; ++i) y[i] = total = combine(total, x[i]);
+    if (y == staging) copy_tile(out.at(0, first), Tile::of(staging), 1, length);
+  }
+}
+
+template <class T, class Combine>
+void scan_columns(const Tile& out, const Tile& input, int64_t rows, int64_t cols, T identity) {
+  using V = Vec<T>;
+  alignas(64) T totals[kBlock], x[kBlock];
+  const int64_t padded = round_up(cols, V::kLanes);
+  std::fill_n(totals, padded, identity);
+  std::fill(x + cols, x + padded, identity);
+  for (int64_t row = 0; row < rows; ++row) {
+    copy_tile(Tile::of(x), input.at(row, 0), 1, cols);
+    for (int64_t i = 0; i < cols; i += V::kLanes) {
+      Combine{}(V::load(totals + i), V::load(x + i)).store(totals + i);
+    }
+    copy_tile(out.at(row, 0), Tile::of(totals), 1, cols);
+  }
+}
+
+template <class T, class Combine>
+void scan(const ScanTask& task, T identity) {
+  const int64_t count = task.input.size(1);
+  // Short rows are scanned side by side, like columns.
+  const int side = task.input.size(2) > 1 || count >= 16 ? 2 : 0;
+  const int64_t width = task.input.size(side), groups = task.input.numel() / count / width;
+  const int64_t strip = width < 8 ? 1 : std::min(width, kBlock / 4),
+                strips = ceil_div(width, strip);
+  parallel_for(groups * strips, kElementGrain / (count * strip), [&](int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t first = job % strips * strip;
+      const auto tile = [&](const Tensor& tensor) {
+        return Tile::of(tensor, job / strips * tensor.stride(0), tensor.stride(1),
+                        tensor.stride(side))
+            .at(0, first);
+      };
+      if (strip == 1) {
+        scan_row<T, Combine>(tile(task.out).transposed(), tile(task.input).transposed(), count,
+                             identity, task.out.dtype() != DType::Float64);
+      } else {
+        scan_columns<T, Combine>(tile(task.out), tile(task.input), count,
+                                 std::min(strip, width - first), identity);
+      }
+    }
+  });
+}
+
+template <class T>
+void scan(const ScanTask& task) {
+  if (task.op == ReduceOp::Sum) return scan<T, std::plus<>>(task, 0);
+  scan<T, std::multiplies<>>(task, 1);
+}
+
+}  // namespace
+
+void VectorKernels::run(const ScanTask& task) const {
+  is_float(task.out.dtype()) ? scan<double>(task) : scan<int64_t>(task);
+}
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "cpu/kernels/tile.h"
+#include "cpu/scratch.h"
+#include "cpu/simd/vec.h"
+
+namespace rt::cpu::RT_LEVEL {
+
+// A copy of a whole tensor, in another layout or dtype.
+inline Tensor copy_as(const Tensor& tensor, const Dims& strides, DType dtype) {
+  Tensor copy = Tensor::empty(tensor.device(), tensor.shape(), strides, dtype);
+  launch(CopyTask{copy, tensor});
+  return copy;
+}
+
+inline Tensor contiguous_copy(const Tensor& tensor) {
+  return copy_as(tensor, contiguous_strides(tensor.shape()), tensor.dtype());
+}
+
+// A vector of biases as an array of T that can be read in whole vectors. Null if there is none.
+template <class T>
+class BiasArray {
+ public:
+  explicit BiasArray(const Tensor* bias) : copy_(bias ? bias->numel() + Vec<T>::kLanes : 0) {
+    if (!bias) return;
+    const int64_t count = bias->numel();
+    const Tile source = Tile::of(*bias, 0, 0, bias->stride(0));
+    if (source.has_rows_of<T>() && count % Vec<T>::kLanes == 0) {
+      data_ = source.as<T>();
+    } else {
+      Vec<T>(0).store(copy_.data() + count);
+      copy_tile(Tile::of(data_ = copy_.data()), source, 1, count);
+    }
+  }
+
+  const T* data() const { return data_; }
+
+ private:
+  const Scratch<T> copy_;
+  const T* data_ = nullptr;
+};
+
+}  // namespace rt::cpu::RT_LEVEL

@@ -1,0 +1,29 @@
+#include "cpu/processor.h"
+
+#include <unistd.h>
+
+namespace rt::cpu {
+
+const Processor& processor() {
+  static const Processor detected = [] {
+    Processor found;
+#if defined(__x86_64__)
+    // Every processor with AVX2 and FMA has F16C.
+    found.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef RT_EMULATE_AVX512
+    found.avx512 = found.avx2;
+#else
+    found.avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+    found.bfloat16_products = __builtin_cpu_supports("avx512bf16");
+#endif
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    if (const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) found.l2_bytes = bytes;
+#endif
+    return found;
+  }();
+  return detected;
+}
+
+}  // namespace rt::cpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace rt::cpu {
+
+struct Processor {
+  bool avx2 = false;    // with FMA and F16C
+  bool avx512 = false;  // F, BW, DQ and VL
+  bool bfloat16_products = false;
+  int64_t l2_bytes = 512 << 10;
+};
+
+const Processor& processor();
+
+}  // namespace rt::cpu
