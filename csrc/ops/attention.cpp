@@ -1,0 +1,81 @@
+#include <cmath>
+
+#include "ops/op.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/strides.h"
+
+namespace rt::ops {
+namespace {
+
+// Whether torch would use its fused kernel, whose result has the layout of the query.
+bool keeps_query_layout(const Tensor& query, const Tensor& key, const Tensor& value,
+                        const Tensor* mask, bool grouped) {
+  for (const Tensor* tensor : {&query, &key, &value}) {
+    if (tensor->rank() != 4 || tensor->stride(3) != 1 || tensor->size(3) != query.size(3) ||
+        tensor->size(0) != query.size(0) || (!grouped && tensor->size(1) != query.size(1))) {
+      return false;
+    }
+  }
+  return !mask || mask->rank() == 2 || mask->rank() == 4;
+}
+
+// [batch, heads, positions, features], with every dimension before the heads in the batch.
+Tensor as_heads(const Tensor& tensor, Dims leading, const Dims& matrix) {
+  const int64_t heads = leading.empty() ? 1 : leading.back(), batch = leading.product() / heads;
+  for (int64_t size : matrix) leading.push_back(size);
+  return reshape(tensor.expand(leading), {batch, heads, matrix[0], matrix[1]});
+}
+
+Result attention(const Call& call) {
+  const Tensor &query = call.tensor(0), &key = call.tensor(1), &value = call.tensor(2);
+  const Tensor* mask = call.get_if<Tensor>(3);
+  const bool causal = call.flag(5), grouped = call.flag(7);
+  require(call.real(4) == 0, "random numbers come from torch");
+  require_same_dtype({&query, &key, &value});
+  require(is_float(query.dtype()), "attention needs a float dtype");
+  require(query.numel() > 0 && key.numel() > 0 && value.numel() > 0, "an input is empty");
+  require(!mask || (!causal && mask->rank() >= 2 &&
+                    (only(mask->dtype()) &
+                     (only(DType::Bool) | only(DType::Float32) | only(query.dtype())))),
+          "the mask is not valid");
+  const int64_t queries = query.size(-2), keys = key.size(-2), features = query.size(-1);
+  require(key.size(-1) == features && value.size(-2) == keys, "the shapes do not match");
+  const double scale = call.has(6) ? call.real(6) : 1 / std::sqrt(features);
+  require(scale > 1e-30 && scale < 1e30, "the scale is not an ordinary positive number");
+
+  const Dims leading = query.shape().slice(0, query.rank() - 2);
+  Dims key_leading = leading;
+  if (grouped) {
+    require(query.size(-3) % key.size(-3) == 0 && key.size(-3) == value.size(-3),
+            "the heads do not match");
+    key_leading.back() = key.size(-3);
+  }
+  Dims shape = query.shape();
+  shape.back() = value.size(-1);
+  const bool like_query = keeps_query_layout(query, key, value, mask, grouped);
+  Tensor out =
+      Tensor::empty(query.device(), shape,
+                    like_query ? strides_like(query) : contiguous_strides(shape), query.dtype());
+  const Tensor masks = mask ? as_heads(*mask, leading, {queries, keys}) : Tensor();
+  launch(AttentionTask{as_heads(out, leading, {queries, value.size(-1)}),
+                       as_heads(query, leading, {queries, features}),
+                       as_heads(key, key_leading, {keys, features}),
+                       as_heads(value, key_leading, {keys, value.size(-1)}),
+                       mask ? &masks : nullptr, scale, causal});
+  return out;
+}
+
+}  // namespace
+
+OpList attention_ops() {
+  return {
+      {"scaled_dot_product_attention", kFloats | only(DType::Bool),
+       "query: tensor, key: tensor, value: tensor, attn_mask: tensor|none = None, "
+       "dropout_p: number = 0, is_causal: bool = False, *, scale: number|none = None, "
+       "enable_gqa: bool = False",
+       attention},
+  };
+}
+
+}  // namespace rt::ops

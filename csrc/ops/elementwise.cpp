@@ -1,0 +1,202 @@
+// The rows of common/elementwise_table.h, and the operations that choose among them.
+#include "ops/elementwise_plan.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+
+namespace rt::ops {
+namespace {
+
+using E = ElementwiseOp;
+
+DType dtype_of(const Operand& operand) {
+  return operand.tensor ? operand.tensor->dtype() : operand.number.dtype();
+}
+
+Tensor run_row(const Call& call, E op, std::span<const Operand> inputs, int promoted) {
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    require(dtype_of(inputs[i]) != DType::Bool || (i < promoted && op != E::sub),
+            "a bool is not allowed here");
+  }
+  return ElementwisePlan(op, inputs, promoted, call.default_float).run(call);
+}
+
+Op table_row(const char* name, E id, const char* signature) {
+  const DTypeRule rule = rule_of(id);
+  const bool integers_only = rule == DTypeRule::Bitwise || rule == DTypeRule::Integer;
+  Op op(name,
+        integers_only                 ? kIntegers
+        : rule == DTypeRule::Floating ? kFloats
+                                      : kNumbers,
+        signature, {});
+  const int promoted =
+      std::ranges::count_if(op.signature.parameters,
+                            [](const Parameter& parameter) { return parameter.kinds & kTensor; });
+  op.body = [id, promoted](const Call& call) {
+    Operand inputs[kMaxParameters];
+    for (int i = 0; i < call.count; ++i) inputs[i] = call.operand(i);
+    return run_row(call, id, std::span(inputs, call.count), promoted);
+  };
+  return op;
+}
+
+Result reverse_sub(const Call& call) {
+  const Operand inputs[] = {call.operand(1), call.operand(0), call.operand(2)};
+  return run_row(call, E::sub, inputs, 2);
+}
+
+// torch computes `number / tensor` as a reciprocal and a product.
+Result reverse_div(const Call& call) {
+  return apply(E::mul, {apply(call, E::reciprocal, {call.tensor(0)}), call.operand(1)});
+}
+
+// The operations for which an integer divisor of zero is an error.
+template <E Op>
+Result divide(const Call& call) {
+  const Operand inputs[] = {call.operand(0), call.operand(1)};
+  ElementwisePlan plan(Op, inputs, 2, call.default_float);
+  if (!is_float(plan.common)) {
+    const Tensor* divisor = inputs[1].tensor;
+    require(divisor ? all_true(as_dtype(as_dtype(*divisor, plan.common), DType::Bool))
+                    : inputs[1].number.as<bool>(),
+            "integer division by zero");
+  }
+  return plan.run(call);
+}
+
+Result divide_with_mode(const Call& call) {
+  if (!call.has(2)) return apply(call, E::div, {call.operand(0), call.operand(1)});
+  const std::string_view mode = call.get<std::string_view>(2);
+  require(mode == "trunc" || mode == "floor", "unknown rounding mode");
+  return mode == "trunc" ? divide<E::div_trunc>(call) : divide<E::div_floor>(call);
+}
+
+Result power(const Call& call) {
+  const Operand inputs[] = {call.operand(0), call.operand(1)};
+  ElementwisePlan plan(E::pow, inputs, 2, call.default_float);
+  plan.contiguous = !inputs[0].tensor;
+  if (inputs[1].tensor) return plan.run(call);
+
+  const double exponent = inputs[1].number.as<double>();
+  require(is_float(plan.common) || exponent >= 0, "an integer to a negative power");
+  const auto as = [&](E op, Operand base) {
+    ElementwisePlan shortcut(op, std::span(&base, 1), 1, call.default_float);
+    shortcut.common = plan.common;
+    return shortcut.run(call);
+  };
+  // Besides being faster, these differ from pow at -0 and -infinity, and so do torch's.
+  const bool has_shortcuts = plan.common != DType::Float16;
+  if (exponent == 2) return as(E::square, inputs[0]);
+  if (exponent == 3) return as(E::cube, inputs[0]);
+  if (exponent == -1) return as(E::reciprocal, inputs[0]);
+  if (exponent == 0.5 && has_shortcuts) return as(E::sqrt, inputs[0]);
+  if (exponent == -0.5 && has_shortcuts) return as(E::rsqrt, inputs[0]);
+  if (exponent == 1) return apply(call, E::mul, {inputs[0], inputs[1]});
+  return plan.run(call);
+}
+
+Result clamp_one_side(const Call& call) {
+  require(call.has(1) != call.has(2), "clamp needs a bound");
+  return call.has(1) ? apply(call, E::clamp_min, {call.operand(0), call.operand(1)})
+                     : apply(call, E::clamp_max, {call.operand(0), call.operand(2)});
+}
+
+Result hardtanh(const Call& call) {
+  require(call.real(1) <= call.real(2), "the bounds are in the wrong order");
+  return apply(call, E::clamp, {call.operand(0), call.operand(1), call.operand(2)});
+}
+
+Result gelu(const Call& call) {
+  const std::string_view form = call.get<std::string_view>(1);
+  require(form == "none" || form == "tanh", "unknown approximation");
+  return apply(call, form == "none" ? E::gelu : E::gelu_tanh, {call.operand(0)});
+}
+
+Result lerp(const Call& call) {
+  const Operand inputs[] = {call.operand(0), call.operand(1), call.operand(2)};
+  require_same_dtype({inputs[0].tensor, inputs[1].tensor, inputs[2].tensor});
+  return run_row(call, E::lerp, inputs, inputs[2].tensor ? 3 : 2);
+}
+
+Result choose(const Call& call, const std::array<Operand, 3>& inputs, DType dtype,
+              bool contiguous) {
+  require(inputs[0].tensor->dtype() == DType::Bool, "the condition is not bool");
+  ElementwisePlan plan(E::where, inputs, 3, call.default_float);
+  plan.common = dtype;
+  plan.conditions = 1;
+  plan.contiguous = contiguous;
+  return plan.run(call);
+}
+
+Result where(const Call& call) {
+  const Operand choices[] = {call.operand(1), call.operand(2)};
+  return choose(call, {call.operand(0), choices[0], choices[1]},
+                common_dtype(choices, call.default_float), false);
+}
+
+Result masked_fill(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  Operand value = call.operand(2);
+  if (value.tensor) {
+    require(value.tensor->rank() == 0, "the value has dimensions");
+    require_same_dtype({&input, value.tensor});
+  } else if (!is_float(input.dtype())) {
+    require(fits(value.number, input.dtype()), "a number does not fit the dtype");
+    value.number =
+        input.dtype() == DType::Bool ? value.number.as<bool>() : value.number.as<int64_t>();
+  }
+  return choose(call, {call.operand(1), value, input}, input.dtype(), true);
+}
+
+template <E Op>
+Result binary(const Call& call) {
+  return apply(call, Op, {call.operand(0), call.operand(1)});
+}
+
+Result logical_not(const Call& call) { return apply(call, E::bitwise_not, {call.operand(0)}); }
+
+// Outside training it gives its input back.
+Result dropout(const Call& call) {
+  const double rate = call.real(1);
+  require(rate >= 0 && rate <= 1 && (rate == 0 || !call.flag(2)), "random numbers come from torch");
+  return {};
+}
+
+}  // namespace
+
+OpList elementwise_ops() {
+  OpList ops;
+#define RT_ROW(name, functor, rule, signature) \
+  if (*signature) ops.push_back(table_row(#name, E::name, signature));
+  RT_ELEMENTWISE_TABLE(RT_ROW)
+#undef RT_ROW
+
+  constexpr const char* kTwoOperands = "input: operand, other: operand";
+  constexpr const char* kTwoTensors = "input: tensor, other: tensor";
+  constexpr DTypeSet kFlags = only(DType::Bool);
+  // clang-format off
+  ops.insert(ops.end(), {
+    {"rsub", kNumbers, "input: tensor, other: operand, *, alpha: number = 1", reverse_sub},
+    {"rdiv", kNumbers, "input: tensor, other: operand", reverse_div},
+    {"div", kNumbers, "input: operand, other: operand, *, rounding_mode: str|none", divide_with_mode},
+    {"floor_divide", kNumbers, kTwoOperands, divide<E::div_floor>},
+    {"fmod", kNumbers, kTwoOperands, divide<E::fmod>},
+    {"remainder", kNumbers, kTwoOperands, divide<E::remainder>},
+    {"pow", kNumbers, "input: operand, exponent: operand", power},
+    {"min", kNumbers, kTwoTensors, binary<E::minimum>},
+    {"max", kNumbers, kTwoTensors, binary<E::maximum>},
+    {"clamp", kNumbers, "input: tensor, min: operand|none = None, max: operand|none = None", clamp_one_side},
+    {"hardtanh", kFloats, "input: tensor, min_val: number = -1, max_val: number = 1", hardtanh},
+    {"gelu", kFloats, "input: tensor, *, approximate: str", gelu},
+    {"lerp", kFloats, "input: tensor, end: tensor, weight: operand", lerp},
+    {"where", kNumbers, "condition: tensor, input: operand, other: operand", where},
+    {"masked_fill", kNumbers, "input: tensor, mask: tensor, value: operand", masked_fill},
+    {"logical_and", kFlags, kTwoTensors, binary<E::bitwise_and>},
+    {"logical_or", kFlags, kTwoTensors, binary<E::bitwise_or>},
+    {"logical_not", kFlags, "input: tensor", logical_not},
+    {"dropout", kAnyDType, "input: tensor, p: number, training: bool", dropout},
+  });
+  // clang-format on
+  return ops;
+}
+
+}  // namespace rt::ops

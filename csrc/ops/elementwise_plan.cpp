@@ -1,0 +1,86 @@
+#include "ops/elementwise_plan.h"
+
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/strides.h"
+
+namespace rt::ops {
+namespace {
+
+// torch rounds every operand to a half result's dtype first, except a factor or divisor that is
+// one number.
+bool keeps_precision(ElementwiseOp op, int index, const Operand& operand) {
+  using enum ElementwiseOp;
+  return (op == mul || op == div || op == div_trunc || op == div_floor) && index == 1 &&
+         (!operand.tensor || operand.tensor->numel() == 1);
+}
+
+}  // namespace
+
+ElementwisePlan::ElementwisePlan(ElementwiseOp op, std::span<const Operand> inputs, int promoted,
+                                 DType default_float)
+    : common(common_dtype(inputs.first(promoted), default_float)),
+      op_(op),
+      count_(inputs.size()),
+      promoted_(promoted) {
+  if (rule_of(op) == DTypeRule::Math && !is_float(common)) common = default_float;
+  std::ranges::copy(inputs, inputs_);
+  for (const Operand& input : inputs) {
+    if (!input.tensor) continue;
+    if (shape_ != input.tensor->shape()) shape_ = broadcast_shapes(shape_, input.tensor->shape());
+    device_ = &input.tensor->device();
+  }
+  require(device_, "no operand is a tensor");
+}
+
+DType ElementwisePlan::result_dtype() const {
+  return rule_of(op_) == DTypeRule::Comparison ? DType::Bool : common;
+}
+
+Tensor ElementwisePlan::run() {
+  const Dims strides = contiguous ? contiguous_strides(shape_)
+                                  : elementwise_strides(shape_, std::span(inputs_, promoted_));
+  Tensor out = Tensor::empty(*device_, shape_, strides, result_dtype());
+  launch_into(out);
+  return out;
+}
+
+Tensor ElementwisePlan::run(const Call& call) {
+  const Tensor& out = call.destination;
+  if (!out.defined()) return run();
+  require(out.shape() == shape_, "the output has another shape than the result");
+  require(call.in_place ? can_store(result_dtype(), out.dtype()) : result_dtype() == out.dtype(),
+          "the output has another dtype than the result");
+  launch_into(out);
+  return out;
+}
+
+void ElementwisePlan::launch_into(const Tensor& out) {
+  const DTypeRule rule = rule_of(op_);
+  const bool only_compares = rule == DTypeRule::Comparison || op_ == ElementwiseOp::where;
+  const DType compute = common == DType::Bool && only_compares ? DType::Int32 : widened(common);
+  if (!computes_in(rule, compute)) fail("no kernel for ", name_of(common));
+
+  std::vector<Tensor> rounded;
+  for (int i = conditions; i < count_; ++i) {
+    Operand& input = inputs_[i];
+    const bool rounds = is_half(common) && i < promoted_ && !keeps_precision(op_, i, input);
+    if (!input.tensor) {
+      require(
+          fits(input.number, rounds ? common : compute) && can_store(input.number.dtype(), compute),
+          "a number does not fit the dtype");
+      if (!rounds) continue;
+      input.number = with_type(common, [&]<class T> { return cast<double>(input.number.as<T>()); });
+    } else if (rounds && input.tensor->dtype() != common && input.tensor->dtype() != DType::Bool) {
+      rounded.reserve(count_);
+      input.tensor = &rounded.emplace_back(as_dtype(*input.tensor, common));
+    }
+  }
+  launch(ElementwiseTask{op_, compute, out, std::span(inputs_, count_)});
+}
+
+Tensor apply(const Call& call, ElementwiseOp op, std::initializer_list<Operand> inputs) {
+  return ElementwisePlan(op, inputs, inputs.size(), call.default_float).run(call);
+}
+
+}  // namespace rt::ops

@@ -1,0 +1,30 @@
+// What convolution and pooling share: every input is seen as [batch, channels, height, width].
+#pragma once
+
+#include "common/kernels.h"
+
+namespace rt::ops {
+
+// `tensor` has `axes` spatial dimensions, 1 or 2, and perhaps no batch.
+inline Tensor as_images(const Tensor& tensor, int axes) {
+  require(tensor.rank() == axes + 1 || tensor.rank() == axes + 2, "the input has the wrong rank");
+  require(tensor.numel() > 0, "the input is empty");
+  const Tensor batched = tensor.rank() == axes + 1 ? tensor.unsqueeze(0) : tensor;
+  return axes == 1 ? batched.unsqueeze(2) : batched;
+}
+
+// Drops the dimensions that as_images added to `original`.
+inline Tensor like_original(const Tensor& images, const Tensor& original, int axes) {
+  const Tensor batched = axes == 1 ? images.select(2, 0) : images;
+  return original.rank() == axes + 1 ? batched.select(0, 0) : batched;
+}
+
+// One value for every axis, or one for all. With one axis, the height gets `least`.
+inline AxisPair axis_pair(const Dims& values, int axes, int64_t least) {
+  require(values.size() == 1 || values.size() == axes, "a list has the wrong length");
+  for (int64_t value : values)
+    require(value >= least && value < (1 << 30), "a size is out of range");
+  return {axes == 1 ? least : values[0], values[values.size() - 1]};
+}
+
+}  // namespace rt::ops

@@ -1,0 +1,114 @@
+// Operations that pick elements out of tensors, or put tensors together.
+#include "ops/op.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/strides.h"
+
+namespace rt::ops {
+namespace {
+
+Tensor concatenate(const std::vector<Tensor>& pieces, int64_t given_dim) {
+  // torch lets a one-dimensional empty tensor join anything.
+  const auto counts = [](const Tensor& piece) { return piece.shape() != Dims{0}; };
+  const auto first = std::ranges::find_if(pieces, counts);
+  require(first != pieces.end(), "there is nothing to join");
+  const int dim = wrap_dim(given_dim, first->rank());
+  Dims shape = first->shape();
+  shape[dim] = 0;
+  DType dtype = first->dtype();
+  MemoryFormat format = suggested_format(*first);
+  for (const Tensor& piece : pieces) {
+    dtype = promote(dtype, piece.dtype());
+    if (suggested_format(piece) != format) format = MemoryFormat::Contiguous;
+    if (!counts(piece)) continue;
+    Dims expected = shape;
+    expected[dim] = piece.size(dim);
+    require(piece.shape() == expected, "the shapes do not match");
+    shape[dim] += piece.size(dim);
+  }
+
+  Tensor out = Tensor::empty(first->device(), shape, format_strides(shape, format), dtype);
+  int64_t start = 0;
+  for (const Tensor& piece : pieces) {
+    if (!counts(piece)) continue;
+    launch(CopyTask{out.narrow(dim, start, piece.size(dim)), piece});
+    start += piece.size(dim);
+  }
+  return out;
+}
+
+Result cat(const Call& call) {
+  return concatenate(call.get<std::vector<Tensor>>(0), call.integer(1));
+}
+
+Result stack(const Call& call) {
+  std::vector<Tensor> pieces = call.get<std::vector<Tensor>>(0);
+  require(!pieces.empty() && pieces[0].numel() > 0, "there is nothing to join");
+  Dims shape = pieces[0].shape();
+  const int dim = wrap_dim(call.integer(1), shape.size() + 1);
+  for (Tensor& piece : pieces) {
+    require(piece.shape() == shape, "the shapes do not match");
+    if (dim == shape.size()) piece = piece.unsqueeze(dim);
+  }
+  shape.insert(dim, pieces.size());
+  return concatenate(pieces, dim).view(shape);
+}
+
+Tensor gather(const Tensor& input, int dim, const Tensor& index, const Dims& shape) {
+  require(index.dtype() == DType::Int64 || index.dtype() == DType::Int32,
+          "the index is not an integer");
+  require(input.numel() > 0, "the input is empty");
+  Tensor out = Tensor::empty(input.device(), shape, input.dtype());
+  launch(GatherTask{out, input, as_dtype(index, DType::Int64), dim});
+  return out;
+}
+
+Tensor select_slices(const Tensor& input, int64_t given_dim, const Tensor& index) {
+  const int dim = wrap_dim(given_dim, input.rank());
+  Dims shape = input.shape(), index_shape = Dims::filled(input.rank(), 1);
+  shape[dim] = index_shape[dim] = index.numel();
+  return gather(input, dim, reshape(index, index_shape), shape);
+}
+
+Result index_select(const Call& call) {
+  require(call.tensor(2).rank() <= 1, "the index is not a vector");
+  return select_slices(call.tensor(0), call.integer(1), call.tensor(2));
+}
+
+Result gather_elements(const Call& call) {
+  const Tensor &input = call.tensor(0), &index = call.tensor(2);
+  const int dim = wrap_dim(call.integer(1), input.rank());
+  require(index.rank() == input.rank(), "the index has the wrong rank");
+  for (int i = 0; i < input.rank(); ++i) {
+    require(i == dim || index.size(i) <= input.size(i), "the index is larger than the input");
+  }
+  return gather(input, dim, index, index.shape());
+}
+
+Result embedding(const Call& call) {
+  const Tensor &index = call.tensor(0), &table = call.tensor(1);
+  require(table.rank() == 2, "the weight is not a matrix");
+  if (call.has(2)) wrap_dim(call.integer(2), std::min<int64_t>(table.size(0), INT32_MAX));
+  Dims shape = index.shape();
+  shape.push_back(table.size(1));
+  return select_slices(table, 0, index).as_strided(shape, contiguous_strides(shape));
+}
+
+}  // namespace
+
+OpList indexing_ops() {
+  return {
+      {"cat", kAnyDType, "tensors: tensors, dim: int = 0", cat},
+      {"stack", kAnyDType, "tensors: tensors, dim: int = 0", stack},
+      {"index_select", kAnyDType, "input: tensor, dim: int, index: tensor", index_select},
+      {"gather", kAnyDType, "input: tensor, dim: int, index: tensor, *, sparse_grad: bool = False",
+       gather_elements},
+      {"embedding", kAnyDType,
+       "input: tensor, weight: tensor, *, padding_idx: int|none, max_norm: none, norm_type: "
+       "number, "
+       "scale_grad_by_freq: bool, sparse: bool",
+       embedding},
+  };
+}
+
+}  // namespace rt::ops

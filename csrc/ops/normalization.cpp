@@ -1,0 +1,146 @@
+#include <limits>
+
+#include "ops/op.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/strides.h"
+
+namespace rt::ops {
+namespace {
+
+using E = ElementwiseOp;
+
+template <bool Logarithm>
+Result softmax(const Call& call) {
+  const DType dtype = call.get_or(2, call.tensor(0).dtype());
+  require(is_float(dtype), "softmax needs a float dtype");
+  const Tensor input =
+      dtype == widened(call.tensor(0).dtype()) ? call.tensor(0) : as_dtype(call.tensor(0), dtype);
+  const Dims around = shape_around(input.shape(), call.integer(1));
+  Tensor out = Tensor::empty(input.device(), input.shape(), dtype);
+  launch(SoftmaxTask{out.view(around), as_contiguous(input).view(around), Logarithm});
+  return out;
+}
+
+// Weights and statistics share a dtype: the input's, or float32 beside a half type.
+void check_parameters(const Tensor& input, const Dims& shape,
+                      std::initializer_list<const Tensor*> parameters) {
+  std::optional<DType> dtype;
+  for (const Tensor* parameter : parameters) {
+    if (!parameter) continue;
+    require(parameter->shape() == shape, "a parameter has the wrong shape");
+    require(parameter->dtype() == dtype.value_or(parameter->dtype()), "the dtypes differ");
+    dtype = parameter->dtype();
+  }
+  require(!dtype || dtype == input.dtype() || dtype == widened(input.dtype()), "the dtypes differ");
+}
+
+// Over the trailing dimensions that the second argument gives.
+Tensor normalize_trailing(const Call& call, const Tensor* bias, double epsilon, bool centered) {
+  const Tensor& input = call.tensor(0);
+  const Dims& trailing = call.get<Dims>(1);
+  const Tensor* weight = call.get_if<Tensor>(2);
+  const int leading = input.rank() - trailing.size();
+  require(
+      !trailing.empty() && leading >= 0 && input.shape().slice(leading, input.rank()) == trailing,
+      "normalized_shape does not match the input");
+  check_parameters(input, trailing, {weight, bias});
+
+  const Dims rows{input.shape().slice(0, leading).product(), trailing.product()};
+  const Tensor weights = weight ? as_contiguous(*weight) : Tensor();
+  const Tensor biases = bias ? as_contiguous(*bias) : Tensor();
+  Tensor out = Tensor::empty(input.device(), input.shape(), input.dtype());
+  launch(NormTask{out.view(rows), as_contiguous(input).view(rows), weight ? &weights : nullptr,
+                  bias ? &biases : nullptr, epsilon, centered});
+  return out;
+}
+
+Result layer_norm(const Call& call) {
+  return normalize_trailing(call, call.get_if<Tensor>(3), call.real(4), true);
+}
+
+Result rms_norm(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  require_same_dtype({&input, call.get_if<Tensor>(2)});
+  require(suggested_format(input) == MemoryFormat::Contiguous, "a channels-last input");
+  const double usual = input.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon()
+                                                       : std::numeric_limits<float>::epsilon();
+  return normalize_trailing(call, nullptr, call.has(3) ? call.real(3) : usual, false);
+}
+
+// A vector of channels, shaped to broadcast along dimension 1 of `input`.
+Tensor per_channel(const Tensor& vector, const Tensor& input) {
+  Dims shape = Dims::filled(input.rank() - 1, 1);
+  shape[0] = vector.numel();
+  return vector.view(shape);
+}
+
+// The scale and shift are worked out on every call, so they are never stale.
+Tensor batch_norm(const Tensor& input, const Tensor& mean, const Tensor& variance,
+                  const Tensor* weight, const Tensor* bias, bool training, double epsilon) {
+  require(!training, "training updates the statistics in torch");
+  require(input.rank() >= 2 && input.numel() > 0 && epsilon > 0, "the input or eps is not valid");
+  check_parameters(input, {input.size(1)}, {&mean, &variance, weight, bias});
+
+  const Tensor scale = Tensor::empty(input.device(), mean.shape(), widened(input.dtype()));
+  const Tensor shift = Tensor::empty(input.device(), mean.shape(), widened(input.dtype()));
+  apply_into(scale, E::norm_scale, {weight ? Operand(*weight) : 1.0, variance, epsilon});
+  apply_into(shift, E::addcmul, {bias ? Operand(*bias) : 0.0, mean, scale, -1.0});
+  const MemoryFormat format =
+      input.is_contiguous() ? MemoryFormat::Contiguous : suggested_format(input);
+  Tensor out =
+      Tensor::empty(input.device(), input.shape(), strides_like(input, format), input.dtype());
+  apply_into(out, E::scale_shift, {input, per_channel(scale, input), per_channel(shift, input)});
+  return out;
+}
+
+// torch.batch_norm takes the parameters before the statistics, and F.batch_norm after them.
+template <int Statistics, int Parameters>
+Result batch_norm(const Call& call) {
+  return batch_norm(call.tensor(0), call.tensor(Statistics), call.tensor(Statistics + 1),
+                    call.get_if<Tensor>(Parameters), call.get_if<Tensor>(Parameters + 1),
+                    call.flag(5), call.real(7));
+}
+
+Result group_norm(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  const int64_t groups = call.integer(1);
+  require(input.rank() >= 2 && groups > 0 && input.size(1) % groups == 0 &&
+              input.numel() > input.size(0) * groups,
+          "the groups do not suit the input");
+  const Tensor *weight = call.get_if<Tensor>(2), *bias = call.get_if<Tensor>(3);
+  check_parameters(input, {input.size(1)}, {weight, bias});
+
+  const Dims rows{input.size(0) * groups, input.numel() / input.size(0) / groups};
+  const Tensor normalized = Tensor::empty(input.device(), input.shape(), widened(input.dtype()));
+  launch(NormTask{normalized.view(rows), as_contiguous(input).view(rows), nullptr, nullptr,
+                  call.real(4), true});
+  const Dims strides = strides_like(input, suggested_format(input));
+  const Tensor out = strides == normalized.strides() && !is_half(input.dtype())
+                         ? normalized
+                         : Tensor::empty(input.device(), input.shape(), strides, input.dtype());
+  const Tensor scale = weight ? per_channel(*weight, input) : Tensor();
+  const Tensor shift = bias ? per_channel(*bias, input) : Tensor();
+  apply_into(out, E::scale_shift,
+             {normalized, weight ? Operand(scale) : 1.0, bias ? Operand(shift) : 0.0});
+  return out;
+}
+
+}  // namespace
+
+OpList normalization_ops() {
+  // clang-format off
+  constexpr const char* kSoftmax = "input: tensor, dim: int, dtype: dtype|none = None, *, _stacklevel: int = 3";
+  return {
+    {"softmax", kNumbers, kSoftmax, softmax<false>},
+    {"log_softmax", kNumbers, kSoftmax, softmax<true>},
+    {"layer_norm", kFloats, "input: tensor, normalized_shape: ints, weight: tensor|none = None, bias: tensor|none = None, eps: number = 1e-5, cudnn_enable: bool = True", layer_norm},
+    {"rms_norm", kFloats, "input: tensor, normalized_shape: ints, weight: tensor|none = None, eps: number|none = None", rms_norm},
+    {"group_norm", kFloats, "input: tensor, num_groups: int, weight: tensor|none = None, bias: tensor|none = None, eps: number = 1e-5, cudnn_enabled: bool = True", group_norm},
+    {"batch_norm", kFloats, "input: tensor, running_mean: tensor, running_var: tensor, *, weight: tensor|none, bias: tensor|none, training: bool, momentum: number, eps: number", batch_norm<1, 3>},
+    {"batch_norm", kFloats, "input: tensor, weight: tensor|none, bias: tensor|none, running_mean: tensor, running_var: tensor, training: bool, momentum: number, eps: number, cudnn_enabled: bool", batch_norm<3, 1>},
+  };
+  // clang-format on
+}
+
+}  // namespace rt::ops

@@ -1,0 +1,76 @@
+#include "ops/op.h"
+
+namespace rt::ops {
+namespace {
+
+bool share_memory(const Tensor& a, const Tensor& b) {
+  const auto end = [](const Tensor& t) {
+    return t.bytes() + span_of(t.shape(), t.strides()) * size_of(t.dtype());
+  };
+  return a.bytes() < end(b) && b.bytes() < end(a);
+}
+
+bool same_view(const Tensor& a, const Tensor& b) {
+  return a.bytes() == b.bytes() && a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         a.strides() == b.strides();
+}
+
+// True if each stride steps over all that the smaller ones span.
+bool has_distinct_elements(const Tensor& tensor) {
+  for (int dim = 0; dim < tensor.rank(); ++dim) {
+    int64_t inner_span = 0;
+    for (int other = 0; other < tensor.rank(); ++other) {
+      if (other == dim || tensor.strides()[other] > tensor.strides()[dim]) continue;
+      inner_span += (tensor.shape()[other] - 1) * tensor.strides()[other];
+    }
+    if (tensor.shape()[dim] > 1 && tensor.strides()[dim] <= inner_span) return false;
+  }
+  return true;
+}
+
+void check_destination(const Call& call) {
+  const Tensor& destination = call.destination;
+  require(has_distinct_elements(destination), "the output overlaps itself");
+  const auto check = [&](const Tensor& input, bool may_be_the_output) {
+    require(
+        (may_be_the_output && same_view(input, destination)) || !share_memory(input, destination),
+        "the output overlaps an input");
+  };
+  for (int i = 0; i < call.count; ++i) {
+    if (const Tensor* input = call.get_if<Tensor>(i)) check(*input, true);
+    if (const auto* inputs = call.get_if<std::vector<Tensor>>(i)) {
+      for (const Tensor& input : *inputs) check(input, false);
+    }
+  }
+}
+
+}  // namespace
+
+Result Op::run(const Call& call) const {
+  if (!call.destination.defined()) return body(call);
+  check_destination(call);
+  Result result = body(call);
+  const Tensor* made = std::get_if<Tensor>(&result.value);
+  if (made && !same_view(*made, call.destination)) {
+    require(made->shape() == call.destination.shape() &&
+                made->dtype() == call.destination.dtype() && !result.indices.defined(),
+            "the output has another shape or dtype than the result");
+    launch(CopyTask{call.destination, *made});
+  }
+  return result;
+}
+
+const OpList& op_table() {
+  static const OpList* const table = [] {
+    auto* all = new OpList;  // Never destroyed: daemon threads may outlive static destructors.
+    for (auto family : {elementwise_ops, comparison_ops, reduction_ops, normalization_ops,
+                        product_ops, convolution_ops, pooling_ops, attention_ops, conversion_ops,
+                        creation_ops, indexing_ops}) {
+      for (Op& op : family()) all->push_back(std::move(op));
+    }
+    return all;
+  }();
+  return *table;
+}
+
+}  // namespace rt::ops

@@ -1,0 +1,95 @@
+// An operation checks its arguments, works out its result's shape, dtype and strides as torch
+// would, and launches kernels. For anything that torch rejects, warns about or treats specially,
+// it throws Error.
+#pragma once
+
+#include <functional>
+
+#include "common/kernels.h"
+#include "ops/signature.h"
+
+namespace rt::ops {
+
+// The arguments of one call, in the order of the operation's signature, defaults filled in.
+struct Call {
+  Value values[kMaxParameters];
+  int count = 0;
+  Tensor destination;     // Defined for `out=` and for the in-place forms.
+  bool in_place = false;  // Then the destination is the first argument.
+  DType default_float = DType::Float32;
+
+  template <class T>
+  const T* get_if(int index) const {
+    return std::get_if<T>(&values[index]);
+  }
+  template <class T>
+  const T& get(int index) const {
+    const T* value = get_if<T>(index);
+    require(value, "an argument has the wrong type");
+    return *value;
+  }
+  template <class T>
+  T get_or(int index, T otherwise) const {
+    return has(index) ? get<T>(index) : otherwise;
+  }
+
+  bool has(int index) const { return !get_if<std::monostate>(index); }
+  const Tensor& tensor(int index) const { return get<Tensor>(index); }
+  int64_t integer(int index) const { return get<Scalar>(index).as<int64_t>(); }
+  double real(int index) const { return get<Scalar>(index).as<double>(); }
+  bool flag(int index) const { return get<Scalar>(index).as<bool>(); }
+  Operand operand(int index) const {
+    return get_if<Tensor>(index) ? Operand(tensor(index)) : Operand(get<Scalar>(index));
+  }
+};
+
+struct Result {
+  Result() = default;  // The first argument itself: there was nothing to do.
+  Result(Tensor tensor) : value(std::move(tensor)) {}
+  Result(Tensor values, Tensor indices) : value(std::move(values)), indices(std::move(indices)) {}
+  Result(Scalar number) : value(number) {}
+
+  Value value;
+  Tensor indices;
+};
+
+using DTypeSet = unsigned;
+constexpr DTypeSet only(DType dtype) { return 1u << static_cast<int>(dtype); }
+inline constexpr DTypeSet kFloats =
+    only(DType::Float16) | only(DType::BFloat16) | only(DType::Float32) | only(DType::Float64);
+inline constexpr DTypeSet kIntegers = only(DType::Int32) | only(DType::Int64) | only(DType::Bool);
+inline constexpr DTypeSet kNumbers = kFloats | kIntegers;
+inline constexpr DTypeSet kAnyDType = ~0u;
+
+// One overload of an operation. Overloads share a name, and are tried in the table's order.
+struct Op {
+  Op(const char* name, DTypeSet dtypes, const char* signature,
+     std::function<Result(const Call&)> body)
+      : name(name), dtypes(dtypes), signature(signature), body(std::move(body)) {}
+
+  // Runs the body. If there is a destination, the result is stored there.
+  Result run(const Call& call) const;
+
+  const char* name;
+  DTypeSet dtypes;  // What its tensor arguments may be.
+  Signature signature;
+  std::function<Result(const Call&)> body;
+};
+
+using OpList = std::vector<Op>;
+const OpList& op_table();
+
+// The families that make up the table, one file each.
+OpList elementwise_ops();
+OpList comparison_ops();
+OpList reduction_ops();
+OpList normalization_ops();
+OpList product_ops();
+OpList convolution_ops();
+OpList pooling_ops();
+OpList attention_ops();
+OpList conversion_ops();
+OpList creation_ops();
+OpList indexing_ops();
+
+}  // namespace rt::ops

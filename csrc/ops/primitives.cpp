@@ -1,0 +1,53 @@
+#include "ops/primitives.h"
+
+#include "ops/elementwise_plan.h"
+#include "ops/strides.h"
+
+namespace rt::ops {
+
+Tensor copy_of(const Tensor& tensor, const Dims& strides, DType dtype) {
+  Tensor copy = Tensor::empty(tensor.device(), tensor.shape(), strides, dtype);
+  launch(CopyTask{copy, tensor});
+  return copy;
+}
+
+Tensor as_dtype(const Tensor& tensor, DType dtype) {
+  return tensor.dtype() == dtype ? tensor : copy_of(tensor, strides_like(tensor), dtype);
+}
+
+Tensor as_contiguous(const Tensor& tensor, MemoryFormat format) {
+  const Dims strides = format_strides(tensor.shape(), format);
+  return strides_match(tensor.shape(), tensor.strides(), strides)
+             ? tensor.as_strided(tensor.shape(), strides)
+             : copy_of(tensor, strides, tensor.dtype());
+}
+
+Tensor reshape(const Tensor& tensor, const Dims& shape) {
+  std::optional<Tensor> view = tensor.try_view(shape);
+  return view ? *std::move(view) : as_contiguous(tensor).view(shape);
+}
+
+Dims shape_around(const Dims& shape, int64_t dim) {
+  if (shape.empty()) return shape_around({1}, dim);
+  const int at = wrap_dim(dim, shape.size());
+  return {shape.slice(0, at).product(), shape[at], shape.slice(at + 1, shape.size()).product()};
+}
+
+void apply_into(const Tensor& out, ElementwiseOp op, std::initializer_list<Operand> inputs) {
+  launch(ElementwiseTask{op, widened(out.dtype()), out, inputs});
+}
+
+Tensor apply(ElementwiseOp op, std::initializer_list<Operand> inputs) {
+  return ElementwisePlan(op, inputs, inputs.size(), DType::Float32).run();
+}
+
+bool all_true(const Tensor& flags) {
+  if (flags.numel() == 0) return true;
+  const Tensor least = Tensor::empty(flags.device(), Dims::filled(flags.rank(), 1), DType::Bool);
+  launch(ReduceTask{ReduceOp::Min, DType::Bool, least, flags});
+  uint8_t result;
+  flags.device().copy_to_host(&result, least.bytes(), 1);
+  return result != 0;
+}
+
+}  // namespace rt::ops

@@ -1,0 +1,139 @@
+#include "ops/op.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/strides.h"
+
+namespace rt::ops {
+namespace {
+
+// torch.matmul, plus a bias along the last dimension.
+Tensor product(const Tensor& left, const Tensor& right, const Tensor* bias, DType dtype) {
+  require_same_dtype({&left, &right, bias});
+  require(left.rank() > 0 && right.rank() > 0, "a product of 0-d tensors");
+  Tensor a = left.rank() == 1 ? left.unsqueeze(0) : left;
+  const Tensor b = right.rank() == 1 ? right.unsqueeze(1) : right;
+  const int64_t rows = a.size(-2), depth = a.size(-1), cols = b.size(-1);
+  require(depth == b.size(-2), "the shapes cannot be multiplied");
+
+  Dims shape = broadcast_shapes(a.shape().slice(0, a.rank() - 2), b.shape().slice(0, b.rank() - 2));
+  Dims matrices = shape;
+  if (left.rank() > 1) shape.push_back(rows);
+  if (right.rank() > 1) shape.push_back(cols);
+  Tensor out = Tensor::empty(a.device(), shape, dtype);
+  if (depth == 0) {
+    launch(CopyTask{out, bias ? Operand(*bias) : 0.0});
+    return out;
+  }
+  if (b.rank() == 2 && a.rank() > 2) {
+    // One tall product reads the weights once, which is worth a copy of the input.
+    a = reshape(a, {a.numel() / depth, depth});
+    matrices = {};
+  }
+  matrices.push_back(a.size(-2));
+  matrices.push_back(cols);
+  launch(MatmulTask{out.view(matrices), a, b, bias});
+  return out;
+}
+
+Result matmul(const Call& call) {
+  return product(call.tensor(0), call.tensor(1), nullptr, call.tensor(0).dtype());
+}
+
+// The forms with fixed ranks, which do not broadcast.
+void check_ranks(const Tensor& a, const Tensor& b, int left_rank, int right_rank) {
+  require(
+      a.rank() == left_rank && b.rank() == right_rank && (left_rank < 3 || a.size(0) == b.size(0)),
+      "the shapes cannot be multiplied");
+}
+
+template <int LeftRank, int RightRank>
+Result fixed_product(const Call& call) {
+  check_ranks(call.tensor(0), call.tensor(1), LeftRank, RightRank);
+  return matmul(call);
+}
+
+Result linear(const Call& call) {
+  const Tensor &input = call.tensor(0), &weight = call.tensor(1);
+  const Tensor* bias = call.get_if<Tensor>(2);
+  require(weight.rank() == 2 && (!bias || bias->shape() == Dims{weight.size(0)}),
+          "the weight is not a matrix, or the bias not a matching vector");
+  return product(input, weight.transpose(0, 1), bias, input.dtype());
+}
+
+// beta * input + alpha * a * b, for a call that ends in `beta` and `alpha`.
+Tensor blend(const Call& call, Tensor out, const Tensor& a, Operand b) {
+  const double beta = call.real(3), alpha = call.real(4);
+  require_same_dtype({&call.tensor(0), &call.tensor(1), &call.tensor(2)});
+  require(alpha != 0 && call.get<Scalar>(3).dtype() != DType::Bool &&
+              call.get<Scalar>(4).dtype() != DType::Bool,
+          "alpha is zero, or a factor is bool");
+  const Tensor input = call.tensor(0).expand(out.shape());
+  // With a beta of zero, NaN in the input must not come through.
+  apply_into(out, ElementwiseOp::blend, {beta == 0 ? 0.0 : Operand(input), beta, a, b, alpha});
+  return out;
+}
+
+Tensor add_product(const Call& call, const Tensor& a, const Tensor& b) {
+  const Tensor& input = call.tensor(0);
+  if (call.real(3) == 1 && call.real(4) == 1 && b.rank() > 1 && input.shape() == Dims{b.size(-1)}) {
+    return product(a, b, &input, a.dtype());
+  }
+  const Tensor wide = product(a, b, nullptr, widened(a.dtype()));
+  return blend(call, is_half(a.dtype()) ? Tensor::empty(a.device(), wide.shape(), a.dtype()) : wide,
+               wide, 1.0);
+}
+
+template <int LeftRank, int RightRank>
+Result add_fixed_product(const Call& call) {
+  check_ranks(call.tensor(1), call.tensor(2), LeftRank, RightRank);
+  return add_product(call, call.tensor(1), call.tensor(2));
+}
+
+// A sum of products is one product with the depths laid end to end.
+Result addbmm(const Call& call) {
+  const Tensor &a = call.tensor(1), &b = call.tensor(2);
+  check_ranks(a, b, 3, 3);
+  require(a.size(2) == b.size(1), "the shapes cannot be multiplied");
+  const int64_t depth = a.size(0) * a.size(2);
+  return add_product(call, reshape(a.transpose(0, 1), {a.size(1), depth}),
+                     reshape(b, {depth, b.size(2)}));
+}
+
+Result outer(const Call& call) {
+  check_ranks(call.tensor(0), call.tensor(1), 1, 1);
+  return apply(ElementwiseOp::mul, {call.tensor(0).unsqueeze(1), call.tensor(1)});
+}
+
+Result addr(const Call& call) {
+  check_ranks(call.tensor(1), call.tensor(2), 1, 1);
+  const Dims shape{call.tensor(1).size(0), call.tensor(2).size(0)};
+  const Tensor column = call.tensor(1).unsqueeze(1);
+  const Tensor input = call.tensor(0).expand(shape);
+  const Operand layouts[] = {input, column, call.tensor(2)};
+  const Dims strides = elementwise_strides(shape, layouts);
+  return blend(call, Tensor::empty(input.device(), shape, strides, input.dtype()), column,
+               call.tensor(2));
+}
+
+}  // namespace
+
+OpList product_ops() {
+  // clang-format off
+  return {
+    {"linear", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None", linear},
+    {"matmul", kFloats, "input: tensor, other: tensor", matmul},
+    {"mm", kFloats, "input: tensor, mat2: tensor", fixed_product<2, 2>},
+    {"bmm", kFloats, "input: tensor, mat2: tensor", fixed_product<3, 3>},
+    {"mv", kFloats, "input: tensor, vec: tensor", fixed_product<2, 1>},
+    {"dot", kFloats, "input: tensor, tensor: tensor", fixed_product<1, 1>},
+    {"outer", kNumbers, "input: tensor, vec2: tensor", outer},
+    {"addmm", kFloats, "input: tensor, mat1: tensor, mat2: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_product<2, 2>},
+    {"addmv", kFloats, "input: tensor, mat: tensor, vec: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_product<2, 1>},
+    {"baddbmm", kFloats, "input: tensor, batch1: tensor, batch2: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_product<3, 3>},
+    {"addbmm", kFloats, "input: tensor, batch1: tensor, batch2: tensor, *, beta: number = 1, alpha: number = 1", addbmm},
+    {"addr", kFloats, "input: tensor, vec1: tensor, vec2: tensor, *, beta: number = 1, alpha: number = 1", addr},
+  };
+  // clang-format on
+}
+
+}  // namespace rt::ops
