@@ -1,0 +1,181 @@
+#include "bindings/arguments.h"
+
+#include <span>
+
+namespace rt::bindings {
+namespace {
+
+using namespace ops;
+
+bool is_int(PyObject* object) { return PyLong_Check(object) && !PyBool_Check(object); }
+bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
+
+std::span<PyObject*> items_of(PyObject* sequence) {
+  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+}
+
+template <size_t Count>
+int index_in(PyObject* const (&objects)[Count], PyObject* object) {
+  const auto found = std::ranges::find(objects, object);
+  return found == std::end(objects) ? -1 : found - objects;
+}
+
+// Keywords in source code are interned, so the comparison of pointers usually settles it.
+int index_of_keyword(std::span<const nb::object> keywords, PyObject* key) {
+  for (size_t i = 0; i < keywords.size(); ++i) {
+    if (keywords[i].ptr() == key) return i;
+  }
+  for (size_t i = 0; !PyUnicode_CHECK_INTERNED(key) && i < keywords.size(); ++i) {
+    if (PyUnicode_Compare(keywords[i].ptr(), key) == 0) return i;
+  }
+  return -1;
+}
+
+bool is_text(PyObject* object, const char* text) {
+  return PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, text) == 0;
+}
+
+bool is_host_device(PyObject* object) {
+  if (Py_TYPE(object) != torch.device_type) return is_text(object, "cpu");
+  return PyObject_RichCompareBool(object, torch.cpu_device, Py_EQ) == 1;
+}
+
+bool accepts(unsigned kinds, PyObject* object) {
+  if (object == Py_None) return kinds & kNone;
+  if (PyBool_Check(object)) return kinds & kBool;
+  if (PyLong_Check(object)) return kinds & (kInt | kInts);
+  if (is_tensor(object)) return kinds & kTensor;
+  if (PyFloat_Check(object)) return kinds & kFloat;
+  if (is_sequence(object)) {
+    if (kinds & kTensors) return std::ranges::all_of(items_of(object), is_tensor);
+    return kinds & kInts && items_of(object).size() <= kMaxRank &&
+           std::ranges::all_of(items_of(object), is_int);
+  }
+  if (kinds & kDevice) return is_host_device(object);
+  if (kinds & kText) return PyUnicode_Check(object) && PyUnicode_IS_ASCII(object);
+  if (kinds & kDType) return index_in(torch.dtypes, object) >= 0;
+  return kinds & kFormat && index_in(torch.memory_formats, object) >= 0;
+}
+
+// The keywords that any operation may be given.
+bool match_common_keyword(PyObject* key, PyObject* value, Arguments& arguments) {
+  if (is_text(key, "inplace") && PyBool_Check(value)) {
+    arguments.in_place |= value == Py_True;
+    return true;
+  }
+  if (is_text(key, "out") && (value == Py_None || is_tensor(value))) {
+    if (value != Py_None) arguments.destination = value;
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool match(const Route& route, const Overload& overload, PyObject* args, PyObject* kwargs,
+           Arguments& arguments) {
+  const Signature& signature = overload.op->signature;
+  const std::span<PyObject*> given = items_of(args);
+  const size_t last = signature.positional - 1;
+  if (given.size() > last + 1 && !(signature.parameters[last].kinds & kVariadic)) return false;
+  std::copy_n(given.begin(), std::min(given.size(), last + 1), arguments.objects);
+  if (given.size() > last + 1) {
+    arguments.variadic = checked(PyTuple_GetSlice(args, last, given.size()));
+    arguments.objects[last] = arguments.variadic.ptr();
+  }
+  if (route.swapped) {
+    if (given.size() < 2) return false;
+    std::swap(arguments.objects[0], arguments.objects[1]);
+  }
+
+  arguments.in_place = route.in_place;
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0; kwargs && PyDict_Next(kwargs, &position, &key, &value);) {
+    const int index = PyUnicode_Check(key) ? index_of_keyword(overload.keywords, key) : -1;
+    if (index < 0 ? !match_common_keyword(key, value, arguments) : !!arguments.objects[index])
+      return false;
+    if (index >= 0) arguments.objects[index] = value;
+  }
+  for (size_t i = 0; i < signature.parameters.size(); ++i) {
+    const Parameter& parameter = signature.parameters[i];
+    PyObject* object = arguments.objects[i];
+    if (object ? !accepts(parameter.kinds, object) : !parameter.fallback) return false;
+  }
+  if (arguments.in_place) arguments.destination = arguments.objects[0];
+  return !arguments.destination || is_tensor(arguments.destination);
+}
+
+Refusal Converter::convert(const Arguments& arguments, Call& call) {
+  const std::vector<Parameter>& parameters = op_.signature.parameters;
+  call.count = parameters.size();
+  for (int i = 0; i < call.count; ++i) {
+    if (!arguments.objects[i]) {
+      call.values[i] = *parameters[i].fallback;
+    } else if (const Refusal refusal =
+                   convert(arguments.objects[i], parameters[i].kinds, call.values[i])) {
+      return refusal;
+    }
+  }
+  call.in_place = arguments.in_place;
+  if (call.in_place) {
+    call.destination = call.tensor(0);
+  } else if (arguments.destination) {
+    if (const Refusal refusal = convert(arguments.destination, call.destination)) return refusal;
+  }
+  if (!all_float_) {
+    const int index =
+        index_in(torch.dtypes, checked(PyObject_CallNoArgs(torch.default_dtype)).ptr());
+    if (index < 0) return "no kernel for the default dtype";
+    call.default_float = DType(index);
+  }
+  return nullptr;
+}
+
+Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
+  int overflow = 0;
+  const auto integer = [&](PyObject* item) -> int64_t {
+    int beyond;
+    const int64_t result = PyLong_AsLongLongAndOverflow(item, &beyond);
+    overflow |= beyond;
+    return result;
+  };
+  if (object == Py_None || kinds & kDevice) return nullptr;
+  if (PyBool_Check(object)) {
+    value = Scalar(object == Py_True);
+  } else if (PyLong_Check(object)) {
+    value = kinds & kInts ? Value(Dims{integer(object)}) : Value(Scalar(integer(object)));
+  } else if (is_tensor(object)) {
+    return convert(object, value.emplace<Tensor>());
+  } else if (PyFloat_Check(object)) {
+    value = Scalar(PyFloat_AS_DOUBLE(object));
+  } else if (kinds & kTensors) {
+    auto& tensors = value.emplace<std::vector<Tensor>>(items_of(object).size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (const Refusal refusal = convert(items_of(object)[i], tensors[i])) return refusal;
+    }
+  } else if (is_sequence(object)) {
+    Dims& dims = value.emplace<Dims>();
+    for (PyObject* item : items_of(object)) dims.push_back(integer(item));
+  } else if (kinds & kText) {
+    value = std::string_view(static_cast<const char*>(PyUnicode_DATA(object)),
+                             PyUnicode_GET_LENGTH(object));
+  } else if (kinds & kDType) {
+    value = DType(index_in(torch.dtypes, object));
+  } else {
+    value = MemoryFormat(index_in(torch.memory_formats, object));
+  }
+  return overflow ? "an integer needs more than 64 bits" : nullptr;
+}
+
+Refusal Converter::convert(PyObject* object, Tensor& tensor) {
+  if (const Refusal refusal = borrow_tensor(object, tensor)) return refusal;
+  if (!(op_.dtypes & only(tensor.dtype()))) return "no kernel for this dtype";
+  all_float_ &= is_float(tensor.dtype());
+  if (watch_gradients_ && !needs_gradient && is_float(tensor.dtype())) {
+    const descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;
+    needs_gradient = is_true(checked(get(torch.requires_grad, object, nullptr)));
+  }
+  return nullptr;
+}
+
+}  // namespace rt::bindings

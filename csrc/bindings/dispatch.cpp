@@ -1,0 +1,187 @@
+#include "bindings/dispatch.h"
+
+#include <span>
+
+#include "bindings/native_call.h"
+
+namespace rt::bindings {
+namespace {
+
+// Python functions, which remotetensor/dispatch.py documents. Never released.
+struct Hooks {
+  PyObject *name_of, *with_foreign_operands, *with_outputs;
+  PyObject* observer = nullptr;  // Set only while a profile or strict() is open.
+} hooks;
+
+bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
+
+template <class Test>
+bool any_item(PyObject* sequence, const Test& test) {
+  PyObject** items = PySequence_Fast_ITEMS(sequence);
+  return std::any_of(items, items + PySequence_Fast_GET_SIZE(sequence), test);
+}
+
+bool holds(PyObject* container, PyObject* wanted) {
+  if (container == wanted) return true;
+  if (is_sequence(container))
+    return any_item(container, [&](PyObject* item) { return holds(item, wanted); });
+  PyObject* value;
+  for (Py_ssize_t at = 0;
+       PyDict_Check(container) && PyDict_Next(container, &at, nullptr, &value);) {
+    if (holds(value, wanted)) return true;
+  }
+  return false;
+}
+
+bool indexes_a_view(PyObject* index) {
+  if (PyTuple_Check(index))
+    return !any_item(index, [](PyObject* item) { return !indexes_a_view(item); });
+  return index == Py_None || index == Py_Ellipsis || PySlice_Check(index) ||
+         PyLong_CheckExact(index);
+}
+
+// One call of __torch_function__.
+class Dispatch {
+ public:
+  Dispatch(PyTypeObject* type, PyObject* function, PyObject* args, PyObject* kwargs)
+      : type_(type),
+        function_(function),
+        args_(args),
+        kwargs_(kwargs),
+        route_(find_route(function)) {}
+
+  nb::object run() {
+    if (route_ && route_->handler) {
+      nb::object result = call(route_->handler, args_, kwargs_);
+      if (result.ptr() != Py_NotImplemented) return result;
+    }
+    Attempt attempt;
+    attempt.refusal = "no native kernel";
+    {
+      const DispatchOff off;
+      if (route_ && !route_->overloads.empty()) try_native(*route_, args_, kwargs_, attempt);
+      if (attempt.launched) report(nullptr);
+      if (attempt.result) return attempt.result;
+      if (!attempt.needs_gradient || !route_->gradient) return fall_back(attempt.refusal);
+    }
+    nb::object result = call(route_->gradient, args_, kwargs_);
+    if (result.ptr() != Py_NotImplemented) return result;
+    const DispatchOff off;
+    return fall_back(attempt.refusal);
+  }
+
+  nb::object call_hook(PyObject* hook) const {
+    const nb::object kwargs = kwargs_ ? nb::borrow(kwargs_) : nb::dict();
+    return call(hook, checked(PyTuple_Pack(3, function_, args_, kwargs.ptr())).ptr());
+  }
+
+ private:
+  nb::object fall_back(Refusal refusal) {
+    const Reported reported = route_ ? route_->reported : Reported::Always;
+    // A property arrives as a fresh wrapper of its `__get__` or `__set__`.
+    const bool is_property = !route_ && Py_TYPE(function_) == property_access_type();
+    const bool is_view =
+        reported == Reported::UnlessView && indexes_a_view(PyTuple_GET_ITEM(args_, 1));
+    if ((reported == Reported::Always && !is_property) ||
+        (reported == Reported::UnlessView && !is_view)) {
+      report(refusal);
+    }
+    PyObject* out = kwargs_ ? PyDict_GetItemString(kwargs_, "out") : nullptr;
+    nb::object result =
+        out && out != Py_None ? call_hook(hooks.with_outputs) : call(function_, args_, kwargs_);
+    if (reported == Reported::UnlessUnchanged && !holds(args_, result.ptr())) report(refusal);
+    if (!is_property || !names_another_tensor()) adopt_results(result.ptr(), type_, args_, kwargs_);
+    return result;
+  }
+
+  static PyTypeObject* property_access_type() {
+    static PyTypeObject* const type = Py_TYPE(nb::getattr(torch.requires_grad, "__get__").ptr());
+    return type;
+  }
+
+  // `_base` is someone's existing tensor, not a result.
+  bool names_another_tensor() const {
+    const nb::object name = nb::getattr(nb::getattr(function_, "__self__"), "__name__", nb::none());
+    return name.equal(nb::str("_base"));
+  }
+
+  void report(Refusal refusal) const {
+    if (!hooks.observer) return;
+    const nb::object observer = nb::borrow(hooks.observer);
+    const nb::object name =
+        route_ ? route_->name : nb::handle(hooks.name_of)(nb::handle(function_));
+    call(observer, nb::make_tuple(name, refusal ? nb::object(nb::str(refusal)) : nb::none()).ptr());
+  }
+
+  PyTypeObject* const type_;
+  PyObject *const function_, *const args_, *const kwargs_;
+  const Route* const route_;
+};
+
+// (cls, func, types, args=(), kwargs=None)
+PyObject* torch_function(PyObject*, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {
+  return guarded([&] {
+    PyObject* slots[5] = {};
+    std::copy_n(given, std::min<Py_ssize_t>(count, 5), slots);
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+      const char* names[] = {"cls", "func", "types", "args", "kwargs"};
+      for (int slot = 0; slot < 5; ++slot) {
+        if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, i), names[slot]) == 0) {
+          slots[slot] = given[count + i];
+        }
+      }
+    }
+    const auto [cls, function, types, args, kwargs] = slots;
+    const auto is_ours = [](PyObject* type) {
+      return PyType_Check(type) &&
+             PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type), torch.remote_type);
+    };
+    require(cls && function && types && is_ours(cls) &&
+                (!kwargs || kwargs == Py_None || PyDict_Check(kwargs)),
+            "expected __torch_function__(func, types, args=(), kwargs=None)");
+    const nb::object positional = checked(args ? PySequence_Tuple(args) : PyTuple_New(0));
+    Dispatch dispatch(reinterpret_cast<PyTypeObject*>(cls), function, positional.ptr(),
+                      kwargs == Py_None ? nullptr : kwargs);
+    const bool foreign = any_item(checked(PySequence_Tuple(types)).ptr(), [&](PyObject* type) {
+      return !is_ours(type) && type != reinterpret_cast<PyObject*>(torch.tensor_type) &&
+             type != reinterpret_cast<PyObject*>(torch.parameter_type);
+    });
+    return foreign ? dispatch.call_hook(hooks.with_foreign_operands) : dispatch.run();
+  });
+}
+
+PyMethodDef torch_function_definition{
+    "torch_function", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(torch_function)),
+    METH_FASTCALL | METH_KEYWORDS, nullptr};
+
+}  // namespace
+
+void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs) {
+  if (Py_TYPE(result) == torch.tensor_type) {
+    if (!(args && holds(args, result)) && !(kwargs && holds(kwargs, result))) adopt(result, type);
+  } else if (is_sequence(result)) {
+    // A list of numbers, such as tolist's, is not worth walking.
+    any_item(result, [&](PyObject* item) {
+      adopt_results(item, type, args, kwargs);
+      return PyList_Check(result) && (PyFloat_Check(item) || PyLong_Check(item));
+    });
+  }
+}
+
+void define_dispatch(nb::module_& module) {
+  module.attr("torch_function") = checked(PyCFunction_New(&torch_function_definition, nullptr));
+  module.def("set_hooks", [](nb::callable name_of, nb::callable with_foreign_operands,
+                             nb::callable with_outputs) {
+    hooks = {name_of.release().ptr(), with_foreign_operands.release().ptr(),
+             with_outputs.release().ptr()};
+  });
+  module.def(
+      "set_observer",
+      [](nb::object observer) {
+        Py_XSETREF(hooks.observer, observer.is_none() ? nullptr : observer.release().ptr());
+      },
+      nb::arg().none());
+  module.def("install_shortcuts", install_shortcuts);
+}
+
+}  // namespace rt::bindings

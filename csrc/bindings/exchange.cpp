@@ -1,0 +1,112 @@
+#include "bindings/exchange.h"
+
+#include "cpu/device.h"
+
+namespace rt::bindings {
+namespace {
+
+constexpr dlpack::DataType to_dlpack(DType dtype) {
+  const dlpack::TypeCode code = dtype == DType::Bool       ? dlpack::kBool
+                                : dtype == DType::UInt8    ? dlpack::kUInt
+                                : dtype == DType::BFloat16 ? dlpack::kBFloat
+                                : is_float(dtype)          ? dlpack::kFloat
+                                                           : dlpack::kInt;
+  return {code, static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+bool export_host_tensor(PyObject* object, dlpack::Tensor& exported) {
+  if (torch.exchange->export_borrowed(object, &exported) == 0)
+    return exported.device.type == dlpack::kCpu;
+  PyErr_Clear();
+  return false;
+}
+
+void set_type(PyObject* object, PyTypeObject* type) {
+  PyTypeObject* previous = Py_TYPE(object);
+  Py_INCREF(type);
+  Py_SET_TYPE(object, type);
+  Py_DECREF(previous);
+}
+
+nb::list to_list(const Dims& dims) {
+  nb::list list;
+  for (int64_t value : dims) list.append(value);
+  return list;
+}
+
+// Deleted by torch: on any thread, without the GIL, perhaps after the interpreter has gone.
+struct Loan {
+  dlpack::ManagedTensor managed;
+  std::shared_ptr<Buffer> buffer;
+  Dims shape, strides;
+};
+
+nb::object lend(const Tensor& tensor) {
+  auto* loan = new Loan{{}, tensor.buffer(), tensor.shape(), tensor.strides()};
+  loan->managed = {
+      dlpack::kVersion,
+      loan,
+      [](dlpack::ManagedTensor* managed) { delete static_cast<Loan*>(managed->owner); },
+      0,
+      {tensor.bytes(),
+       {dlpack::kCpu, 0},
+       tensor.rank(),
+       to_dlpack(tensor.dtype()),
+       loan->shape.begin(),
+       loan->strides.begin(),
+       0}};
+  void* object = nullptr;
+  if (torch.exchange->import_managed(&loan->managed, &object) != 0) {
+    delete loan;  // A failed import does not call the deleter.
+    throw nb::python_error();
+  }
+  return nb::steal(static_cast<PyObject*>(object));
+}
+
+}  // namespace
+
+Refusal borrow_tensor(PyObject* object, Tensor& view) {
+  const PyTypeObject* type = Py_TYPE(object);
+  if (type != torch.remote_type && type != torch.tensor_type && type != torch.parameter_type) {
+    return "an operand is another tensor subclass";
+  }
+  dlpack::Tensor exported;
+  if (!export_host_tensor(object, exported))
+    return "an operand is not a strided tensor in host memory";
+  if (exported.rank > kMaxRank) return "more than 8 dimensions";
+  int index = kDTypeCount - 1;
+  while (index >= 0 && to_dlpack(DType(index)) != exported.dtype) --index;
+  if (index < 0) return "no kernel for this dtype";
+  if (ask(torch.is_neg, object)) return "an operand is lazily negated";
+
+  const Dims shape(exported.shape, exported.shape + exported.rank);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
+  // The export succeeds for freed and fake storage, with an address that is only an offset.
+  constexpr uintptr_t kLowestAddress = 1 << 16;
+  if (address < kLowestAddress && shape.product() > 0) return "an operand has no memory";
+  if (address % size_of(DType(index)) != 0) return "an operand is misaligned";
+  view = Tensor::borrow(cpu::device(), reinterpret_cast<void*>(address), shape,
+                        Dims(exported.strides, exported.strides + exported.rank), DType(index));
+  return nullptr;
+}
+
+nb::object to_python(const Tensor& tensor) {
+  using nb::literals::operator""_a;
+  // An empty tensor is often an `out=` that torch must grow, which it cannot do to a loan.
+  nb::object object = tensor.numel() > 0
+                          ? lend(tensor)
+                          : nb::handle(torch.empty_strided)(
+                                to_list(tensor.shape()), to_list(tensor.strides()),
+                                "dtype"_a = nb::handle(torch.dtypes[int(tensor.dtype())]),
+                                "device"_a = nb::handle(torch.cpu_device));
+  if (Py_TYPE(object.ptr()) == torch.tensor_type) set_type(object.ptr(), torch.remote_type);
+  return object;
+}
+
+void adopt(PyObject* object, PyTypeObject* type) {
+  dlpack::Tensor exported;
+  if (Py_TYPE(object) == torch.tensor_type && export_host_tensor(object, exported))
+    set_type(object, type);
+}
+
+}  // namespace rt::bindings

@@ -1,0 +1,24 @@
+// Tensors cross between torch and the backend without a copy. Call these with dispatch off.
+#pragma once
+
+#include "bindings/torch.h"
+#include "core/tensor.h"
+
+namespace rt::bindings {
+
+// Why torch must take a call; null if nothing stands in the way.
+using Refusal = const char*;
+
+inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, torch.tensor_type); }
+
+// A view of a torch tensor's memory, valid for as long as `object` keeps that memory.
+Refusal borrow_tensor(PyObject* object, Tensor& view);
+
+// A RemoteTensor that shares ownership of the tensor's buffer.
+nb::object to_python(const Tensor& tensor);
+
+// Turns a plain tensor into an instance of `type`, in place, unless it has no ordinary memory on
+// one of our devices: a sparse or meta tensor, or a function transform's wrapper.
+void adopt(PyObject* object, PyTypeObject* type);
+
+}  // namespace rt::bindings

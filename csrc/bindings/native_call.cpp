@@ -1,0 +1,84 @@
+#include "bindings/native_call.h"
+
+#include "bindings/arguments.h"
+
+namespace rt::bindings {
+namespace {
+
+// These modes act inside torch's dispatcher, which a native call never reaches.
+Refusal active_mode() {
+  if (ask(torch.dispatch_mode_count)) return "a TorchDispatchMode is active";
+  if (ask(torch.autocast_enabled)) return "autocast is on";
+  if (ask(torch.jit_tracing)) return "torch.jit is tracing";
+  if (ask(torch.functorch_active)) return "a torch.func transform is active";
+  PyObject* level = PyDict_GetItem(torch.forward_ad_state, torch.forward_ad_level_name);
+  return level && PyLong_AsLong(level) >= 0 ? "forward-mode AD is on" : nullptr;
+}
+
+ops::Result run_without_gil(const ops::Op& op, const ops::Call& call) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  std::exception_ptr failure;
+  ops::Result result;
+  try {
+    result = op.run(call);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  park_if_ended([&] { PyEval_RestoreThread(thread); });
+  if (failure) std::rethrow_exception(failure);
+  return result;
+}
+
+nb::object to_python(const Route& route, const ops::Result& result) {
+  if (const Scalar* truth = std::get_if<Scalar>(&result.value)) return nb::bool_(truth->as<bool>());
+  nb::object values = bindings::to_python(std::get<Tensor>(result.value));
+  if (!result.indices.defined()) return values;
+  return route.result_type(nb::make_tuple(values, bindings::to_python(result.indices)));
+}
+
+Refusal run(const Route& route, const ops::Op& op, const Arguments& arguments, Attempt& attempt) {
+  if (const Refusal refusal = active_mode()) return refusal;
+  ops::Call call;
+  Converter converter(op, ask(torch.grad_enabled));
+  if (const Refusal refusal = converter.convert(arguments, call)) return refusal;
+  PyObject* const destination = arguments.destination;
+  if (converter.needs_gradient) {
+    attempt.needs_gradient = !destination;
+    return "a gradient is needed";
+  }
+  if (destination && ask(torch.is_inference, destination) && !ask(torch.inference_mode_enabled)) {
+    return "an inference tensor is written outside inference mode";
+  }
+
+  ops::Result result;
+  try {
+    result = run_without_gil(op, call);
+  } catch (const Error& error) {
+    return (attempt.message = error.what()).c_str();
+  }
+  attempt.launched = !std::holds_alternative<std::monostate>(result.value);
+  if (!attempt.launched) {
+    attempt.result = nb::borrow(arguments.objects[0]);
+  } else if (destination) {
+    checked(
+        PyObject_CallOneArg(torch.increment_versions, checked(PyTuple_Pack(1, destination)).ptr()));
+    attempt.result = nb::borrow(destination);
+  } else {
+    attempt.result = to_python(route, result);
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void try_native(const Route& route, PyObject* args, PyObject* kwargs, Attempt& attempt) {
+  attempt.refusal = "no kernel for these arguments";
+  for (const Overload& overload : route.overloads) {
+    Arguments arguments;
+    if (!match(route, overload, args, kwargs, arguments)) continue;
+    attempt.refusal = run(route, *overload.op, arguments, attempt);
+    return;
+  }
+}
+
+}  // namespace rt::bindings

@@ -1,0 +1,20 @@
+// The one gate before every kernel.
+#pragma once
+
+#include "bindings/exchange.h"
+#include "bindings/routes.h"
+
+namespace rt::bindings {
+
+struct Attempt {
+  nb::object result;      // Null if the call was refused.
+  bool launched = false;  // False if there was nothing to do.
+  Refusal refusal = nullptr;
+  bool needs_gradient = false;  // Whether that was the only reason to refuse.
+  std::string message;          // Holds the text of a refusal that came as an exception.
+};
+
+// Runs the call natively unless something keeps the result from being torch's. Dispatch is off.
+void try_native(const Route& route, PyObject* args, PyObject* kwargs, Attempt& attempt);
+
+}  // namespace rt::bindings

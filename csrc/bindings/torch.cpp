@@ -1,0 +1,128 @@
+#include "bindings/torch.h"
+
+#include <dlfcn.h>
+
+#include "core/error.h"
+#include "core/parallel.h"
+
+namespace rt::bindings {
+namespace {
+
+// From torch's stable C interface. Sharing its threads keeps two pools from fighting for cores.
+int32_t (*torch_get_num_threads)(uint32_t* count);
+int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, ThreadPool::Body,
+                              void* context);
+
+constexpr ThreadPool kTorchThreads{
+    [] {
+      uint32_t count = 1;
+      torch_get_num_threads(&count);
+      return static_cast<int>(count);
+    },
+    [](int64_t count, ThreadPool::Body body, void* context) {
+      if (torch_parallel_for(0, count, 1, body, context))
+        throw std::runtime_error("torch's thread pool failed");
+    },
+};
+
+template <class Function>
+void look_up(Function& function, void* library, const char* name) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (!function) fail("this torch has no ", name, ": remotetensor needs torch 2.11 or later");
+}
+
+}  // namespace
+
+Torch torch;
+
+void connect_to_torch(nb::handle internals, nb::handle remote_type) {
+  const auto keep = [](nb::object object) { return object.release().ptr(); };
+  const auto get = [&](const char* name) { return keep(internals.attr(name)); };
+  const auto type = [](PyObject* object) { return reinterpret_cast<PyTypeObject*>(object); };
+  const nb::object module = internals.attr("torch");
+
+  torch.exchange = static_cast<const dlpack::ExchangeApi*>(
+      PyCapsule_GetPointer(get("exchange_api"), "dlpack_exchange_api"));
+  if (!torch.exchange) throw nb::python_error();
+  require(torch.exchange->version.major == dlpack::kVersion.major,
+          "torch speaks another DLPack version");
+
+  torch.tensor_type = type(keep(module.attr("Tensor")));
+  torch.parameter_type = type(keep(module.attr("nn").attr("Parameter")));
+  torch.remote_type = type(keep(nb::borrow(remote_type)));
+  torch.device_type = type(keep(module.attr("device")));
+  for (int i = 0; i < kDTypeCount; ++i) torch.dtypes[i] = keep(module.attr(name_of(DType(i))));
+  const char* formats[] = {"preserve_format", "contiguous_format", "channels_last",
+                           "channels_last_3d"};
+  for (int i = 0; i < 4; ++i) torch.memory_formats[i] = keep(module.attr(formats[i]));
+  torch.cpu_device = keep(module.attr("device")("cpu"));
+  torch.default_dtype = keep(module.attr("get_default_dtype"));
+  torch.empty_strided = keep(module.attr("empty_strided"));
+  torch.out_of_memory_error = keep(module.attr("OutOfMemoryError"));
+  torch.grad_enabled = keep(module.attr("is_grad_enabled"));
+  torch.inference_mode_enabled = keep(module.attr("is_inference_mode_enabled"));
+  torch.requires_grad = keep(module.attr("Tensor").attr("requires_grad"));
+  torch.is_neg = keep(module.attr("Tensor").attr("is_neg"));
+  torch.is_inference = keep(module.attr("Tensor").attr("is_inference"));
+
+  torch.dispatch_enabled = get("dispatch_enabled");
+  torch.dispatch_guard_type = get("dispatch_off");
+  torch.autocast_enabled = get("autocast_enabled");
+  torch.functorch_active = get("functorch_active");
+  torch.jit_tracing = get("jit_tracing");
+  torch.dispatch_mode_count = get("dispatch_mode_count");
+  torch.forward_ad_state = get("forward_ad_state");
+  torch.forward_ad_level_name = get("forward_ad_level_name");
+  torch.increment_versions = get("increment_versions");
+
+  // A lookup in torch's extension module also searches the libraries that it depends on.
+  void* library =
+      dlopen(nb::cast<const char*>(internals.attr("extension_path")), RTLD_NOW | RTLD_NOLOAD);
+  require(library, "torch's extension module is not loaded");
+  look_up(torch_get_num_threads, library, "torch_get_num_threads");
+  look_up(torch_parallel_for, library, "torch_parallel_for");
+  use_thread_pool(&kTorchThreads);
+}
+
+// torch's context manager remembers the state that it replaced, so each use needs its own.
+// Making one costs more than using it: they are kept in a list, which the GIL protects.
+struct DispatchOff::Guard {
+  PyObject *enter, *exit, *no_arguments;
+  Guard* next_idle;
+};
+DispatchOff::Guard* DispatchOff::idle_ = nullptr;
+
+DispatchOff::DispatchOff() {
+  if (!idle_) {
+    const nb::object manager = nb::handle(torch.dispatch_guard_type)();
+    idle_ = new Guard{nb::getattr(manager, "__enter__").release().ptr(),
+                      nb::getattr(manager, "__exit__").release().ptr(), PyTuple_New(0), nullptr};
+  }
+  guard_ = idle_;
+  idle_ = guard_->next_idle;
+  checked(PyObject_CallNoArgs(guard_->enter));
+}
+
+DispatchOff::~DispatchOff() {
+  Py_XDECREF(PyObject_Call(guard_->exit, guard_->no_arguments, nullptr));
+  guard_->next_idle = idle_;
+  idle_ = guard_;
+}
+
+void raise_current_exception() {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const OutOfMemory& error) {
+    PyErr_SetString(torch.out_of_memory_error, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const Error& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
+}  // namespace rt::bindings

@@ -1,0 +1,98 @@
+// What we hold of torch. The module does not link it: remotetensor/torch_internals.py hands over
+// these objects at import.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include "bindings/dlpack.h"
+#include "core/dtype.h"
+
+namespace nb = nanobind;
+
+namespace rt::bindings {
+
+// References are never released, so they stay valid while the interpreter shuts down.
+struct Torch {
+  const dlpack::ExchangeApi* exchange;
+  PyTypeObject *tensor_type, *parameter_type, *remote_type, *device_type;
+  PyObject* dtypes[kDTypeCount];
+  PyObject* memory_formats[4];  // In the order of ops::MemoryFormat.
+  PyObject *cpu_device, *default_dtype, *empty_strided, *out_of_memory_error;
+
+  // Functions of no arguments.
+  PyObject *dispatch_enabled, *dispatch_guard_type, *grad_enabled, *inference_mode_enabled;
+  PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count;
+  PyObject *forward_ad_state, *forward_ad_level_name;
+
+  // Functions of a tensor.
+  PyObject *requires_grad, *is_neg, *is_inference, *increment_versions;
+};
+
+extern Torch torch;
+
+void connect_to_torch(nb::handle internals, nb::handle remote_type);
+
+// Takes a new reference from the Python API, and throws the error that null stands for.
+inline nb::object checked(PyObject* object) {
+  if (!object) throw nb::python_error();
+  return nb::steal(object);
+}
+
+inline bool is_true(nb::handle object) {
+  return object.ptr() == Py_True || PyObject_IsTrue(object.ptr()) > 0;
+}
+inline bool ask(PyObject* function) { return is_true(checked(PyObject_CallNoArgs(function))); }
+inline bool ask(PyObject* function, PyObject* argument) {
+  return is_true(checked(PyObject_CallOneArg(function, argument)));
+}
+
+// At exit, Python ends a daemon thread that wants the GIL by unwinding its stack. Our destructors
+// would then use Python without the GIL, so the thread stops here instead, as it does from 3.14 on.
+template <class Body>
+void park_if_ended(const Body& body) {
+  struct Parking {
+    bool ended = true;
+    ~Parking() {
+      while (ended) pause();
+    }
+  } parking;
+  body();
+  parking.ended = false;
+}
+
+// A call that may release the GIL, as torch's functions and all Python code may.
+inline nb::object call(nb::handle function, PyObject* args, PyObject* kwargs = nullptr) {
+  PyObject* result;
+  park_if_ended([&] { result = PyObject_Call(function.ptr(), args, kwargs); });
+  return checked(result);
+}
+
+// While it lives, torch treats RemoteTensors as plain tensors.
+class DispatchOff {
+ public:
+  DispatchOff();
+  ~DispatchOff();
+  DispatchOff(const DispatchOff&) = delete;
+
+ private:
+  struct Guard;
+  static Guard* idle_;
+  Guard* guard_;
+};
+
+// Sets the Python error for the exception being handled.
+void raise_current_exception();
+
+// Runs the body of a function that Python calls directly.
+template <class Body>
+PyObject* guarded(const Body& body) {
+  try {
+    return body().release().ptr();
+  } catch (const std::exception&) {
+    raise_current_exception();
+    return nullptr;
+  }
+}
+
+}  // namespace rt::bindings

@@ -1,0 +1,59 @@
+"""Run PyTorch models on faster native kernels: `model = rt.accelerate(model)`."""
+
+__version__ = "0.1.0"
+
+from remotetensor import dispatch, functional
+from remotetensor.accelerate import accelerate, restore
+from remotetensor.backend import (
+    MemoryStats,
+    devices,
+    empty_cache,
+    memory_stats,
+    reset_peak_memory,
+    synchronize,
+)
+from remotetensor.overrides import implements
+from remotetensor.profiler import FallbackError, Profile, profile, strict
+from remotetensor.tensor import RemoteTensor
+
+# Last, so that `rt.tensor` is the factory and not the module of that name.
+from remotetensor.factories import (  # isort: skip
+    arange,
+    empty,
+    from_numpy,
+    full,
+    ones,
+    rand,
+    randn,
+    tensor,
+    zeros,
+)
+
+dispatch.install()
+
+__all__ = [
+    "FallbackError",
+    "MemoryStats",
+    "Profile",
+    "RemoteTensor",
+    "accelerate",
+    "arange",
+    "devices",
+    "empty",
+    "empty_cache",
+    "from_numpy",
+    "full",
+    "functional",
+    "implements",
+    "memory_stats",
+    "ones",
+    "profile",
+    "rand",
+    "randn",
+    "reset_peak_memory",
+    "restore",
+    "strict",
+    "synchronize",
+    "tensor",
+    "zeros",
+]

@@ -1,0 +1,147 @@
+"""Which torch function names which operation. The routing itself is in csrc/bindings."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from remotetensor import autograd, fallback
+from remotetensor.backend import native
+from remotetensor.overrides import Function, handle, name_of
+from remotetensor.torch_internals import nn_builtins, untraced
+
+# An operation is found under its own name in each of these, and in place with a trailing "_".
+_NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg)
+
+# Functions of an operation's name that mean something else.
+_NAMESAKES = (torch.linalg.norm, torch.embedding, torch.dropout, torch.dropout_, Tensor.where)
+
+_ALIASES = {
+    "abs": "absolute",
+    "acos": "arccos",
+    "acosh": "arccosh",
+    "asin": "arcsin",
+    "asinh": "arcsinh",
+    "atan": "arctan",
+    "atan2": "arctan2",
+    "atanh": "arctanh",
+    "bitwise_and": "__and__ __iand__ __rand__",
+    "bitwise_left_shift": "__lshift__ __ilshift__ __rlshift__",
+    "bitwise_not": "__invert__",
+    "bitwise_or": "__or__ __ior__ __ror__",
+    "bitwise_right_shift": "__rshift__ __irshift__ __rrshift__",
+    "bitwise_xor": "__xor__ __ixor__ __rxor__",
+    "cat": "concat concatenate",
+    "clamp": "clip",
+    "div": "divide true_divide __truediv__ __itruediv__",
+    "floor_divide": "__floordiv__ __ifloordiv__ __rfloordiv__",
+    "ge": "greater_equal __ge__",
+    "gt": "greater __gt__",
+    "le": "less_equal __le__",
+    "lt": "less __lt__",
+    "eq": "__eq__",
+    "ne": "not_equal __ne__",
+    "add": "__add__ __iadd__",
+    "sub": "subtract __sub__ __isub__",
+    "mul": "multiply __mul__ __imul__",
+    "matmul": "__matmul__ __rmatmul__",
+    "neg": "negative",
+    "outer": "ger",
+    "pow": "__pow__ __ipow__ __rpow__",
+    "rdiv": "__rdiv__",
+    "remainder": "__mod__ __imod__ __rmod__",
+    "rsub": "__rsub__",
+    "trunc": "fix",
+}
+
+_REPORTED_AS = {"rsub": "sub", "rdiv": "div", "vector_norm": "norm"}
+
+# These often return their input, and then are not worth a line in a profile.
+_CONVERSIONS = """
+    to type type_as contiguous float double half bfloat16 long int short char byte bool dropout
+    dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout resolve_conj resolve_neg
+    positive
+"""
+
+# Metadata and views so frequent that they get a faster way in than `__torch_function__`.
+_SHORTCUTS = """
+    shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_nested is_sparse is_leaf
+    size dim numel stride is_contiguous is_floating_point data_ptr
+    view reshape flatten permute transpose t squeeze unsqueeze expand narrow select chunk unbind
+    detach
+"""
+
+_OTHER_VIEWS_AND_METADATA = """
+    view_as reshape_as expand_as unflatten unfold split split_with_sizes tensor_split hsplit vsplit
+    dsplit movedim moveaxis swapaxes swapdims diagonal as_strided ravel adjoint broadcast_to
+    broadcast_tensors atleast_1d atleast_2d atleast_3d view_as_real view_as_complex conj real imag
+    set_ detach_ squeeze_ unsqueeze_ transpose_ t_ as_strided_ requires_grad_ retain_grad
+    register_hook register_post_accumulate_grad_hook
+    ndimension nelement element_size storage_offset untyped_storage storage get_device dim_order
+    is_complex is_conj is_neg is_inference is_signed is_pinned is_shared is_set_to is_same_size
+    is_nonzero result_type item tolist numpy __array__ __array_wrap__ __dlpack__ __dlpack_device__
+    __len__ __bool__ __int__ __float__ __complex__ __index__ __dir__ __iter__
+"""
+
+_OPENED = (
+    F.multi_head_attention_forward,
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+)
+
+
+def _functions_named(name: str) -> Iterator[Function]:
+    for namespace in _NAMESPACES:
+        # Not getattr, which would find a module's own `__eq__`.
+        function = getattr(Tensor, name, None) if namespace is Tensor else vars(namespace).get(name)
+        if callable(function) and not any(function is other for other in _NAMESAKES):
+            yield function
+
+
+def _route_operation(op: str) -> None:
+    reported = _REPORTED_AS.get(op, op.rstrip("_"))
+    pair = getattr(torch.return_types, op, None)
+    for name in [op, *_ALIASES.get(op, "").split()]:
+        base = name.strip("_")
+        is_operator = name.startswith("__")
+        in_place = base.startswith("i") and base != "invert" if is_operator else name.endswith("_")
+        reflected = is_operator and base.startswith("r") and base not in ("rshift", op)
+        for function in _functions_named(name):
+            native.route_to_op(function, op, reported, in_place, reflected, pair)
+        for function in _functions_named(f"{name}_"):
+            native.route_to_op(function, op, reported, True, False, None)
+
+
+def _set_reported(names: str, reported: native.Reported) -> None:
+    for name in names.split():
+        for function in _functions_named(name):
+            native.set_reported(function, name_of(function), reported)
+
+
+def install() -> None:
+    """Fills the native module's routing table. Nothing in torch is changed."""
+    native.set_hooks(
+        untraced(name_of), untraced(fallback.with_foreign_operands), untraced(fallback.with_outputs)
+    )
+    for op in native.operations():
+        _route_operation(op)
+    native.route_to_op(Tensor.where, "where", "where", False, True, None)
+
+    _set_reported(_CONVERSIONS, native.Reported.UNLESS_UNCHANGED)
+    _set_reported(_SHORTCUTS + _OTHER_VIEWS_AND_METADATA, native.Reported.NEVER)
+    _set_reported("__getitem__", native.Reported.UNLESS_VIEW)
+    native.install_shortcuts(_SHORTCUTS.split())
+
+    for function in _OPENED:
+        handle(function, fallback.opened(function))
+    handle(Tensor.cpu, fallback.to_host)
+    handle(Tensor.resize_, fallback.before_resize)
+    handle(Tensor.resize_as_, fallback.before_resize_as)
+    handle(torch.resize_as_, fallback.before_resize_as)
+    handle(torch.fused_moving_avg_obs_fake_quant, fallback.before_observing)
+
+    for op, formula in autograd.FORMULAS.items():
+        for function in _functions_named(op):
+            native.set_gradient(function, op, untraced(formula))

@@ -1,0 +1,67 @@
+"""Python functions that get a call on RemoteTensors before any kernel does."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from remotetensor import profiler
+from remotetensor.backend import native
+from remotetensor.tensor import RemoteTensor
+from remotetensor.torch_internals import untraced
+
+Function = Callable[..., Any]
+_Implementation = TypeVar("_Implementation", bound=Function)
+
+_handlers: dict[Function, Function] = {}
+
+
+def name_of(function: Function) -> str:
+    """What a profile calls a torch function: `add` for `Tensor.add_` and `Tensor.__add__` too."""
+    return str(getattr(function, "__name__", function)).strip("_")
+
+
+def handle(function: Function, handler: Function) -> None:
+    """Puts `handler` in front of `function`'s earlier ones. It declines with NotImplemented."""
+    earlier = _handlers.get(function)
+
+    def in_turn(*args: Any, **kwargs: Any) -> Any:
+        result = handler(*args, **kwargs)
+        return earlier(*args, **kwargs) if result is NotImplemented and earlier else result
+
+    _handlers[function] = in_turn
+    native.set_handler(function, name_of(function), untraced(in_turn))
+
+
+def implements(torch_function: Function) -> Callable[[_Implementation], _Implementation]:
+    """Registers a function to run in place of `torch_function` when it is given RemoteTensors.
+
+    It takes the same arguments, and may return NotImplemented to decline. The latest registration
+    is tried first. Inside it, calling `torch_function` reaches the implementation before it.
+    """
+    if not callable(torch_function):
+        raise TypeError(f"implements takes a torch function, not {torch_function!r}")
+
+    def register(implementation: _Implementation) -> _Implementation:
+        state = threading.local()
+
+        @functools.wraps(implementation)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if getattr(state, "running", False):
+                return NotImplemented
+            state.running = True
+            try:
+                result = implementation(*args, **kwargs)
+            finally:
+                state.running = False
+            if result is not NotImplemented:
+                profiler.record_native(name_of(torch_function))
+            is_new = type(result) is torch.Tensor and not any(result is arg for arg in args)
+            return result.as_subclass(RemoteTensor) if is_new else result
+
+        handle(torch_function, run)
+        return implementation
+
+    return register

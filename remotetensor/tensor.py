@@ -1,0 +1,132 @@
+"""RemoteTensor: a torch.Tensor whose operations go to our kernels."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex
+
+import torch
+
+from remotetensor import backend, storage, torch_internals
+from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off
+
+
+def _run_in_torch(
+    cls: type,
+    func: Callable[..., Any],
+    types: Iterable[type],
+    args: Iterable[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    with torch_internals.dispatch_off():
+        return func(*args, **(kwargs or {}))
+
+
+torch_internals.hide_from_dynamo(_run_in_torch)
+
+
+class _TracedAsPython(classmethod):  # type: ignore[type-arg]
+    """Calls go to the C function that it wraps. Dynamo cannot trace C, and reads `__func__`."""
+
+    __func__ = staticmethod(_run_in_torch)
+
+
+class RemoteTensor(torch.Tensor):
+    """A tensor on one of `rt.devices()`. It can be used wherever a torch.Tensor can."""
+
+    __torch_function__ = _TracedAsPython(backend.native.torch_function)  # type: ignore[assignment]
+
+    @staticmethod
+    def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":
+        """Copies `x`, bit for bit, to a device: by default, the one it is on.
+
+        Gradients flow back through the copy, as they do through `Tensor.to`.
+        """
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"from_torch takes a torch.Tensor, not {type(x).__name__}")
+        with dispatch_off():
+            if x.is_meta or not storage.has_ordinary_memory(x):
+                raise ValueError(
+                    "from_torch takes a dense tensor with data: this one is sparse, nested, "
+                    "quantized or on the meta device"
+                )
+            name = backend.resolve_device(x.device if device is None else device)
+            return adopt(storage.empty_like(x, name).copy_(x))
+
+    def to_torch(self) -> torch.Tensor:
+        """A plain tensor on the same memory. Gradients flow through it."""
+        return self.as_subclass(torch.Tensor)
+
+    @property
+    def remote_device(self) -> str:
+        """The name of the device that holds this tensor."""
+        return backend.resolve_device(self.device)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with dispatch_off():
+            text: str = super().__repr__(tensor_contents=tensor_contents)
+        closing = ")" * (2 if isinstance(self, torch.nn.Parameter) else 1)
+        body = text.removesuffix(closing)
+        return f"{body}, remote_device='{self.remote_device}'{closing}"
+
+    def __format__(self, format_spec: str) -> str:
+        # torch formats a single number only if the type is exactly torch.Tensor.
+        return (
+            format(self.item(), format_spec)
+            if self.dim() == 0
+            else object.__format__(self, format_spec)
+        )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickles as a plain tensor, so the file opens without remotetensor."""
+        with dispatch_off():
+            plain = self.detach()
+        attributes = dict(vars(self))
+        if attributes.pop(PARAMETER_FLAG, False):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        else:
+            plain.requires_grad_(self.requires_grad)
+        vars(plain).update(attributes)
+        return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> "RemoteTensor":
+        with dispatch_off():
+            twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return adopt(twin)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "RemoteTensor":
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        with dispatch_off():
+            if not self.is_leaf:
+                raise RuntimeError("only graph leaves can be deep-copied, in torch as here")
+            source = self.detach().resolve_conj().resolve_neg()
+        # As in torch, copies share memory where their originals do, unless they are parameters.
+        twin = (
+            RemoteTensor.from_torch(source)
+            if is_parameter
+            else adopt(_on_copied_storage(source, self.remote_device, memo))
+        )
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        if not is_parameter and self.grad is not None:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def adopt(tensor: torch.Tensor) -> RemoteTensor:
+    """Turns a plain tensor that nobody else holds into a RemoteTensor, in place."""
+    tensor.__class__ = RemoteTensor
+    return tensor  # type: ignore[return-value]
+
+
+def _on_copied_storage(tensor: torch.Tensor, device: str, memo: dict[Any, Any]) -> torch.Tensor:
+    original = tensor.untyped_storage()
+    copies = memo.setdefault(RemoteTensor, {})
+    if original not in copies:
+        copies[original] = backend.allocate(device, original.nbytes())
+        copies[original].copy_(original)
+    layout = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
+    return storage.view_of(copies[original], tensor.dtype, *layout)
+
+
+backend.native.connect_to_torch(torch_internals, RemoteTensor)

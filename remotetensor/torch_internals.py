@@ -1,0 +1,53 @@
+"""Every private name of torch's that we use. The native module reads most of them from here."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"remotetensor needs torch 2.11 or later, but this is {torch.__version__}")
+
+exchange_api = torch.Tensor.__dlpack_c_exchange_api__
+extension_path = torch._C.__file__
+nn_builtins: Any = torch._C._nn
+
+dispatch_off = torch._C.DisableTorchFunctionSubclass
+dispatch_enabled = torch._C._is_torch_function_enabled
+increment_versions = torch._C._increment_version
+
+autocast_enabled = torch._C._is_any_autocast_enabled
+functorch_active = torch._C._are_functorch_transforms_active
+jit_tracing = torch._C._is_tracing
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+forward_ad_state = vars(torch.autograd.forward_ad)
+forward_ad_level_name = sys.intern("_current_level")
+
+# The attribute by which an instance of a tensor subclass counts as an nn.Parameter.
+PARAMETER_FLAG = "_is_param"
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling a function's frames, and those that it calls.
+
+    Unlike torch.compiler.disable it does not import Dynamo, and still lets it inline the function.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For Python code that the native module calls, perhaps in the middle of a graph break."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return function(*args, **kwargs)
+
+    hide_from_dynamo(call)
+    return call

@@ -1,0 +1,32 @@
+"""Builds the native module with CMake. The package's metadata is in pyproject.toml."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import nanobind
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class CMakeBuild(build_ext):  # type: ignore[misc]
+    def build_extension(self, extension: Extension) -> None:
+        source = Path(__file__).parent.resolve()
+        target = Path(self.get_ext_fullpath(extension.name)).resolve()
+        options = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": target.parent,
+            "Python_EXECUTABLE": sys.executable,
+            "nanobind_DIR": nanobind.cmake_dir(),
+            "RT_PYTHON": "ON",
+        }
+        # --fresh, because an isolated build's tools are gone by the next one.
+        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(source), "-B", self.build_temp]
+        subprocess.run(configure + [f"-D{k}={v}" for k, v in options.items()], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+setup(
+    ext_modules=[Extension("remotetensor.backend._native", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)
