@@ -32,8 +32,7 @@ struct Row {
 
   // `Positions` neighbours that share their taps, which share the loads of the weights.
   template <int Positions, int Vectors, class Load>
-  RT_INLINE void filter(const TapRange& ys, const TapRange& xs, int64_t x, int64_t channel,
-                        Load load) const {
+  void filter(const TapRange& ys, const TapRange& xs, int64_t x, int64_t channel, Load load) const {
     V sums[Positions][Vectors];
     unrolled<Positions * Vectors>([&](int i) {
       sums[i / Vectors][i % Vectors] = V::load(weights + channel + i % Vectors * V::kLanes);

@@ -21,19 +21,14 @@ inline int64_t even_piece(int64_t total, int64_t most, int64_t step) {
   return round_up(ceil_div(total, ceil_div(total, most)), step);
 }
 
-inline int64_t tune(const char* name, int64_t fallback) {
-  const char* text = getenv(name);
-  return text ? atol(text) : fallback;
-}
-
 template <class T>
 Blocking choose_blocking(const ProductShape& shape, int workers) {
   constexpr int64_t kPanel = kPanelCols<T>;
   // A block of B is used again for every kTileRows rows, so it must stay in the L2 cache, beside
   // the rows of A and of the output that pass through.
-  const int64_t block_elements = processor().l2_bytes * tune("RT_L2", 50) / 100 / sizeof(T);
+  const int64_t block_elements = processor().l2_bytes * 3 / 5 / sizeof(T);
   // The deeper a tile, the less its start and its stores count.
-  const int64_t kUsualDepth = tune("RT_KC", 384), kMostDepth = 2048, kMostCols = tune("RT_NC", 512);
+  constexpr int64_t kUsualDepth = 768, kMostDepth = 2048, kMostCols = 512, kMostRows = 192;
 
   int64_t most_cols = std::min(kMostCols, block_elements / std::min(shape.depth, kUsualDepth));
   // Workers that share columns each pack them, which only many rows make up for.
@@ -49,8 +44,7 @@ Blocking choose_blocking(const ProductShape& shape, int workers) {
   // Several tasks for each worker even out their speeds. 24 rows are whole tiles and whole squares
   // of a transposed store.
   const int64_t tasks_per_block = ceil_div(workers > 1 ? 8 * workers : 1, shape.batches * blocks);
-  const int64_t most_rows =
-      std::min<int64_t>(ceil_div(shape.rows, tasks_per_block), tune("RT_MC", 96));
+  const int64_t most_rows = std::min<int64_t>(ceil_div(shape.rows, tasks_per_block), kMostRows);
   return {even_piece(shape.rows, most_rows, 24), cols, std::min(depth, shape.depth)};
 }
 

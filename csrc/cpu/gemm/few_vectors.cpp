@@ -34,7 +34,7 @@ template <class S, int Rows, int Vectors>
   };
   int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
-    unrolled<Rows>([&](int row) { __builtin_prefetch(a + (Rows + row) * stride + k, 0, 2); });
+    unrolled<Rows>([&](int row) { prefetch(a + (Rows + row) * stride + k); });
     unrolled<kVectorsPerLine<S>>([&](int i) { step(k + i * V::kLanes); });
   }
   for (; k + V::kLanes <= depth; k += V::kLanes) step(k);
@@ -71,7 +71,7 @@ template <class S, int Columns, int Vectors>
   for (; row + V::kLanes <= rows; row += V::kLanes) {
     V weights[Columns];
     unrolled<Columns>([&](int k) {
-      __builtin_prefetch(a + (Columns + k) * stride + row, 0, 2);
+      prefetch(a + (Columns + k) * stride + row);
       weights[k] = load_widened(a + k * stride + row);
     });
     unrolled<Vectors>([&](int v) {

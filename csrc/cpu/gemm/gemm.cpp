@@ -19,7 +19,8 @@ class Worker {
       : gemm_(gemm),
         shape_(gemm.shape),
         blocking_(blocking),
-        keeps_panels_(shape_.depth * blocking.cols * sizeof(T) <= kMostKeptBytes),
+        keeps_panels_(shape_.rows > blocking.rows &&
+                      shape_.depth * blocking.cols * sizeof(T) <= kMostKeptBytes),
         panels_((keeps_panels_ ? shape_.depth : blocking.depth) * blocking.cols + 2 * kLanes),
         sums_(blocking.rows * blocking.cols),
         staged_(kStagedRows * blocking.depth) {}

@@ -27,16 +27,17 @@ template <class T, int Rows, int Vectors>
     b += Vectors * V::kLanes;
   };
 
-  const Prefetch& prefetch = product.prefetch;
-  const std::byte* ahead = prefetch.first;
+  const Prefetch& next = product.prefetch;
+  const std::byte* ahead = next.first;
   int64_t left = product.depth;
   for (; left >= kPrefetchSpacing; left -= kPrefetchSpacing) {
-    for (int row = 0; row < prefetch.rows; ++row) {
-      __builtin_prefetch(ahead + row * prefetch.row_bytes, 0, 2);
+    for (int row = 0; row < next.rows; ++row) {
+      prefetch(ahead + row * next.row_bytes);
     }
-    ahead += prefetch.bytes_per_step;
-#pragma GCC unroll 4
-    for (int k = 0; k < kPrefetchSpacing; ++k) step();
+    ahead += next.bytes_per_step;
+// Not unrolled: with every register taken, the compiler would add moves and spills.
+#pragma GCC unroll 1
+    for (const T* end = b + kPrefetchSpacing * Vectors * V::kLanes; b != end;) step();
   }
   for (; left > 0; --left) step();
 

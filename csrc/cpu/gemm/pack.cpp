@@ -9,17 +9,20 @@ namespace {
 template <class S>
 [[gnu::flatten]] void pack_rows(Widened<S>* panels, const Tile& b, int64_t depth, int64_t cols) {
   using T = Widened<S>;
-  constexpr int kWidth = kPanelCols<T>, kLanes = Vec<T>::kLanes, kRowsAhead = 8;
-  for (int64_t k = 0; k < depth; ++k) {
-    const S* row = b.as<S>() + k * b.row_stride;
+  constexpr int kWidth = kPanelCols<T>, kLanes = Vec<T>::kLanes;
+  constexpr int kRowsAtOnce = 4, kRowsAhead = 8;
+  const int64_t stride = b.row_stride;
+  for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
+    const int64_t rows = std::min<int64_t>(kRowsAtOnce, depth - first);
     for (int64_t col = 0; col < cols; col += kWidth) {
-      T* target = panels + col * depth + k * kWidth;
-      unrolled<kTileVectors>([&](int v) {
-        if (v * kLanes * sizeof(S) % 64 == 0) {
-          __builtin_prefetch(row + kRowsAhead * b.row_stride + col + v * kLanes);
-        }
-        load_widened(row + col + v * kLanes).store(target + v * kLanes);
-      });
+      const S* source = b.as<S>() + first * stride + col;
+      T* target = panels + col * depth + first * kWidth;
+      for (int64_t row = 0; row < rows; ++row, source += stride, target += kWidth) {
+        unrolled<kTileVectors>([&](int v) {
+          if (v * kLanes * sizeof(S) % 64 == 0) prefetch(source + kRowsAhead * stride + v * kLanes);
+          load_widened(source + v * kLanes).store(target + v * kLanes);
+        });
+      }
     }
   }
 }

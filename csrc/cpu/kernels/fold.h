@@ -68,7 +68,7 @@ RT_INLINE void fold_columns(T* totals, const T* x, int64_t row_stride, int64_t r
 
 // out[i] = function(x[i], more[i]...), a vector at a time. `out` may be one of the inputs.
 template <class T, class Function, class... More>
-RT_INLINE void map_row(T* out, int64_t count, Function function, const T* x, const More*... more) {
+inline void map_row(T* out, int64_t count, Function function, const T* x, const More*... more) {
   using V = Vec<T>;
   int64_t i = 0;
   for (; i + V::kLanes <= count; i += V::kLanes) {

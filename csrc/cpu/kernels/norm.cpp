@@ -7,7 +7,7 @@ namespace rt::cpu::RT_LEVEL {
 namespace {
 
 template <class T>
-void normalize_rows(const NormTask& task, int64_t begin, int64_t end) {
+[[gnu::flatten]] void normalize_rows(const NormTask& task, int64_t begin, int64_t end) {
   using V = Vec<T>;
   const int64_t count = task.input.size(1);
   const Scratch<T> staging(count), weight_copy(count), bias_copy(count);

@@ -108,6 +108,12 @@ RT_INLINE Vec<T> trunc(Vec<T> x) {
   return round_to_integer<Rounding::TowardZero>(x);
 }
 
+// Asks for a cache line that will be needed later. The address need not be valid.
+RT_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // Otherwise GCC finds a lambda that only prefetches idle, and deletes it.
+}
+
 // Whether any lane is set.
 template <class Integer>
 RT_INLINE bool any(LaneMask<Integer> mask) {

@@ -100,8 +100,9 @@ struct Vec {
 };
 
 // Calls body(0) to body(Count - 1) without a loop, so that arrays of vectors stay in registers.
+// The caller must be [[gnu::flatten]], which GCC does not carry through an RT_INLINE function.
 template <int Count, class Body>
-RT_INLINE void unrolled(const Body& body) {
+inline void unrolled(const Body& body) {
   [&]<int... I>(std::integer_sequence<int, I...>) {
     (body(I), ...);
   }(std::make_integer_sequence<int, Count>{});
