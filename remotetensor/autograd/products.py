@@ -1,8 +1,4 @@
-"""Gradient formulas, for the operations whose kernels should run in training too.
-
-Any other operation that needs a gradient falls back to torch. The formulas are written in torch
-functions on RemoteTensors, so they run natively, and are themselves differentiable.
-"""
+"""Gradients of linear and the matrix products."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.tensor import RemoteTensor
-
-
-def _remote(tensor: Tensor) -> Tensor:
-    return tensor if isinstance(tensor, RemoteTensor) else tensor.as_subclass(RemoteTensor)
+from remotetensor.autograd.operands import as_remote
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -45,7 +37,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
-        grad = _remote(grad)
+        grad = as_remote(grad)
         grad_a = grad_b = grad_bias = None
         if b is not None:
             grad_a = grad.matmul(b if ctx.transposed else b.transpose(-1, -2))
@@ -62,21 +54,21 @@ class _Product(torch.autograd.Function):
         return None, None, grad_a, grad_b, grad_bias
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if input.dim() == 0 or weight.dim() != 2 or (bias is not None and bias.dim() != 1):
         return NotImplemented
     if input.dim() == 1:
-        return _linear(input.unsqueeze(0), weight, bias).squeeze(0)
+        return linear(input.unsqueeze(0), weight, bias).squeeze(0)
     return _Product.apply(lambda: F.linear(input, weight, bias), True, input, weight, bias)
 
 
-def _matmul(input: Tensor, other: Tensor, out: None = None) -> Any:
+def matmul(input: Tensor, other: Tensor, out: None = None) -> Any:
     if input.dim() == 0 or other.dim() == 0:
         return NotImplemented
     if other.dim() == 1:
-        return _matmul(input, other.unsqueeze(1)).squeeze(-1)
+        return matmul(input, other.unsqueeze(1)).squeeze(-1)
     if input.dim() == 1:
-        return _matmul(input.unsqueeze(0), other).squeeze(-2)
+        return matmul(input.unsqueeze(0), other).squeeze(-2)
     return _Product.apply(lambda: input.matmul(other), False, input, other, None)
 
 
@@ -89,7 +81,7 @@ def _fixed_rank(product: Callable[[Tensor, Tensor], Tensor], rank: int) -> Calla
     return formula
 
 
-def _addmm(
+def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1, out: None = None
 ) -> Any:
     if (beta, alpha) != (1, 1) or (input.dim(), mat1.dim(), mat2.dim()) != (1, 2, 2):
@@ -97,10 +89,5 @@ def _addmm(
     return _Product.apply(lambda: input.addmm(mat1, mat2), False, mat1, mat2, input)
 
 
-FORMULAS: dict[str, Callable[..., Any]] = {
-    "linear": _linear,
-    "matmul": _matmul,
-    "mm": _fixed_rank(torch.mm, 2),
-    "bmm": _fixed_rank(torch.bmm, 3),
-    "addmm": _addmm,
-}
+mm = _fixed_rank(torch.mm, 2)
+bmm = _fixed_rank(torch.bmm, 3)
