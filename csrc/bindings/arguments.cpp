@@ -35,6 +35,13 @@ bool is_text(PyObject* object, const char* text) {
   return PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, text) == 0;
 }
 
+// torch's parser also takes NumPy's names for these, and passes them on as they were given.
+int index_of_numpy_keyword(const Signature& signature, PyObject* key) {
+  const char* name = is_text(key, "axis") ? "dim" : is_text(key, "keepdims") ? "keepdim" : "";
+  const auto found = std::ranges::find(signature.parameters, name, &Parameter::name);
+  return found == signature.parameters.end() ? -1 : found - signature.parameters.begin();
+}
+
 bool is_host_device(PyObject* object) {
   if (Py_TYPE(object) != torch.device_type) return is_text(object, "cpu");
   return PyObject_RichCompareBool(object, torch.cpu_device, Py_EQ) == 1;
@@ -91,10 +98,11 @@ bool match(const Route& route, const Overload& overload, PyObject* args, PyObjec
   arguments.in_place = route.in_place;
   PyObject *key, *value;
   for (Py_ssize_t position = 0; kwargs && PyDict_Next(kwargs, &position, &key, &value);) {
-    const int index = PyUnicode_Check(key) ? index_of_keyword(overload.keywords, key) : -1;
-    if (index < 0 ? !match_common_keyword(key, value, arguments) : !!arguments.objects[index])
-      return false;
-    if (index >= 0) arguments.objects[index] = value;
+    int index = PyUnicode_Check(key) ? index_of_keyword(overload.keywords, key) : -1;
+    if (index < 0 && match_common_keyword(key, value, arguments)) continue;
+    if (index < 0) index = index_of_numpy_keyword(signature, key);
+    if (index < 0 || arguments.objects[index]) return false;
+    arguments.objects[index] = value;
   }
   for (size_t i = 0; i < signature.parameters.size(); ++i) {
     const Parameter& parameter = signature.parameters[i];
@@ -115,6 +123,7 @@ Refusal Converter::convert(const Arguments& arguments, Call& call) {
                    convert(arguments.objects[i], parameters[i].kinds, call.values[i])) {
       return refusal;
     }
+    if (const Dims* sizes = call.get_if<Dims>(i)) elements += sizes->product();
   }
   call.in_place = arguments.in_place;
   if (call.in_place) {
@@ -123,8 +132,7 @@ Refusal Converter::convert(const Arguments& arguments, Call& call) {
     if (const Refusal refusal = convert(arguments.destination, call.destination)) return refusal;
   }
   if (!all_float_) {
-    const int index =
-        index_in(torch.dtypes, checked(PyObject_CallNoArgs(torch.default_dtype)).ptr());
+    const int index = index_in(torch.dtypes, call_without_arguments(torch.default_dtype).ptr());
     if (index < 0) return "no kernel for the default dtype";
     call.default_float = DType(index);
   }
@@ -170,6 +178,7 @@ Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
 Refusal Converter::convert(PyObject* object, Tensor& tensor) {
   if (const Refusal refusal = borrow_tensor(object, tensor)) return refusal;
   if (!(op_.dtypes & only(tensor.dtype()))) return "no kernel for this dtype";
+  elements += tensor.numel();
   all_float_ &= is_float(tensor.dtype());
   if (watch_gradients_ && !needs_gradient && is_float(tensor.dtype())) {
     const descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;

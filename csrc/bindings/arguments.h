@@ -26,6 +26,7 @@ class Converter {
   Refusal convert(const Arguments& arguments, ops::Call& call);
 
   bool needs_gradient = false;
+  int64_t elements = 0;  // In all the tensors, and in any shapes asked for.
 
  private:
   Refusal convert(PyObject* object, unsigned kinds, ops::Value& value);

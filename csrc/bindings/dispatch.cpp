@@ -1,6 +1,6 @@
 #include "bindings/dispatch.h"
 
-#include <span>
+#include <functional>
 
 #include "bindings/native_call.h"
 
@@ -31,13 +31,6 @@ bool holds(PyObject* container, PyObject* wanted) {
     if (holds(value, wanted)) return true;
   }
   return false;
-}
-
-bool indexes_a_view(PyObject* index) {
-  if (PyTuple_Check(index))
-    return !any_item(index, [](PyObject* item) { return !indexes_a_view(item); });
-  return index == Py_None || index == Py_Ellipsis || PySlice_Check(index) ||
-         PyLong_CheckExact(index);
 }
 
 // One call of __torch_function__.
@@ -86,10 +79,14 @@ class Dispatch {
         (reported == Reported::UnlessView && !is_view)) {
       report(refusal);
     }
-    PyObject* out = kwargs_ ? PyDict_GetItemString(kwargs_, "out") : nullptr;
+    static PyObject* const out_name = PyUnicode_InternFromString("out");
+    PyObject* out = kwargs_ ? PyDict_GetItem(kwargs_, out_name) : nullptr;
     nb::object result =
         out && out != Py_None ? call_hook(hooks.with_outputs) : call(function_, args_, kwargs_);
-    if (reported == Reported::UnlessUnchanged && !holds(args_, result.ptr())) report(refusal);
+    if (reported == Reported::UnlessUnchanged && is_tensor(result.ptr()) &&
+        !holds(args_, result.ptr())) {
+      report(refusal);
+    }
     if (!is_property || !names_another_tensor()) adopt_results(result.ptr(), type_, args_, kwargs_);
     return result;
   }
@@ -155,6 +152,12 @@ PyMethodDef torch_function_definition{
     METH_FASTCALL | METH_KEYWORDS, nullptr};
 
 }  // namespace
+
+bool indexes_a_view(PyObject* index) {
+  if (PyTuple_Check(index)) return !any_item(index, std::not_fn(indexes_a_view));
+  return index == Py_None || index == Py_Ellipsis || PySlice_Check(index) ||
+         PyLong_CheckExact(index);
+}
 
 void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs) {
   if (Py_TYPE(result) == torch.tensor_type) {

@@ -10,6 +10,9 @@ void define_dispatch(nb::module_& module);
 // Makes the tensors in a result of torch's RemoteTensors, except those that were arguments.
 void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs);
 
+// Whether `tensor[index]` is a view, not a copy.
+bool indexes_a_view(PyObject* index);
+
 // Lets RemoteTensor's metadata and views bypass __torch_function__.
 void install_shortcuts(nb::iterable names);
 

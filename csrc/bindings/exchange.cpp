@@ -75,6 +75,7 @@ Refusal borrow_tensor(PyObject* object, Tensor& view) {
     return "an operand is not a strided tensor in host memory";
   if (exported.rank > kMaxRank) return "more than 8 dimensions";
   int index = kDTypeCount - 1;
+#pragma GCC unroll 10
   while (index >= 0 && to_dlpack(DType(index)) != exported.dtype) --index;
   if (index < 0) return "no kernel for this dtype";
   if (ask(torch.is_neg, object)) return "an operand is lazily negated";

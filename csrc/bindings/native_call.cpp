@@ -5,6 +5,9 @@
 namespace rt::bindings {
 namespace {
 
+// On fewer, letting go of the GIL costs more than the kernel takes.
+constexpr int64_t kFewElements = 256;
+
 // These modes act inside torch's dispatcher, which a native call never reaches.
 Refusal active_mode() {
   if (ask(torch.dispatch_mode_count)) return "a TorchDispatchMode is active";
@@ -39,7 +42,7 @@ nb::object to_python(const Route& route, const ops::Result& result) {
 Refusal run(const Route& route, const ops::Op& op, const Arguments& arguments, Attempt& attempt) {
   if (const Refusal refusal = active_mode()) return refusal;
   ops::Call call;
-  Converter converter(op, ask(torch.grad_enabled));
+  Converter converter(op, torch.grad_enabled() && (route.differentiable || arguments.destination));
   if (const Refusal refusal = converter.convert(arguments, call)) return refusal;
   PyObject* const destination = arguments.destination;
   if (converter.needs_gradient) {
@@ -52,7 +55,7 @@ Refusal run(const Route& route, const ops::Op& op, const Arguments& arguments, A
 
   ops::Result result;
   try {
-    result = run_without_gil(op, call);
+    result = converter.elements < kFewElements ? op.run(call) : run_without_gil(op, call);
   } catch (const Error& error) {
     return (attempt.message = error.what()).c_str();
   }

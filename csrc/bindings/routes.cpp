@@ -66,6 +66,9 @@ void define_routes(nb::module_& module) {
   module.def("set_reported", [](nb::handle function, nb::str name, Reported reported) {
     route_for(function, name).reported = reported;
   });
+  module.def("set_not_differentiable", [](nb::handle function, nb::str name) {
+    route_for(function, name).differentiable = false;
+  });
   module.def("set_handler", [](nb::handle function, nb::str name, nb::callable handler) {
     route_for(function, name).handler = handler;
   });

@@ -28,6 +28,7 @@ struct Route {
   Reported reported = Reported::Always;
 
   std::vector<Overload> overloads;
+  bool differentiable = true;  // False if the result never needs a gradient.
   bool in_place = false;
   bool swapped = false;    // The function's first two arguments are the operation's, reversed.
   nb::object result_type;  // Makes a (values, indices) pair.

@@ -59,7 +59,6 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   torch.default_dtype = keep(module.attr("get_default_dtype"));
   torch.empty_strided = keep(module.attr("empty_strided"));
   torch.out_of_memory_error = keep(module.attr("OutOfMemoryError"));
-  torch.grad_enabled = keep(module.attr("is_grad_enabled"));
   torch.inference_mode_enabled = keep(module.attr("is_inference_mode_enabled"));
   torch.requires_grad = keep(module.attr("Tensor").attr("requires_grad"));
   torch.is_neg = keep(module.attr("Tensor").attr("is_neg"));
@@ -81,6 +80,7 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   require(library, "torch's extension module is not loaded");
   look_up(torch_get_num_threads, library, "torch_get_num_threads");
   look_up(torch_parallel_for, library, "torch_parallel_for");
+  look_up(torch.grad_enabled, library, "aoti_torch_grad_mode_is_enabled");
   use_thread_pool(&kTorchThreads);
 }
 
@@ -100,7 +100,7 @@ DispatchOff::DispatchOff() {
   }
   guard_ = idle_;
   idle_ = guard_->next_idle;
-  checked(PyObject_CallNoArgs(guard_->enter));
+  call_without_arguments(guard_->enter);
 }
 
 DispatchOff::~DispatchOff() {

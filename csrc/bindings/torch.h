@@ -20,8 +20,10 @@ struct Torch {
   PyObject* memory_formats[4];  // In the order of ops::MemoryFormat.
   PyObject *cpu_device, *default_dtype, *empty_strided, *out_of_memory_error;
 
+  bool (*grad_enabled)();
+
   // Functions of no arguments.
-  PyObject *dispatch_enabled, *dispatch_guard_type, *grad_enabled, *inference_mode_enabled;
+  PyObject *dispatch_enabled, *dispatch_guard_type, *inference_mode_enabled;
   PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count;
   PyObject *forward_ad_state, *forward_ad_level_name;
 
@@ -40,11 +42,19 @@ inline nb::object checked(PyObject* object) {
 }
 
 inline bool is_true(nb::handle object) {
-  return object.ptr() == Py_True || PyObject_IsTrue(object.ptr()) > 0;
+  return object.ptr() != Py_False && PyObject_IsTrue(object.ptr()) > 0;
 }
-inline bool ask(PyObject* function) { return is_true(checked(PyObject_CallNoArgs(function))); }
+// Several of these precede every kernel, so a C function of no arguments is entered directly.
+inline nb::object call_without_arguments(PyObject* function) {
+  const bool direct =
+      PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == METH_NOARGS;
+  return checked(direct
+                     ? PyCFunction_GET_FUNCTION(function)(PyCFunction_GET_SELF(function), nullptr)
+                     : PyObject_CallNoArgs(function));
+}
+inline bool ask(PyObject* function) { return is_true(call_without_arguments(function)); }
 inline bool ask(PyObject* function, PyObject* argument) {
-  return is_true(checked(PyObject_CallOneArg(function, argument)));
+  return is_true(checked(PyObject_Vectorcall(function, &argument, 1, nullptr)));
 }
 
 // At exit, Python ends a daemon thread that wants the GIL by unwinding its stack. Our destructors

@@ -48,10 +48,8 @@ inline constexpr DType dtype_of = [] {
   return DType(index);
 }();
 
-constexpr int64_t size_of(DType dtype) {
-  constexpr uint8_t kSizes[kDTypeCount] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
-  return kSizes[static_cast<int>(dtype)];
-}
+inline constexpr uint8_t kDTypeSizes[kDTypeCount] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
+constexpr int64_t size_of(DType dtype) { return kDTypeSizes[static_cast<int>(dtype)]; }
 
 constexpr bool is_float(DType dtype) { return dtype >= DType::Float16; }
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
