@@ -35,6 +35,10 @@ Result type_as(const Call& call) {
   return convert(call.tensor(0), call.tensor(1).dtype(), MemoryFormat::Preserve, false);
 }
 
+Result type(const Call& call) {
+  return convert(call.tensor(0), call.get<DType>(1), MemoryFormat::Preserve, false);
+}
+
 Result clone(const Call& call) {
   return convert(call.tensor(0), call.tensor(0).dtype(), format_of(call), true);
 }
@@ -71,6 +75,7 @@ OpList conversion_ops() {
     {"char", kAnyDType, kWithFormat, cast_to<DType::Int8>},
     {"byte", kAnyDType, kWithFormat, cast_to<DType::UInt8>},
     {"bool", kAnyDType, kWithFormat, cast_to<DType::Bool>},
+    {"type", kAnyDType, "input: tensor, dtype: dtype, non_blocking: bool = False", type},
     {"type_as", kAnyDType, "input: tensor, other: tensor", type_as},
     {"clone", kAnyDType, kWithFormat, clone},
     {"contiguous", kAnyDType, kWithFormat, contiguous},

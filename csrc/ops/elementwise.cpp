@@ -7,6 +7,7 @@ namespace rt::ops {
 namespace {
 
 using E = ElementwiseOp;
+using Layout = ElementwisePlan::Layout;
 
 DType dtype_of(const Operand& operand) {
   return operand.tensor ? operand.tensor->dtype() : operand.number.dtype();
@@ -18,6 +19,11 @@ Tensor run_row(const Call& call, E op, std::span<const Operand> inputs, int prom
             "a bool is not allowed here");
   }
   return ElementwisePlan(op, inputs, promoted, call.default_float).run(call);
+}
+
+// These rows' results are laid out by rules of their own, below.
+constexpr bool has_own_body(E op) {
+  return op == E::clamp || op == E::clamp_min || op == E::clamp_max || op == E::relu6;
 }
 
 Op table_row(const char* name, E id, const char* signature) {
@@ -70,12 +76,21 @@ Result divide_with_mode(const Call& call) {
   return mode == "trunc" ? divide<E::div_trunc>(call) : divide<E::div_floor>(call);
 }
 
+// The inputs after the first are numbers, which take part in promotion but not in the layout.
+Tensor with_numbers(const Call& call, E op, std::initializer_list<Operand> inputs,
+                    Layout layout = Layout::ByFirstInput) {
+  ElementwisePlan plan(op, inputs, inputs.size(), call.default_float);
+  plan.layout = layout;
+  return plan.run(call);
+}
+
 Result power(const Call& call) {
   const Operand inputs[] = {call.operand(0), call.operand(1)};
   ElementwisePlan plan(E::pow, inputs, 2, call.default_float);
-  plan.contiguous = !inputs[0].tensor;
+  if (!inputs[0].tensor) plan.layout = Layout::Contiguous;
   if (inputs[1].tensor) return plan.run(call);
 
+  plan.layout = Layout::ByFirstInput;
   const double exponent = inputs[1].number.as<double>();
   require(is_float(plan.common) || exponent >= 0, "an integer to a negative power");
   const auto as = [&](E op, Operand base) {
@@ -90,19 +105,37 @@ Result power(const Call& call) {
   if (exponent == -1) return as(E::reciprocal, inputs[0]);
   if (exponent == 0.5 && has_shortcuts) return as(E::sqrt, inputs[0]);
   if (exponent == -0.5 && has_shortcuts) return as(E::rsqrt, inputs[0]);
-  if (exponent == 1) return apply(call, E::mul, {inputs[0], inputs[1]});
+  if (exponent == 1) return with_numbers(call, E::mul, {inputs[0], inputs[1]});
   return plan.run(call);
 }
 
+template <E Op, int Bound = 1>
 Result clamp_one_side(const Call& call) {
-  require(call.has(1) != call.has(2), "clamp needs a bound");
-  return call.has(1) ? apply(call, E::clamp_min, {call.operand(0), call.operand(1)})
-                     : apply(call, E::clamp_max, {call.operand(0), call.operand(2)});
+  const Operand input = call.operand(0), bound = call.operand(Bound);
+  return bound.tensor ? apply(call, Op, {input, bound}) : with_numbers(call, Op, {input, bound});
+}
+
+Result clamp(const Call& call) {
+  require(call.has(1) || call.has(2), "clamp needs a bound");
+  if (!call.has(2)) return clamp_one_side<E::clamp_min>(call);
+  if (!call.has(1)) return clamp_one_side<E::clamp_max, 2>(call);
+  const Operand input = call.operand(0), low = call.operand(1), high = call.operand(2);
+  if (low.tensor && high.tensor) return apply(call, E::clamp, {input, low, high});
+  // Beside a number, torch reads the other bound as a number too.
+  const auto number = [](const Operand& bound) {
+    return bound.tensor ? item(*bound.tensor) : bound.number;
+  };
+  return with_numbers(call, E::clamp, {input, number(low), number(high)});
+}
+
+Result relu6(const Call& call) {
+  return with_numbers(call, E::relu6, {call.operand(0)}, Layout::EmptyLike);
 }
 
 Result hardtanh(const Call& call) {
   require(call.real(1) <= call.real(2), "the bounds are in the wrong order");
-  return apply(call, E::clamp, {call.operand(0), call.operand(1), call.operand(2)});
+  return with_numbers(call, E::clamp, {call.operand(0), call.operand(1), call.operand(2)},
+                      Layout::EmptyLike);
 }
 
 Result gelu(const Call& call) {
@@ -117,34 +150,33 @@ Result lerp(const Call& call) {
   return run_row(call, E::lerp, inputs, inputs[2].tensor ? 3 : 2);
 }
 
-Result choose(const Call& call, const std::array<Operand, 3>& inputs, DType dtype,
-              bool contiguous) {
+Result choose(const Call& call, const std::array<Operand, 3>& inputs, DType dtype, Layout layout) {
   require(inputs[0].tensor->dtype() == DType::Bool, "the condition is not bool");
   ElementwisePlan plan(E::where, inputs, 3, call.default_float);
   plan.common = dtype;
   plan.conditions = 1;
-  plan.contiguous = contiguous;
+  plan.layout = layout;
   return plan.run(call);
 }
 
 Result where(const Call& call) {
   const Operand choices[] = {call.operand(1), call.operand(2)};
   return choose(call, {call.operand(0), choices[0], choices[1]},
-                common_dtype(choices, call.default_float), false);
+                common_dtype(choices, call.default_float), Layout::ByAllInputs);
 }
 
 Result masked_fill(const Call& call) {
   const Tensor& input = call.tensor(0);
   Operand value = call.operand(2);
+  if (value.tensor && value.tensor->dtype() != input.dtype()) value = item(*value.tensor);
   if (value.tensor) {
     require(value.tensor->rank() == 0, "the value has dimensions");
-    require_same_dtype({&input, value.tensor});
   } else if (!is_float(input.dtype())) {
     require(fits(value.number, input.dtype()), "a number does not fit the dtype");
     value.number =
         input.dtype() == DType::Bool ? value.number.as<bool>() : value.number.as<int64_t>();
   }
-  return choose(call, {call.operand(1), value, input}, input.dtype(), true);
+  return choose(call, {call.operand(1), value, input}, input.dtype(), Layout::Contiguous);
 }
 
 template <E Op>
@@ -166,7 +198,7 @@ Result dropout(const Call& call) {
 OpList elementwise_ops() {
   OpList ops;
 #define RT_ROW(name, functor, rule, signature) \
-  if (*signature) ops.push_back(table_row(#name, E::name, signature));
+  if (*signature && !has_own_body(E::name)) ops.push_back(table_row(#name, E::name, signature));
   RT_ELEMENTWISE_TABLE(RT_ROW)
 #undef RT_ROW
 
@@ -184,7 +216,10 @@ OpList elementwise_ops() {
     {"pow", kNumbers, "input: operand, exponent: operand", power},
     {"min", kNumbers, kTwoTensors, binary<E::minimum>},
     {"max", kNumbers, kTwoTensors, binary<E::maximum>},
-    {"clamp", kNumbers, "input: tensor, min: operand|none = None, max: operand|none = None", clamp_one_side},
+    {"clamp", kNumbers, "input: tensor, min: operand|none = None, max: operand|none = None", clamp},
+    {"clamp_min", kNumbers, "input: tensor, min: operand", clamp_one_side<E::clamp_min>},
+    {"clamp_max", kNumbers, "input: tensor, max: operand", clamp_one_side<E::clamp_max>},
+    {"relu6", kNumbers, "input: tensor", relu6},
     {"hardtanh", kFloats, "input: tensor, min_val: number = -1, max_val: number = 1", hardtanh},
     {"gelu", kFloats, "input: tensor, *, approximate: str", gelu},
     {"lerp", kFloats, "input: tensor, end: tensor, weight: operand", lerp},
@@ -192,6 +227,7 @@ OpList elementwise_ops() {
     {"masked_fill", kNumbers, "input: tensor, mask: tensor, value: operand", masked_fill},
     {"logical_and", kFlags, kTwoTensors, binary<E::bitwise_and>},
     {"logical_or", kFlags, kTwoTensors, binary<E::bitwise_or>},
+    {"logical_xor", kFlags, kTwoTensors, binary<E::bitwise_xor>},
     {"logical_not", kFlags, "input: tensor", logical_not},
     {"dropout", kAnyDType, "input: tensor, p: number, training: bool", dropout},
   });

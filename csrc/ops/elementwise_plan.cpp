@@ -15,6 +15,16 @@ bool keeps_precision(ElementwiseOp op, int index, const Operand& operand) {
          (!operand.tensor || operand.tensor->numel() == 1);
 }
 
+// Arithmetic on bools is logic.
+void launch_on_bools(ElementwiseOp op, const Tensor& out, std::span<const Operand> inputs) {
+  using enum ElementwiseOp;
+  const bool is_or = op == maximum || (op == add && inputs[2].number.as<double>() == 1 &&
+                                       !is_float(inputs[2].number.dtype()));
+  require(is_or || op == mul || op == minimum || op == sign, "no kernel for bool");
+  const Operand pair[] = {inputs[0], inputs[op == sign ? 0 : 1]};
+  launch(ElementwiseTask{is_or ? bitwise_or : bitwise_and, DType::Bool, out, pair});
+}
+
 }  // namespace
 
 ElementwisePlan::ElementwisePlan(ElementwiseOp op, std::span<const Operand> inputs, int promoted,
@@ -37,10 +47,30 @@ DType ElementwisePlan::result_dtype() const {
   return rule_of(op_) == DTypeRule::Comparison ? DType::Bool : common;
 }
 
+Dims ElementwisePlan::result_strides() const {
+  if (layout == Layout::Contiguous) return contiguous_strides(shape_);
+  if (layout == Layout::EmptyLike) return strides_like(*inputs_[0].tensor);
+  const int voters = layout == Layout::ByFirstInput ? 1 : promoted_;
+  // torch first copies an input of another dtype, and a copy is neither expanded nor gapped.
+  const auto is_copied = [&](const Operand& input) {
+    return input.tensor && input.tensor->dtype() != common && !input.tensor->is_dense();
+  };
+  if (std::none_of(inputs_ + conditions, inputs_ + voters, is_copied)) {
+    return elementwise_strides(shape_, std::span(inputs_, voters));
+  }
+  Tensor copies[std::extent_v<decltype(inputs_)>];
+  std::vector<Operand> operands(inputs_, inputs_ + voters);
+  for (int i = conditions; i < voters; ++i) {
+    if (!is_copied(inputs_[i])) continue;
+    const Tensor& input = *inputs_[i].tensor;
+    copies[i] = Tensor::borrow(*device_, nullptr, input.shape(), strides_like(input), common);
+    operands[i] = copies[i];
+  }
+  return elementwise_strides(shape_, operands);
+}
+
 Tensor ElementwisePlan::run() {
-  const Dims strides = contiguous ? contiguous_strides(shape_)
-                                  : elementwise_strides(shape_, std::span(inputs_, promoted_));
-  Tensor out = Tensor::empty(*device_, shape_, strides, result_dtype());
+  Tensor out = Tensor::empty(*device_, shape_, result_strides(), result_dtype());
   launch_into(out);
   return out;
 }
@@ -59,6 +89,9 @@ void ElementwisePlan::launch_into(const Tensor& out) {
   const DTypeRule rule = rule_of(op_);
   const bool only_compares = rule == DTypeRule::Comparison || op_ == ElementwiseOp::where;
   const DType compute = common == DType::Bool && only_compares ? DType::Int32 : widened(common);
+  if (compute == DType::Bool && rule == DTypeRule::Arithmetic) {
+    return launch_on_bools(op_, out, std::span(inputs_, count_));
+  }
   if (!computes_in(rule, compute)) fail("no kernel for ", name_of(common));
 
   std::vector<Tensor> rounded;

@@ -8,6 +8,9 @@ namespace rt::ops {
 // One elementwise launch, with torch's broadcasting, promotion and strides.
 class ElementwisePlan {
  public:
+  // What decides a new result's strides. It depends on how torch implements the operation.
+  enum class Layout { ByAllInputs, ByFirstInput, EmptyLike, Contiguous };
+
   // The first `promoted` inputs decide the dtype; the rest are parameters, such as `alpha`.
   ElementwisePlan(ElementwiseOp op, std::span<const Operand> inputs, int promoted,
                   DType default_float);
@@ -17,12 +20,13 @@ class ElementwisePlan {
   Tensor run(const Call& call);
 
   // These may be changed before running.
-  DType common;             // What the inputs are converted to.
-  int conditions = 0;       // How many leading inputs are bool, and are left so.
-  bool contiguous = false;  // Whether the result ignores the inputs' layouts.
+  DType common;        // What the inputs are converted to.
+  int conditions = 0;  // How many leading inputs are bool, and are left so.
+  Layout layout = Layout::ByAllInputs;
 
  private:
   DType result_dtype() const;
+  Dims result_strides() const;
   void launch_into(const Tensor& out);
 
   const ElementwiseOp op_;

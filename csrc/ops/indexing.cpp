@@ -51,7 +51,12 @@ Result stack(const Call& call) {
     if (dim == shape.size()) piece = piece.unsqueeze(dim);
   }
   shape.insert(dim, pieces.size());
-  return concatenate(pieces, dim).view(shape);
+  Tensor joined = concatenate(pieces, dim);
+  if (joined.rank() == shape.size()) return joined;
+  Dims strides = joined.view(shape).strides();
+  // torch's view hands the last stride on to trailing dimensions of size one.
+  for (int i = shape.size() - 1; i >= 0 && shape[i] == 1; --i) strides[i] = joined.stride(-1);
+  return joined.as_strided(shape, strides);
 }
 
 Tensor gather(const Tensor& input, int dim, const Tensor& index, const Dims& shape) {

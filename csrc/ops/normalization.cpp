@@ -59,20 +59,54 @@ Result layer_norm(const Call& call) {
   return normalize_trailing(call, call.get_if<Tensor>(3), call.real(4), true);
 }
 
+// torch multiplies by each row's scale and by the weight, and then calls `contiguous`, which
+// leaves the strides of dimensions of size one as the products chose them.
+Dims rms_norm_strides(const Tensor& input, int row_rank, const Tensor* weight) {
+  const auto laid_out = [&](const Dims& shape, const Dims& strides) {
+    return Tensor::borrow(input.device(), input.bytes(), shape, strides, input.dtype());
+  };
+  const auto product = [&](const Tensor& a, const Tensor& b) {
+    const Operand factors[] = {a, b};
+    return laid_out(a.shape(), elementwise_strides(a.shape(), factors));
+  };
+  Dims rows = input.shape();
+  std::fill(rows.end() - row_rank, rows.end(), 1);
+  Tensor result = product(input, laid_out(rows, contiguous_strides(rows)));
+  if (weight) result = product(result, *weight);
+  return result.is_contiguous() ? result.strides() : contiguous_strides(input.shape());
+}
+
 Result rms_norm(const Call& call) {
   const Tensor& input = call.tensor(0);
   require_same_dtype({&input, call.get_if<Tensor>(2)});
+  require(input.numel() > 0, "the input is empty");
   require(suggested_format(input) == MemoryFormat::Contiguous, "a channels-last input");
   const double usual = input.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon()
                                                        : std::numeric_limits<float>::epsilon();
-  return normalize_trailing(call, nullptr, call.has(3) ? call.real(3) : usual, false);
+  Tensor out = normalize_trailing(call, nullptr, call.has(3) ? call.real(3) : usual, false);
+  if (input.strides() == out.strides()) return out;
+  return out.as_strided(out.shape(),
+                        rms_norm_strides(input, call.get<Dims>(1).size(), call.get_if<Tensor>(2)));
 }
+
+// torch.nn.functional hands on a bare int as normalized_shape, and torch then rejects it.
+Result reject_int_shape(const Call&) { fail("normalized_shape is not a list"); }
 
 // A vector of channels, shaped to broadcast along dimension 1 of `input`.
 Tensor per_channel(const Tensor& vector, const Tensor& input) {
   Dims shape = Dims::filled(input.rank() - 1, 1);
   shape[0] = vector.numel();
   return vector.view(shape);
+}
+
+MemoryFormat actual_or_suggested_format(const Tensor& input) {
+  using enum MemoryFormat;
+  if (input.is_contiguous()) return Contiguous;
+  if (input.rank() != 4 && input.rank() != 5) return Contiguous;
+  const MemoryFormat last = input.rank() == 4 ? ChannelsLast : ChannelsLast3d;
+  return strides_match(input.shape(), input.strides(), format_strides(input.shape(), last))
+             ? last
+             : suggested_format(input);
 }
 
 // The scale and shift are worked out on every call, so they are never stale.
@@ -86,10 +120,8 @@ Tensor batch_norm(const Tensor& input, const Tensor& mean, const Tensor& varianc
   const Tensor shift = Tensor::empty(input.device(), mean.shape(), widened(input.dtype()));
   apply_into(scale, E::norm_scale, {weight ? Operand(*weight) : 1.0, variance, epsilon});
   apply_into(shift, E::addcmul, {bias ? Operand(*bias) : 0.0, mean, scale, -1.0});
-  const MemoryFormat format =
-      input.is_contiguous() ? MemoryFormat::Contiguous : suggested_format(input);
-  Tensor out =
-      Tensor::empty(input.device(), input.shape(), strides_like(input, format), input.dtype());
+  const Dims strides = strides_like(input, actual_or_suggested_format(input));
+  Tensor out = Tensor::empty(input.device(), input.shape(), strides, input.dtype());
   apply_into(out, E::scale_shift, {input, per_channel(scale, input), per_channel(shift, input)});
   return out;
 }
@@ -134,7 +166,9 @@ OpList normalization_ops() {
   return {
     {"softmax", kNumbers, kSoftmax, softmax<false>},
     {"log_softmax", kNumbers, kSoftmax, softmax<true>},
+    {"layer_norm", kFloats, "input: tensor, normalized_shape: int, *, weight: tensor|none, bias: tensor|none, eps: number", reject_int_shape},
     {"layer_norm", kFloats, "input: tensor, normalized_shape: ints, weight: tensor|none = None, bias: tensor|none = None, eps: number = 1e-5, cudnn_enable: bool = True", layer_norm},
+    {"rms_norm", kFloats, "input: tensor, normalized_shape: int, *, weight: tensor|none, eps: number|none", reject_int_shape},
     {"rms_norm", kFloats, "input: tensor, normalized_shape: ints, weight: tensor|none = None, eps: number|none = None", rms_norm},
     {"group_norm", kFloats, "input: tensor, num_groups: int, weight: tensor|none = None, bias: tensor|none = None, eps: number = 1e-5, cudnn_enabled: bool = True", group_norm},
     {"batch_norm", kFloats, "input: tensor, running_mean: tensor, running_var: tensor, *, weight: tensor|none, bias: tensor|none, training: bool, momentum: number, eps: number", batch_norm<1, 3>},

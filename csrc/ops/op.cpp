@@ -28,16 +28,16 @@ bool has_distinct_elements(const Tensor& tensor) {
   return true;
 }
 
-void check_destination(const Call& call) {
+// The first `may_be_output` arguments may be the destination itself. Nothing else may touch it.
+void check_overlap(const Call& call, int may_be_output) {
   const Tensor& destination = call.destination;
-  require(has_distinct_elements(destination), "the output overlaps itself");
   const auto check = [&](const Tensor& input, bool may_be_the_output) {
     require(
         (may_be_the_output && same_view(input, destination)) || !share_memory(input, destination),
         "the output overlaps an input");
   };
   for (int i = 0; i < call.count; ++i) {
-    if (const Tensor* input = call.get_if<Tensor>(i)) check(*input, true);
+    if (const Tensor* input = call.get_if<Tensor>(i)) check(*input, i < may_be_output);
     if (const auto* inputs = call.get_if<std::vector<Tensor>>(i)) {
       for (const Tensor& input : *inputs) check(input, false);
     }
@@ -48,13 +48,16 @@ void check_destination(const Call& call) {
 
 Result Op::run(const Call& call) const {
   if (!call.destination.defined()) return body(call);
-  check_destination(call);
+  require(has_distinct_elements(call.destination), "the output overlaps itself");
+  check_overlap(call, call.count);
   Result result = body(call);
   const Tensor* made = std::get_if<Tensor>(&result.value);
   if (made && !same_view(*made, call.destination)) {
     require(made->shape() == call.destination.shape() &&
                 made->dtype() == call.destination.dtype() && !result.indices.defined(),
             "the output has another shape or dtype than the result");
+    // Only elementwise operations can write over an input: torch refuses, or reads what it wrote.
+    check_overlap(call, call.in_place ? 1 : 0);
     launch(CopyTask{call.destination, *made});
   }
   return result;

@@ -66,7 +66,9 @@ Result avg_pool2d(const Call& call) {
 Result adaptive_avg_pool2d(const Call& call) {
   const Tensor& input = call.tensor(0);
   const Tensor images = as_images(input, 2);
-  const AxisPair counts = axis_pair(call.get<Dims>(1), 2, 1);
+  const Dims* sizes = call.get_if<Dims>(1);
+  require(!sizes || sizes->size() == 2, "a list has the wrong length");
+  const AxisPair counts = axis_pair(sizes ? *sizes : Dims{call.integer(1)}, 2, 1);
   if (counts == AxisPair{1, 1}) {
     const Dims shape{images.size(0), images.size(1), 1, 1};
     const MemoryFormat format =
@@ -100,6 +102,7 @@ OpList pooling_ops() {
        "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, "
        "ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int|none = None",
        avg_pool2d},
+      {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: int", adaptive_avg_pool2d},
       {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: ints", adaptive_avg_pool2d},
   };
 }

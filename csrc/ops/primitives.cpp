@@ -41,6 +41,17 @@ Tensor apply(ElementwiseOp op, std::initializer_list<Operand> inputs) {
   return ElementwisePlan(op, inputs, inputs.size(), DType::Float32).run();
 }
 
+Scalar item(const Tensor& tensor) {
+  require(tensor.rank() == 0, "the value has dimensions");
+  return with_type(tensor.dtype(), [&]<class T> {
+    T value;
+    tensor.device().copy_to_host(&value, tensor.bytes(), sizeof value);
+    if constexpr (is_float(dtype_of<T>)) return Scalar(cast<double>(value));
+    const int64_t whole = cast<int64_t>(value);
+    return tensor.dtype() == DType::Bool ? Scalar(whole != 0) : Scalar(whole);
+  });
+}
+
 bool all_true(const Tensor& flags) {
   if (flags.numel() == 0) return true;
   const Tensor least = Tensor::empty(flags.device(), Dims::filled(flags.rank(), 1), DType::Bool);

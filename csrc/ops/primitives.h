@@ -25,4 +25,7 @@ Tensor apply(ElementwiseOp op, std::initializer_list<Operand> inputs);
 // Whether every element of a bool tensor is true.
 bool all_true(const Tensor& flags);
 
+// The number in a tensor without dimensions, read by the host.
+Scalar item(const Tensor& tensor);
+
 }  // namespace rt::ops

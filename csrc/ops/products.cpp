@@ -35,7 +35,15 @@ Tensor product(const Tensor& left, const Tensor& right, const Tensor* bias, DTyp
   return out;
 }
 
+// torch resizes the output of a vector times a matrix on the way, which resets its strides.
+void check_vector_output(const Call& call) {
+  require(call.tensor(0).rank() > 1 || !call.destination.defined() ||
+              call.destination.strides() == contiguous_strides(call.destination.shape()),
+          "the output is not contiguous");
+}
+
 Result matmul(const Call& call) {
+  check_vector_output(call);
   return product(call.tensor(0), call.tensor(1), nullptr, call.tensor(0).dtype());
 }
 
@@ -57,6 +65,7 @@ Result linear(const Call& call) {
   const Tensor* bias = call.get_if<Tensor>(2);
   require(weight.rank() == 2 && (!bias || bias->shape() == Dims{weight.size(0)}),
           "the weight is not a matrix, or the bias not a matching vector");
+  check_vector_output(call);
   return product(input, weight.transpose(0, 1), bias, input.dtype());
 }
 

@@ -13,7 +13,7 @@ using E = ElementwiseOp;
 // Which dimensions of a shape are reduced.
 class Axes {
  public:
-  // `dims` is a list, an int, or None for all.
+  // `dims` is a list or an int. None and the empty list stand for all.
   Axes(const Dims& shape, const Value& dims, bool keep) : kept(shape) {
     require(shape.product() > 0, "the input is empty");
     unsigned reduced = ~0u;
@@ -25,7 +25,7 @@ class Axes {
         require(!(reduced & bit), "a dimension is repeated");
         reduced |= bit;
       }
-      require(reduced, "the list of dimensions is empty");
+      if (!reduced) reduced = ~0u;
     }
     for (int dim = 0; dim < shape.size(); ++dim) {
       if (reduced >> dim & 1) count *= std::exchange(kept[dim], 1);
@@ -120,6 +120,8 @@ Result index_of_extreme(const Call& call) {
 
 template <ReduceOp Op>
 Result truth(const Call& call) {
+  const Dims* dims = call.get_if<Dims>(1);
+  require(!dims || !dims->empty(), "there is nothing to reduce");
   return reduce(Op, as_dtype(call.tensor(0), DType::Bool), Axes(call, 1));
 }
 
