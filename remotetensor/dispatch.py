@@ -1,6 +1,7 @@
 """Which torch function names which operation. The routing itself is in csrc/bindings."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,21 @@ from torch import Tensor
 from remotetensor import autograd, fallback
 from remotetensor.backend import native
 from remotetensor.overrides import Function, handle, name_of
-from remotetensor.torch_internals import nn_builtins, untraced
+from remotetensor.tensor import RemoteTensor
+from remotetensor.torch_internals import dispatch_off, nn_builtins, untraced
 
 # An operation is found under its own name in each of these, and in place with a trailing "_".
-_NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg)
+_NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg, torch.special)
 
 # Functions of an operation's name that mean something else.
-_NAMESAKES = (torch.linalg.norm, torch.embedding, torch.dropout, torch.dropout_, Tensor.where)
+_NAMESAKES = (
+    torch.linalg.norm,
+    torch.embedding,
+    torch.dropout,
+    torch.dropout_,
+    torch.special.round,
+    Tensor.where,
+)
 
 _ALIASES = {
     "abs": "absolute",
@@ -39,6 +48,7 @@ _ALIASES = {
     "ge": "greater_equal __ge__",
     "gt": "greater __gt__",
     "le": "less_equal __le__",
+    "lgamma": "gammaln",
     "lt": "less __lt__",
     "eq": "__eq__",
     "ne": "not_equal __ne__",
@@ -52,6 +62,7 @@ _ALIASES = {
     "rdiv": "__rdiv__",
     "remainder": "__mod__ __imod__ __rmod__",
     "rsub": "__rsub__",
+    "sigmoid": "expit",
     "trunc": "fix",
 }
 
@@ -61,7 +72,7 @@ _REPORTED_AS = {"rsub": "sub", "rdiv": "div", "vector_norm": "norm"}
 _CONVERSIONS = """
     to type type_as contiguous float double half bfloat16 long int short char byte bool dropout
     dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout resolve_conj resolve_neg
-    positive
+    positive feature_dropout conj_physical to_dense sum_to_size
 """
 
 # Metadata and views so frequent that they get a faster way in than `__torch_function__`.
@@ -76,10 +87,12 @@ _OTHER_VIEWS_AND_METADATA = """
     view_as reshape_as expand_as unflatten unfold split split_with_sizes tensor_split hsplit vsplit
     dsplit movedim moveaxis swapaxes swapdims diagonal as_strided ravel adjoint broadcast_to
     broadcast_tensors atleast_1d atleast_2d atleast_3d view_as_real view_as_complex conj real imag
+    unsafe_chunk unsafe_split unsafe_split_with_sizes meshgrid swapaxes_ swapdims_
     set_ detach_ squeeze_ unsqueeze_ transpose_ t_ as_strided_ requires_grad_ retain_grad
     register_hook register_post_accumulate_grad_hook
     ndimension nelement element_size storage_offset untyped_storage storage get_device dim_order
     is_complex is_conj is_neg is_inference is_signed is_pinned is_shared is_set_to is_same_size
+    is_distributed _is_view dense_dim sparse_dim storage_type const_data_ptr
     is_nonzero result_type item tolist numpy __array__ __array_wrap__ __dlpack__ __dlpack_device__
     __len__ __bool__ __int__ __float__ __complex__ __index__ __dir__ __iter__
 """
@@ -88,7 +101,6 @@ _OPENED = (
     F.multi_head_attention_forward,
     Tensor.backward,
     torch.autograd.backward,
-    torch.autograd.grad,
 )
 
 
@@ -96,8 +108,12 @@ def _functions_named(name: str) -> Iterator[Function]:
     for namespace in _NAMESPACES:
         # Not getattr, which would find a module's own `__eq__`.
         function = getattr(Tensor, name, None) if namespace is Tensor else vars(namespace).get(name)
-        if callable(function) and not any(function is other for other in _NAMESAKES):
+        if callable(function):
             yield function
+
+
+def _functions_for_op(name: str) -> Iterator[Function]:
+    return (function for function in _functions_named(name) if function not in _NAMESAKES)
 
 
 def _route_operation(op: str) -> None:
@@ -108,9 +124,9 @@ def _route_operation(op: str) -> None:
         is_operator = name.startswith("__")
         in_place = base.startswith("i") and base != "invert" if is_operator else name.endswith("_")
         reflected = is_operator and base.startswith("r") and base not in ("rshift", op)
-        for function in _functions_named(name):
+        for function in _functions_for_op(name):
             native.route_to_op(function, op, reported, in_place, reflected, pair)
-        for function in _functions_named(f"{name}_"):
+        for function in _functions_for_op(f"{name}_"):
             native.route_to_op(function, op, reported, True, False, None)
 
 
@@ -118,6 +134,35 @@ def _set_reported(names: str, reported: native.Reported) -> None:
     for name in names.split():
         for function in _functions_named(name):
             native.set_reported(function, name_of(function), reported)
+
+
+def _type_name(tensor: Tensor, dtype: Any = None, *_args: Any, **_kwargs: Any) -> Any:
+    """Without a dtype, `type` only reads metadata."""
+    with dispatch_off():
+        return tensor.type() if dtype is None else NotImplemented
+
+
+def _before_addbmm(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Alone among the in-place products, `addbmm_` resizes a tensor that it has to broadcast."""
+    given = (*args, kwargs.get("batch1"), kwargs.get("batch2"))
+    batches = [value for value in given if isinstance(value, Tensor) and value.dim() == 3]
+    if len(batches) != 2:
+        return NotImplemented
+    return fallback.before_resize(tensor, (batches[0].size(1), batches[1].size(2)))
+
+
+def _giving_remote_gradients(grad: Function) -> Function:
+    """The autograd engine makes plain tensors, but a gradient belongs where its input is."""
+
+    def placed(gradient: Any, input: Any) -> Any:
+        is_plain = type(gradient) is Tensor and gradient.layout == torch.strided
+        moves = is_plain and isinstance(input, RemoteTensor)
+        return gradient.as_subclass(RemoteTensor) if moves else gradient
+
+    def run(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return tuple(map(placed, grad(outputs, inputs, *args, **kwargs), inputs))
+
+    return run
 
 
 def install() -> None:
@@ -136,12 +181,15 @@ def install() -> None:
 
     for function in _OPENED:
         handle(function, fallback.opened(function))
+    handle(torch.autograd.grad, _giving_remote_gradients(fallback.opened(torch.autograd.grad)))
     handle(Tensor.cpu, fallback.to_host)
+    handle(Tensor.type, _type_name)
+    handle(Tensor.addbmm_, _before_addbmm)
     handle(Tensor.resize_, fallback.before_resize)
     handle(Tensor.resize_as_, fallback.before_resize_as)
     handle(torch.resize_as_, fallback.before_resize_as)
     handle(torch.fused_moving_avg_obs_fake_quant, fallback.before_observing)
 
     for op, formula in autograd.FORMULAS.items():
-        for function in _functions_named(op):
+        for function in _functions_for_op(op):
             native.set_gradient(function, op, untraced(formula))
