@@ -1,0 +1,57 @@
+"""Which of op_db's operators must run in our kernels."""
+
+import torch
+
+from remotetensor import backend
+
+from .databases import OPERATORS
+
+_OTHER_NAMES = """
+    __radd__ __rand__ __rdiv__ __rmatmul__ __rmod__ __rmul__ __ror__ __rpow__ __rsub__ __rxor__
+    multi_head_attention_forward true_divide zero_
+"""
+
+_FLOATS_ONLY = """
+    addmm addmv addbmm baddbmm addr dot mv mm bmm matmul __rmatmul__ linear conv1d conv2d
+    avg_pool2d max_pool2d addcmul hardtanh
+"""
+
+# Variants that are another computation, and operators that run no kernel on these samples.
+_WITHOUT_KERNELS = ("round.decimals", "norm.nuc", "nn.functional.dropout", "contiguous")
+
+# Why some samples of an operator go to torch. Every sample of the others must be native.
+PARTLY_NATIVE = {
+    **dict.fromkeys(["all", "any"], "an empty list of dimensions"),
+    **dict.fromkeys(["cat", "stack", "std", "var", "group_norm", "rms_norm"], "empty inputs"),
+    **dict.fromkeys(["gather", "index_select"], "0-d inputs and empty indices"),
+    "adaptive_avg_pool2d": "an output size of None",
+    "add": "bools scaled by alpha",
+    "addbmm": "in place, an input that torch resizes",
+    "addr": "an alpha of zero",
+    "batch_norm": "training",
+    "embedding": "max_norm",
+    "max_pool2d": "return_indices",
+    "multi_head_attention_forward": "dropout and padding",
+    "prod": "empty inputs and 8-bit results",
+    "scaled_dot_product_attention": "dropout, and a query that is broadcast",
+}
+
+
+def short_name(op):
+    return op.name.removeprefix("nn.functional.").replace("linalg.vector_norm", "vector_norm")
+
+
+def has_kernel(op, dtype):
+    name = short_name(op)
+    if op.full_name.startswith(_WITHOUT_KERNELS):
+        return False
+    if name.startswith("logical_"):
+        return dtype == torch.bool
+    if dtype == torch.bool and name in ("square", "clamp_min", "clamp_max"):
+        return False
+    return dtype.is_floating_point or name not in _FLOATS_ONLY.split()
+
+
+_NAMES = {*backend.native.operations(), *_OTHER_NAMES.split()}
+NATIVE_OPERATORS = [op for op in OPERATORS if short_name(op) in _NAMES]
+OTHER_OPERATORS = [op for op in OPERATORS if short_name(op) not in _NAMES]
