@@ -33,6 +33,7 @@ PARTLY_NATIVE = {
     "max_pool2d": "return_indices",
     "multi_head_attention_forward": "dropout and padding",
     "prod": "empty inputs and 8-bit results",
+    "round": "torch.special.round, which unlike round rejects integers",
     "scaled_dot_product_attention": "dropout, and a query that is broadcast",
 }
 
