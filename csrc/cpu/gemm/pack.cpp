@@ -33,9 +33,12 @@ template <class T>
 void pack_panels(T* panels, const Tile& b, int64_t depth, int64_t cols) {
   int64_t col = 0;
   if (b.col_stride == 1) {
-    col = cols / kPanelCols<T> * kPanelCols<T>;
     with_type(b.dtype, [&]<class S> {
-      if constexpr (std::is_same_v<Widened<S>, T>) pack_rows<S>(panels, b, depth, col);
+      // Any other dtype, such as a mask's, is left to the general copy.
+      if constexpr (std::is_same_v<Widened<S>, T>) {
+        col = cols / kPanelCols<T> * kPanelCols<T>;
+        pack_rows<S>(panels, b, depth, col);
+      }
     });
   }
   for (; col < cols; col += kPanelCols<T>) {
