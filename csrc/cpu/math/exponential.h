@@ -70,20 +70,13 @@ RT_INLINE Vec<T> rough_exp2(Vec<T> x) {
   return fma(polynomial(remainder, kExp2<T>), remainder * scale, scale);
 }
 
-// exp(x + correction), for a correction of the order of x's rounding error.
 template <class T>
-RT_INLINE Vec<T> exp_of_sum(Vec<T> x, Vec<T> correction) {
+RT_INLINE Vec<T> exp(Vec<T> x) {
   // Lanes that vanish compute exp(0) instead: an underflow costs some CPUs over 100 cycles.
   const auto vanishes = x < kExpUnderflow<T>;
   const auto [exponent, remainder] =
       reduce_by_ln2<2 * kExponentBias<T>>(zero_where(vanishes, min(Vec<T>(kExpOverflow<T>), x)));
-  const Vec<T> fraction = expm1_of_remainder(remainder + correction);
-  return zero_where(vanishes, scale_in_two_steps(fraction, exponent));
-}
-
-template <class T>
-RT_INLINE Vec<T> exp(Vec<T> x) {
-  return exp_of_sum(x, Vec<T>(-0.0));  // The compiler drops an addition of -0, but not one of +0.
+  return zero_where(vanishes, scale_in_two_steps(expm1_of_remainder(remainder), exponent));
 }
 
 template <class T>

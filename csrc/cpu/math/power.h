@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 #include <type_traits>
 
 #include "cpu/math/exponential.h"
@@ -10,6 +11,21 @@
 #include "cpu/math/wide.h"
 
 namespace rt::cpu::RT_LEVEL::math {
+
+// exp(x + correction), for a correction of the order of x's rounding error. Before its last
+// rounding it is within half an ulp, so a power that is representable comes out exactly.
+template <class T>
+RT_INLINE Vec<T> exp_of_sum(Vec<T> x, Vec<T> correction) {
+  constexpr T kShift = kRoundingShift<T> + 2 * kExponentBias<T>;
+  const auto vanishes = x < kExpUnderflow<T>;
+  const Vec<T> clamped = zero_where(vanishes, min(Vec<T>(kExpOverflow<T>), x));
+  const Vec<T> shifted = fma(clamped, std::numbers::log2e_v<T>, kShift), n = shifted - kShift;
+  const auto [r, r_error] =
+      exact_sum(fma(n, -kLn2Parts<T>[0], clamped), fma(n, -kLn2Parts<T>[1], correction));
+  const Wide<T> linear = exact_sum(Vec<T>(1), r);
+  const Vec<T> rest = fma(r * r, polynomial(r, kExp<T>), fma(r_error, linear.high, linear.low));
+  return zero_where(vanishes, scale_in_two_steps((linear.high + rest) - 1, to_bits(shifted)));
+}
 
 // For finite base >= 0.
 template <class T>
