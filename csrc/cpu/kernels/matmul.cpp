@@ -148,19 +148,20 @@ void multiply(Problem<T> problem) {
 // accuracy, and to give every thread work.
 template <class T>
 void multiply_in_slices(const MatmulTask& task, Addend<T> bias, int64_t slice) {
-  const int64_t rows = task.out.size(-2), cols = task.out.size(-1), depth = task.a.size(-1);
+  const int64_t outputs = task.out.numel(), depth = task.a.size(-1);
   const int64_t slices = ceil_div(depth, slice);
-  const Tensor partial = Tensor::empty(task.out.device(), {slices, rows, cols}, dtype_of<T>);
+  const Tensor partial = Tensor::empty(task.out.device(), {slices, outputs}, dtype_of<T>);
   parallel_for(slices, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t length = std::min(slice, depth - i * slice);
-      multiply(Problem<T>(partial.select(0, i), task.a.narrow(-1, i * slice, length),
+      multiply(Problem<T>(partial.select(0, i).view(task.out.shape()),
+                          task.a.narrow(-1, i * slice, length),
                           task.b.narrow(-2, i * slice, length), i == 0 ? bias : Addend<T>{}));
     }
   });
-  const Tensor total = Tensor::empty(task.out.device(), {1, rows, cols}, dtype_of<T>);
+  const Tensor total = Tensor::empty(task.out.device(), {1, outputs}, dtype_of<T>);
   launch(ReduceTask{ReduceOp::Sum, dtype_of<T>, total, partial});
-  launch(CopyTask{task.out, total.select(0, 0)});
+  launch(CopyTask{task.out, total.view(task.out.shape())});
 }
 
 bool has_a_contiguous_side(const Tensor& matrix) {
@@ -182,8 +183,7 @@ void VectorKernels::run(const MatmulTask& task) const {
     const BiasArray<T> values(task.bias);
     const bool per_row = task.bias && task.bias->rank() == 2;
     const Addend<T> bias{values.data(), per_row, per_row};
-    const int64_t outputs = task.out.size(-2) * task.out.size(-1);
-    if (task.a.size(-1) > 2 * kSlice && outputs == task.out.numel() && outputs <= kSmallOutput) {
+    if (task.a.size(-1) > 2 * kSlice && task.out.numel() <= kSmallOutput) {
       return multiply_in_slices(task, bias, kSlice);
     }
     multiply(Problem<T>(task.out, task.a, task.b, bias));
