@@ -1,0 +1,77 @@
+"""Run every native kernel against torch on this machine."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+
+import torch
+
+from remotetensor import backend
+from remotetensor.checks import CASES, Case
+from remotetensor.checks.case import dtype_name
+from remotetensor.cli.display import make_console, make_progress, print_facts
+from remotetensor.cli.usage import UsageError, first_line
+
+_MOST_FAILURES_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operations", nargs="*", metavar="OPERATION", help="check only these")
+    parser.add_argument("--device", help="one of the devices that `info` lists (default: cpu)")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        device = backend.resolve_device(options.device)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    cases = _chosen_cases(options.operations)
+    failures = _failures(cases, device)
+
+    console = make_console()
+    for failure in failures[:_MOST_FAILURES_SHOWN]:
+        console.print(f"FAILED {failure}", soft_wrap=True)
+    if (hidden := len(failures) - _MOST_FAILURES_SHOWN) > 0:
+        console.print(f"... and {hidden} more. Name an operation to see only its failures.")
+    total = sum(len(case.dtypes) for case in cases)
+    verdict = f"{len(failures)} of {total} checks failed" if failures else ""
+    print_facts(
+        {
+            "Device": device,
+            "Instruction set": backend.instruction_set(),
+            "Threads": str(torch.get_num_threads()),
+            "Operations": str(len({case.operation for case in cases})),
+            "Result": verdict or f"all {total} checks agree with torch {torch.__version__}",
+        }
+    )
+    return 1 if failures else 0
+
+
+def _chosen_cases(names: Sequence[str]) -> list[Case]:
+    known = {case.operation for case in CASES}
+    for name in names:
+        if name not in known:
+            similar = difflib.get_close_matches(name, known, n=1)
+            advice = f"did you mean {similar[0]!r}?" if similar else "name none to check them all"
+            raise UsageError(f"there is no native operation {name!r}: {advice}")
+    return [case for case in CASES if not names or case.operation in names]
+
+
+def _failures(cases: Sequence[Case], device: str) -> list[str]:
+    failures = []
+    with make_progress() as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            is_new = done == 0 or case.operation != cases[done - 1].operation
+            progress.update(
+                task, description=f"{case.operation:28}", completed=done, refresh=is_new
+            )
+            failures += filter(None, (_failure(case, dtype, device) for dtype in case.dtypes))
+    return failures
+
+
+def _failure(case: Case, dtype: torch.dtype, device: str) -> str | None:
+    try:
+        return case.failure(dtype, device)
+    except Exception as error:  # One broken kernel must not hide the others.
+        return f"{case.operation} ({case.variant}) in {dtype_name(dtype)}: {first_line(error)}"

@@ -1,0 +1,139 @@
+"""Writes docs/operations.md from the cases that check the kernels.
+
+Run it after adding a case: `python tools/write_operations_page.py`.
+"""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from remotetensor.checks import CASES, FAMILIES
+from remotetensor.checks.case import ALL_DTYPES, FLOATS, INTEGERS, dtype_name
+
+PAGE = Path(__file__).parents[1] / "docs" / "operations.md"
+
+INTRODUCTION = """\
+# Operations
+
+<!-- Written by tools/write_operations_page.py. Change the tool or the cases, not this page. -->
+
+Every torch function works on a RemoteTensor. Those in the table run on our kernels, with
+broadcasting, torch's type promotion and any strides. Every other call falls back to torch, on the
+same memory. `rt.profile()` shows which calls did and why, and `rt.strict()` makes them raise.
+
+## Native operations
+
+Floats are float32, float64, bfloat16 and float16. Integers are int32 and int64. All dtypes are
+those, bool, int16, int8 and uint8.
+
+| Family | Input dtypes | Operations |
+|---|---|---|
+"""
+
+REST = """
+`rsub` and `rdiv` are `number - tensor` and `number / tensor`. `batch_norm` and `dropout` are native
+in inference. `mean`, `softmax` and `log_softmax` take integers and bool with `dtype=`.
+`multi_head_attention_forward` runs as the native calls inside it. On a processor with bfloat16
+instructions, bfloat16 products of over 2^24 multiply-adds go to torch, which uses them.
+
+`rt.functional` adds two operations that torch lacks:
+
+| Function | Result |
+|---|---|
+| `grn(x, bias=1e-12)` | `x / sqrt(sum(x * x, dim=1, keepdim=True) + bias)` |
+| `normalize_sum(x, dim)` | `x / sum(x, dim, keepdim=True)` |
+
+## Views
+
+These share the buffer and stay on the device: `view`, `reshape`, `flatten`, `permute`,
+`transpose`, `.T`, `squeeze`, `unsqueeze`, `expand`, `narrow`, `select`, `unfold`, `chunk`, `split`,
+slicing with steps and `set_`. The result of indexing by tensors stays on the device too.
+
+## Fallbacks
+
+Among the operations that run in torch and give a RemoteTensor back:
+
+| Kind | Operations |
+|---|---|
+| Order and counts | `sort`, `topk`, `kthvalue`, `median`, `mode`, `histc`, `nonzero` |
+| Matrices | `renorm`, `trace`, `tril`, `triu`, `diag`, `cross`, adding a sparse tensor |
+| Selecting | `masked_select`, `masked_scatter_`, `scatter_`, `scatter_add_`, `resize_` |
+| Writing by index | `index_add_`, `index_copy_`, `index_fill_` |
+| Recurrent layers | `nn.LSTM`, `nn.GRU` |
+| `torch.linalg` solvers | `solve`, `lstsq`, `solve_triangular`, `inv` |
+| `torch.linalg` factors | `eig`, `eigh`, `svd`, `cholesky`, `qr`, `lu` |
+| Random fills | `uniform_`, `normal_`, `cauchy_`, `log_normal_`, `geometric_`, `multinomial` |
+
+The random fills give torch's numbers for torch's seed.
+
+## Checking the kernels on your machine
+
+```sh
+python -m remotetensor check                   # every operation
+python -m remotetensor check conv2d linear     # only these
+python -m remotetensor check --device cpu
+```
+
+{counts}
+
+| Operations | Agreement with torch |
+|---|---|
+| `add`, `sub`, `mul`, `div`, rounding, casts, data movement | Bit for bit, except a NaN's payload |
+| Integer and bool results, minima, maxima, `clamp`, `relu` | Equal; a zero's sign may differ |
+| Math, `pow`, most activations | 6 epsilons of each element |
+| Formulas that cancel, such as `gelu` and `lerp` | 16 epsilons of each element, or of 1 |
+| Reductions, norms, products, networks | 32 to 256 epsilons of the largest element |
+
+The half types compute in float32: they get its tolerance, and two of their own epsilons. Where
+there is a tolerance, an element may agree with torch's float64 result instead.
+
+## Adding a case
+
+The cases are in `remotetensor/checks/`. An elementwise operation needs one row in `elementwise.py`:
+
+```python
+Row("log1p", [POSITIVE])
+```
+
+The row is checked dense, strided, in place and on special values, and joins the property tests in
+`tests/properties/`. Any other operation needs a `Case` for each path through its kernel. Then run
+`python tools/write_operations_page.py` to update this page.
+"""
+
+
+def describe(dtypes: set[torch.dtype]) -> str:
+    words = []
+    for word, group in {"all": ALL_DTYPES, "floats": FLOATS, "integers": INTEGERS}.items():
+        if dtypes.issuperset(group):
+            words.append(word)
+            dtypes = dtypes.difference(group)
+    return ", ".join(words + sorted(map(dtype_name, dtypes)))
+
+
+def table_rows() -> Iterator[str]:
+    for family, cases in FAMILIES.items():
+        dtypes: dict[str, set[torch.dtype]] = defaultdict(set)
+        for case in cases:
+            dtypes[case.operation].update(case.dtypes)
+        names = defaultdict(list)
+        for name in sorted(dtypes):
+            names[describe(dtypes[name])].append(f"`{name}`")
+        for description in sorted(names):
+            yield f"| {family} | {description} | {', '.join(names[description])} |\n"
+
+
+def page() -> str:
+    counts = (
+        f"The command runs {len(CASES)} cases of {len({case.operation for case in CASES})} "
+        "operations in each of their dtypes, and compares values, dtype, shape and strides with "
+        "torch's. It exits with status 1 on a mismatch or a fallback. `REMOTETENSOR_ISA` chooses "
+        "the instruction set."
+    )
+    return INTRODUCTION + "".join(table_rows()) + REST.format(counts=textwrap.fill(counts, 100))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
