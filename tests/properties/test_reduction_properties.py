@@ -1,0 +1,148 @@
+"""Reductions, scans, softmax and the norms."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from operands import assert_as_torch, examples, special_values
+
+import remotetensor as rt
+from remotetensor.checks.case import FLOATS, NUMBERS, NUMBERS_AND_BOOL
+from remotetensor.checks.comparison import EQUAL, Tolerance
+
+SPECIALS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40]
+
+
+def some_dims(draw, rank):
+    return draw.permutation(range(rank))[: draw.integer(1, rank)]
+
+
+def one_dim(draw, shape):
+    return draw.integer(-len(shape), len(shape) - 1)
+
+
+@examples(100)
+def test_sums_over_any_dims(draw):
+    function = draw.choice([torch.sum, torch.mean, torch.linalg.vector_norm])
+    shape = draw.any_shape()
+    dtype = draw.choice(NUMBERS_AND_BOOL if function is torch.sum else FLOATS)
+    dims = some_dims(draw, len(shape))
+    terms = math.prod(shape[dim] for dim in dims) if function is torch.sum else 1
+    x = draw.tensor(shape, dtype, SPECIALS, low=-1, high=1)
+    call = partial(function, dim=dims, keepdim=draw.flag())
+    assert_as_torch(call, [x], Tolerance(32, floor=math.sqrt(terms)))
+
+
+@examples(40)
+def test_variance_is_not_spoilt_by_the_mean(draw):
+    shape, mean = draw.any_shape(), draw.choice([0, 100])
+    x = draw.tensor(shape, draw.choice(FLOATS), SPECIALS, low=mean - 1, high=mean + 1)
+    function = draw.choice([torch.var, torch.std])
+    call = partial(function, dim=some_dims(draw, len(shape)), correction=0, keepdim=draw.flag())
+    assert_as_torch(call, [x], Tolerance(256, floor=1))
+
+
+@examples(140)
+def test_extremes_and_their_first_places(draw):
+    shape, dtype = draw.any_shape(), draw.choice(NUMBERS)
+    x = draw.laid_out(draw.sprinkled(draw.random(dtype)(*shape), special_values(dtype)))
+    name = draw.choice(["amin", "amax", "all", "any", "min", "max", "argmin", "argmax"])
+    dim = some_dims(draw, len(shape)) if name in ("amin", "amax") else one_dim(draw, shape)
+    if name.startswith("arg") and draw.flag():
+        dim = None
+    assert_as_torch(partial(getattr(torch, name), dim=dim, keepdim=draw.flag()), [x], EQUAL)
+
+
+@examples(70)
+def test_scans_and_products(draw):
+    function = draw.choice([torch.cumsum, torch.cumprod, torch.prod])
+    shape, dtype = draw.any_shape(), draw.choice(NUMBERS_AND_BOOL)
+    dim = one_dim(draw, shape)
+    bounds = {"low": 0.99, "high": 1.01} if dtype.is_floating_point else {}
+    x = draw.tensor(shape, dtype, SPECIALS[:-1], **bounds)
+    if function is not torch.cumsum and shape[dim] > 513 and dtype.is_floating_point:
+        x = x.sign() if dtype.itemsize == 2 else x.clamp(0.9999, 1.0001)  # Stays in range.
+    assert_as_torch(function, [x, dim], Tolerance(4 + shape[dim] * (function is torch.prod)))
+
+
+@examples(80)
+def test_softmax(draw):
+    shape, spread = draw.any_shape(), draw.choice([1, 8, 60])
+    x = draw.tensor(shape, draw.choice(FLOATS), SPECIALS, low=-spread, high=spread)
+    if draw.flag():
+        assert_as_torch(F.softmax, [x, one_dim(draw, shape)], Tolerance(32 + 2 * spread))
+    else:
+        assert_as_torch(F.log_softmax, [x, one_dim(draw, shape)], Tolerance(32, floor=1))
+
+
+def spread_rows(draw, shape, dtype):
+    """Norms magnify the rounding of a row whose elements nearly agree, so these alternate."""
+    steps = 3 * (torch.arange(math.prod(shape)).view(shape) % 2)
+    x = (draw.random(dtype)(*shape, low=0, high=1) + steps).to(dtype)
+    layouts = ["dense", "permuted", "channels last", "offset", "stepped", "odd strides"]
+    return draw.laid_out(draw.sprinkled(x, torch.tensor([math.nan])), layouts)
+
+
+@examples(70)
+def test_layer_norm_and_rms_norm(draw):
+    shape, dtype = draw.shape(draw.integer(1, 3), draw.choice([500, 80_000])), draw.choice(FLOATS)
+    trailing = shape[draw.integer(0, len(shape) - 1) :]
+    weight, bias = (draw.tensor(trailing, dtype) if draw.flag() else None for _ in range(2))
+    arguments = [spread_rows(draw, shape, dtype), trailing, weight]
+    if draw.flag():
+        assert_as_torch(F.layer_norm, [*arguments, bias], Tolerance(64, floor=1))
+    else:
+        assert_as_torch(F.rms_norm, [*arguments, 1e-6], Tolerance(64, floor=1))
+
+
+@examples(40)
+def test_batch_norm_and_group_norm(draw):
+    groups, dtype = draw.integer(1, 3), draw.choice(FLOATS)
+    channels = groups * draw.size(33)
+    shape = [draw.integer(1, 3), channels, *draw.shape(draw.integer(0, 1), 17), 1 + draw.size(33)]
+    x = spread_rows(draw, shape, dtype)
+    mean, variance, weight, bias = (draw.tensor([channels], dtype, low=0.5) for _ in range(4))
+    if draw.flag():
+        assert_as_torch(F.batch_norm, [x, mean, variance, weight, bias], Tolerance(64, floor=1))
+    else:
+        assert_as_torch(F.group_norm, [x, groups, weight, bias], Tolerance(64, floor=1))
+
+
+LONG = 2**21
+
+
+@pytest.mark.parametrize(
+    ("total", "terms"),
+    [
+        pytest.param(lambda x: x.sum(), LONG, id="sum"),
+        pytest.param(lambda x: x.view(-1, 16).sum(0), LONG / 16, id="columns"),
+        pytest.param(lambda x: x.view(-1, 4)[:, :3].sum(), LONG * 3 / 4, id="short runs"),
+        pytest.param(lambda x: x.mean(), 1, id="mean"),
+        pytest.param(lambda x: x.norm(), LONG**0.5, id="norm"),
+        pytest.param(lambda x: x.cumsum(0)[-1], LONG, id="cumsum"),
+        pytest.param(lambda x: x.dot(torch.ones_like(x)), LONG, id="dot"),
+        pytest.param(lambda x: x.view(2, 1, -1) @ x.new_ones(2, LONG // 2, 1), LONG / 2, id="bmm"),
+        pytest.param(lambda x: x.new_ones(2, 1, LONG // 16) @ x.view(2, -1, 8), LONG / 16, id="T"),
+        pytest.param(lambda x: (x * 0).softmax(0) * x, 1 / LONG, id="softmax"),
+        pytest.param(lambda x: F.adaptive_avg_pool2d(x.view(1, 1024, -1), 1), 1, id="pool"),
+    ],
+)
+def test_long_sums_keep_their_accuracy(total, terms):
+    """Added one by one in float32, these would be off by a percent."""
+    x = rt.full([LONG], 0.1)
+    with rt.strict():
+        result = total(x).to_torch()
+    torch.testing.assert_close(result, torch.full_like(result, 0.1 * terms), rtol=3e-5, atol=0)
+
+
+@examples(10)
+def test_sums_do_not_depend_on_the_thread_count(draw):
+    x = rt.RemoteTensor.from_torch(draw.tensor(draw.permutation([draw.size(9), 70001]), FLOATS[0]))
+    dim, results = draw.choice([0, 1, None]), []
+    for threads in [1, 2, 5]:
+        torch.set_num_threads(threads)
+        with rt.strict():
+            results.append(x.sum(dim).to_torch())
+    assert all(torch.equal(result, results[0]) for result in results)
