@@ -58,7 +58,7 @@ def _chosen_cases(names: Sequence[str]) -> list[Case]:
 
 
 def _failures(cases: Sequence[Case], device: str) -> list[str]:
-    failures = []
+    failures: list[str] = []
     with make_progress() as progress:
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
