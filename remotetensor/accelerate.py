@@ -13,7 +13,7 @@ import torch
 
 from remotetensor import backend, storage
 from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off
+from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off, is_shared_between_processes
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -48,6 +48,11 @@ def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model."""
     with dispatch_off():
         _move_back(tensor for _, tensor in _named_tensors(model))
+        # Results that modules kept from earlier calls would make later results RemoteTensors.
+        for module in model.modules():
+            for value in vars(module).values():
+                if type(value) is RemoteTensor:
+                    _make_plain(value)
     return model
 
 
@@ -123,6 +128,11 @@ def _spans(tensors: Iterable[torch.Tensor]) -> list[_Span]:
     return spans
 
 
+def _stays_put(tensor: torch.Tensor) -> bool:
+    """Moving shared memory would cut a tensor off from the other processes that write to it."""
+    return tensor.numel() == 0 or is_shared_between_processes(tensor.untyped_storage())
+
+
 def _move(
     tensors: list[torch.Tensor],
     allocate: Callable[[int], torch.UntypedStorage],
@@ -130,13 +140,13 @@ def _move(
 ) -> None:
     # All memory is claimed first, so running out changes nothing. Its pages are touched only as
     # the old ones are let go, so the process does not hold the model twice.
-    spans = _spans(tensor for tensor in tensors if tensor.numel() > 0)
+    staying = [tensor for tensor in tensors if _stays_put(tensor)]
+    spans = _spans(tensor for tensor in tensors if not _stays_put(tensor))
     targets = [allocate(span.end - span.start) for span in spans]
     for span, target in zip(spans, targets, strict=True):
         span.move_to(target)
         for tensor in span.tensors:
             set_class(tensor)
-    for tensor in tensors:
-        if tensor.numel() == 0:
-            set_class(tensor)
+    for tensor in staying:
+        set_class(tensor)
     backend.native.trim_heap()

@@ -1,7 +1,7 @@
 """torch's factories, with `device=` naming one of ours."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy.typing
 import torch
@@ -12,9 +12,17 @@ from remotetensor.tensor import RemoteTensor, adopt
 
 
 def _filled(
-    fill: Callable[[torch.Tensor], object], *size: Any, device: DeviceName | None, **options: Any
+    fill: Callable[[torch.Tensor], object],
+    *size: Any,
+    device: DeviceName | None,
+    out: RemoteTensor | None = None,
+    **options: Any,
 ) -> RemoteTensor:
     name = resolve_device(device)
+    if out is not None:
+        torch.empty(*size, device=out.device, out=out, **options)
+        fill(out.detach())
+        return out
     prototype = torch.empty(*size, device="meta", **options)
     if not storage.has_ordinary_memory(prototype):
         raise ValueError(f"a RemoteTensor is dense, so its layout cannot be {prototype.layout}")
@@ -53,6 +61,8 @@ def full(
     **options: Any,
 ) -> RemoteTensor:
     """As torch.full."""
+    if dtype is None and options.get("out") is not None:
+        dtype = options["out"].dtype
     value = torch.full((), fill_value, dtype=dtype, device="cpu")
     return _filled(lambda x: x.fill_(value), size, dtype=value.dtype, device=device, **options)
 
@@ -79,7 +89,9 @@ def randn(
 
 def arange(*bounds: Any, device: DeviceName | None = None, **options: Any) -> RemoteTensor:
     """As torch.arange."""
-    return _copied(torch.arange(*bounds, device="cpu", **options), device)
+    name = resolve_device(device)
+    values = torch.arange(*bounds, device="cpu", **options)
+    return _copied(values, name) if options.get("out") is None else cast(RemoteTensor, values)
 
 
 def tensor(data: Any, *, device: DeviceName | None = None, **options: Any) -> RemoteTensor:
@@ -91,3 +103,10 @@ def from_numpy(array: numpy.typing.NDArray[Any], device: DeviceName | None = Non
     """As torch.from_numpy: on the CPU, the tensor shares the array's memory."""
     resolve_device(device)
     return adopt(torch.from_numpy(array))
+
+
+def from_dlpack(source: Any, device: DeviceName | None = None) -> RemoteTensor:
+    """As torch.from_dlpack: on the CPU, the tensor shares the source's memory."""
+    values = torch.from_dlpack(source)
+    name = resolve_device(values.device if device is None else device)
+    return adopt(values) if values.is_cpu else RemoteTensor.from_torch(values, name)

@@ -31,7 +31,8 @@ def with_foreign_operands(function: Function, args: Any, kwargs: dict[str, Any])
 
     def unwrap(value: Any) -> Any:
         if isinstance(value, RemoteTensor):
-            originals[id(plain := value.to_torch())] = (plain, value)
+            plain = value.to_torch()
+            originals[id(plain)] = (plain, value)
             return plain
         if isinstance(value, list | tuple) and any(isinstance(v, torch.Tensor) for v in value):
             return (list if isinstance(value, list) else tuple)(map(unwrap, value))

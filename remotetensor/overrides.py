@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from remotetensor import profiler
+from remotetensor import profiler, storage
 from remotetensor.backend import native
 from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import untraced
+from remotetensor.torch_internals import tree_leaves, tree_map_only, untraced
 
 Function = Callable[..., Any]
 _Implementation = TypeVar("_Implementation", bound=Function)
@@ -35,6 +35,19 @@ def handle(function: Function, handler: Function) -> None:
     native.set_handler(function, name_of(function), untraced(in_turn))
 
 
+def _on_device(result: Any, operands: Any) -> Any:
+    """Makes RemoteTensors of the plain tensors in a result, except those that were passed in."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        is_new = type(tensor) is torch.Tensor and all(
+            tensor is not x for x in tree_leaves(operands)
+        )
+        is_dense = is_new and storage.has_ordinary_memory(tensor) and not tensor.is_meta
+        return tensor.as_subclass(RemoteTensor) if is_dense else tensor
+
+    return tree_map_only(torch.Tensor, convert, result)
+
+
 def implements(torch_function: Function) -> Callable[[_Implementation], _Implementation]:
     """Registers a function to run in place of `torch_function` when it is given RemoteTensors.
 
@@ -56,10 +69,10 @@ def implements(torch_function: Function) -> Callable[[_Implementation], _Impleme
                 result = implementation(*args, **kwargs)
             finally:
                 state.running = False
-            if result is not NotImplemented:
-                profiler.record_native(name_of(torch_function))
-            is_new = type(result) is torch.Tensor and not any(result is arg for arg in args)
-            return result.as_subclass(RemoteTensor) if is_new else result
+            if result is NotImplemented:
+                return result
+            profiler.record_native(name_of(torch_function))
+            return _on_device(result, (args, kwargs))
 
         handle(torch_function, run)
         return implementation

@@ -27,7 +27,12 @@ torch_internals.hide_from_dynamo(_run_in_torch)
 class _TracedAsPython(classmethod):  # type: ignore[type-arg]
     """Calls go to the C function that it wraps. Dynamo cannot trace C, and reads `__func__`."""
 
-    __func__ = staticmethod(_run_in_torch)
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        # Done here, not on import, to leave torch alone unless it compiles a RemoteTensor.
+        if torch.compiler.is_compiling():
+            torch_internals.admit_to_compiled_graphs(RemoteTensor)
+        return _run_in_torch
 
 
 class RemoteTensor(torch.Tensor):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.utils import _pytree
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"remotetensor needs torch 2.11 or later, but this is {torch.__version__}")
@@ -18,9 +19,13 @@ dispatch_off = torch._C.DisableTorchFunctionSubclass
 dispatch_enabled = torch._C._is_torch_function_enabled
 increment_versions = torch._C._increment_version
 
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
 autocast_enabled = torch._C._is_any_autocast_enabled
 functorch_active = torch._C._are_functorch_transforms_active
 jit_tracing = torch._C._is_tracing
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 forward_ad_state = vars(torch.autograd.forward_ad)
 forward_ad_level_name = sys.intern("_current_level")
@@ -30,6 +35,28 @@ PARAMETER_FLAG = "_is_param"
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+def is_shared_between_processes(storage: torch.UntypedStorage) -> bool:
+    """Unlike `is_shared`, false for a private mapping of a file, such as a loaded checkpoint."""
+    if not storage.is_shared():
+        return False
+    try:
+        return storage.filename is not None or storage._get_shared_fd() >= 0
+    except RuntimeError:  # The file_system sharing strategy has no descriptors.
+        return True
+
+
+def admit_to_compiled_graphs(subclass: type) -> None:
+    """Lets AOTAutograd's graphs take a subclass that has no `__torch_dispatch__`.
+
+    A graph's first run is checked under a dispatch mode that raises for every type not in a list.
+    """
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    names = vars(runtime_wrappers)
+    if "HANDLED_TYPES" in names and subclass not in names["HANDLED_TYPES"]:
+        names["HANDLED_TYPES"] += (subclass,)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
