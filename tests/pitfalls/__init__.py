@@ -1,0 +1,1 @@
+"""The ways in which tensor subclasses are known to break, one kind to a file."""

@@ -1,0 +1,84 @@
+"""A user's own implementations of torch functions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pitfalls.support import assert_close, remote
+
+import remotetensor as rt
+
+
+@pytest.fixture
+def implements():
+    """rt.implements, for implementations that decline once the test is over."""
+    over = []
+
+    def register(function):
+        return lambda implementation: rt.implements(function)(
+            lambda *args, **kwargs: NotImplemented if over else implementation(*args, **kwargs)
+        )
+
+    yield register
+    over.append(True)
+
+
+def test_it_runs_for_remote_tensors_only_and_counts_as_native(implements):
+    implements(torch.flip)(lambda x, dims: torch.full((1,), 7))
+    x = rt.arange(2)
+    with rt.profile() as profile, rt.strict():
+        result = torch.flip(x, dims=[0])
+    assert (type(result), result.tolist(), profile.native) == (rt.RemoteTensor, [7], {"flip": 1})
+    assert torch.flip(torch.arange(2), [0]).tolist() == [1, 0]
+
+
+def test_declining_reaches_the_kernel(implements):
+    implements(torch.neg)(lambda x: x if x.dim() == 2 else NotImplemented)
+    vector, matrix = rt.ones(1), rt.ones(1, 1)
+    with rt.strict():
+        assert (torch.neg(vector).item(), torch.neg(matrix).item()) == (-1, 1)
+
+
+def test_calling_the_function_inside_reaches_the_implementation_before(implements):
+    implements(torch.abs)(lambda x: torch.abs(x) + 1)
+    implements(torch.abs)(lambda x: torch.abs(x) * 10)
+    assert torch.abs(rt.tensor(-2)).item() == 30
+
+
+def test_an_exception_passes_through_and_leaves_it_registered(implements):
+    implements(F.softsign)(lambda x: 1 / 0)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            F.softsign(rt.ones(1))
+
+
+def test_every_tensor_of_a_result_is_on_the_device(implements):
+    implements(torch.aminmax)(lambda x: torch.aminmax(x.to_torch()))
+    result = torch.aminmax(rt.arange(3))
+    assert type(result.min) is type(result.max) is rt.RemoteTensor
+
+
+def test_a_plain_out_is_returned_as_it_is(implements):
+    implements(torch.sinc)(lambda x, out: out.fill_(3))
+    out = torch.zeros(1)
+    assert torch.sinc(rt.ones(1), out=out) is out
+
+
+def test_a_view_method_can_be_implemented(implements):
+    implements(torch.Tensor.unbind)(lambda x: "mine")
+    assert rt.ones(2).unbind() == "mine"
+
+
+def test_gradients_flow_through_it(implements):
+    implements(torch.expm1)(lambda x: x.to_torch() * 3)
+    x = torch.ones(2, requires_grad=True)
+    torch.expm1(remote(x)).sum().backward()
+    assert_close(x.grad, torch.full((2,), 3.0))
+
+
+def test_the_decorator_returns_the_function_and_checks_its_argument():
+    def decline(*args, **kwargs):
+        return NotImplemented
+
+    assert rt.implements(torch.i0)(decline) is decline
+    with pytest.raises(TypeError, match="torch function"):
+        rt.implements("relu")

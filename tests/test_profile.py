@@ -1,0 +1,66 @@
+"""profile and strict."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import remotetensor as rt
+
+
+def test_calls_are_counted_by_operation_whatever_their_spelling():
+    x = rt.ones(3)
+    with rt.profile() as profile:
+        torch.add(x + 1, 1).add_(x)
+        x.sort()
+        torch.ones(3).exp()
+    x.exp()
+    assert (profile.native, profile.fallback) == ({"add": 3}, {"sort": 1})
+
+
+def test_views_and_metadata_are_not_counted():
+    x = rt.ones(2, 3)
+    with rt.profile() as profile:
+        x.view(-1)[1:].unsqueeze(0).T.float().contiguous().to("cpu").cpu()
+        x.shape, x.stride(), len(x), x.to_torch(), repr(x), hash(x), x.remote_device, x.tolist()
+        x.type(), x.is_cuda, x.grad, f"{x[0, 0]:.1f}"
+    assert (profile.native, profile.fallback) == ({}, {})
+
+
+def test_the_table_says_why_a_call_fell_back():
+    x, needing_gradient = rt.ones(3), rt.ones(3, requires_grad=True)
+    with rt.profile() as profile:
+        x.tan(), needing_gradient.tan(), x.sort()
+    assert profile.reasons == {"tan": {"a gradient is needed": 1}, "sort": {"no native kernel": 1}}
+    assert [" ".join(line.split()) for line in str(profile).splitlines()] == [
+        "operation calls ran in",
+        "tan 1 native",
+        "sort 1 torch: no native kernel",
+        "tan 1 torch: a gradient is needed",
+        "1 native, 2 in torch",
+    ]
+
+
+def test_profiles_nest():
+    x = rt.ones(3)
+    with rt.profile() as outer:
+        with rt.profile() as inner:
+            x.exp()
+        x.exp()
+    assert (outer.native, inner.native) == ({"exp": 2}, {"exp": 1})
+
+
+def test_strict_raises_before_a_fallback_writes_and_then_lets_go():
+    x = rt.ones(2, 2)
+    message = "tril would fall back to torch: no native kernel"
+    with pytest.raises(rt.FallbackError, match=message), rt.strict():
+        x.mul_(2).tril_()
+    assert x.tolist() == [[2, 2], [2, 2]]
+    assert x.tril_().tolist() == [[2, 0], [2, 2]]
+
+
+def test_other_threads_are_unaffected():
+    x = rt.ones(3)
+    with rt.profile() as profile, rt.strict(), ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: x.exp().sort()).result().values.shape == (3,)
+    assert not profile.native
