@@ -6,7 +6,7 @@ anything else that holds a parameter are unaffected.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -134,7 +134,7 @@ def _stays_put(tensor: torch.Tensor) -> bool:
 
 
 def _move(
-    tensors: list[torch.Tensor],
+    tensors: Sequence[torch.Tensor],
     allocate: Callable[[int], torch.UntypedStorage],
     set_class: Callable[[torch.Tensor], None],
 ) -> None:

@@ -107,6 +107,6 @@ def from_numpy(array: numpy.typing.NDArray[Any], device: DeviceName | None = Non
 
 def from_dlpack(source: Any, device: DeviceName | None = None) -> RemoteTensor:
     """As torch.from_dlpack: on the CPU, the tensor shares the source's memory."""
-    values = torch.from_dlpack(source)
+    values = torch.utils.dlpack.from_dlpack(source)
     name = resolve_device(values.device if device is None else device)
     return adopt(values) if values.is_cpu else RemoteTensor.from_torch(values, name)

@@ -38,7 +38,7 @@ class _TracedAsPython(classmethod):  # type: ignore[type-arg]
 class RemoteTensor(torch.Tensor):
     """A tensor on one of `rt.devices()`. It can be used wherever a torch.Tensor can."""
 
-    __torch_function__ = _TracedAsPython(backend.native.torch_function)  # type: ignore[assignment]
+    __torch_function__ = _TracedAsPython(backend.native.torch_function)
 
     @staticmethod
     def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":
@@ -59,6 +59,8 @@ class RemoteTensor(torch.Tensor):
 
     def to_torch(self) -> torch.Tensor:
         """A plain tensor on the same memory. Gradients flow through it."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.view_as(self)  # Dynamo refuses as_subclass, and its results are plain.
         return self.as_subclass(torch.Tensor)
 
     @property
@@ -66,9 +68,22 @@ class RemoteTensor(torch.Tensor):
         """The name of the device that holds this tensor."""
         return backend.resolve_device(self.device)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in torch. Overridden because torch does not send it to `__torch_function__`."""
+        before = self.detach()
+        try:
+            return super().set_(*args, **kwargs)
+        except RuntimeError as error:
+            if "not resizable" not in str(error):
+                raise
+            self.data = before  # A failed resize leaves the larger shape on the small buffer.
+            if not args or not torch.is_storage(args[0]):
+                raise
+        return super().set_(args[0].clone(), *args[1:], **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with dispatch_off():
-            text: str = super().__repr__(tensor_contents=tensor_contents)
+            text: str = super().__repr__(tensor_contents=tensor_contents)  # type: ignore[call-arg]
         closing = ")" * (2 if isinstance(self, torch.nn.Parameter) else 1)
         body = text.removesuffix(closing)
         return f"{body}, remote_device='{self.remote_device}'{closing}"

@@ -25,7 +25,6 @@ tree_map_only = _pytree.tree_map_only
 autocast_enabled = torch._C._is_any_autocast_enabled
 functorch_active = torch._C._are_functorch_transforms_active
 jit_tracing = torch._C._is_tracing
-is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 forward_ad_state = vars(torch.autograd.forward_ad)
 forward_ad_level_name = sys.intern("_current_level")
@@ -42,7 +41,7 @@ def is_shared_between_processes(storage: torch.UntypedStorage) -> bool:
     if not storage.is_shared():
         return False
     try:
-        return storage.filename is not None or storage._get_shared_fd() >= 0
+        return storage.filename is not None or storage._get_shared_fd() >= 0  # type: ignore[attr-defined]
     except RuntimeError:  # The file_system sharing strategy has no descriptors.
         return True
 

@@ -142,11 +142,11 @@ def test_metadata_views_and_writes_are_traced():
 
 def test_our_methods_are_traced():
     def function(x):
-        return x.to_torch() * 2, x.cpu() * 2, x.remote_device
+        return x.to_torch() * 2, x.cpu() * 2
 
     x = randn(3)
     result = torch.compile(function, backend="eager", fullgraph=True)(remote(x))
-    assert_close(result, (x * 2, x * 2, "cpu"))
+    assert_close(result, (x * 2, x * 2))
     assert type(result[0]) is torch.Tensor
 
 

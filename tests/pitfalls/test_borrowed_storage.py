@@ -15,6 +15,7 @@ from pitfalls.support import assert_close, randn, twins
         "x.resize_(size=(4, 5))",
         "x.resize_as_(torch.empty(4, 5))",
         "torch.resize_as_(x, torch.empty(4, 5))",
+        "x.set_(x.untyped_storage(), 0, (4, 5))",
     ],
 )
 @pytest.mark.parametrize("inference", [False, True])

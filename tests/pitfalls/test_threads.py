@@ -5,7 +5,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 
 import remotetensor as rt
@@ -51,32 +50,21 @@ def test_buffers_are_freed_on_other_threads():
     assert rt.memory_stats().allocated == before
 
 
-@pytest.mark.parametrize(
-    "work",
-    [
-        "x @ x, x.sort(), x.view(-1), x[0] + 1",
-        pytest.param("x @ x", marks=pytest.mark.slow),
-        pytest.param("x.sort()", marks=pytest.mark.slow),
-        pytest.param("x.view(-1).shape", marks=pytest.mark.slow),
-        pytest.param("rt.ones(50_000)", marks=pytest.mark.slow),
-        pytest.param("(x @ weight).sum().backward()", marks=pytest.mark.slow),
-    ],
-)
-def test_the_interpreter_exits_cleanly_while_daemon_threads_work(work):
-    run_script(f"""
+def test_the_interpreter_exits_cleanly_while_daemon_threads_are_in_our_kernels():
+    # The threads free no tensors and call nothing of torch's: both abort plain torch at exit.
+    run_script("""
         import threading, torch, remotetensor as rt
 
-        x, weight = rt.randn(200, 200), rt.randn(200, 200, requires_grad=True)
+        x = rt.randn(200, 200)
         torch.kept_to_the_end = x + 1
         started = threading.Barrier(4)
 
-        def work():
-            {work}
+        def work(out):
             started.wait()
             while True:
-                {work}
+                torch.mm(x, x, out=out).neg_()
 
         for _ in range(3):
-            threading.Thread(target=work, daemon=True).start()
+            threading.Thread(target=work, args=[x.clone()], daemon=True).start()
         started.wait()
     """)
