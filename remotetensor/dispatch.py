@@ -1,7 +1,6 @@
 """Which torch function names which operation. The routing itself is in csrc/bindings."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +9,7 @@ from torch import Tensor
 from remotetensor import autograd, fallback
 from remotetensor.backend import native
 from remotetensor.overrides import Function, handle, name_of
-from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import dispatch_off, nn_builtins, untraced
+from remotetensor.torch_internals import nn_builtins, untraced
 
 # An operation is found under its own name in each of these, and in place with a trailing "_".
 _NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg, torch.special)
@@ -83,6 +81,18 @@ _SHORTCUTS = """
     detach
 """
 
+# Likewise for native methods. Given no keywords, each one's signature admits only what torch's does.
+_NATIVE_SHORTCUTS = """
+    add sub mul div add_ sub_ mul_ div_ pow neg abs exp sqrt rsqrt tanh sigmoid relu relu_ matmul mm
+    bmm sum mean softmax masked_fill contiguous clone float copy_ zero_
+"""
+
+# Their results need no gradient, whatever their operands need.
+_NOT_DIFFERENTIABLE = """
+    eq ne lt le gt ge __eq__ isclose equal argmin argmax all any long int short char byte bool
+    empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
+"""
+
 _OTHER_VIEWS_AND_METADATA = """
     view_as reshape_as expand_as unflatten unfold split split_with_sizes tensor_split hsplit vsplit
     dsplit movedim moveaxis swapaxes swapdims diagonal as_strided ravel adjoint broadcast_to
@@ -136,35 +146,6 @@ def _set_reported(names: str, reported: native.Reported) -> None:
             native.set_reported(function, name_of(function), reported)
 
 
-def _type_name(tensor: Tensor, dtype: Any = None, *_args: Any, **_kwargs: Any) -> Any:
-    """Without a dtype, `type` only reads metadata."""
-    with dispatch_off():
-        return tensor.type() if dtype is None else NotImplemented
-
-
-def _before_addbmm(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Alone among the in-place products, `addbmm_` resizes a tensor that it has to broadcast."""
-    given = (*args, kwargs.get("batch1"), kwargs.get("batch2"))
-    batches = [value for value in given if isinstance(value, Tensor) and value.dim() == 3]
-    if len(batches) != 2:
-        return NotImplemented
-    return fallback.before_resize(tensor, (batches[0].size(1), batches[1].size(2)))
-
-
-def _giving_remote_gradients(grad: Function) -> Function:
-    """The autograd engine makes plain tensors, but a gradient belongs where its input is."""
-
-    def placed(gradient: Any, input: Any) -> Any:
-        is_plain = type(gradient) is Tensor and gradient.layout == torch.strided
-        moves = is_plain and isinstance(input, RemoteTensor)
-        return gradient.as_subclass(RemoteTensor) if moves else gradient
-
-    def run(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return tuple(map(placed, grad(outputs, inputs, *args, **kwargs), inputs))
-
-    return run
-
-
 def install() -> None:
     """Fills the native module's routing table. Nothing in torch is changed."""
     native.set_hooks(
@@ -177,14 +158,18 @@ def install() -> None:
     _set_reported(_CONVERSIONS, native.Reported.UNLESS_UNCHANGED)
     _set_reported(_SHORTCUTS + _OTHER_VIEWS_AND_METADATA, native.Reported.NEVER)
     _set_reported("__getitem__", native.Reported.UNLESS_VIEW)
-    native.install_shortcuts(_SHORTCUTS.split())
+    native.install_shortcuts((_SHORTCUTS + _NATIVE_SHORTCUTS).split())
+    for name in _NOT_DIFFERENTIABLE.split():
+        for function in _functions_named(name):
+            native.set_not_differentiable(function, name_of(function))
 
     for function in _OPENED:
         handle(function, fallback.opened(function))
-    handle(torch.autograd.grad, _giving_remote_gradients(fallback.opened(torch.autograd.grad)))
+    handle(
+        torch.autograd.grad, fallback.giving_remote_gradients(fallback.opened(torch.autograd.grad))
+    )
     handle(Tensor.cpu, fallback.to_host)
-    handle(Tensor.type, _type_name)
-    handle(Tensor.addbmm_, _before_addbmm)
+    handle(Tensor.addbmm_, fallback.before_addbmm)
     handle(Tensor.resize_, fallback.before_resize)
     handle(Tensor.resize_as_, fallback.before_resize_as)
     handle(torch.resize_as_, fallback.before_resize_as)

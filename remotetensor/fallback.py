@@ -86,3 +86,26 @@ def before_observing(_input: torch.Tensor, *state: Any, **_: Any) -> Any:
 
 def to_host(tensor: RemoteTensor, **options: Any) -> torch.Tensor:
     return tensor.to_torch().cpu(**options)
+
+
+def before_addbmm(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Alone among the in-place products, `addbmm_` resizes a tensor that it has to broadcast."""
+    given = (*args, kwargs.get("batch1"), kwargs.get("batch2"))
+    batches = [value for value in given if isinstance(value, torch.Tensor) and value.dim() == 3]
+    if len(batches) != 2:
+        return NotImplemented
+    return before_resize(tensor, (batches[0].size(1), batches[1].size(2)))
+
+
+def giving_remote_gradients(grad: Function) -> Function:
+    """The autograd engine makes plain tensors, but a gradient belongs where its input is."""
+
+    def placed(gradient: Any, input: Any) -> Any:
+        is_plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+        moves = is_plain and isinstance(input, RemoteTensor)
+        return gradient.as_subclass(RemoteTensor) if moves else gradient
+
+    def run(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return tuple(map(placed, grad(outputs, inputs, *args, **kwargs), inputs))
+
+    return run

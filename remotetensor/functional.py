@@ -1,7 +1,5 @@
 """Operations that torch lacks, composed of native ones. They take plain tensors too."""
 
-from collections.abc import Sequence
-
 import torch
 
 
@@ -10,6 +8,6 @@ def grn(x: torch.Tensor, bias: float = 1e-12) -> torch.Tensor:
     return x / ((x * x).sum(dim=1, keepdim=True) + bias).sqrt()
 
 
-def normalize_sum(x: torch.Tensor, dim: int | Sequence[int]) -> torch.Tensor:
+def normalize_sum(x: torch.Tensor, dim: int | tuple[int, ...]) -> torch.Tensor:
     """Scales `x` so that it sums to one along `dim`."""
     return x / x.sum(dim, keepdim=True)

@@ -17,6 +17,7 @@ nn_builtins: Any = torch._C._nn
 
 dispatch_off = torch._C.DisableTorchFunctionSubclass
 dispatch_enabled = torch._C._is_torch_function_enabled
+function_mode_enabled = torch._C._is_torch_function_mode_enabled
 increment_versions = torch._C._increment_version
 
 tree_leaves = _pytree.tree_leaves
@@ -24,6 +25,7 @@ tree_map_only = _pytree.tree_map_only
 
 autocast_enabled = torch._C._is_any_autocast_enabled
 functorch_active = torch._C._are_functorch_transforms_active
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 jit_tracing = torch._C._is_tracing
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 forward_ad_state = vars(torch.autograd.forward_ad)

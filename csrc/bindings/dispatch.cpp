@@ -153,6 +153,12 @@ PyMethodDef torch_function_definition{
 
 }  // namespace
 
+nb::object dispatch(PyObject* function, std::span<PyObject* const> args) {
+  const nb::object tuple = checked(PyTuple_New(args.size()));
+  for (size_t i = 0; i < args.size(); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, Py_NewRef(args[i]));
+  return Dispatch(torch.remote_type, function, tuple.ptr(), nullptr).run();
+}
+
 bool indexes_a_view(PyObject* index) {
   if (PyTuple_Check(index)) return !any_item(index, std::not_fn(indexes_a_view));
   return index == Py_None || index == Py_Ellipsis || PySlice_Check(index) ||
@@ -184,7 +190,6 @@ void define_dispatch(nb::module_& module) {
         Py_XSETREF(hooks.observer, observer.is_none() ? nullptr : observer.release().ptr());
       },
       nb::arg().none());
-  module.def("install_shortcuts", install_shortcuts);
 }
 
 }  // namespace rt::bindings

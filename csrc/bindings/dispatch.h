@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "bindings/torch.h"
 
 namespace rt::bindings {
@@ -13,7 +15,7 @@ void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObjec
 // Whether `tensor[index]` is a view, not a copy.
 bool indexes_a_view(PyObject* index);
 
-// Lets RemoteTensor's metadata and views bypass __torch_function__.
-void install_shortcuts(nb::iterable names);
+// What __torch_function__ does with `function(*args)`, if no argument is a foreign subclass.
+nb::object dispatch(PyObject* function, std::span<PyObject* const> args);
 
 }  // namespace rt::bindings

@@ -66,10 +66,7 @@ nb::object lend(const Tensor& tensor) {
 }  // namespace
 
 Refusal borrow_tensor(PyObject* object, Tensor& view) {
-  const PyTypeObject* type = Py_TYPE(object);
-  if (type != torch.remote_type && type != torch.tensor_type && type != torch.parameter_type) {
-    return "an operand is another tensor subclass";
-  }
+  if (!is_ordinary_tensor(object)) return "an operand is another tensor subclass";
   dlpack::Tensor exported;
   if (!export_host_tensor(object, exported))
     return "an operand is not a strided tensor in host memory";

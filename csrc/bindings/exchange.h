@@ -11,6 +11,12 @@ using Refusal = const char*;
 
 inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, torch.tensor_type); }
 
+// Not another subclass, which may give operations a meaning of its own.
+inline bool is_ordinary_tensor(PyObject* object) {
+  const PyTypeObject* type = Py_TYPE(object);
+  return type == torch.remote_type || type == torch.tensor_type || type == torch.parameter_type;
+}
+
 // A view of a torch tensor's memory, valid for as long as `object` keeps that memory.
 Refusal borrow_tensor(PyObject* object, Tensor& view);
 

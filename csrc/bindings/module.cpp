@@ -4,6 +4,7 @@
 #include "bindings/dispatch.h"
 #include "bindings/exchange.h"
 #include "bindings/routes.h"
+#include "bindings/shortcuts.h"
 #include "cpu/device.h"
 #include "cpu/host_memory.h"
 
@@ -57,6 +58,7 @@ NB_MODULE(_native, module) {
     }
   });
   module.def("connect_to_torch", connect_to_torch);
+  module.def("install_shortcuts", install_shortcuts);
   define_memory(module);
   define_processor(module);
   define_routes(module);

@@ -1,7 +1,8 @@
-// Half of a model's calls only read metadata or make a view, and the round trip through
-// __torch_function__ would cost more than they do. So RemoteTensor's attribute lookup runs them
-// with dispatch off. It is done in the type's slot, not in its dictionary, because Dynamo refuses
-// to trace a subclass's overridden methods.
+// On small tensors, torch's way to __torch_function__ costs more than the call itself. So the
+// commonest calls are caught earlier, in RemoteTensor's type slots. They are not put in its
+// dictionary, because Dynamo refuses to trace a subclass's overridden methods.
+#include "bindings/shortcuts.h"
+
 #include <cstring>
 #include <optional>
 #include <unordered_map>
@@ -13,61 +14,68 @@
 namespace rt::bindings {
 namespace {
 
-struct Shortcut {
-  const Route* route;  // Null for a property.
-  PyMethodDef definition;
-  PyObject* function = nullptr;  // call_method, closed over torch's unbound method.
-};
-
-// By interned name.
-auto& shortcuts = *new std::unordered_map<PyObject*, Shortcut>;
-
-PyObject* get_item_function;
+PyObject* tensor_attribute(const char* name) {
+  return nb::getattr(reinterpret_cast<PyObject*>(torch.tensor_type), name).release().ptr();
+}
 
 // Anything else might have a __torch_function__ of its own.
-bool is_inert(PyObject* object) {
+bool is_ordinary(PyObject* object) {
   if (PyTuple_Check(object) || PyList_Check(object)) {
     PyObject** items = PySequence_Fast_ITEMS(object);
     return std::all_of(items, items + PySequence_Fast_GET_SIZE(object),
                        [](PyObject* item) { return PyLong_CheckExact(item); });
   }
-  return PyLong_CheckExact(object) || object == Py_None;
+  return is_ordinary_tensor(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
+         object == Py_None;
 }
 
-// Runs one of torch's methods, with dispatch off if the call is a `usual` one.
-template <class Method>
-nb::object as_view(bool usual, const Method& method) {
+// Whether torch would hand a call on ordinary arguments straight to us.
+bool we_are_next() { return ask(torch.dispatch_enabled) && !ask(torch.function_mode_enabled); }
+
+// Runs `body`, a call into torch, with dispatch off if it only makes a view or reads metadata.
+template <class Body>
+nb::object run_in_torch(bool as_view, const Body& body) {
   std::optional<DispatchOff> off;
-  if (usual && ask(torch.dispatch_enabled)) off.emplace();
+  if (as_view && ask(torch.dispatch_enabled)) off.emplace();
   PyObject* made;
-  park_if_ended([&] { made = method(); });
+  park_if_ended([&] { made = body(); });
   nb::object result = checked(made);
   if (off) adopt_results(made, torch.remote_type, nullptr, nullptr);
   return result;
 }
 
+// `method` is torch's, unbound, and `args` begins with the tensor.
 PyObject* call_method(PyObject* method, PyObject* const* args, Py_ssize_t count,
                       PyObject* keywords) {
-  const Py_ssize_t total = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   return guarded([&] {
-    return as_view(total > 0 && std::all_of(args + 1, args + total, is_inert),
-                   [&] { return PyObject_Vectorcall(method, args, count, keywords); });
+    const Route& route = *find_route(method);
+    const Py_ssize_t total = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    const bool ordinary =
+        count > 0 && !route.handler && std::all_of(args, args + total, is_ordinary);
+    // Only torch's parser knows which keywords a method has.
+    if (ordinary && !route.overloads.empty() && !keywords && we_are_next()) {
+      return dispatch(method, std::span(args, count));
+    }
+    return run_in_torch(ordinary && route.overloads.empty(),
+                        [&] { return PyObject_Vectorcall(method, args, count, keywords); });
   });
 }
 
+// By interned name: call_method closed over torch's method, or null for a property.
+auto& attributes = *new std::unordered_map<PyObject*, PyObject*>;
+
 PyObject* get_attribute(PyObject* self, PyObject* name) {
-  const auto entry = Py_TYPE(self) == torch.remote_type ? shortcuts.find(name) : shortcuts.end();
-  if (entry == shortcuts.end()) return PyObject_GenericGetAttr(self, name);
+  const auto entry = Py_TYPE(self) == torch.remote_type ? attributes.find(name) : attributes.end();
+  if (entry == attributes.end()) return PyObject_GenericGetAttr(self, name);
   return guarded([&] {
-    if (!entry->second.route) {
+    if (!entry->second) {
       const DispatchOff off;
       return checked(PyObject_GenericGetAttr(self, name));
     }
     nb::object method = checked(PyObject_GenericGetAttr(self, name));
-    // Someone may have replaced the method, or registered an implementation of it.
-    if (!PyCFunction_Check(method.ptr()) || entry->second.route->handler) return method;
+    if (!PyCFunction_Check(method.ptr())) return method;  // Someone has replaced it.
     // Dynamo knows a tensor's method by its `__self__` and `__name__`.
-    return checked(PyMethod_New(entry->second.function, self));
+    return checked(PyMethod_New(entry->second, self));
   });
 }
 
@@ -80,10 +88,52 @@ PyObject* get_attribute_by_text(PyObject* self, char* text) {
 }
 
 PyObject* get_item(PyObject* self, PyObject* index) {
-  const binaryfunc original = torch.tensor_type->tp_as_mapping->mp_subscript;
-  const bool usual = Py_TYPE(self) == torch.remote_type && indexes_a_view(index) &&
-                     !find_route(get_item_function)->handler;
-  return guarded([&] { return as_view(usual, [&] { return original(self, index); }); });
+  return guarded([&] {
+    static const Route* const route = find_route(tensor_attribute("__getitem__"));
+    const bool as_view =
+        Py_TYPE(self) == torch.remote_type && indexes_a_view(index) && !route->handler;
+    return run_in_torch(
+        as_view, [&] { return torch.tensor_type->tp_as_mapping->mp_subscript(self, index); });
+  });
+}
+
+struct Operator {
+  binaryfunc PyNumberMethods::* slot;
+  const char *method, *special, *reflected;
+};
+constexpr Operator kOperators[] = {
+    {&PyNumberMethods::nb_add, "add", "__add__", "__radd__"},
+    {&PyNumberMethods::nb_subtract, "sub", "__sub__", "__rsub__"},
+    {&PyNumberMethods::nb_multiply, "mul", "__mul__", "__rmul__"},
+    {&PyNumberMethods::nb_true_divide, "div", "__truediv__", "__rtruediv__"},
+    {&PyNumberMethods::nb_matrix_multiply, "matmul", "__matmul__", "__rmatmul__"},
+    {&PyNumberMethods::nb_inplace_add, "add_", "__iadd__", nullptr},
+    {&PyNumberMethods::nb_inplace_subtract, "sub_", "__isub__", nullptr},
+    {&PyNumberMethods::nb_inplace_multiply, "mul_", "__imul__", nullptr},
+};
+
+template <size_t Index>
+PyObject* apply_operator(PyObject* left, PyObject* right) {
+  return guarded([&] {
+    constexpr Operator kOperator = kOperators[Index];
+    static PyObject* const method = tensor_attribute(kOperator.method);
+    PyObject* const operands[] = {left, right};
+    const bool takes_number = kOperator.slot != &PyNumberMethods::nb_matrix_multiply &&
+                              (PyFloat_CheckExact(right) || PyLong_CheckExact(right));
+    if (is_ordinary_tensor(left) && (takes_number || is_ordinary_tensor(right)) && we_are_next()) {
+      return dispatch(method, operands);
+    }
+    // Otherwise, what Python would have done.
+    const auto ask_operand = [](PyObject* operand, const char* name, PyObject* other) {
+      return call(nb::getattr(operand, name), nb::make_tuple(nb::handle(other)).ptr());
+    };
+    nb::object result = is_tensor(left) ? ask_operand(left, kOperator.special, right)
+                                        : nb::borrow(Py_NotImplemented);
+    const bool reflects = kOperator.reflected && Py_TYPE(right) == torch.remote_type &&
+                          Py_TYPE(left) != torch.remote_type;
+    return result.is(Py_NotImplemented) && reflects ? ask_operand(right, kOperator.reflected, left)
+                                                    : result;
+  });
 }
 
 }  // namespace
@@ -92,20 +142,23 @@ void install_shortcuts(nb::iterable names) {
   for (nb::handle name : names) {
     PyObject* key =
         checked(PyUnicode_InternFromString(nb::cast<const char*>(name))).release().ptr();
-    const nb::object attribute = nb::getattr(reinterpret_cast<PyObject*>(torch.tensor_type), key);
-    Shortcut& shortcut = shortcuts[key] = {
-        find_route(attribute.ptr()),
-        {PyUnicode_AsUTF8(key), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_method)),
-         METH_FASTCALL | METH_KEYWORDS, nullptr}};
-    shortcut.function =
-        checked(PyCFunction_New(&shortcut.definition, attribute.ptr())).release().ptr();
+    PyObject* original = tensor_attribute(PyUnicode_AsUTF8(key));
+    attributes[key] = nullptr;
+    if (!PyCallable_Check(original)) continue;
+    require(find_route(original), "a method with a shortcut needs a route");
+    auto* definition = new PyMethodDef{
+        PyUnicode_AsUTF8(key), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_method)),
+        METH_FASTCALL | METH_KEYWORDS, nullptr};
+    attributes[key] = checked(PyCFunction_New(definition, original)).release().ptr();
   }
-  get_item_function =
-      nb::getattr(reinterpret_cast<PyObject*>(torch.tensor_type), "__getitem__").release().ptr();
-  torch.remote_type->tp_getattro = get_attribute;
-  torch.remote_type->tp_getattr = get_attribute_by_text;
-  torch.remote_type->tp_as_mapping->mp_subscript = get_item;
-  PyType_Modified(torch.remote_type);
+  PyTypeObject& type = *torch.remote_type;
+  type.tp_getattro = get_attribute;
+  type.tp_getattr = get_attribute_by_text;
+  type.tp_as_mapping->mp_subscript = get_item;
+  [&]<size_t... Index>(std::index_sequence<Index...>) {
+    ((type.tp_as_number->*kOperators[Index].slot = apply_operator<Index>), ...);
+  }(std::make_index_sequence<std::size(kOperators)>{});
+  PyType_Modified(&type);
 }
 
 }  // namespace rt::bindings

@@ -65,6 +65,7 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   torch.is_inference = keep(module.attr("Tensor").attr("is_inference"));
 
   torch.dispatch_enabled = get("dispatch_enabled");
+  torch.function_mode_enabled = get("function_mode_enabled");
   torch.dispatch_guard_type = get("dispatch_off");
   torch.autocast_enabled = get("autocast_enabled");
   torch.functorch_active = get("functorch_active");

@@ -23,7 +23,7 @@ struct Torch {
   bool (*grad_enabled)();
 
   // Functions of no arguments.
-  PyObject *dispatch_enabled, *dispatch_guard_type, *inference_mode_enabled;
+  PyObject *dispatch_enabled, *function_mode_enabled, *dispatch_guard_type, *inference_mode_enabled;
   PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count;
   PyObject *forward_ad_state, *forward_ad_level_name;
 

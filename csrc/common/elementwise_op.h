@@ -28,13 +28,11 @@ enum class ElementwiseOp {
 #undef RT_ROW
 };
 
-constexpr DTypeRule rule_of(ElementwiseOp op) {
-  constexpr DTypeRule kRules[] = {
+inline constexpr DTypeRule kDTypeRules[] = {
 #define RT_ROW(name, functor, rule, signature) DTypeRule::rule,
-      RT_ELEMENTWISE_TABLE(RT_ROW)
+    RT_ELEMENTWISE_TABLE(RT_ROW)
 #undef RT_ROW
-  };
-  return kRules[static_cast<int>(op)];
-}
+};
+constexpr DTypeRule rule_of(ElementwiseOp op) { return kDTypeRules[static_cast<int>(op)]; }
 
 }  // namespace rt
