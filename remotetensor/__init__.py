@@ -12,6 +12,7 @@ from remotetensor.backend import (
     reset_peak_memory,
     synchronize,
 )
+from remotetensor.csv_reader import from_csv
 from remotetensor.overrides import implements
 from remotetensor.profiler import FallbackError, Profile, profile, strict
 from remotetensor.tensor import RemoteTensor
@@ -41,6 +42,7 @@ __all__ = [
     "devices",
     "empty",
     "empty_cache",
+    "from_csv",
     "from_numpy",
     "full",
     "functional",

@@ -1,0 +1,167 @@
+import math
+import re
+
+import pytest
+import torch
+
+import remotetensor as rt
+
+TABLE = [[1.5, -2.0, 300.0], [4.0, 0.25, 6.0]]
+NAN = math.nan
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(contents, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return rt.from_csv(path, **options)
+
+    return read
+
+
+def assert_holds(tensor, rows):
+    expected = torch.tensor(rows, dtype=tensor.dtype)
+    torch.testing.assert_close(tensor.to_torch(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5|-2|300\n4|0.25|6",
+        "\ufeff1.5|-2|300\n4|0.25|6\n",
+        "x1|x2|x3\n1.5|-2|300\n4|0.25|6\n",
+        "2024 results; north, south\n\na|b|c\n(m)|(s)|(kg)\n1.5|-2|300\n4|0.25|6\n",
+        "Results\n1.5|-2|300\n4|0.25|6\n",
+        "Results||\nYear|2024|\n||\na|b|c\n1.5|-2|300\n4|0.25|6\n",
+        "\n\n1.5|-2|300\n\n  \n4|0.25|6\n\n",
+        '"a, b"|"c;\nd"|"e ""f"""\n"1.5"|"-2"|"300"\n"4"|"0.25"|"6"\n',
+        " 1.5 | \u22122 | +3E2\n4.| .25| 6\n",
+        "a|b|c|\n1.5|-2|300|\n4|0.25|6|\n",
+        "|a|b|c\n|1.5|-2|300\n|4|0.25|6\n",
+        '"1,5"|-2|300\n4|"0,25"|6\n',
+    ],
+)
+def test_every_spelling_gives_the_same_tensor(read, text, delimiter, newline):
+    assert_holds(read(text.replace("|", delimiter).replace("\n", newline)), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("7", [[7]]),
+        ("height, in m\n1.5\n2\n", [[1.5], [2]]),
+        ("1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("0,1\n2,3\n", [[0, 1], [2, 3]]),
+        ("1,5;2,125\n3;4,0\n", [[1.5, 2.125], [3, 4]]),
+        ("1.125;0.125\n", [[1.125, 0.125]]),
+        ("1.125\t2.125\n", [[1.125, 2.125]]),
+        ("nan,-inf\n1,Infinity\n", [[NAN, -math.inf], [1, math.inf]]),
+    ],
+)
+def test_unambiguous_tables(read, text, rows):
+    assert_holds(read(text), rows)
+
+
+# The file, what its message says, an option that it offers, and what that option then gives.
+AMBIGUOUS = [
+    ("x\n1,5\n2,25\n", "line 2: .*'1,5'", {"decimal": ","}, [[1.5], [2.25]]),
+    ("x\n1,5\n2,25\n", "line 2: .*'1,5'", {"delimiter": ","}, [[1, 5], [2, 25]]),
+    ("1,5\n2,0625\n", "line 2: .*'2,0625'", {"decimal": ","}, [[1.5], [2.0625]]),
+    ("1,5\n2\n3\n", r"line 2: \['2'\]", {"decimal": ","}, [[1.5], [2], [3]]),
+    ("x\n1,234.5\n", "line 2: .*'1,234.5'", {"thousands": ","}, [[1234.5]]),
+    ("a,b\n1,5,2,5\n", "line 2: .*'1,5,2,5'", {"delimiter": ","}, [[1, 5, 2, 5]]),
+    ("7;1,125\n", "line 1, column 2: .*'1,125'", {"decimal": ","}, [[7, 1.125]]),
+    ('7,"1,125"\n', "line 1, column 2: .*'1,125'", {"thousands": ","}, [[7, 1125]]),
+    ("7;1.125\n", "line 1, column 2: .*'1.125'", {"thousands": "."}, [[7, 1125]]),
+    ("7;1.125\n", "line 1, column 2: .*'1.125'", {"decimal": "."}, [[7, 1.125]]),
+    ("0,5;1.125\n", "line 1, column 2: '1.125'", {"thousands": "."}, [[0.5, 1125]]),
+    ("7;1 234,5\n", "line 1, column 2: '1 234,5'", {"thousands": " "}, [[7, 1234.5]]),
+    ("1,2x\n3,4\n", "line 1: '2x'", {"skip_lines": 1}, [[3, 4]]),
+    ("a,b\n1,oops\n3,4\n", "line 2: 'oops'", {"skip_lines": 2}, [[3, 4]]),
+    ("O.5\n3\n", "line 1: 'O.5'", {"skip_lines": 1}, [[3]]),
+    ("1;2\n3,4\n5,6\n", "line 1: '1;2'", {"skip_lines": 1}, [[3, 4], [5, 6]]),
+    ("1,\n3,4\n", "line 1, column 2: ''", {"missing": NAN}, [[1, NAN], [3, 4]]),
+    ("NA,n/a\n3,4\n", "line 1, column 1: 'NA'", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
+    ("a,b\n1,\n3,\n", "line 2, column 2: ''", {"missing": NAN}, [[1, NAN], [3, NAN]]),
+    ("2024\n1,2.5\n3,4\n", r"line 2: .*line 1, \['2024'\]", {"skip_lines": 1}, [[1, 2.5], [3, 4]]),
+    ("2024\na,b\n1,2\n", r"line 2: .*\['2024'\]", {"skip_lines": 2}, [[1, 2]]),
+    ("0,1\n0.5,2\n", "line 1: .*column numbers", {"skip_lines": 1}, [[0.5, 2]]),
+    ("0,1\n0.5,2\n", "line 1: .*column numbers", {"skip_lines": 0}, [[0, 1], [0.5, 2]]),
+    ("1,2\n3,4\nTotal,6\n", "line 3, column 1: 'Total'", {"skip_footer": 1}, [[1, 2], [3, 4]]),
+    ("1,2\n3,4\n\nSource\nus\n", "line 4: .*'Source'", {"skip_footer": 2}, [[1, 2], [3, 4]]),
+    ("1,2\n,\n3,4\n", "line 2: every cell", {"skip_empty_rows": True}, [[1, 2], [3, 4]]),
+    (",\n3,4\n", "line 1: every cell", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
+    ('x\n1\n""\n', "line 3: every cell", {"missing": NAN}, [[1], [NAN]]),
+    ("16777217\n", "line 1, column 1: '16777217'", {"dtype": torch.int64}, [[16777217]]),
+    ("16777217\n", "line 1, column 1: '16777217'", {"dtype": torch.float32}, [[16777216]]),
+    ("1\n1e39\n", "line 2, column 1: '1e39'", {"dtype": torch.float64}, [[1], [1e39]]),
+    ("1e-60\n", "line 1, column 1: '1e-60'", {"dtype": torch.float64}, [[1e-60]]),
+    ("°C\n1\n".encode("cp1252"), "not utf-8", {"encoding": "cp1252"}, [[1]]),
+    ("a\tb\n1\t2\n".encode("utf-16"), "not utf-8", {"encoding": "utf-16"}, [[1, 2]]),
+]
+
+
+@pytest.mark.parametrize(("text", "complaint", "option", "rows"), AMBIGUOUS)
+def test_an_ambiguous_file_names_the_option_that_settles_it(read, text, complaint, option, rows):
+    with pytest.raises(ValueError, match=rf"table\.csv.*{complaint}") as error:
+        read(text)
+    [(name, value)] = option.items()
+    assert f"{name}={value!r}".replace("nan", "float('nan')") in str(error.value)
+    assert_holds(read(text, **option), rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "complaint"),
+    [
+        ("", {}, "no rows of numbers"),
+        ("a,b\n", {}, "no rows of numbers"),
+        ("1,2\n", {"skip_footer": 2}, "no rows of numbers"),
+        ("1,2\n3,4\n5,6,7\n8,9\n", {}, "line 3: ['5', '6', '7'] has 3 cells"),
+        ("a,b\n1,2\n3,4\na,b\n5,6\n", {}, "line 4: ['a', 'b'] is not a row of numbers"),
+        ("name,age\nAda,36\n", {}, "line 2, column 1: 'Ada' is not a number"),
+        ('1,2\n"3,4\n5,6\n', {}, "line 2: cannot split '\"3,4'"),
+        ('"a\nb",c\n\n1,2\n3,1_0\n', {}, "line 5, column 2: '1_0' is not a number"),
+        ("0.5;2\n1,5;3\n", {}, "line 2, column 1: '1,5'"),
+        ("1;12,34\n", {"thousands": ","}, "line 1, column 2: '12,34'"),
+        ("1|2\n", {}, "pass delimiter="),
+        ("a,b\n1,2\n", {"skip_lines": 0}, "line 1: ['a', 'b']"),
+        ("1,2.5\n", {"dtype": torch.int64}, "column 2: '2.5' does not fit torch.int64"),
+        ("255,256\n", {"dtype": torch.uint8}, "column 2: '256' does not fit torch.uint8"),
+        ("1,2\n", {"dtype": torch.bool}, "column 2: '2' does not fit torch.bool"),
+        ("1,70000\n", {"dtype": torch.float16}, "column 2: '70000' does not fit torch.float16"),
+        ("1e999\n", {"dtype": torch.float64}, "'1e999' does not fit torch.float64"),
+        ("1,NA\n", {"dtype": torch.int32, "missing": NAN}, "missing=nan does not fit"),
+        ("1\n", {"device": "gpu"}, "there is no device 'gpu'"),
+        ("1\n", {"delimiter": "::"}, "delimiter must be one"),
+        ("1\n", {"decimal": ",", "thousands": ","}, "differ from thousands"),
+        ("1\n", {"skip_footer": -1}, "cannot be negative"),
+    ],
+)
+def test_a_faulty_file_or_option_is_refused(read, text, options, complaint):
+    with pytest.raises(ValueError, match=re.escape(complaint)):
+        read(text, **options)
+
+
+def test_the_result_is_a_remote_tensor_of_the_default_dtype(read):
+    table = read("1,2\n", device="cpu")
+    assert isinstance(table, rt.RemoteTensor)
+    assert (table.remote_device, table.dtype) == ("cpu", torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float64])
+def test_dtypes(read, dtype):
+    table = read("0,1.0\n1e0,NA\n", dtype=dtype, missing=0)
+    assert table.dtype == dtype
+    assert_holds(table, [[0, 1], [1, 0]])
+
+
+def test_integers_keep_every_digit(read):
+    limits = [2**63 - 1, -(2**63), 2**53 + 1]
+    assert read(";".join(map(str, limits)), dtype=torch.int64).tolist() == [limits]
+
+
+def test_columns_aligned_with_spaces(read):
+    assert_holds(read("a    b    c\n1.5  -2   300\n  4  0.25 6\n", delimiter=" "), TABLE)
