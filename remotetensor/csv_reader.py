@@ -66,7 +66,7 @@ def from_csv(
         )
         rows = _without_footer(list(_split(lines, separator, skipped)), skip_footer)
         headings = rows[: _count_headings(rows)] if skip_lines is None else []
-        header = headings[-1] if headings else None
+        header = next((row for row in reversed(headings) if any(row.cells)), None)
         rows = [row for row in rows[len(headings) :] if any(row.cells) or not skip_empty_rows]
         if not any(any(row.cells) for row in rows):
             raise ValueError("there are no rows of numbers")
@@ -173,7 +173,9 @@ def _count_headings(rows: list[Row]) -> int:
             f"line {row.line}: {cell!r} is not a number, but {row} could be data: correct it, or "
             f"pass skip_lines={above[-1].last_line} if it is a title or header"
         )
-    return rows.index(above[-1]) + 1
+    # Empty rows under a title are spacing, but under a header they may be data that is missing.
+    is_title = sum(map(bool, above[-1].cells)) == 1 < width
+    return first if is_title else rows.index(above[-1]) + 1
 
 
 def _reject_numbered_columns(rows: list[Row]) -> None:
