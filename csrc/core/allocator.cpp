@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/error.h"
+#include "core/sanitizer.h"
 
 namespace rt {
 namespace {
@@ -46,6 +47,7 @@ CachingAllocator::Block CachingAllocator::allocate(size_t bytes) {
                               " bytes, with ", stats_.allocated, " in use and at most ", available,
                               " available"));
   }
+  restrict_access(block.data, bytes_of(block.size_class), bytes);
   stats_.allocated += bytes;
   stats_.peak = std::max(stats_.peak, stats_.allocated);
   most_in_use_ = std::max(most_in_use_, stats_.reserved - cached_bytes_);
@@ -86,6 +88,7 @@ void CachingAllocator::free(Block block, size_t bytes) {
     stats_.reserved -= held;
     return;
   }
+  restrict_access(block.data, held, 0);
   cache_[block.size_class].push_back({block.data, ++clock_});
   cached_bytes_ += held;
   shrink_cache_to(cache_limit_);

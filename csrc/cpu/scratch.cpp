@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/sanitizer.h"
 #include "cpu/host_memory.h"
 
 namespace rt::cpu {
 namespace {
 
-constexpr size_t kLargestKept = 4 << 20;
+// Blocks that are not kept have their exact size.
+constexpr size_t kLargestKept = kSanitized ? 0 : 4 << 20;
 
 class ScratchStack {
  public:
