@@ -20,10 +20,15 @@ target_link_libraries(rt_options INTERFACE Threads::Threads)
 target_compile_options(rt_options INTERFACE
   -O2 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv
   -fno-strict-aliasing)
+add_library(rt_quick_sanitizers INTERFACE)  # Link it after rt_options: the last flag wins.
 if(RT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(rt_options INTERFACE ${sanitizers} -O1 -g1)
   target_link_options(rt_options INTERFACE ${sanitizers})
+  # For the kernels and the tests, which would otherwise take several times as long to build: the
+  # checks left out pin every local of an unrolled loop in memory. Bounds are still checked.
+  target_compile_options(rt_quick_sanitizers INTERFACE -Og -fno-sanitize-address-use-after-scope
+    -fno-sanitize=null,alignment,pointer-overflow,object-size,vptr)
 endif()
 if(RT_EMULATE_AVX512)
   set_source_files_properties(csrc/cpu/processor.cpp PROPERTIES COMPILE_DEFINITIONS RT_EMULATE_AVX512)
@@ -45,7 +50,7 @@ set_source_files_properties(csrc/cpu/kernels/tile.cpp PROPERTIES COMPILE_OPTIONS
   $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
 function(add_level name)
   add_library(rt_${name} OBJECT ${level_sources})
-  target_link_libraries(rt_${name} PRIVATE rt_options)
+  target_link_libraries(rt_${name} PRIVATE rt_options rt_quick_sanitizers)
   target_compile_options(rt_${name} PRIVATE -DRT_LEVEL=${name} ${ARGN})
   target_precompile_headers(rt_${name} PRIVATE csrc/cpu/kernels/kernels.h)
   target_sources(remotetensor INTERFACE $<TARGET_OBJECTS:rt_${name}>)
@@ -81,9 +86,10 @@ if(RT_TESTS)
   enable_testing()
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(backend_tests ${test_sources})
+  target_precompile_headers(backend_tests PRIVATE tests/cpp/tensors.h)
   add_executable(standalone examples/standalone.cpp)
   foreach(program backend_tests standalone)
-    target_link_libraries(${program} PRIVATE remotetensor)
+    target_link_libraries(${program} PRIVATE remotetensor rt_options rt_quick_sanitizers)
     add_test(NAME ${program} COMMAND ${program})
   endforeach()
 endif()
