@@ -21,6 +21,10 @@ target_compile_options(rt_options INTERFACE
   -O2 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv
   -fno-strict-aliasing)
 add_library(rt_quick_sanitizers INTERFACE)  # Link it after rt_options: the last flag wins.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # GCC's `rep stos` is slow to start, and every call clears a few small structures.
+  target_compile_options(rt_options INTERFACE -mstringop-strategy=libcall)
+endif()
 if(RT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(rt_options INTERFACE ${sanitizers} -O1 -g1)

@@ -21,6 +21,7 @@ from remotetensor.tensor import RemoteTensor
 from remotetensor.factories import (  # isort: skip
     arange,
     empty,
+    from_dlpack,
     from_numpy,
     full,
     ones,
@@ -43,6 +44,7 @@ __all__ = [
     "empty",
     "empty_cache",
     "from_csv",
+    "from_dlpack",
     "from_numpy",
     "full",
     "functional",

@@ -78,7 +78,7 @@ _SHORTCUTS = """
     shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_nested is_sparse is_leaf
     size dim numel stride is_contiguous is_floating_point data_ptr
     view reshape flatten permute transpose t squeeze unsqueeze expand narrow select chunk unbind
-    detach
+    detach T mT data grad
 """
 
 # Likewise for native methods. Given no keywords, each one's signature admits only what torch's does.

@@ -28,6 +28,7 @@ functorch_active = torch._C._are_functorch_transforms_active
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 jit_tracing = torch._C._is_tracing
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_keys_symbol = "_ZN3c104impl26raw_local_dispatch_key_setE"
 forward_ad_state = vars(torch.autograd.forward_ad)
 forward_ad_level_name = sys.intern("_current_level")
 

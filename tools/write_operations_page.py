@@ -36,7 +36,7 @@ those, bool, int16, int8 and uint8.
 REST = """
 `rsub` and `rdiv` are `number - tensor` and `number / tensor`. `batch_norm` and `dropout` are native
 in inference. `mean`, `softmax` and `log_softmax` take integers and bool with `dtype=`.
-`add`, `mul`, `clamp` and `pow` take bool beside an operand of another dtype.
+`clamp` and `pow` take bool beside an operand of another dtype.
 `multi_head_attention_forward` runs as the native calls inside it. On a processor with bfloat16
 instructions, bfloat16 products of over 2^24 multiply-adds go to torch, which uses them.
 

@@ -14,6 +14,12 @@ constexpr dlpack::DataType to_dlpack(DType dtype) {
   return {code, static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
+constexpr auto kDLPackTypes = [] {
+  std::array<dlpack::DataType, kDTypeCount> types{};
+  for (int i = 0; i < kDTypeCount; ++i) types[i] = to_dlpack(DType(i));
+  return types;
+}();
+
 bool export_host_tensor(PyObject* object, dlpack::Tensor& exported) {
   if (torch.exchange->export_borrowed(object, &exported) == 0)
     return exported.device.type == dlpack::kCpu;
@@ -72,8 +78,7 @@ Refusal borrow_tensor(PyObject* object, Tensor& view) {
     return "an operand is not a strided tensor in host memory";
   if (exported.rank > kMaxRank) return "more than 8 dimensions";
   int index = kDTypeCount - 1;
-#pragma GCC unroll 10
-  while (index >= 0 && to_dlpack(DType(index)) != exported.dtype) --index;
+  while (index >= 0 && kDLPackTypes[index] != exported.dtype) --index;
   if (index < 0) return "no kernel for this dtype";
   if (ask(torch.is_neg, object)) return "an operand is lazily negated";
 

@@ -9,11 +9,30 @@ namespace {
 constexpr int64_t kFewElements = 256;
 
 // These modes act inside torch's dispatcher, which a native call never reaches.
-Refusal active_mode() {
+Refusal ask_for_dispatcher_mode() {
   if (ask(torch.dispatch_mode_count)) return "a TorchDispatchMode is active";
   if (ask(torch.autocast_enabled)) return "autocast is on";
   if (ask(torch.jit_tracing)) return "torch.jit is tracing";
-  if (ask(torch.functorch_active)) return "a torch.func transform is active";
+  return ask(torch.functorch_active) ? "a torch.func transform is active" : nullptr;
+}
+
+// Asking takes as long as a small kernel. But each of those modes changes the thread's dispatch
+// keys, so keys that were once found harmless need no second look.
+Refusal dispatcher_mode() {
+  using Keys = std::array<uint64_t, 2>;
+  struct Memory {
+    const Keys* current = static_cast<const Keys*>(torch.find_thread_dispatch_keys());
+    std::optional<Keys> harmless;
+  };
+  thread_local Memory memory;
+  if (memory.current && *memory.current == memory.harmless) return nullptr;
+  const Refusal refusal = ask_for_dispatcher_mode();
+  if (memory.current && !refusal) memory.harmless = *memory.current;
+  return refusal;
+}
+
+Refusal active_mode() {
+  if (const Refusal refusal = dispatcher_mode()) return refusal;
   PyObject* level = PyDict_GetItem(torch.forward_ad_state, torch.forward_ad_level_name);
   return level && PyLong_AsLong(level) >= 0 ? "forward-mode AD is on" : nullptr;
 }

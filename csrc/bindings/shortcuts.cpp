@@ -61,6 +61,15 @@ PyObject* call_method(PyObject* method, PyObject* const* args, Py_ssize_t count,
   });
 }
 
+nb::object get_property(PyObject* self, PyObject* name) {
+  std::optional<DispatchOff> off(std::in_place);
+  nb::object value = checked(PyObject_GenericGetAttr(self, name));
+  off.reset();
+  if (Py_TYPE(value.ptr()) == torch.tensor_type && ask(torch.dispatch_enabled))
+    adopt(value.ptr(), torch.remote_type);
+  return value;
+}
+
 // By interned name: call_method closed over torch's method, or null for a property.
 auto& attributes = *new std::unordered_map<PyObject*, PyObject*>;
 
@@ -68,10 +77,7 @@ PyObject* get_attribute(PyObject* self, PyObject* name) {
   const auto entry = Py_TYPE(self) == torch.remote_type ? attributes.find(name) : attributes.end();
   if (entry == attributes.end()) return PyObject_GenericGetAttr(self, name);
   return guarded([&] {
-    if (!entry->second) {
-      const DispatchOff off;
-      return checked(PyObject_GenericGetAttr(self, name));
-    }
+    if (!entry->second) return get_property(self, name);
     nb::object method = checked(PyObject_GenericGetAttr(self, name));
     if (!PyCFunction_Check(method.ptr())) return method;  // Someone has replaced it.
     // Dynamo knows a tensor's method by its `__self__` and `__name__`.

@@ -82,6 +82,8 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   look_up(torch_get_num_threads, library, "torch_get_num_threads");
   look_up(torch_parallel_for, library, "torch_parallel_for");
   look_up(torch.grad_enabled, library, "aoti_torch_grad_mode_is_enabled");
+  const char* keys = nb::cast<const char*>(nb::handle(get("dispatch_keys_symbol")));
+  torch.find_thread_dispatch_keys = [library, keys] { return dlsym(library, keys); };
   use_thread_pool(&kTorchThreads);
 }
 

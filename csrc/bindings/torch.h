@@ -5,6 +5,8 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <functional>
+
 #include "bindings/dlpack.h"
 #include "core/dtype.h"
 
@@ -21,6 +23,8 @@ struct Torch {
   PyObject *cpu_device, *default_dtype, *empty_strided, *out_of_memory_error;
 
   bool (*grad_enabled)();
+  // The calling thread's included and excluded dispatch keys; null if torch does not export them.
+  std::function<const void*()> find_thread_dispatch_keys;
 
   // Functions of no arguments.
   PyObject *dispatch_enabled, *function_mode_enabled, *dispatch_guard_type, *inference_mode_enabled;

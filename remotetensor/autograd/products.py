@@ -11,7 +11,7 @@ from remotetensor.autograd.operands import as_remote
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
+    return tensor.reshape(tensor.shape[:-1].numel(), tensor.size(-1))
 
 
 class _Product(torch.autograd.Function):

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from remotetensor.checks.case import NUMBERS, Case
+from remotetensor.checks.case import NUMBERS_AND_BOOL, Case
 from remotetensor.checks.comparison import BIT_EXACT, Tolerance
 
 _SCALED = {"beta": 0.5, "alpha": -2}
@@ -62,7 +62,7 @@ FAMILIES = {
         Case("mv", "columns", torch.mv, lambda r: (r(131, 67).T, r(131))),
         Case("dot", "short", torch.dot, lambda r: (r(131, low=0), r(131, low=0))),
         Case("dot", "sliced", torch.dot, lambda r: (r(20_000, low=0), r(20_000, low=0, high=1))),
-        Case("outer", "dense", torch.outer, lambda r: (r(9), r(37)), NUMBERS, BIT_EXACT),
+        Case("outer", "dense", torch.outer, lambda r: (r(9), r(37)), NUMBERS_AND_BOOL, BIT_EXACT),
         Case("addmm", "bias", torch.addmm, lambda r: (r(21), r(9, 37), r(37, 21))),
         Case("addmm", "scaled", partial(torch.addmm, **_SCALED), lambda r: (r(9, 21), r(9, 37), r(37, 21))),
         Case("addmv", "scaled", partial(torch.addmv, **_SCALED), lambda r: (r(9), r(9, 37), r(37))),
