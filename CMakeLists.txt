@@ -55,7 +55,7 @@ set_source_files_properties(csrc/cpu/kernels/tile.cpp PROPERTIES COMPILE_OPTIONS
 function(add_level name)
   add_library(rt_${name} OBJECT ${level_sources})
   target_link_libraries(rt_${name} PRIVATE rt_options rt_quick_sanitizers)
-  target_compile_options(rt_${name} PRIVATE -DRT_LEVEL=${name} ${ARGN})
+  target_compile_options(rt_${name} PRIVATE -DRT_LEVEL=${name} -falign-loops=64 ${ARGN})
   target_precompile_headers(rt_${name} PRIVATE csrc/cpu/kernels/kernels.h)
   target_sources(remotetensor INTERFACE $<TARGET_OBJECTS:rt_${name}>)
 endfunction()

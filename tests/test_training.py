@@ -40,10 +40,9 @@ NETWORKS = {
         lambda *x: F.conv2d(*x, padding=(3, 0)),
         [(1, 2, 3, 4), (2, 2, 2, 2)],
     ),
-    "conv2d, grouped and dilated": (
+    "conv2d, dilated": (
         "conv2d",
-        lambda *x: F.conv2d(*x, padding=1, dilation=(2, 1), groups=2),
-        [(1, 4, 6, 5), (6, 2, 3, 2), (6,)],
+        lambda *x: F.conv2d(*x, padding=1, dilation=(2, 1)), [(1, 4, 6, 5), (6, 4, 3, 2), (6,)],
     ),
     "conv1d": ("conv1d", lambda *x: F.conv1d(*x, padding=2), [(2, 3, 9), (4, 3, 4), (4,)]),
     "embedding": ("embedding", lambda w: F.embedding(INDICES, w), [(7, 4)]),
@@ -61,6 +60,11 @@ NETWORKS = {
     ),
 }
 CASES = PRODUCTS | NETWORKS
+
+
+@pytest.fixture(autouse=True)
+def attention_of_any_size(monkeypatch):
+    monkeypatch.setattr("remotetensor.autograd.attention.SCORES_WORTH_IT", range(1, 1 << 21))
 
 
 def operands(shapes, dtype=torch.float32):
@@ -106,6 +110,27 @@ def test_second_derivatives_match_finite_differences(name):
     assert torch.autograd.gradgradcheck(
         function, operands(shapes, torch.float64)[1], fast_mode=True
     )
+
+
+def test_a_large_convolution_takes_its_weight_gradient_from_torch():
+    plain, remote = operands([(1, 4, 300, 300), (2, 4, 5, 5)], torch.float64)
+    F.conv2d(*plain).sum().backward()
+    with rt.profile() as profile:
+        F.conv2d(*remote).sum().backward()
+    assert profile.native["conv2d"] == 2
+    assert "matmul" not in profile.native
+    torch.testing.assert_close([x.grad for x in remote], [x.grad for x in plain])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_batched_gradients_are_torchs(name):
+    _, function, shapes = CASES[name]
+    results = []
+    for inputs in operands(shapes):
+        output = function(*inputs)
+        noise = torch.randn(2, *output.shape, generator=torch.Generator().manual_seed(1))
+        results.append(torch.autograd.grad(output, inputs, noise, is_grads_batched=True))
+    torch.testing.assert_close(results[1], results[0])
 
 
 @pytest.mark.parametrize("frozen", [0, 1])

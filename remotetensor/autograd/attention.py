@@ -9,8 +9,8 @@ from torch import Tensor
 
 from remotetensor.autograd.operands import as_remote
 
-# Beyond this the scores leave the cache, and torch's tiled backward pass is the faster.
-_MOST_SCORES = 1 << 22
+# Where this beats torch. With fewer scores Python's cost decides, and with more they leave the cache.
+SCORES_WORTH_IT = range(1 << 19, 1 << 21)
 
 
 def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -76,7 +76,7 @@ def scaled_dot_product_attention(
         and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
         and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
         and query.size(-1) > 0
-        and 0 < query.shape[:-1].numel() * key.size(-2) <= _MOST_SCORES
+        and query.shape[:-1].numel() * key.size(-2) in SCORES_WORTH_IT
     )
     if not suits:
         return NotImplemented

@@ -45,6 +45,7 @@ FAMILIES = {
         _case("copy_", "broadcast, into steps", lambda r: (r(9, 74)[:, ::2], r(37))),
         *(_case(name, "stepped", lambda r: [_castable(r, 3, 134)[:, ::2]]) for name in _CASTS),
         _case("type_as", "dense", lambda r: (r(3, 67), r(1, dtype=torch.float64))),
+        _case("type", "dense", lambda r: (r(3, 67), torch.float64)),
         _case("clone", "threads", lambda r: [r(150_000)]),
         _case("clone", "channels last", lambda r: [r.channels_last(2, 19, 5, 7)]),
         _case("contiguous", "transposed", lambda r: [r(70, 37).T]),

@@ -2,6 +2,7 @@
 #include "cpu/convolution/algorithms.h"
 #include "cpu/convolution/tap_planes.h"
 #include "cpu/gemm/gemm.h"
+#include "cpu/simd/instructions.h"
 
 namespace rt::cpu::RT_LEVEL {
 namespace {
@@ -77,6 +78,7 @@ class PatchGemm final : public Gemm<T> {
     unrolled<Unrolled>([&](int i) { first[i] = moves[i]; });
     for (const int64_t offset : offsets) {
       const auto move = [&](const Move& m) { V::load(group + offset + m.from).store(row + m.to); };
+      prefetch(group + offset + first[0].from + 2 * kPanelCols<T>);
       unrolled<Unrolled>([&](int i) { move(first[i]); });
       for (int i = Unrolled; Unrolled == 4 && i < count; ++i) move(moves[i]);
       row += width;

@@ -33,6 +33,16 @@ template <class S, int Rows, int Vectors>
     });
   };
   int64_t k = 0;
+  if constexpr (Rows * Vectors == 1) {
+    // One sum alone would wait for itself at every step.
+    V more[4] = {0, 0, 0, 0};
+    for (; k + 4 * V::kLanes <= depth; k += 4 * V::kLanes) {
+      unrolled<4>([&](int i) {
+        more[i] = fma(load_widened(a + k + i * V::kLanes), V::load(x + k + i * V::kLanes), more[i]);
+      });
+    }
+    sums[0][0] = (more[0] + more[1]) + (more[2] + more[3]);
+  }
   for (; k + kLine <= depth; k += kLine) {
     unrolled<Rows>([&](int row) { prefetch(a + (Rows + row) * stride + k); });
     unrolled<kVectorsPerLine<S>>([&](int i) { step(k + i * V::kLanes); });

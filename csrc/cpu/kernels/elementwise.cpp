@@ -31,7 +31,12 @@ class Elementwise {
   }
 
   void run(int64_t grain) {
-    TileWalk(std::span(tensors_, count_), kTileElements)
+    // One run of T needs no staging, except at its end, and so can be cut into longer tiles.
+    const bool one_run = std::all_of(tensors_, tensors_ + count_, [&](const Tensor* tensor) {
+      return !tensor || (tensor->dtype() == lane_dtype<T> && tensor->numel() > 16 * kTileElements &&
+                         tensor->shape() == tensors_[0]->shape() && tensor->is_contiguous());
+    });
+    TileWalk(std::span(tensors_, count_), one_run ? 4 * kTileElements : kTileElements)
         .run(grain, [&](const Tile* tiles, int64_t rows, int64_t cols) {
           alignas(64) Staging staging;
           const bool short_rows = cols < 2 * kLanes && rows > 1;

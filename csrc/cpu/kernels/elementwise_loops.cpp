@@ -11,13 +11,23 @@ constexpr auto argument_indices(Result (*)(Arguments...)) {
   return std::index_sequence_for<Arguments...>{};
 }
 
-template <class Functor, class T, size_t... Index>
+// Cheap functors take two vectors a turn and prefetch, since the caches are their limit.
+template <class Functor, bool Cheap, class T, size_t... Index>
 [[gnu::flatten]] void loop(const Stream<T>* streams, int64_t rows, int64_t vectors) {
+  constexpr int kLanes = Vec<T>::kLanes;
   const int64_t step[] = {streams[Index + 1].step...};
   for (int64_t row = 0; row < rows; ++row) {
     T* out = streams[0].data + row * streams[0].row_stride;
     const T* in[] = {streams[Index + 1].data + row * streams[Index + 1].row_stride...};
-    for (T* const end = out + vectors * Vec<T>::kLanes; out != end; out += Vec<T>::kLanes) {
+    for (T* const end = out + vectors / 2 * 2 * kLanes; Cheap && out != end; out += 2 * kLanes) {
+      prefetch_ahead(out);
+      const Vec<T> first = Functor::apply(Vec<T>::load(in[Index])...);
+      const Vec<T> second = Functor::apply(Vec<T>::load(in[Index] + step[Index])...);
+      first.store(out);
+      second.store(out + kLanes);
+      ((in[Index] += 2 * step[Index]), ...);
+    }
+    for (T* const end = out + (Cheap ? vectors % 2 : vectors) * kLanes; out != end; out += kLanes) {
       Functor::apply(Vec<T>::load(in[Index])...).store(out);
       ((in[Index] += step[Index]), ...);
     }
@@ -29,7 +39,7 @@ constexpr ElementwiseLoop<T> loop_for() {
   if constexpr (computes_in(Rule, lane_dtype<T>)) {
     using Indices = decltype(argument_indices(Functor::template apply<Vec<T>>));
     return []<size_t... Index>(std::index_sequence<Index...>) {
-      return loop<Functor, T, Index...>;
+      return loop<Functor, Rule != DTypeRule::Math, T, Index...>;
     }(Indices{});
   } else {
     return nullptr;

@@ -20,6 +20,8 @@ RT_INLINE T fold_row(const T* x, int64_t count, T center = 0) {
   if (count >= kChains * kLanes) {
     V a = identity, b = identity, c = identity;
     for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+      for (int line = 0; line < kChains * kLanes; line += 64 / sizeof(T))
+        prefetch_ahead(x + i + line);
       a = Reducer::combine(a, mapped(i));
       b = Reducer::combine(b, mapped(i + kLanes));
       c = Reducer::combine(c, mapped(i + 2 * kLanes));
@@ -53,17 +55,33 @@ RT_INLINE void fold_columns(T* totals, const T* x, int64_t row_stride, int64_t r
                             const T* centers = nullptr) {
   using V = Vec<T>;
   using Reducer = functors::Reducer<Op>;
-  const auto fold = [&](int64_t col, auto load) __attribute__((always_inline)) {
-    const V center = Op == ReduceOp::SquareSum && centers ? V::load(centers + col) : V(0);
-    V total = V::load(totals + col);
-    for (int64_t row = 0; row < rows; ++row) {
-      total = Reducer::combine(total, Reducer::map(load(x + row * row_stride + col), center));
+  const auto fold = [&](int64_t col, auto vectors, auto load) __attribute__((always_inline)) {
+    constexpr int kVectors = decltype(vectors)::value;
+    V center[kVectors], total[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      center[v] =
+          Op == ReduceOp::SquareSum && centers ? V::load(centers + col + v * V::kLanes) : V(0);
+      total[v] = V::load(totals + col + v * V::kLanes);
     }
-    total.store(totals + col);
+    for (int64_t row = 0; row < rows; ++row) {
+      const T* at = x + row * row_stride + col;
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        if (kVectors > 1 && v * kVectorBytes % 64 == 0)
+          prefetch(at + rows * row_stride + v * V::kLanes);
+        total[v] = Reducer::combine(total[v], Reducer::map(load(at + v * V::kLanes), center[v]));
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) total[v].store(totals + col + v * V::kLanes);
   };
+  constexpr std::integral_constant<int, 1> one;
   int64_t col = 0;
-  for (; col + V::kLanes <= cols; col += V::kLanes) fold(col, V::load);
-  if (col < cols) fold(col, [&](const T* at) { return load_partial(at, cols - col, 0); });
+  for (; col + 4 * V::kLanes <= cols; col += 4 * V::kLanes)
+    fold(col, std::integral_constant<int, 4>{}, V::load);
+  for (; col + V::kLanes <= cols; col += V::kLanes) fold(col, one, V::load);
+  if (col < cols) fold(col, one, [&](const T* at) { return load_partial(at, cols - col, 0); });
 }
 
 // out[i] = function(x[i], more[i]...), a vector at a time. `out` may be one of the inputs.

@@ -7,6 +7,27 @@ namespace {
 
 enum { kOut, kInput, kIndex };
 
+[[gnu::always_inline]] inline int64_t checked(int64_t index, uint64_t limit) {
+  require(static_cast<uint64_t>(index) < limit, "an index is out of range");
+  return index;
+}
+
+template <class T>
+[[gnu::noinline]] void gather_run(T* to, const T* from, const int64_t* index, int64_t count,
+                                  LoopNest::Offsets step, int64_t indexed_stride, uint64_t limit) {
+  const int64_t out_step = step[kOut], input_step = step[kInput], index_step = step[kIndex];
+  if (index_step == 0 && input_step == 1 && out_step == 1) {
+    std::copy_n(from + checked(*index, limit) * indexed_stride, count, to);
+  } else if (index_step == 1 && input_step == 0 && out_step == 1 && indexed_stride == 1) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) to[i] = from[checked(index[i], limit)];
+  } else {
+    for (; count > 0; --count, to += out_step, from += input_step, index += index_step) {
+      *to = from[checked(*index, limit) * indexed_stride];
+    }
+  }
+}
+
 // T is any type of the elements' size.
 template <class T>
 void gather(const GatherTask& task) {
@@ -24,10 +45,6 @@ void gather(const GatherTask& task) {
   const int64_t out_step = nest[0].stride[kOut], input_step = nest[0].stride[kInput];
   const int64_t index_step = nest[0].stride[kIndex];
   const int64_t* const indices = task.index.data<int64_t>();
-  const auto offset_of = [=](int64_t index) {
-    if (static_cast<uint64_t>(index) >= limit) fail("an index is out of range");
-    return index * indexed_stride;
-  };
   const int64_t grain = ceil_div(kElementGrain, length);
   parallel_for(nest.count(1) * pieces, grain, [&](int64_t begin, int64_t end) {
     for (int64_t job = begin; job < end; ++job) {
@@ -38,13 +55,7 @@ void gather(const GatherTask& task) {
       T* to = reinterpret_cast<T*>(task.out.bytes()) + at[kOut] + first * out_step;
       const T* from = reinterpret_cast<T*>(input.bytes()) + at[kInput] + first * input_step;
       const int64_t* index = indices + at[kIndex] + first * index_step;
-      if (index_step == 0 && input_step == 1 && out_step == 1) {
-        std::copy_n(from + offset_of(*index), count, to);
-        continue;
-      }
-      for (int64_t i = 0; i < count; ++i, to += out_step, from += input_step, index += index_step) {
-        *to = from[offset_of(*index)];
-      }
+      gather_run(to, from, index, count, nest[0].stride, indexed_stride, limit);
     }
   });
 }

@@ -60,7 +60,7 @@ struct Folds {
 // is contiguous. With few strips, the blocks are also split into segments, for more parallelism.
 template <class T>
 class Reduction {
-  static constexpr int64_t kStrip = 1024, kRowBlock = 4096, kColumnBlock = 64, kRowsAtOnce = 8;
+  static constexpr int64_t kStrip = 1024, kRowBlock = 8192, kColumnBlock = 64, kRowsAtOnce = 8;
   static constexpr int kLanes = Vec<T>::kLanes;
 
  public:
@@ -79,7 +79,7 @@ class Reduction {
     blocks_per_run_ = ceil_div(reduced_[0].size, block_);
     strip_ = std::min(
         kept_[0].size,
-        across_ ? kStrip : std::clamp<int64_t>(kElementGrain / reduced_.count(), 1, kStrip));
+        across_ ? kStrip : std::clamp<int64_t>(2 * kElementGrain / reduced_.count(), 1, kStrip));
     strips_per_run_ = ceil_div(kept_[0].size, strip_);
   }
 

@@ -18,10 +18,13 @@ void convert_rows(const Tile& target, const Tile& source, int64_t rows, int64_t 
     const Stored* __restrict from = source.as<Stored>() + row * source.row_stride;
     int64_t i = 0;
     if constexpr (std::is_same_v<To, float> && is_half(dtype_of<From>)) {
+#pragma GCC unroll 4
       for (; i + kLanes <= cols; i += kLanes) load_widened(from + i).store(to + i);
     } else if constexpr (std::is_same_v<To, Float16> && std::is_same_v<From, float>) {
+#pragma GCC unroll 4
       for (; i + kLanes <= cols; i += kLanes) store_narrowed(Vec<float>::load(from + i), to + i);
     }
+#pragma GCC unroll 2
     for (; i < cols; ++i) {
       to[i] = std::is_same_v<From, bool> ? cast<To>(from[i] != 0) : cast<To>(from[i]);
     }
@@ -49,21 +52,29 @@ constexpr auto kConverters = [] {
   return table;
 }();
 
+// For at least one vector's worth. The last vector overlaps the one before it.
+template <class T, class Source>
+RT_INLINE void store_row(T* to, int64_t count, Source source) {
+  constexpr int kLanes = Vec<T>::kLanes;
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    for (int line = 0; line < 4 * kLanes; line += 64 / sizeof(T)) prefetch_ahead(to + i + line);
+#pragma GCC unroll 4
+    for (int j = 0; j < 4 * kLanes; j += kLanes) source(i + j).store(to + i + j);
+  }
+  for (; i < count; i += kLanes) {
+    const int64_t at = std::min(i, count - kLanes);
+    source(at).store(to + at);
+  }
+}
+
 template <class T>
 RT_INLINE void move_row(T* __restrict to, const T* __restrict from, int64_t stride, int64_t count) {
   constexpr int kLanes = Vec<T>::kLanes;
-  if (stride <= 1 && count >= kLanes) {
-    // The last vector overlaps the one before it.
-    if (stride == 0) {
-      const Vec<T> value = *from;
-      for (int64_t i = 0; i < count - kLanes; i += kLanes) value.store(to + i);
-      value.store(to + count - kLanes);
-    } else if (count * sizeof(T) >= 2048) {
-      std::memcpy(to, from, count * sizeof(T));
-    } else {
-      for (int64_t i = 0; i < count - kLanes; i += kLanes) Vec<T>::load(from + i).store(to + i);
-      Vec<T>::load(from + count - kLanes).store(to + count - kLanes);
-    }
+  if (stride == 0 && count >= kLanes) {
+    store_row(to, count, [value = Vec<T>(*from)](int64_t) { return value; });
+  } else if (stride == 1 && count >= kLanes) {
+    store_row(to, count, [from](int64_t i) { return Vec<T>::load(from + i); });
   } else if (stride == 2) {
     for (int64_t i = 0; i < count; ++i) to[i] = from[2 * i];
   } else {
