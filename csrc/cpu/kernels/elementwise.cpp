@@ -31,19 +31,22 @@ class Elementwise {
   }
 
   void run(int64_t grain) {
-    // One run of T needs no staging, except at its end, and so can be cut into longer tiles.
-    const bool one_run = std::all_of(tensors_, tensors_ + count_, [&](const Tensor* tensor) {
-      return !tensor || (tensor->dtype() == lane_dtype<T> && tensor->numel() > 16 * kTileElements &&
-                         tensor->shape() == tensors_[0]->shape() && tensor->is_contiguous());
+    TileWalk walk(std::span(tensors_, count_), kTileElements);
+    // Long runs of T stage at most one vector of each row, so their tiles can be larger.
+    const auto is_of_t = [](const Tensor* tensor) {
+      return !tensor || tensor->dtype() == lane_dtype<T>;
+    };
+    if (tensors_[0]->numel() > 16 * kTileElements && walk.has_runs_of(8 * kLanes) &&
+        std::all_of(tensors_, tensors_ + count_, is_of_t)) {
+      walk.set_tile(8 * kTileElements, 8 * kTileElements);
+    }
+    walk.run(grain, [&](const Tile* tiles, int64_t rows, int64_t cols) {
+      alignas(64) Staging staging;
+      const bool short_rows = cols < 2 * kLanes && rows > 1;
+      const int64_t whole = short_rows ? 0 : cols / kLanes * kLanes;
+      if (whole > 0) run_rows(tiles, rows, whole, staging);
+      if (whole < cols) run_packed(tiles, rows, whole, cols - whole, staging);
     });
-    TileWalk(std::span(tensors_, count_), one_run ? 4 * kTileElements : kTileElements)
-        .run(grain, [&](const Tile* tiles, int64_t rows, int64_t cols) {
-          alignas(64) Staging staging;
-          const bool short_rows = cols < 2 * kLanes && rows > 1;
-          const int64_t whole = short_rows ? 0 : cols / kLanes * kLanes;
-          if (whole > 0) run_rows(tiles, rows, whole, staging);
-          if (whole < cols) run_packed(tiles, rows, whole, cols - whole, staging);
-        });
   }
 
  private:

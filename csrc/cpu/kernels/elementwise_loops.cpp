@@ -11,7 +11,7 @@ constexpr auto argument_indices(Result (*)(Arguments...)) {
   return std::index_sequence_for<Arguments...>{};
 }
 
-// Cheap functors take two vectors a turn and prefetch, since the caches are their limit.
+// Cheap functors take two vectors a turn, or the loop itself would be their limit.
 template <class Functor, bool Cheap, class T, size_t... Index>
 [[gnu::flatten]] void loop(const Stream<T>* streams, int64_t rows, int64_t vectors) {
   constexpr int kLanes = Vec<T>::kLanes;
@@ -20,7 +20,6 @@ template <class Functor, bool Cheap, class T, size_t... Index>
     T* out = streams[0].data + row * streams[0].row_stride;
     const T* in[] = {streams[Index + 1].data + row * streams[Index + 1].row_stride...};
     for (T* const end = out + vectors / 2 * 2 * kLanes; Cheap && out != end; out += 2 * kLanes) {
-      prefetch_ahead(out);
       const Vec<T> first = Functor::apply(Vec<T>::load(in[Index])...);
       const Vec<T> second = Functor::apply(Vec<T>::load(in[Index] + step[Index])...);
       first.store(out);

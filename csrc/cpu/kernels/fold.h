@@ -20,8 +20,6 @@ RT_INLINE T fold_row(const T* x, int64_t count, T center = 0) {
   if (count >= kChains * kLanes) {
     V a = identity, b = identity, c = identity;
     for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
-      for (int line = 0; line < kChains * kLanes; line += 64 / sizeof(T))
-        prefetch_ahead(x + i + line);
       a = Reducer::combine(a, mapped(i));
       b = Reducer::combine(b, mapped(i + kLanes));
       c = Reducer::combine(c, mapped(i + 2 * kLanes));

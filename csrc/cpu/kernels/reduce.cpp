@@ -61,6 +61,7 @@ struct Folds {
 template <class T>
 class Reduction {
   static constexpr int64_t kStrip = 1024, kRowBlock = 8192, kColumnBlock = 64, kRowsAtOnce = 8;
+  static constexpr int64_t kEnoughTasks = 64;
   static constexpr int kLanes = Vec<T>::kLanes;
 
  public:
@@ -77,14 +78,15 @@ class Reduction {
                                     : kept_is_inner && kept_[0].size >= std::min(kLanes, 8);
     block_ = std::min(reduced_[0].size, across_ ? kColumnBlock : kRowBlock);
     blocks_per_run_ = ceil_div(reduced_[0].size, block_);
+    const int64_t strip_elements =
+        std::clamp(task.input.numel() / 16, kElementGrain, 8 * kElementGrain);
     strip_ = std::min(
         kept_[0].size,
-        across_ ? kStrip : std::clamp<int64_t>(2 * kElementGrain / reduced_.count(), 1, kStrip));
+        across_ ? kStrip : std::clamp<int64_t>(strip_elements / reduced_.count(), 1, kStrip));
     strips_per_run_ = ceil_div(kept_[0].size, strip_);
   }
 
   void run() const {
-    constexpr int64_t kEnoughTasks = 64;
     const int64_t strips = strips_per_run_ * kept_.count(1);
     const int64_t blocks = blocks_per_run_ * reduced_.count(1);
     const int64_t strip_work = strip_ * reduced_.count();
@@ -152,8 +154,10 @@ class Reduction {
           folds_.columns(results, x.as<T>(), x.row_stride, rows, width, centers);
         }
       } else {
+        const bool in_place = input.transposed().has_rows_of<T>();
         for (int64_t i = 0; i < width; ++i) {
-          const T* x = row_of(input.at(0, i).transposed(), count, staging);
+          const T* x = in_place ? input.as<T>() + i * input.col_stride
+                                : row_of(input.at(0, i).transposed(), count, staging);
           results[i] = folds_.row(x, count, centers[i]);
         }
       }

@@ -58,7 +58,6 @@ RT_INLINE void store_row(T* to, int64_t count, Source source) {
   constexpr int kLanes = Vec<T>::kLanes;
   int64_t i = 0;
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    for (int line = 0; line < 4 * kLanes; line += 64 / sizeof(T)) prefetch_ahead(to + i + line);
 #pragma GCC unroll 4
     for (int j = 0; j < 4 * kLanes; j += kLanes) source(i + j).store(to + i + j);
   }

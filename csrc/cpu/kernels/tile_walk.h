@@ -26,8 +26,17 @@ class TileWalk {
         if (tiny && nest_[level].size > nest_[1].size) nest_.swap(1, level);
       }
     }
+    set_tile(capacity, widest);
+  }
+
+  void set_tile(int64_t capacity, int64_t widest) {
     cols_ = std::min(nest_[0].size, widest);
     rows_ = std::min(nest_[1].size, capacity / cols_);
+  }
+
+  // Whether rows are at least this long, and every operand is contiguous or constant along them.
+  bool has_runs_of(int64_t length) const {
+    return nest_[0].size >= length && std::ranges::max(nest_[0].stride) <= 1;
   }
 
   // Calls `visit(tiles, rows, cols)` for every tile, in parallel, with one Tile per operand.

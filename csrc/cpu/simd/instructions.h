@@ -114,12 +114,6 @@ RT_INLINE void prefetch(const void* address) {
   asm volatile("");  // Otherwise GCC finds a lambda that only prefetches idle, and deletes it.
 }
 
-// For a loop that streams through memory: far enough ahead to cover the last-level cache's latency.
-RT_INLINE void prefetch_ahead(const void* address) {
-  __builtin_prefetch(static_cast<const char*>(address) + 1024);
-  asm volatile("");
-}
-
 // Whether any lane is set.
 template <class Integer>
 RT_INLINE bool any(LaneMask<Integer> mask) {
