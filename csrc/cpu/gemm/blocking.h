@@ -43,7 +43,7 @@ Blocking choose_blocking(const ProductShape& shape, int workers) {
       even_piece(shape.depth, std::min(kMostDepth, block_elements / cols), kPrefetchSpacing);
   // Several tasks for each worker even out their speeds. 24 rows are whole tiles and whole squares
   // of a transposed store.
-  const int64_t tasks_per_block = ceil_div(workers > 1 ? 8 * workers : 1, shape.batches * blocks);
+  const int64_t tasks_per_block = ceil_div(workers > 1 ? 12 * workers : 1, shape.batches * blocks);
   const int64_t most_rows = std::min<int64_t>(ceil_div(shape.rows, tasks_per_block), kMostRows);
   return {even_piece(shape.rows, most_rows, 24), cols, std::min(depth, shape.depth)};
 }

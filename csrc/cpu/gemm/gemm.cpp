@@ -11,6 +11,7 @@ namespace {
 template <class T>
 class Worker {
   static constexpr int kLanes = Vec<T>::kLanes;
+  static constexpr int kMostStrays = std::min(2 * kFewVectors, kLanes * 5 / 8);
   static constexpr int64_t kStagedRows = 8 * kTileRows;
   static constexpr int64_t kMostKeptBytes = 4 << 20;
 
@@ -35,8 +36,7 @@ class Worker {
     rows_ = std::min(blocking_.rows, shape_.rows - first_row);
     cols_ = std::min(blocking_.cols, shape_.cols - first_col);
     const int64_t last_cols = cols_ % kPanelCols<T>;
-    stray_cols_ =
-        last_cols <= std::min(kFewVectors, kLanes / 2) && blocking_.depth >= 64 ? last_cols : 0;
+    stray_cols_ = last_cols <= kMostStrays && blocking_.depth >= 64 ? last_cols : 0;
 
     const typename Gemm<T>::Matrices matrices = gemm_.matrices(batch);
     const Tile out = matrices.out.at(first_row, first_col);
@@ -105,9 +105,11 @@ class Worker {
     }
     if (stray_cols_ == 0) return;
 
-    T dots[kFewVectors][kTileRows];
-    multiply_few_vectors<T>(
-        {a, rows, depth_, panels + cols * depth_, depth_, stray_cols_, dots[0], kTileRows});
+    T dots[kMostStrays][kTileRows];
+    for (int first = 0; first < stray_cols_; first += kFewVectors) {
+      multiply_few_vectors<T>({a, rows, depth_, panels + (cols + first) * depth_, depth_,
+                               std::min(kFewVectors, stray_cols_ - first), dots[first], kTileRows});
+    }
     for (int row = 0; row < rows; ++row) {
       for (int col = cols; col < cols_; ++col) {
         const T* added = addend.at(row, col).data;

@@ -92,12 +92,16 @@ void move_tile(const Tile& target, const Tile& source, int64_t rows, int64_t col
 
   if (to_col == 1 && from_row == 1 && from_col > 1 && rows >= kSide && cols >= kSide) {
     // The last squares overlap those before them.
-    for (int64_t col = 0; col < cols; col += kSide) {
-      const int64_t j = std::min(col, cols - kSide);
-      for (int64_t row = 0; row < rows; row += kSide) {
-        const int64_t i = std::min(row, rows - kSide);
-        transpose_square(to + i * to_row + j, to_row, from + j * from_col + i, from_col);
-      }
+    const auto square = [=](int64_t row, int64_t col) __attribute__((always_inline)) {
+      const int64_t i = std::min(row, rows - kSide), j = std::min(col, cols - kSide);
+      transpose_square(to + i * to_row + j, to_row, from + j * from_col + i, from_col);
+    };
+    // The side whose rows lie further apart is gone through in order.
+    const bool by_target_rows = to_row > from_col;
+    const int64_t outer = by_target_rows ? rows : cols, inner = by_target_rows ? cols : rows;
+    for (int64_t a = 0; a < outer; a += kSide) {
+      for (int64_t b = 0; b < inner; b += kSide)
+        square(by_target_rows ? a : b, by_target_rows ? b : a);
     }
   } else if (to_col == 1 && (cols >= 4 || rows <= cols)) {
     for (int64_t i = 0; i < rows; ++i)
