@@ -1,5 +1,6 @@
 """Builds the native module with CMake. The package's metadata is in pyproject.toml."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,8 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(source), "-B", self.build_temp]
         subprocess.run(configure + [f"-D{k}={v}" for k, v in options.items()], check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        # In the checkout, `python -m remotetensor` imports the source, not the installed copy.
+        shutil.copy(target, source / "remotetensor" / "backend")
 
 
 setup(

@@ -42,7 +42,8 @@ NETWORKS = {
     ),
     "conv2d, dilated": (
         "conv2d",
-        lambda *x: F.conv2d(*x, padding=1, dilation=(2, 1)), [(1, 4, 6, 5), (6, 4, 3, 2), (6,)],
+        lambda *x: F.conv2d(*x, padding=1, dilation=(2, 1)),
+        [(1, 4, 6, 5), (6, 4, 3, 2), (6,)],
     ),
     "conv1d": ("conv1d", lambda *x: F.conv1d(*x, padding=2), [(2, 3, 9), (4, 3, 4), (4,)]),
     "embedding": ("embedding", lambda w: F.embedding(INDICES, w), [(7, 4)]),
