@@ -36,11 +36,17 @@ def accelerate(model: _Model, device: backend.DeviceName | None = None) -> _Mode
                     "host memory before accelerating it"
                 )
             tensors.append(tensor)
+        # A tensor tied to one that has already moved must stay with it.
+        ours = {t.untyped_storage() for _, t in _named_tensors(model) if type(t) is RemoteTensor}
+        tied = [tensor for tensor in tensors if tensor.untyped_storage() in ours]
+        loose = [tensor for tensor in tensors if tensor.untyped_storage() not in ours]
         try:
-            _move(tensors, lambda size: backend.allocate(name, size), _make_remote)
+            _move(loose, lambda size: backend.allocate(name, size), _make_remote)
         except BaseException:
-            _move_back(tensors)
+            _move_back(loose)
             raise
+        for tensor in tied:
+            _make_remote(tensor)
     return model
 
 

@@ -170,9 +170,11 @@ def install() -> None:
     )
     handle(Tensor.cpu, fallback.to_host)
     handle(Tensor.addbmm_, fallback.before_addbmm)
-    handle(Tensor.resize_, fallback.before_resize)
-    handle(Tensor.resize_as_, fallback.before_resize_as)
-    handle(torch.resize_as_, fallback.before_resize_as)
+    aten = torch.ops.aten
+    for function in (Tensor.resize_, aten.resize_, aten.resize_.default):
+        handle(function, fallback.before_resize)
+    for function in (Tensor.resize_as_, torch.resize_as_, aten.resize_as_, aten.resize_as_.default):
+        handle(function, fallback.before_resize_as)
     handle(torch.fused_moving_avg_obs_fake_quant, fallback.before_observing)
 
     for op, formula in autograd.FORMULAS.items():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from remotetensor import storage
-from remotetensor.overrides import Function
+from remotetensor.overrides import Function, run_handlers
 from remotetensor.tensor import RemoteTensor
 from remotetensor.torch_internals import dispatch_off
 
@@ -27,6 +27,9 @@ def opened(function: Function) -> Function:
 
 def with_foreign_operands(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Leaves a call to another subclass's `__torch_function__`, showing it plain tensors."""
+    # Some calls, such as autograd.grad, are about the very tensors and not their values.
+    if (handled := run_handlers(function, args, kwargs)) is not NotImplemented:
+        return handled
     originals = {}
 
     def unwrap(value: Any) -> Any:
@@ -39,6 +42,9 @@ def with_foreign_operands(function: Function, args: Any, kwargs: dict[str, Any])
         return value
 
     result = function(*map(unwrap, args), **{key: unwrap(v) for key, v in kwargs.items()})
+    for plain, original in originals.values():
+        if plain.shape != original.shape:  # It was resized, as `out=` tensors are.
+            original.data = plain
     return originals.get(id(result), (None, result))[1]
 
 

@@ -48,6 +48,11 @@ def _on_device(result: Any, operands: Any) -> Any:
     return tree_map_only(torch.Tensor, convert, result)
 
 
+def run_handlers(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    handler = _handlers.get(function)
+    return handler(*args, **kwargs) if handler else NotImplemented
+
+
 def implements(torch_function: Function) -> Callable[[_Implementation], _Implementation]:
     """Registers a function to run in place of `torch_function` when it is given RemoteTensors.
 

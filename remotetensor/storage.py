@@ -1,4 +1,4 @@
-"""Puts tensors on storage of a chosen kind. Everything here takes and gives plain tensors."""
+"""Puts tensors on storage of a chosen kind. Call these with dispatch off."""
 
 from collections.abc import Sequence
 

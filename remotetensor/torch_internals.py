@@ -28,6 +28,9 @@ functorch_active = torch._C._are_functorch_transforms_active
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 jit_tracing = torch._C._is_tracing
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+pre_dispatch_active = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+)
 dispatch_keys_symbol = "_ZN3c104impl26raw_local_dispatch_key_setE"
 forward_ad_state = vars(torch.autograd.forward_ad)
 forward_ad_level_name = sys.intern("_current_level")
@@ -37,6 +40,15 @@ PARAMETER_FLAG = "_is_param"
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+def saved_tensors_are_hooked() -> bool:
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def is_shared_between_processes(storage: torch.UntypedStorage) -> bool:

@@ -13,10 +13,20 @@ from remotetensor.cli.agreement import relative_error
 from remotetensor.cli.timing import median_seconds
 
 QUICK = ["--seconds", "0.01"]
-LAYERS = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+LAYERS = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 TEXT = dict(LAYERS, vocab_size=50, max_position_embeddings=24)
 VISION = dict(LAYERS, image_size=16, patch_size=8)
-SPECIAL_TOKENS = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1)
+SPECIAL_TOKENS = {
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+}
 WHISPER = dict(
     SPECIAL_TOKENS,
     vocab_size=50,
@@ -36,18 +46,18 @@ TINY_MODELS = {
     "BertModel": (TEXT, ["input_ids 2x24"]),
     "LlamaForCausalLM": (TEXT, ["input_ids 2x24"]),
     "T5ForConditionalGeneration": (
-        dict(vocab_size=50, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2),
+        {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2},
         ["input_ids 2x128", "decoder_input_ids 2x128"],
     ),
     "ViTModel": (VISION, ["pixel_values 2x3x16x16"]),
     "ResNetModel": (
-        dict(embedding_size=8, hidden_sizes=[8], depths=[1]),
+        {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]},
         ["pixel_values 2x3x224x224"],
     ),
     "WhisperModel": (WHISPER, ["input_features 2x8x20", "decoder_input_ids 2x12"]),
     "Wav2Vec2Model": (WAV2VEC2, ["input_values 2x512"]),
     "CLIPModel": (
-        dict(text_config=TEXT, vision_config=VISION),
+        {"text_config": TEXT, "vision_config": VISION},
         ["input_ids 2x24", "pixel_values 2x3x16x16"],
     ),
 }

@@ -8,11 +8,6 @@ namespace {
 using namespace ops;
 
 bool is_int(PyObject* object) { return PyLong_Check(object) && !PyBool_Check(object); }
-bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
-
-std::span<PyObject*> items_of(PyObject* sequence) {
-  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
-}
 
 template <size_t Count>
 int index_in(PyObject* const (&objects)[Count], PyObject* object) {
@@ -87,8 +82,8 @@ bool match(const Route& route, const Overload& overload, PyObject* args, PyObjec
   if (given.size() > last + 1 && !(signature.parameters[last].kinds & kVariadic)) return false;
   std::copy_n(given.begin(), std::min(given.size(), last + 1), arguments.objects);
   if (given.size() > last + 1) {
-    arguments.variadic = checked(PyTuple_GetSlice(args, last, given.size()));
-    arguments.objects[last] = arguments.variadic.ptr();
+    arguments.made = checked(PyTuple_GetSlice(args, last, given.size()));
+    arguments.objects[last] = arguments.made.ptr();
   }
   if (route.swapped) {
     if (given.size() < 2) return false;
@@ -106,7 +101,11 @@ bool match(const Route& route, const Overload& overload, PyObject* args, PyObjec
   }
   for (size_t i = 0; i < signature.parameters.size(); ++i) {
     const Parameter& parameter = signature.parameters[i];
-    PyObject* object = arguments.objects[i];
+    PyObject*& object = arguments.objects[i];
+    if (object && parameter.kinds & kTensors && PyList_Check(object)) {
+      // Another thread could drop a tensor from the list while the kernel reads it.
+      object = (arguments.made = checked(PyList_AsTuple(object))).ptr();
+    }
     if (object ? !accepts(parameter.kinds, object) : !parameter.fallback) return false;
   }
   if (arguments.in_place) arguments.destination = arguments.objects[0];

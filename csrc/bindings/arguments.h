@@ -9,7 +9,7 @@ namespace rt::bindings {
 // Borrowed Python objects, in the order of the parameters. Null where the default applies.
 struct Arguments {
   PyObject* objects[ops::kMaxParameters] = {};
-  nb::object variadic;              // Owns the tuple made for a `*ints` parameter.
+  nb::object made;  // The tuple made for a `*ints` or `tensors` parameter; there is at most one.
   PyObject* destination = nullptr;  // From `out=`, `inplace=True` or an in-place method.
   bool in_place = false;
 };

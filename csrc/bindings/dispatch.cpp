@@ -13,14 +13,6 @@ struct Hooks {
   PyObject* observer = nullptr;  // Set only while a profile or strict() is open.
 } hooks;
 
-bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
-
-template <class Test>
-bool any_item(PyObject* sequence, const Test& test) {
-  PyObject** items = PySequence_Fast_ITEMS(sequence);
-  return std::any_of(items, items + PySequence_Fast_GET_SIZE(sequence), test);
-}
-
 bool holds(PyObject* container, PyObject* wanted) {
   if (container == wanted) return true;
   if (is_sequence(container))

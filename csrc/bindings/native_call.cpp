@@ -10,7 +10,8 @@ constexpr int64_t kFewElements = 256;
 
 // These modes act inside torch's dispatcher, which a native call never reaches.
 Refusal ask_for_dispatcher_mode() {
-  if (ask(torch.dispatch_mode_count)) return "a TorchDispatchMode is active";
+  if (ask(torch.dispatch_mode_count) || ask(torch.pre_dispatch_active))
+    return "a TorchDispatchMode is active";
   if (ask(torch.autocast_enabled)) return "autocast is on";
   if (ask(torch.jit_tracing)) return "torch.jit is tracing";
   return ask(torch.functorch_active) ? "a torch.func transform is active" : nullptr;

@@ -10,7 +10,7 @@ struct Attempt {
   nb::object result;      // Null if the call was refused.
   bool launched = false;  // False if there was nothing to do.
   Refusal refusal = nullptr;
-  bool needs_gradient = false;  // Whether that was the only reason to refuse.
+  bool needs_gradient = false;  // Whether that is why. The arguments may still be invalid.
   std::string message;          // Holds the text of a refusal that came as an exception.
 };
 

@@ -20,11 +20,8 @@ PyObject* tensor_attribute(const char* name) {
 
 // Anything else might have a __torch_function__ of its own.
 bool is_ordinary(PyObject* object) {
-  if (PyTuple_Check(object) || PyList_Check(object)) {
-    PyObject** items = PySequence_Fast_ITEMS(object);
-    return std::all_of(items, items + PySequence_Fast_GET_SIZE(object),
-                       [](PyObject* item) { return PyLong_CheckExact(item); });
-  }
+  if (is_sequence(object))
+    return !any_item(object, [](PyObject* item) { return !PyLong_CheckExact(item); });
   return is_ordinary_tensor(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
          object == Py_None;
 }

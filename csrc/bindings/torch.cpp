@@ -71,6 +71,7 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   torch.functorch_active = get("functorch_active");
   torch.jit_tracing = get("jit_tracing");
   torch.dispatch_mode_count = get("dispatch_mode_count");
+  torch.pre_dispatch_active = get("pre_dispatch_active");
   torch.forward_ad_state = get("forward_ad_state");
   torch.forward_ad_level_name = get("forward_ad_level_name");
   torch.increment_versions = get("increment_versions");
@@ -83,7 +84,13 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   look_up(torch_parallel_for, library, "torch_parallel_for");
   look_up(torch.grad_enabled, library, "aoti_torch_grad_mode_is_enabled");
   const char* keys = nb::cast<const char*>(nb::handle(get("dispatch_keys_symbol")));
-  torch.find_thread_dispatch_keys = [library, keys] { return dlsym(library, keys); };
+  torch.find_thread_dispatch_keys = [library, keys]() -> const void* {
+#ifdef __linux__  // Elsewhere dlsym need not resolve a thread-local symbol for the calling thread.
+    return dlsym(library, keys);
+#else
+    return nullptr;
+#endif
+  };
   use_thread_pool(&kTorchThreads);
 }
 

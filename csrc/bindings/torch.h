@@ -5,7 +5,9 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <functional>
+#include <span>
 
 #include "bindings/dlpack.h"
 #include "core/dtype.h"
@@ -28,7 +30,8 @@ struct Torch {
 
   // Functions of no arguments.
   PyObject *dispatch_enabled, *function_mode_enabled, *dispatch_guard_type, *inference_mode_enabled;
-  PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count;
+  PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count,
+      *pre_dispatch_active;
   PyObject *forward_ad_state, *forward_ad_level_name;
 
   // Functions of a tensor.
@@ -43,6 +46,15 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type);
 inline nb::object checked(PyObject* object) {
   if (!object) throw nb::python_error();
   return nb::steal(object);
+}
+
+inline bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
+inline std::span<PyObject*> items_of(PyObject* sequence) {
+  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+}
+template <class Test>
+bool any_item(PyObject* sequence, const Test& test) {
+  return std::ranges::any_of(items_of(sequence), test);
 }
 
 inline bool is_true(nb::handle object) {

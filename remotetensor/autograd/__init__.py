@@ -8,9 +8,14 @@ on RemoteTensors, so they run natively, and are themselves differentiable.
 from collections.abc import Callable
 from typing import Any
 
-from remotetensor.autograd import attention, convolution, embedding, products
+import torch
 
-FORMULAS: dict[str, Callable[..., Any]] = {
+from remotetensor.autograd import attention, convolution, embedding, products
+from remotetensor.torch_internals import saved_tensors_are_hooked
+
+_Formula = Callable[..., Any]
+
+_BY_OPERATION: dict[str, _Formula] = {
     "linear": products.linear,
     "matmul": products.matmul,
     "mm": products.mm,
@@ -21,3 +26,17 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "embedding": embedding.embedding,
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
 }
+
+
+def _where_safe(formula: _Formula) -> _Formula:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # Checkpointing hooks the saved tensors and pairs those of two passes by position. Ours are
+        # not in torch's order, and one of the passes may run in torch.
+        if saved_tensors_are_hooked() or torch.is_inference_mode_enabled():
+            return NotImplemented
+        return formula(*args, **kwargs)
+
+    return run
+
+
+FORMULAS = {op: _where_safe(formula) for op, formula in _BY_OPERATION.items()}

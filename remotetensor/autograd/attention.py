@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_remote
+from remotetensor.autograd.operands import as_output, as_remote
 
 # Where this beats torch. With fewer scores Python's cost decides, and with more they leave the cache.
 SCORES_WORTH_IT = range(1 << 19, 1 << 21)
@@ -39,9 +39,12 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
         ctx.causal, ctx.scale = causal, scale
-        return F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale)
+        return as_output(
+            F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale)
+        )
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # The forward pass ran without it.
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask = ctx.saved_tensors
         grad = as_remote(grad)
@@ -81,4 +84,6 @@ def scaled_dot_product_attention(
     if not suits:
         return NotImplemented
     scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = attn_mask.clone()  # torch saves a copy too, so callers reuse theirs.
     return _Attention.apply(query, key, value, attn_mask, is_causal, scale)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_remote
+from remotetensor.autograd.operands import as_output, as_remote
 from remotetensor.torch_internals import dispatch_off
 
 
@@ -16,7 +16,7 @@ class _Embedding(torch.autograd.Function):
         ctx.save_for_backward(indices)
         ctx.table_shape = weight.shape
         ctx.padding_idx = padding_idx
-        return F.embedding(indices, weight, padding_idx)
+        return as_output(F.embedding(indices, weight, padding_idx))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:

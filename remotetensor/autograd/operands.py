@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import is_legacy_batched
+from remotetensor.torch_internals import is_legacy_batched, is_view
 
 
 def as_remote(tensor: Tensor) -> Tensor:
@@ -9,3 +9,8 @@ def as_remote(tensor: Tensor) -> Tensor:
     if isinstance(tensor, RemoteTensor) or is_legacy_batched(tensor):
         return tensor
     return tensor.as_subclass(RemoteTensor)
+
+
+def as_output(result: Tensor) -> Tensor:
+    """A fallback may give a view, and a Function's output must not be one to be writable."""
+    return result.detach() if is_view(result) else result

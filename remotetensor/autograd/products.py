@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_remote
+from remotetensor.autograd.operands import as_output, as_remote
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class _Product(torch.autograd.Function):
         ctx.transposed = transposed
         ctx.b_is_matrix = b.dim() == 2
         ctx.b_has_rows = b.stride(-1) == 1
-        return compute()
+        return as_output(compute())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -54,11 +54,22 @@ class _Product(torch.autograd.Function):
         return None, None, grad_a, grad_b, grad_bias
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _needs_copying(input: Tensor) -> bool:
+    return input.dim() > 2 and not input.is_contiguous()
+
+
+def _by_rows(formula: Callable[..., Tensor], input: Tensor, *operands: Tensor | None) -> Tensor:
+    """Saves the copy that the product needs anyway, as torch does: the input stays writable."""
+    return formula(_as_rows(input), *operands).unflatten(0, input.shape[:-1])
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, out: None = None) -> Any:
     if input.dim() == 0 or weight.dim() != 2 or (bias is not None and bias.dim() != 1):
         return NotImplemented
     if input.dim() == 1:
         return linear(input.unsqueeze(0), weight, bias).squeeze(0)
+    if _needs_copying(input):
+        return _by_rows(linear, input, weight, bias)
     return _Product.apply(lambda: F.linear(input, weight, bias), True, input, weight, bias)
 
 
@@ -69,6 +80,8 @@ def matmul(input: Tensor, other: Tensor, out: None = None) -> Any:
         return matmul(input, other.unsqueeze(1)).squeeze(-1)
     if input.dim() == 1:
         return matmul(input.unsqueeze(0), other).squeeze(-2)
+    if other.dim() == 2 and _needs_copying(input):
+        return _by_rows(matmul, input, other)
     return _Product.apply(lambda: input.matmul(other), False, input, other, None)
 
 

@@ -18,8 +18,8 @@ def import_transformers() -> ModuleType:
             "Hugging Face models need the `hf` extra. "
             'In the remotetensor checkout, run: pip install ".[hf]"'
         ) from error
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     return transformers
 
 

@@ -24,6 +24,15 @@ TEST(a_buffer_lives_until_any_thread_drops_its_last_view) {
   CHECK(!row.defined() && allocated() == before);
 }
 
+TEST(bytes_make_the_round_trip_through_a_device) {
+  const float sent[] = {1.5f, -2, 3};
+  float received[3] = {};
+  const Tensor tensor = Tensor::empty(cpu::device(), {3}, Float32);
+  tensor.device().copy_from_host(tensor.bytes(), sent, sizeof(sent));
+  tensor.device().copy_to_host(received, tensor.bytes(), sizeof(received));
+  CHECK(std::ranges::equal(sent, received));
+}
+
 TEST(a_borrowed_tensor_owns_nothing) {
   int32_t numbers[] = {1, 2, 3, 4, 5};
   const Tensor odd = Tensor::borrow(cpu::device(), numbers, {3}, {2}, Int32);
