@@ -81,7 +81,7 @@ _SHORTCUTS = """
     detach T mT data grad
 """
 
-# Likewise for native methods. Given no keywords, each one's signature admits only what torch's does.
+# Likewise for native methods. Without keywords, their signatures admit only what torch's do.
 _NATIVE_SHORTCUTS = """
     add sub mul div add_ sub_ mul_ div_ pow neg abs exp sqrt rsqrt tanh sigmoid relu relu_ matmul mm
     bmm sum mean softmax masked_fill contiguous clone float copy_ zero_

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_output, as_remote
+from remotetensor.autograd.support import as_output, as_remote, without_autocast
 
-# Where this beats torch. With fewer scores Python's cost decides, and with more they leave the cache.
+# Where this beats torch. With fewer scores Python's cost decides; more leave the cache.
 SCORES_WORTH_IT = range(1 << 19, 1 << 21)
 
 
@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
         )
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)  # The forward pass ran without it.
+    @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask = ctx.saved_tensors
         grad = as_remote(grad)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_output, as_remote
+from remotetensor.autograd.support import as_output, as_remote, without_autocast
 from remotetensor.torch_internals import is_legacy_batched
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.
@@ -66,7 +66,7 @@ class _Convolution(torch.autograd.Function):
         return as_output(convolve(input, weight, bias, *geometry))
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)  # The forward pass ran without it.
+    @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         grad = as_remote(grad)

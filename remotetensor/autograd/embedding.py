@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_output, as_remote
+from remotetensor.autograd.support import as_output, as_remote
 from remotetensor.torch_internals import dispatch_off
 
 

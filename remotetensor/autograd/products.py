@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.operands import as_output, as_remote
+from remotetensor.autograd.support import as_output, as_remote
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _needs_copying(input: Tensor) -> bool:
     return input.dim() > 2 and not input.is_contiguous()
 
 
-def _by_rows(formula: Callable[..., Tensor], input: Tensor, *operands: Tensor | None) -> Tensor:
+def _by_rows(formula: Callable[..., Tensor], input: Tensor, *operands: Tensor | None) -> Any:
     """Saves the copy that the product needs anyway, as torch does: the input stays writable."""
     return formula(_as_rows(input), *operands).unflatten(0, input.shape[:-1])
 
