@@ -50,21 +50,22 @@ def test_buffers_are_freed_on_other_threads():
     assert rt.memory_stats().allocated == before
 
 
-def test_the_interpreter_exits_cleanly_while_daemon_threads_are_in_our_kernels():
-    # The threads free no tensors and call nothing of torch's: both abort plain torch at exit.
-    run_script("""
-        import threading, torch, remotetensor as rt
+def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_in_our_kernel():
+    # One long call: a thread that is inside torch at exit aborts the process, with or without us.
+    printed = run_script("""
+        import os, sys, threading, time, torch, remotetensor as rt
 
-        x = rt.randn(200, 200)
-        torch.kept_to_the_end = x + 1
-        started = threading.Barrier(4)
+        class SlowExit:
+            def __del__(self, sleep=time.sleep, write=os.write):
+                sleep(3)  # The kernel ends meanwhile, and asks for the GIL back.
+                write(1, b"lingered")
 
-        def work(out):
-            started.wait()
-            while True:
-                torch.mm(x, x, out=out).neg_()
-
-        for _ in range(3):
-            threading.Thread(target=work, args=[x.clone()], daemon=True).start()
-        started.wait()
+        sys.modules["slow_exit"] = SlowExit()
+        torch.kept_to_the_end = rt.ones(3) + 1
+        x = rt.full([20_000_000], -5.5)
+        written = x.numpy()
+        threading.Thread(target=x.lgamma_, daemon=True).start()
+        while written[0] == -5.5:
+            time.sleep(0.001)
     """)
+    assert printed == "lingered"
