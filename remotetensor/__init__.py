@@ -12,8 +12,8 @@ from remotetensor.backend import (
     reset_peak_memory,
     synchronize,
 )
-from remotetensor.checkpoint import load, save
-from remotetensor.csv_reader import from_csv
+from remotetensor.files.csv_reader import from_csv
+from remotetensor.files.saving import load, save
 from remotetensor.graph import Graph, GraphError, trace
 from remotetensor.offload import BudgetError, OffloadedWeight
 from remotetensor.overrides import implements

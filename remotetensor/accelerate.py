@@ -12,7 +12,7 @@ from remotetensor import backend, offload, storage
 from remotetensor.quantization import Widths, quantize_model
 from remotetensor.rehousing import rehouse
 from remotetensor.sizes import Size, parse_size
-from remotetensor.tensor import RemoteTensor, make_remote
+from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, make_remote
 from remotetensor.torch_internals import dispatch_off
 from remotetensor.wrapped import replace_weights, unwrap_weights, wrapped_weights
 
@@ -126,7 +126,7 @@ def _named_tensors(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]
 
 def _is_plain_and_movable(tensor: torch.Tensor) -> bool:
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN_TYPES
         and storage.has_ordinary_memory(tensor)
         and not (tensor.is_conj() or tensor.is_neg())
     )

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor import autograd, fallback
+from remotetensor import autograd
 from remotetensor.backend import native
-from remotetensor.gpu_fallback import bring_to_gpu, retry_on_gpu, run_beside_accelerator
-from remotetensor.npu.fallback import keep_on_npu
-from remotetensor.overrides import Function, handle, name_of
+from remotetensor.calls import Function, name_of, opened
+from remotetensor.fallback import resizing, special_calls
+from remotetensor.fallback.gpu import bring_to_gpu, retry_on_gpu, run_beside_accelerator
+from remotetensor.fallback.npu import keep_on_npu
+from remotetensor.overrides import handle
 from remotetensor.torch_internals import nn_builtins, untraced
 
 # An operation is found under its own name in each of these, and in place with a trailing "_".
@@ -152,8 +154,8 @@ def install() -> None:
     """Fills the native module's routing table. Nothing in torch is changed."""
     hooks: tuple[Function, ...] = (
         name_of,
-        fallback.with_foreign_operands,
-        fallback.with_outputs,
+        special_calls.with_foreign_operands,
+        resizing.with_outputs,
         run_beside_accelerator,
         keep_on_npu,
         bring_to_gpu,
@@ -173,18 +175,16 @@ def install() -> None:
             native.set_not_differentiable(function, name_of(function))
 
     for function in _OPENED:
-        handle(function, fallback.opened(function))
-    handle(
-        torch.autograd.grad, fallback.giving_remote_gradients(fallback.opened(torch.autograd.grad))
-    )
-    handle(Tensor.cpu, fallback.to_host)
-    handle(Tensor.addbmm_, fallback.before_addbmm)
+        handle(function, opened(function))
+    handle(torch.autograd.grad, special_calls.giving_remote_gradients(opened(torch.autograd.grad)))
+    handle(Tensor.cpu, special_calls.to_host)
+    handle(Tensor.addbmm_, resizing.before_addbmm)
     aten = torch.ops.aten
     for function in (Tensor.resize_, aten.resize_, aten.resize_.default):
-        handle(function, fallback.before_resize)
+        handle(function, resizing.before_resize)
     for function in (Tensor.resize_as_, torch.resize_as_, aten.resize_as_, aten.resize_as_.default):
-        handle(function, fallback.before_resize_as)
-    handle(torch.fused_moving_avg_obs_fake_quant, fallback.before_observing)
+        handle(function, resizing.before_resize_as)
+    handle(torch.fused_moving_avg_obs_fake_quant, resizing.before_observing)
 
     for op, formula in autograd.FORMULAS.items():
         for function in _functions_for_op(op):

@@ -7,23 +7,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from remotetensor import profiler, storage
+from remotetensor import profiler
 from remotetensor.backend import native
-from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import tree_leaves, tree_map_only, untraced
+from remotetensor.calls import Function, map_new_tensors, name_of
+from remotetensor.tensor import RemoteTensor, as_remote
+from remotetensor.torch_internals import tree_leaves, untraced
 
-Function = Callable[..., Any]
 _Implementation = TypeVar("_Implementation", bound=Function)
 
 _handlers: dict[Function, Function] = {}
 
 # The functions that `implements` was used on. A graph must call them, not fuse them.
 implemented: set[Function] = set()
-
-
-def name_of(function: Function) -> str:
-    """What a profile calls a torch function: `add` for `Tensor.add_` and `Tensor.__add__` too."""
-    return str(getattr(function, "__name__", function)).strip("_")
 
 
 def handle(function: Function, handler: Function) -> None:
@@ -38,25 +33,18 @@ def handle(function: Function, handler: Function) -> None:
     native.set_handler(function, name_of(function), untraced(in_turn))
 
 
-def _on_device(result: Any, operands: Any) -> Any:
-    """Makes RemoteTensors of the plain tensors in a result, except those that were passed in."""
-
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        is_new = type(tensor) is torch.Tensor and all(
-            tensor is not x for x in tree_leaves(operands)
-        )
-        is_dense = is_new and storage.has_ordinary_memory(tensor) and not tensor.is_meta
-        if not is_dense:
-            return tensor
-        npu = next(filter(None, map(native.npu_holding, tree_leaves(operands))), None)
-        return RemoteTensor.from_torch(tensor, npu) if npu else tensor.as_subclass(RemoteTensor)
-
-    return tree_map_only(torch.Tensor, convert, result)
-
-
 def run_handlers(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = _handlers.get(function)
     return handler(*args, **kwargs) if handler else NotImplemented
+
+
+def _beside_operands(result: Any, operands: Any) -> Any:
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        homes = (x.remote_device for x in tree_leaves(operands) if isinstance(x, RemoteTensor))
+        npu = next((home for home in homes if home.startswith("npu")), None)
+        return RemoteTensor.from_torch(tensor, npu) if npu else as_remote(tensor)
+
+    return map_new_tensors(place, result, operands)
 
 
 def implements(torch_function: Function) -> Callable[[_Implementation], _Implementation]:
@@ -83,7 +71,7 @@ def implements(torch_function: Function) -> Callable[[_Implementation], _Impleme
             if result is NotImplemented:
                 return result
             profiler.record_native(name_of(torch_function))
-            return _on_device(result, (args, kwargs))
+            return _beside_operands(result, (args, kwargs))
 
         handle(torch_function, run)
         implemented.add(torch_function)

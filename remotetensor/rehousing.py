@@ -1,6 +1,7 @@
 """Moves a model's tensors to other memory, in place: storage first, and then class.
 
-So ties, hooks, optimizers and anything else that holds a parameter are unaffected.
+So ties, hooks, optimizers and anything else that holds a parameter are unaffected. Unlike
+`storage.relocate`, which serves single calls, it copies only the bytes in use, and all or nothing.
 """
 
 import dataclasses
@@ -66,11 +67,7 @@ class _Span:
         source = storage.bytes_of(self.tensors[0].untyped_storage(), self.start, size)
         storage.copy(storage.bytes_of(target, 0, size), source)
         for tensor in self.tensors:
-            offset = (_first_byte(tensor) - self.start) // tensor.element_size()
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = storage.view_of(
-                    target, tensor.dtype, offset, tensor.shape, tensor.stride()
-                )
+            storage.put_on(tensor, target, self.start)
             if tensor.is_leaf and tensor.grad is not None and tensor.grad.device != tensor.device:
                 tensor.grad = tensor.grad.to(tensor.device)
 

@@ -66,8 +66,22 @@ def device_of(tensor: torch.Tensor) -> str:
     return backend.native.npu_holding(tensor) or str(tensor.device)
 
 
+def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
+    """The tensor as it lies in a copy of its storage, or of the part from the byte `start` on."""
+    offset = int(tensor.storage_offset()) - start // tensor.element_size()
+    view = view_of(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
+    torch_internals.copy_lazy_signs(view, tensor)
+    return view
+
+
+def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> None:
+    """As `view_like`, in place."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = view_like(tensor, storage, start)
+
+
 def relocate(tensors: Iterable[torch.Tensor], device: str, at_least: int = 0) -> int:
-    """Moves the tensors' storages to a device, and returns the bytes copied.
+    """Moves the tensors' whole storages to a device, and returns the bytes copied.
 
     The tensors keep their identity, their layout, their history and their ties to one another.
     """
@@ -81,20 +95,12 @@ def relocate(tensors: Iterable[torch.Tensor], device: str, at_least: int = 0) ->
                 size = source.nbytes()
                 copies[source] = backend.allocate(device, max(size, at_least))
                 bytes_of(copies[source], 0, size).copy_(bytes_of(source, 0, size))
-            _rehouse(tensor, copies[source])
+            put_on(tensor, copies[source])
     return sum(source.nbytes() for source in copies)
-
-
-def _rehouse(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
-    layout = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
-    with torch.inference_mode(tensor.is_inference()):
-        moved = view_of(storage, tensor.dtype, *layout)
-        torch_internals.copy_lazy_signs(moved, tensor)
-        tensor.data = moved
 
 
 def make_growable(tensor: torch.Tensor) -> None:
     """Moves a tensor to torch's own memory if its storage is borrowed, and so cannot be resized."""
     storage = tensor.untyped_storage()
     if not storage.resizable():
-        _rehouse(tensor, storage.clone())
+        put_on(tensor, storage.clone())

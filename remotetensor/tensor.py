@@ -25,7 +25,7 @@ def _run_in_torch(
 torch_internals.hide_from_dynamo(_run_in_torch)
 
 
-class _TracedAsPython(classmethod):  # type: ignore[type-arg]
+class TracedAsPython(classmethod):  # type: ignore[type-arg]
     """Calls go to the C function that it wraps. Dynamo cannot trace C, and reads `__func__`."""
 
     @property
@@ -39,7 +39,7 @@ class _TracedAsPython(classmethod):  # type: ignore[type-arg]
 class RemoteTensor(torch.Tensor):
     """A tensor on one of `rt.devices()`. It can be used wherever a torch.Tensor can."""
 
-    __torch_function__ = _TracedAsPython(backend.native.torch_function)
+    __torch_function__ = TracedAsPython(backend.native.torch_function)
 
     @staticmethod
     def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":
@@ -55,7 +55,7 @@ class RemoteTensor(torch.Tensor):
                     "from_torch takes a dense tensor with data: this one is sparse, nested, "
                     "quantized or on the meta device"
                 )
-            source = x.remote_device if isinstance(x, RemoteTensor) else storage.device_of(x)
+            source = remote_device_of(x)
             name = backend.resolve_device(source if device is None else device)
             result = storage.copy(storage.empty_like(x, name), x)
             profiler.record_transfer(source, name, result.nbytes)
@@ -148,6 +148,11 @@ class RemoteTensor(torch.Tensor):
         return twin
 
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (*PLAIN_TYPES, RemoteTensor)
+"""The exact types that give no call a meaning of their own."""
+
+
 def _send_gradients(
     device: str, gradients: Iterable[torch.Tensor | None], _: object
 ) -> tuple[torch.Tensor | None, ...]:
@@ -158,6 +163,18 @@ def _send_gradients(
         else x
         for x in gradients
     )
+
+
+def remote_device_of(tensor: torch.Tensor) -> str:
+    """As `remote_device`, for a tensor of any class."""
+    return tensor.remote_device if isinstance(tensor, RemoteTensor) else storage.device_of(tensor)
+
+
+def as_remote(tensor: torch.Tensor) -> torch.Tensor:
+    """A RemoteTensor on the same memory, so that calls on it reach our kernels."""
+    if isinstance(tensor, RemoteTensor) or torch_internals.is_legacy_batched(tensor):
+        return tensor
+    return tensor.as_subclass(RemoteTensor)
 
 
 def adopt(tensor: torch.Tensor) -> RemoteTensor:
@@ -188,8 +205,7 @@ def _on_copied_storage(tensor: torch.Tensor, device: str, memo: dict[Any, Any]) 
     if original not in copies:
         copies[original] = backend.allocate(device, original.nbytes())
         copies[original].copy_(original)
-    layout = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
-    return storage.view_of(copies[original], tensor.dtype, *layout)
+    return storage.view_like(tensor, copies[original])
 
 
 backend.native.connect_to_torch(torch_internals, RemoteTensor)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.support import as_output, as_remote, without_autocast
+from remotetensor.autograd.support import as_output, without_autocast
+from remotetensor.tensor import as_remote
 
 # Where this beats torch. With fewer scores Python's cost decides; more leave the cache.
 SCORES_WORTH_IT = range(1 << 19, 1 << 21)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.support import as_output, as_remote, without_autocast
+from remotetensor.autograd.support import as_output, without_autocast
+from remotetensor.tensor import as_remote
 from remotetensor.torch_internals import is_legacy_batched
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.

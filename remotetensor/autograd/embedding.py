@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.support import as_output, as_remote
+from remotetensor.autograd.support import as_output
+from remotetensor.tensor import as_remote
 from remotetensor.torch_internals import dispatch_off
 
 

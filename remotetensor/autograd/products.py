@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.autograd.support import as_output, as_remote
+from remotetensor.autograd.support import as_output
+from remotetensor.tensor import as_remote
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -6,15 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import is_legacy_batched, is_view
-
-
-def as_remote(tensor: Tensor) -> Tensor:
-    """Autograd hands out plain tensors, whose operations would not reach our kernels."""
-    if isinstance(tensor, RemoteTensor) or is_legacy_batched(tensor):
-        return tensor
-    return tensor.as_subclass(RemoteTensor)
+from remotetensor.torch_internals import is_view
 
 
 def as_output(result: Tensor) -> Tensor:

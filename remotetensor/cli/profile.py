@@ -13,8 +13,8 @@ from remotetensor.cli.comparison import Workload
 from remotetensor.cli.display import format_seconds, make_console, print_facts
 from remotetensor.cli.usage import UsageError
 from remotetensor.npu.settings import PRECISIONS
+from remotetensor.profiler.usage import Cost
 from remotetensor.sizes import format_size, parse_size
-from remotetensor.usage import Cost
 
 # The model runs in a device this large, so that one that does not fit is measured all the same.
 _ROOM_FOR_ANY_MODEL = "1024TiB"

@@ -9,9 +9,9 @@ import torch
 
 from remotetensor import overrides
 from remotetensor.backend import native
+from remotetensor.calls import Function
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.values import substitute
-from remotetensor.overrides import Function
 from remotetensor.torch_internals import dispatch_on, make_subclass
 
 if TYPE_CHECKING:

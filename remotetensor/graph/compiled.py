@@ -13,7 +13,7 @@ from remotetensor.graph.compiler import compile_dag
 from remotetensor.graph.ir import Node
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.graph.symbolic import Recorder, copying_symbols
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
 from remotetensor.torch_internals import dispatch_off
 
 _PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
@@ -118,9 +118,9 @@ class Compiled:
         return self._snapshot.of(tensor) if self._freeze else self._placed(tensor)
 
     def _placed(self, value: Any, move: bool = True) -> Any:
-        is_usual = type(value) in (torch.Tensor, torch.nn.Parameter, RemoteTensor)
+        is_usual = type(value) in ORDINARY_TYPES
         if not is_usual or eager.is_in_a_mode() or not storage.has_ordinary_memory(value):
             return value
         if move and storage.device_of(value) != self._snapshot.device:
             return RemoteTensor.from_torch(value, self._snapshot.device)
-        return value if type(value) is RemoteTensor else value.as_subclass(RemoteTensor)
+        return as_remote(value)

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from remotetensor import overrides
+from remotetensor.calls import Function, is_in_place
 from remotetensor.graph.values import values_in
-from remotetensor.overrides import Function
 from remotetensor.torch_internals import nn_builtins, written_arguments
 
 if TYPE_CHECKING:
@@ -30,9 +30,6 @@ class Effect(enum.Enum):
 
 _NAMESPACES = (torch, torch.Tensor, F, nn_builtins, torch.linalg, torch.special, torch.fft)
 
-_AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
-_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
-
 # Parts of the names of functions that can update statistics or weights, yet have no underscore.
 _STATEFUL = ("batch_norm", "instance_norm", "embedding", "fused_moving_avg", "rrelu_with_noise")
 
@@ -41,10 +38,7 @@ _DETERMINISTIC = {"__getitem__", "tensor", "as_tensor", "pad", "interpolate", "e
 
 
 def writes_first_argument(function: Function, kwargs: dict[str, Any]) -> bool:
-    name = getattr(function, "__name__", "")
-    underscored = name.endswith("_") and not name.endswith("__")
-    in_place = underscored or name in _IN_PLACE_OPERATORS or bool(kwargs.get("inplace"))
-    return in_place and is_understood(function)
+    return is_in_place(function, kwargs) and is_understood(function)
 
 
 def is_understood(function: Function) -> bool:

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from remotetensor import torch_internals
+from remotetensor.calls import Function, name_of
 from remotetensor.graph import binding, effects, recording
 from remotetensor.graph.info import TensorInfo, describe
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute, values_in
-from remotetensor.overrides import Function, name_of
 
 
 def import_graph(module: torch.fx.GraphModule) -> Dag:

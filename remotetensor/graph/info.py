@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from remotetensor import storage
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import ORDINARY_TYPES
 from remotetensor.torch_internals import dispatch_off, size_and_example
 from remotetensor.wrapped import WrappedWeight
 
@@ -61,7 +61,7 @@ def describe(value: Any) -> Info:
 
 def is_foreign(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass that may give any call a meaning of its own."""
-    is_usual = type(tensor) in (torch.Tensor, torch.nn.Parameter, RemoteTensor)
+    is_usual = type(tensor) in ORDINARY_TYPES
     return not is_usual and not isinstance(tensor, WrappedWeight)
 
 

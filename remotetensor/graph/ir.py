@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from remotetensor.calls import Function
 from remotetensor.graph import binding, effects
 from remotetensor.graph.info import Info, TensorInfo
 from remotetensor.graph.values import Value, substitute, values_in
-from remotetensor.overrides import Function
 
 
 class Node(Value):

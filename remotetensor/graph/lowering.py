@@ -7,12 +7,12 @@ import torch
 
 from remotetensor import profiler, storage
 from remotetensor.backend import native
+from remotetensor.calls import name_of
 from remotetensor.graph import effects, operations, printing
 from remotetensor.graph.aliases import Aliases, viewed_by
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute
-from remotetensor.overrides import name_of
 from remotetensor.tensor import RemoteTensor
 from remotetensor.torch_internals import dispatch_off, dispatch_on, increment_versions
 

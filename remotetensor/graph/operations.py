@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.backend import native
+from remotetensor.calls import Function
 from remotetensor.graph import programs
-from remotetensor.overrides import Function
 from remotetensor.quantization import kernels
 from remotetensor.torch_internals import nn_builtins
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from remotetensor.calls import name_of
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.operations import BOOKKEEPING
 from remotetensor.graph.values import substitute
-from remotetensor.overrides import name_of
 
 
 class _Name(str):

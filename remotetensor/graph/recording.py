@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from remotetensor import storage
+from remotetensor.calls import Function
 from remotetensor.graph import effects, operations
 from remotetensor.graph.info import Info, TensorInfo, describe
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute
-from remotetensor.overrides import Function
 from remotetensor.torch_internals import dispatch_off
 from remotetensor.wrapped import WrappedWeight
 

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from remotetensor import storage, torch_internals
 from remotetensor.backend import native
+from remotetensor.calls import Function, name_of
 from remotetensor.graph import eager, recording
 from remotetensor.graph.effects import Effect
 from remotetensor.graph.info import TensorInfo, describe, is_foreign
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute
-from remotetensor.overrides import Function, name_of
 from remotetensor.torch_internals import dispatch_off
 
 _VALUE_READERS = """

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import backend, fallback, torch_internals
+from remotetensor import backend, torch_internals
+from remotetensor.calls import Function, opened
 from remotetensor.graph import eager
 from remotetensor.graph.aliases import Aliases
 from remotetensor.graph.compiled import Compiled, is_plain_value
@@ -20,13 +21,12 @@ from remotetensor.graph.ir import Dag
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.graph.symbolic import GraphError, Recorder
 from remotetensor.graph.watching import Watch
-from remotetensor.overrides import Function
 from remotetensor.torch_internals import autocast_off, dispatch_off, tree_map_only
 
 CACHE_SIZE = 16
 
 # One call that hides its products.
-_OPENED = {F.multi_head_attention_forward: fallback.opened(F.multi_head_attention_forward)}
+_OPENED = {F.multi_head_attention_forward: opened(F.multi_head_attention_forward)}
 
 # `torch.compiler.is_compiling` is one flag for the whole process.
 _tracing = threading.RLock()

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from remotetensor import backend, factories, torch_internals
-from remotetensor.npu import moves, torch_device
+from remotetensor.calls import Function, tensors_in
+from remotetensor.fallback import moves
+from remotetensor.npu import torch_device
 from remotetensor.npu.placement import check_placement, place_of
-from remotetensor.overrides import Function, run_handlers
-from remotetensor.tensor import RemoteTensor, make_plain, make_remote
+from remotetensor.overrides import run_handlers
+from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, make_plain, make_remote
 
 # Made in the arena at once, so a size past its capacity never touches the host's memory.
 _FACTORIES = {
@@ -58,7 +60,7 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
     """This is how `Module.to` moves a parameter. Its class has to follow its memory."""
     was_on_npu = _is_on_npu(tensor)
     tensor.data = data
-    if _is_on_npu(data) and type(tensor) in (Tensor, torch.nn.Parameter):
+    if _is_on_npu(data) and type(tensor) in PLAIN_TYPES:
         make_remote(tensor)
     elif was_on_npu and not isinstance(data, RemoteTensor):
         make_plain(tensor)
@@ -121,7 +123,7 @@ class _DeviceMode(TorchFunctionMode):
 
     def _run_if_moving(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (Tensor.to, Tensor.type_as):
-            other = next(iter(moves.tensors_in(*args[1:2], *kwargs.values())), None)
+            other = next(iter(tensors_in(*args[1:2], *kwargs.values())), None)
             if other is not None and (_is_on_npu(other) or _is_on_npu(args[0])):
                 func, args = Tensor.to, (args[0], place_of(other), other.dtype, *args[2:])
                 kwargs = {k: v for k, v in kwargs.items() if v is not other}

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 
 from remotetensor import storage, torch_internals
-from remotetensor.npu.fallback import mixed_devices_error, written_by
-from remotetensor.npu.moves import tensors_in
-from remotetensor.overrides import Function, name_of
+from remotetensor.calls import Function, name_of, tensors_in, written_by
+from remotetensor.fallback.npu import mixed_devices_error
 from remotetensor.tensor import RemoteTensor
 
 # These copy between devices, or read only an operand's shape or type.

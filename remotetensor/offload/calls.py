@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import factories, torch_internals
-from remotetensor.autograd.support import as_output, as_remote
+from remotetensor.autograd.support import as_output
 from remotetensor.offload.lookup import look_up
 from remotetensor.offload.weight import OffloadedView, OffloadedWeight
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import RemoteTensor, as_remote
 from remotetensor.torch_internals import dispatch_off, dispatch_on
 
 _Function = Callable[..., Any]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor import torch_internals
-from remotetensor.file_format import require_match
+from remotetensor.files.model_format import require_match
 from remotetensor.offload.files import WeightFile
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Stored, Streamer

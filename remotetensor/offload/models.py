@@ -13,7 +13,7 @@ from remotetensor.offload.streamer import Streamer
 from remotetensor.offload.weight import OffloadedWeight, torch_device
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.quantization.models import is_partly_frozen
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import ORDINARY_TYPES
 from remotetensor.wrapped import (
     Layout,
     WrappedWeight,
@@ -94,7 +94,7 @@ def _ties(model: nn.Module) -> _Ties:
     names: dict[object, str] = {}
     ties: _Ties = {}
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        is_ordinary = type(tensor) in (Tensor, nn.Parameter, RemoteTensor)
+        is_ordinary = type(tensor) in ORDINARY_TYPES
         if isinstance(tensor, WrappedWeight) or (
             is_ordinary and storage.has_ordinary_memory(tensor)
         ):

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import storage
-from remotetensor.autograd.support import as_remote, without_autocast
+from remotetensor.autograd.support import without_autocast
 from remotetensor.quantization import kernels
 from remotetensor.quantization.kernels import Kernel
 from remotetensor.quantization.packing import FLOATS, PANEL_ROWS
 from remotetensor.quantization.weight import QuantizedWeight
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import RemoteTensor, as_remote
 from remotetensor.torch_internals import dispatch_mode_count, saved_tensors_are_hooked, to_copy
 from remotetensor.wrapped import Layout, WrappedWeight
 

@@ -14,14 +14,13 @@ from remotetensor.quantization.weight import (
     quantize,
     why_not_quantizable,
 )
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import ORDINARY_TYPES
 from remotetensor.torch_internals import own_tensors
 from remotetensor.wrapped import WrappedWeight, replace_weights, tie_key
 
 Widths = str | Mapping[str, str | None]
 """A format for the whole model, or formats by patterns of module names. None means float."""
 
-_ORDINARY = (Tensor, nn.Parameter, RemoteTensor)
 _EVERYTHING = "*"
 # The share of the linear layers' weights that "int4" may keep at 8 bits.
 _FINE_SHARE = 0.1
@@ -45,7 +44,7 @@ def _uses(model: nn.Module) -> Iterator[_Use]:
         is_table = isinstance(module, nn.Embedding) and module.max_norm is None
         if transposed or is_table or isinstance(module, nn.Linear | nn.MultiheadAttention):
             for name, weight in own_tensors(module).items():
-                is_ordinary = type(weight) in _ORDINARY or isinstance(weight, WrappedWeight)
+                is_ordinary = type(weight) in ORDINARY_TYPES or isinstance(weight, WrappedWeight)
                 is_weight = name == "weight" or name.endswith("_proj_weight")
                 if is_weight and is_ordinary and not why_not_quantizable(weight):
                     label = f"{module_name}.{name}".lstrip(".")

@@ -8,10 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from remotetensor import storage, torch_internals
-from remotetensor.module_stack import ModuleStack
-from remotetensor.npu.fallback import written_by
-from remotetensor.npu.moves import tensors_in
-from remotetensor.overrides import Function, name_of
+from remotetensor.calls import Function, name_of, tensors_in, written_by
+from remotetensor.profiler.module_stack import ModuleStack
 
 
 class Place(NamedTuple):

@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 
 from remotetensor import backend, profiler, storage, torch_internals
-from remotetensor.gpu_fallback import retry_on_gpu
-from remotetensor.npu.fallback import charge_fallback
-from remotetensor.overrides import name_of, run_handlers
-from remotetensor.tensor import RemoteTensor, _TracedAsPython
+from remotetensor.calls import map_new_tensors, name_of
+from remotetensor.fallback.gpu import retry_on_gpu
+from remotetensor.fallback.npu import charge_fallback
+from remotetensor.overrides import run_handlers
+from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, adopt
 from remotetensor.torch_internals import dispatch_off, tree_leaves, tree_map_only, untraced
 from remotetensor.wrapped.weight import Layout, WeightView, WrappedWeight
 
 aten = torch.ops.aten
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _weights_in(values: Any) -> list[WrappedWeight]:
@@ -92,25 +91,17 @@ _METHODS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _on_device(result: Any, operands: Any) -> Any:
-    """Makes RemoteTensors, beside the weight, of the plain tensors that torch made."""
+def _beside_weight(result: Any, operands: Any) -> Any:
+    if not isinstance(result, Tensor | tuple | list):
+        return result
 
     def place(tensor: Tensor) -> Tensor:
-        if type(tensor) is not Tensor or any(tensor is given for given in tree_leaves(operands)):
-            return tensor
-        if tensor.is_meta or not storage.has_ordinary_memory(tensor):
-            return tensor
-        device = _weights_in(operands)[0].remote_device
-        tensor.__class__ = RemoteTensor
-        if torch_internals.is_watched() or tensor.remote_device == device:  # type: ignore[attr-defined]
-            return tensor
-        return RemoteTensor.from_torch(tensor, device)
+        device, remote = _weights_in(operands)[0].remote_device, adopt(tensor)
+        if torch_internals.is_watched() or remote.remote_device == device:
+            return remote
+        return RemoteTensor.from_torch(remote, device)
 
-    return (
-        tree_map_only(Tensor, place, result)
-        if isinstance(result, Tensor | tuple | list)
-        else result
-    )
+    return map_new_tensors(place, result, operands)
 
 
 def _in_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,8 +125,8 @@ def _torch_function(
         serve = cls.FUNCTIONS.get(func)
         if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
             return result
-        if all(issubclass(kind, RemoteTensor) or kind in _PLAIN for kind in types):
-            return _on_device(_in_torch(func, args, kwargs), (args, kwargs))
+        if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
+            return _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
     return NotImplemented  # Another subclass's turn: it reaches the operators too.
 
 
@@ -226,5 +217,5 @@ def _torch_dispatch(
 
 def install() -> None:
     torch_internals.hide_from_dynamo(_torch_function)
-    WrappedWeight.__torch_function__ = _TracedAsPython(_torch_function)
+    WrappedWeight.__torch_function__ = TracedAsPython(_torch_function)
     WrappedWeight.__torch_dispatch__ = classmethod(untraced(_torch_dispatch))  # type: ignore[assignment]

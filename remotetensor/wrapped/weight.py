@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
 import torch
 from torch import Tensor
 
-from remotetensor import backend, storage, torch_internals
-from remotetensor.tensor import RemoteTensor
+from remotetensor import backend, torch_internals
+from remotetensor.tensor import RemoteTensor, remote_device_of
 from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off
 
 _Weight = TypeVar("_Weight", bound="WrappedWeight")
@@ -123,7 +123,7 @@ class WrappedWeight(RemoteTensor):
 
     @property
     def remote_device(self) -> str:
-        return _device_of(getattr(self, self.PARTS[0]))
+        return remote_device_of(getattr(self, self.PARTS[0]))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
@@ -143,7 +143,7 @@ class WrappedWeight(RemoteTensor):
             plain = values.to_torch() if isinstance(values, RemoteTensor) else values
             new = self.holding(plain.detach())
             # A resident weight goes where its data is, as a float one does in `Module.cpu`.
-            device = _device_of(values) if self.PARTS else self.remote_device
+            device = remote_device_of(values) if self.PARTS else self.remote_device
             if new is None:
                 new = RemoteTensor.from_torch(plain.detach(), device)
             elif new.remote_device != device:
@@ -257,12 +257,6 @@ class WeightView(WrappedWeight):
 
     def fallback_reason(self) -> str:
         return self.source.fallback_reason()
-
-
-def _device_of(tensor: Tensor) -> str:
-    if isinstance(tensor, RemoteTensor):
-        return tensor.remote_device
-    return backend.resolve_device(storage.device_of(tensor))
 
 
 def _own_attributes(tensor: Tensor) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from remotetensor import backend
 from remotetensor.checks import CASES
 from remotetensor.checks.gpu import gpu_cases
 from remotetensor.cli import main
-from remotetensor.gpu_fallback import bring_to_gpu, retry_on_gpu
+from remotetensor.fallback.gpu import bring_to_gpu, retry_on_gpu
 from remotetensor.tensor import adopt
 from remotetensor.torch_internals import dispatch_off
 

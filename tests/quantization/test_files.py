@@ -20,7 +20,7 @@ from quantization.support import (
     network,
     quantized,
 )
-from remotetensor import file_format
+from remotetensor.files import model_format
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -186,7 +186,7 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
 
     with pytest.raises(ValueError, match="meta device"):
         rt.save(on_meta(), path)
-    monkeypatch.setattr(file_format, "write", fill_the_disk)
+    monkeypatch.setattr(model_format, "write", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         rt.save(network(), path)
     assert os.listdir(path.parent) == [path.name]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from remotetensor.calls import Function
 from remotetensor.graph import programs
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
@@ -10,7 +11,6 @@ from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
 from remotetensor.graph.passes.matching import either_way, is_tensor, names_of
 from remotetensor.graph.passes.product import Product
-from remotetensor.overrides import Function
 
 
 def absorb(dag: Dag) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from remotetensor.overrides import Function, name_of
+from remotetensor.calls import Function, name_of
 from remotetensor.torch_internals import tree_map_only
 
 _PRODUCTS = re.compile(r"linear|matmul|mm$|conv(\d|_|olution)|attention|einsum|dot$|lstm|gru|^rnn")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from remotetensor import backend, profiler, storage
-from remotetensor.overrides import Function, name_of
+from remotetensor.calls import Function, name_of, tensors_in
 from remotetensor.tensor import RemoteTensor, adopt
 from remotetensor.torch_internals import dispatch_off, is_wrapper, tree_leaves
 
@@ -14,16 +14,6 @@ _HOST = torch.device("cpu")
 
 # A device makes these itself, with nothing sent.
 _CONSTANTS = ("empty", "zeros", "ones", "full")
-
-
-def tensors_in(*values: Any) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(*value)
-    return found
 
 
 def device_argument(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

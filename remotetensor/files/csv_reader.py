@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 
 from remotetensor.backend import DeviceName, resolve_device
-from remotetensor.csv_numbers import NO_VALUE, Row, looks_numeric, to_tensor
+from remotetensor.files.csv_numbers import NO_VALUE, Row, looks_numeric, to_tensor
 from remotetensor.tensor import RemoteTensor
 
 _DELIMITERS = "\t;,"  # A tie goes to the first, since a comma may be part of a number.

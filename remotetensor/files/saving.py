@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from remotetensor import backend, file_format, storage
+from remotetensor import backend, storage
 from remotetensor.accelerate import accelerate, home_of
+from remotetensor.files import model_format
 from remotetensor.offload import OffloadedWeight, streamer_of
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.sizes import Size, parse_size
@@ -61,7 +62,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         draft = Path(folder, "draft")
         draft.touch()
         mode = (target if target.is_file() else draft).stat().st_mode
-        file_format.write(draft, file_format.Contents(tensors, ties, transient))
+        model_format.write(draft, model_format.Contents(tensors, ties, transient))
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
@@ -91,7 +92,7 @@ def load(
     slots = _slots(model)
     device = home_of(model) if device is None else device  # The file's weights arrive on the CPU.
     with torch.inference_mode(False), torch.no_grad():
-        contents = file_format.read(Path(path))
+        contents = model_format.read(Path(path))
         sources = _match(slots, contents, path)
         replacements, writes = _plan(slots, sources)
         for tensor, source in writes:
@@ -118,7 +119,7 @@ def _slots(model: nn.Module) -> dict[str, _Slot]:
 
 
 def _match(
-    slots: dict[str, _Slot], contents: file_format.Contents, path: object
+    slots: dict[str, _Slot], contents: model_format.Contents, path: object
 ) -> dict[str, Tensor]:
     """The file's tensor for each slot that takes one."""
     stored = contents.tensors | {name: contents.tensors[to] for name, to in contents.ties.items()}
@@ -140,7 +141,7 @@ def _match(
             problems.append(f"{name} is tied to {first} in the model, but not in the file")
         else:
             sources[name] = source
-    file_format.require_match(path, problems)
+    model_format.require_match(path, problems)
     return sources
 
 

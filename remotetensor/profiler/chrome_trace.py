@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from remotetensor.usage import Event
+from remotetensor.profiler.usage import Event
 
 _LANES = ("compute", "DMA", "host", "modules")
 

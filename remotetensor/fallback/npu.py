@@ -12,9 +12,9 @@ from torch import Tensor
 
 from remotetensor import backend, profiler, storage
 from remotetensor.backend import native
-from remotetensor.npu import moves
-from remotetensor.npu.host_work import multiply_adds
-from remotetensor.overrides import Function, name_of
+from remotetensor.calls import Function, name_of, tensors_in, written_by
+from remotetensor.fallback import moves
+from remotetensor.fallback.host_work import multiply_adds
 from remotetensor.tensor import RemoteTensor
 from remotetensor.torch_internals import dispatch_off, has_accumulation_hook, jit_tracing, untraced
 
@@ -43,7 +43,7 @@ def run_beside_npu(
     named = moves.device_argument(function, args, kwargs)
     if moves.names_npu(named) or (isinstance(named, str) and named.startswith("cpu")):
         return moves.made_on(backend.resolve_device(named), function, args, kwargs)
-    operands = moves.tensors_in(*args, *kwargs.values())
+    operands = tensors_in(*args, *kwargs.values())
     resident = [tensor for tensor in operands if native.npu_holding(tensor)]
     if not resident:
         return proceed()[0]
@@ -62,7 +62,7 @@ def run_beside_npu(
     if name in _REHOUSING or jit_tracing():
         return result
     with dispatch_off():
-        results = [] if name == "tolist" else moves.tensors_in(result)
+        results = [] if name == "tolist" else tensors_in(result)
         if name in _GIVING_LENGTHS:
             del results[1:]
         grown = [tensor for tensor in resident if not native.npu_holding(tensor)]
@@ -136,16 +136,6 @@ def _copy_between_devices(
 def _size(tensors: list[Tensor]) -> int:
     distinct = {id(tensor): tensor for tensor in tensors if storage.has_ordinary_memory(tensor)}
     return sum(min(tensor.nbytes, storage.span_bytes(tensor)) for tensor in distinct.values())
-
-
-def written_by(function: Function, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    name = getattr(function, "__name__", "")
-    in_place = (
-        name.startswith(("__i", "__setitem")) and name != "__invert__"
-        if name.startswith("__")
-        else name.endswith("_") or kwargs.get("inplace")
-    )
-    return moves.tensors_in(args[:1] if in_place else (), kwargs.get("out"))
 
 
 def charge_fallback(

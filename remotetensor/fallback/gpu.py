@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from remotetensor import backend, profiler, storage
-from remotetensor.npu.fallback import run_beside_npu, written_by
-from remotetensor.npu.moves import device_argument, made_on, tensors_in
-from remotetensor.overrides import Function
+from remotetensor.calls import Function, tensors_in, written_by
+from remotetensor.fallback.moves import device_argument, made_on
+from remotetensor.fallback.npu import run_beside_npu
 from remotetensor.tensor import RemoteTensor
 from remotetensor.torch_internals import is_watched, tree_map_only
 

@@ -1,0 +1,1 @@
+"""The files that users name: saved models, and tables of numbers."""
