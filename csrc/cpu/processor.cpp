@@ -1,7 +1,5 @@
 #include "cpu/processor.h"
 
-#include <unistd.h>
-
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -32,9 +30,6 @@ const Processor& processor() {
     found.dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__ARM_FEATURE_DOTPROD)
     found.dotprod = true;
-#endif
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    if (const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) found.l2_bytes = bytes;
 #endif
     return found;
   }();

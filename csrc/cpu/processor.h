@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 namespace rt::cpu {
 
 struct Processor {
@@ -11,7 +9,6 @@ struct Processor {
   bool avx512_vnni = false;
   bool dotprod = false;  // Arm's
   bool bfloat16_products = false;
-  int64_t l2_bytes = 512 << 10;
 };
 
 const Processor& processor();

@@ -36,7 +36,7 @@ class Squares {
     // A thread that takes squares through all three stages keeps them in its cache, but reads all
     // the weights. That needs enough squares for each; otherwise the threads share every stage.
     constexpr int64_t kFewest = 4 * kTileRows;
-    const int64_t fitting = processor().l2_bytes / 2 / (kPoints * zeros_.size() * sizeof(float));
+    const int64_t fitting = caches().l2_bytes / 2 / (kPoints * zeros_.size() * sizeof(float));
     if (workers > 1 && squares < workers * kFewest) return run_block(0, squares, true);
     const int64_t rounds = std::max<int64_t>(squares / std::max(fitting, kFewest) / workers, 1);
     const int64_t blocks = rounds * workers;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "cpu/caches.h"
 #include "cpu/gemm/micro_kernel.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/processor.h"
 
 namespace rt::cpu::RT_LEVEL {
 
@@ -26,7 +26,7 @@ Blocking choose_blocking(const ProductShape& shape, int workers) {
   constexpr int64_t kPanel = kPanelCols<T>;
   // A block of B is used again for every kTileRows rows, so it must stay in the L2 cache, beside
   // the rows of A and of the output that pass through.
-  const int64_t block_elements = processor().l2_bytes * 3 / 5 / sizeof(T);
+  const int64_t block_elements = caches().l2_bytes * 3 / 5 / sizeof(T);
   // The deeper a tile, the less its start and its stores count.
   constexpr int64_t kUsualDepth = 768, kMostDepth = 2048, kMostCols = 512, kMostRows = 192;
 

@@ -6,6 +6,7 @@
 
 #include "cpu/gemm/blocking.h"
 #include "cpu/gemm/pack.h"
+#include "cpu/processor.h"
 
 namespace rt::cpu::RT_LEVEL {
 

@@ -54,7 +54,7 @@ class PackedPlan {
     const int64_t bands = round_up(ceil_div(gemm.rows, kMostRows), split_rows ? workers : 1);
     rows = ceil_div(gemm.rows, bands);
     // A slice of the weights stays in the L2 cache, beside the next one, while the rows pass by.
-    const int64_t bytes = processor().l2_bytes * (rows < kManyRows ? 2 : 3) / 8;
+    const int64_t bytes = caches().l2_bytes * (rows < kManyRows ? 2 : 3) / 8;
     const int64_t fitting = bytes / sizeof(float) / slices[0].depth;
     cols = even_piece(gemm.cols, std::min(fitting, kMostCols), kColumnStep);
 
