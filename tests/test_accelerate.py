@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from pitfalls.support import (
+from common import (
     assert_close,
     assert_equal,
     convnet,

@@ -1,4 +1,3 @@
-import math
 import re
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import remotetensor as rt
 from remotetensor import backend
 from remotetensor.cli import main
 from remotetensor.cli.timing import median_seconds
-from remotetensor.testing.agreement import relative_error
 
 QUICK = ["--seconds", "0.01"]
 LAYERS = {
@@ -254,26 +252,6 @@ def test_inputs_that_torch_rejects_are_not_blamed_on_us(complaint, save_model):
     too_short_for_the_convolutions = ["--length", 1]
     message = complaint("bench", save_model("Wav2Vec2Model"), *too_short_for_the_convolutions)
     assert "plain torch cannot run" in message
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "error"),
-    [
-        ([3.0, 4.5], [3.0, 4.0], 0.1),
-        ([3.0, 4.5, -math.inf], [3.0, 4.0, -math.inf], 0.1),
-        ([0.0, math.nan], [0.0, math.nan], 0),
-        ([1.0, math.nan], [1.0, 2.0], math.inf),
-        ([1.0, 2.0], [1.0, math.inf], math.inf),
-        ([1.0], [0.0], math.inf),
-        ([1.0], [1.0, 1.0], math.inf),
-        ([100_001], [100_000], math.inf),
-    ],
-)
-def test_relative_error_is_that_of_the_worst_tensor(actual, expected, error):
-    def nested(values):
-        return {"large": torch.full((4,), 1e6), "rest": (None, [torch.tensor(values)])}
-
-    assert relative_error(nested(actual), nested(expected)) == pytest.approx(error)
 
 
 def test_contenders_take_turns_and_the_median_ignores_warm_up_and_outliers():

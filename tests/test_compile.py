@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pitfalls.support import (
+from common import (
     assert_close,
     convnet,
     gradients,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pitfalls.support import assert_close
+from common import assert_close
 
 import remotetensor as rt
 

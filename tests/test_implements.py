@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_close, remote
+from common import assert_close, remote
 
 import remotetensor as rt
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from pitfalls.support import (
+from common import (
     assert_close,
     assert_equal,
     convnet,
@@ -17,7 +17,6 @@ from pitfalls.support import (
 from safetensors import torch as safetensors
 
 import remotetensor as rt
-from remotetensor.factories import from_dlpack
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["The cat sat on the mat.", "Kernels are fast, and so are their tests."]
@@ -35,7 +34,7 @@ def test_an_array_shares_our_buffer_and_keeps_it_alive(export):
     assert array.tolist() == (np.arange(12) + 1).reshape(3, 4).T[1:].tolist()
 
 
-@pytest.mark.parametrize("take", [rt.from_numpy, from_dlpack])
+@pytest.mark.parametrize("take", [rt.from_numpy, rt.from_dlpack])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int64"])
 def test_our_kernels_write_to_an_arrays_memory(take, dtype):
     array = np.zeros((2, 4), dtype)
@@ -50,7 +49,7 @@ def test_our_kernels_write_to_an_arrays_memory(take, dtype):
 def test_dlpack_goes_both_ways_with_torch(export):
     ours, theirs = rt.ones(3, dtype=torch.bfloat16), torch.ones(3)
     assert torch.from_dlpack(export(ours)).data_ptr() == ours.data_ptr()
-    assert from_dlpack(export(theirs)).data_ptr() == theirs.data_ptr()
+    assert rt.from_dlpack(export(theirs)).data_ptr() == theirs.data_ptr()
     assert type(theirs) is torch.Tensor
 
 
@@ -155,7 +154,7 @@ def test_sentence_transformers():
     assert_close(model.similarity(tensor, tensor), model.similarity(expected, expected))
 
 
-@pytest.mark.pretrained
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order", ["lora accelerate", "accelerate lora", "accelerate lora accelerate"]
 )

@@ -59,14 +59,6 @@ def checked_dtypes(operation):
     return {dtype for case in cases_of(operation) for dtype in case.dtypes}
 
 
-@pytest.fixture(params=backend.instruction_sets())
-def on_each_instruction_set(request):
-    before = backend.instruction_set()
-    backend.select_instruction_set(request.param)
-    yield
-    backend.select_instruction_set(before)
-
-
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_kernel_agrees_with_torch(on_each_instruction_set, operation):
     with rt.profile() as profile:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pitfalls.support import assert_equal, randn, relative_error
+from common import assert_equal, randn, relative_error
 
 import remotetensor as rt
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_close, assert_equal, randn, remote, run_script, twins
+from common import assert_close, assert_equal, randn, remote, run_script, twins
 from torch import nn
 
 import remotetensor as rt

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from pitfalls.support import assert_close, plain
+from common import assert_close, plain, significant_strides
 
 import remotetensor as rt
 from remotetensor.graph.lowering import Executable
@@ -18,10 +18,6 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
 def compiled(function, **settings):
     """Through torch.compile, whether or not the package's entry point is installed."""
     return torch.compile(function, backend=rt.graph.compile_graph, **settings)
-
-
-def significant_strides(x):
-    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
 def assert_like_torch(run, function, *inputs, **tolerances):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_close, randn
+from common import assert_close, randn
 
 import remotetensor as rt
 from graphs.support import assert_like_torch, compiled

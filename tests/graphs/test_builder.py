@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_close, randn, remote
+from common import assert_close, randn, remote
 
 import remotetensor as rt
 from graphs.support import assert_like_torch, native_calls

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import randn
+from common import randn
 from torch import nn
 
 import remotetensor as rt
@@ -256,7 +256,8 @@ def test_a_formula_too_long_for_one_program_takes_several():
             x = (x + X[index % 3, index % 5]).sin()
         return x
 
-    assert set(after([rows.fuse], function, X)) <= {"row_program", "add", "sin"}
+    calls = after([rows.fuse], function, X)
+    assert 1 < calls.count("row_program") <= len(calls) < 10
 
 
 def test_integers_and_other_dimensions_are_not_fused():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_close, randn
+from common import assert_close, randn
 from torch import nn
 
 import remotetensor as rt

@@ -7,7 +7,7 @@ import threading
 import numpy
 import pytest
 import torch
-from pitfalls.support import assert_close, convnet, gradients, mlp, randn, small_transformer, twins
+from common import assert_close, convnet, gradients, mlp, randn, small_transformer, twins
 from torch import nn
 
 import remotetensor as rt

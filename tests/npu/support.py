@@ -16,9 +16,5 @@ def small_network():
     return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 4))
 
 
-def relative_error(actual, expected):
-    return float((actual.detach().cpu() - expected).norm() / expected.norm())
-
-
 def bits(x):
     return x.contiguous().view(-1).view(torch.uint8)

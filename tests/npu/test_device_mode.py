@@ -1,11 +1,10 @@
 import copy
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from common import run_script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -207,15 +206,9 @@ def test_errors_of_size_and_index():
         torch.ones(1).to("npu:2")
 
 
-def run_python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.mark.slow
 def test_torch_is_untouched_by_the_import_and_works_after_the_mode():
-    printed = run_python("""
+    printed = run_script("""
 import torch
 before = set(vars(torch)), set(vars(torch.Tensor))
 import remotetensor as rt
@@ -243,7 +236,7 @@ with torch.random.fork_rng(), torch.profiler.profile(), torch.autocast("cpu"):
 
 @pytest.mark.slow
 def test_another_backend_keeps_its_slot():
-    printed = run_python("""
+    printed = run_script("""
 import torch, remotetensor as rt
 torch.utils.rename_privateuse1_backend("other")
 try:

@@ -1,11 +1,10 @@
 import pytest
 import torch
+from common import relative_error
 
 import remotetensor as rt
 from remotetensor.cli.example_inputs import example_inputs
 from remotetensor.cli.pretrained import load_pretrained
-
-from .support import relative_error
 
 pytestmark = pytest.mark.pretrained
 

@@ -36,7 +36,7 @@ def test_a_meta_model_streams_from_its_checkpoint(tmp_path, device, stored, shar
         contents(tmp_path),
     )
     model = rt.accelerate(on_meta(tiny_llama), device, max_memory="64KiB", checkpoint=tmp_path)
-    assert all(str(tmp_path) in repr(weight) for weight in offloaded(model))
+    assert {str(tmp_path) in repr(weight) for weight in offloaded(model)} == {True}
     with torch.no_grad():
         assert_close(model(PROMPT).logits, plain(PROMPT).logits)
         for network in (model, plain):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from common import assert_close, gradients, mlp, randn, remote, twins
 from torch.utils.checkpoint import checkpoint
 
 import remotetensor as rt
-from pitfalls.support import assert_close, gradients, mlp, randn, remote, twins
 
 WRITES = [
     "x.add_(1)",

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from common import assert_close, randn, twins
 from torch.ao import quantization
 
 import remotetensor as rt
-from pitfalls.support import assert_close, randn, twins
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from common import assert_equal, convnet, run_script, tied, twins
 
 import remotetensor as rt
-from pitfalls.support import assert_equal, convnet, run_script, tied, twins
 
 
 @pytest.mark.parametrize("build", [convnet, tied])

@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
+from common import assert_close, assert_equal, mlp, randn, remote, tied, twins
 from torch import nn
 
 import remotetensor as rt
-from pitfalls.support import assert_close, assert_equal, mlp, randn, remote, tied, twins
 
 TENSORS = [torch.tensor(2), torch.empty(0, 3), randn(3, 4).T, randn(5).bfloat16(), randn(2) > 0]
 

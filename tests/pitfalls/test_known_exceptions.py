@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from common import assert_close, mlp, randn, twins
 from torch import nn
 
 import remotetensor as rt
-from pitfalls.support import assert_close, mlp, randn, twins
 
 
 def test_a_view_taken_before_accelerate_keeps_the_old_memory():

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from common import assert_close, randn, remote, significant_strides
 
 import remotetensor as rt
-from pitfalls.support import assert_close, randn, remote
 
 LAYOUTS = {
     "transposed": lambda x: x.transpose(2, 3),
@@ -24,10 +24,6 @@ F.max_pool2d(x,1) F.adaptive_avg_pool2d(x,1) F.batch_norm(x,x[0,:,0,0],x[0,:,0,0
 """
 
 
-def meaningful_strides(x):
-    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("call", CALLS.split())
 def test_results_have_torchs_values_and_strides(call, layout):
@@ -37,7 +33,7 @@ def test_results_have_torchs_values_and_strides(call, layout):
         result = eval(call, {"torch": torch, "F": F, "x": x})
     expected = eval(call, {"torch": torch, "F": F, "x": LAYOUTS[layout](base)})
     assert_close(result, expected)
-    assert meaningful_strides(result) == meaningful_strides(expected)
+    assert significant_strides(result) == significant_strides(expected)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from common import assert_close, convnet, mlp, randn
 from torch import nn
 
 import remotetensor as rt
-from pitfalls.support import assert_close, convnet, mlp, randn
 
 
 @pytest.mark.parametrize("strict", [False, True])

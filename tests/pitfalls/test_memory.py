@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
+from common import mlp, randn, run_script
 
 import remotetensor as rt
-from pitfalls.support import mlp, randn, run_script
 
 MIB = 1 << 20
 

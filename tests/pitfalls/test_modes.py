@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from common import assert_close, convnet, gradients, mlp, randn, remote, twins
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import remotetensor as rt
-from pitfalls.support import assert_close, convnet, gradients, mlp, randn, remote, twins
 
 
 def test_inference_mode_runs_natively():

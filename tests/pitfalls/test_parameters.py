@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from common import assert_close, convnet, gradients, mlp, randn, tied, twins
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import remotetensor as rt
-from pitfalls.support import assert_close, convnet, gradients, mlp, randn, tied, twins
 
 
 def test_a_parameter_is_both_types_and_its_results_are_not_parameters():

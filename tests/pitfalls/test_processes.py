@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
+from common import assert_close, gradients, mlp, randn, remote
 from torch import distributed
 from torch.utils.data import DataLoader
 
 import remotetensor as rt
-from pitfalls.support import assert_close, gradients, mlp, randn, remote
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 

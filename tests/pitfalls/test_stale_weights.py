@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from common import assert_close, convnet, randn, twins
 from torch import nn
 
 import remotetensor as rt
-from pitfalls.support import assert_close, convnet, randn, twins
 
 WRITES = [
     "w.data.copy_(new)",

@@ -6,9 +6,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from common import assert_close, convnet, randn, run_script, twins
 
 import remotetensor as rt
-from pitfalls.support import assert_close, convnet, randn, run_script, twins
 
 
 def test_many_threads_share_a_model():

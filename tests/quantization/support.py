@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from pitfalls.support import plain
+from common import relative_error
 from torch import nn
 
 import remotetensor as rt
@@ -15,15 +15,9 @@ each_format = pytest.mark.parametrize("format", ["int8", "int4"])
 TOLERANCE = {torch.float32: 3e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def error(actual, expected):
-    actual, expected = plain(actual).detach().double(), plain(expected).detach().double()
-    assert actual.shape == expected.shape
-    return float((actual - expected).norm() / expected.norm())
-
-
 def assert_near(actual, expected):
     assert actual.dtype == expected.dtype
-    assert error(actual, expected) < TOLERANCE[expected.dtype]
+    assert relative_error(actual, expected) < TOLERANCE[expected.dtype]
 
 
 class Conv1D(nn.Module):

@@ -5,22 +5,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_equal, randn
+from common import assert_equal, randn, relative_error
 
 import remotetensor as rt
-from quantization.support import assert_near, each_format, error
-from remotetensor import backend
+from quantization.support import assert_near, each_format
 from remotetensor.quantization import packing
 
+pytestmark = pytest.mark.usefixtures("on_each_instruction_set")
+
 each_dtype = pytest.mark.parametrize("dtype", packing.FLOATS, ids=str)
-
-
-@pytest.fixture(params=backend.instruction_sets(), autouse=True)
-def on_each_instruction_set(request):
-    before = backend.instruction_set()
-    backend.select_instruction_set(request.param)
-    yield
-    backend.select_instruction_set(before)
 
 
 def linear(x, weight, bias=None):
@@ -93,7 +86,9 @@ def test_int4_beats_rounding_between_the_extremes():
     low, high = values.aminmax(dim=1, keepdim=True)
     step = (high - low) / 15
     rounded = ((values - low) / step).round() * step + low
-    assert error(rt.quantize(values, "int4").to_torch(), values) < 0.92 * error(rounded, values)
+    assert relative_error(rt.quantize(values, "int4").to_torch(), values) < 0.92 * relative_error(
+        rounded, values
+    )
 
 
 @each_format
@@ -101,7 +96,7 @@ def test_int4_beats_rounding_between_the_extremes():
 def test_accuracy_does_not_depend_on_the_scale(format, scale):
     values, x = randn(20, 70), randn(3, 70, seed=1)
     weight = rt.quantize(values * scale, format)
-    assert error(weight.to_torch(), values * scale) < (0.007 if format == "int8" else 0.08)
+    assert relative_error(weight.to_torch(), values * scale) < (0.007 if format == "int8" else 0.08)
     assert_near(linear(x / scale, weight), F.linear(x / scale, weight.to_torch()))
 
 
@@ -116,8 +111,8 @@ def test_zero_constant_tiny_and_huge_rows_stay_finite(format, dtype):
     restored = rt.quantize(values, format).to_torch()
     assert restored.isfinite().all()
     assert not restored[0].any()
-    assert error(restored[1], values[1]) < 0.005
-    assert error(restored[4], values[4]) < 0.1
+    assert relative_error(restored[1], values[1]) < 0.005
+    assert relative_error(restored[4], values[4]) < 0.1
     x = torch.stack([values[0], values[2], values[3], values[5]])
     result = linear(x, rt.quantize(values[:4], format))
     assert result.isfinite().all()
@@ -138,7 +133,7 @@ def test_outlier_channels_leave_the_others_their_precision():
     values, x = randn(64, 256), randn(8, 256, seed=1)
     values[:, 5], x[:, 5] = 0, 1000  # The result comes from the small channels alone.
     weight = rt.quantize(values, "int8")
-    assert error(linear(x, weight), F.linear(x, weight.to_torch())) < 0.012
+    assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 0.012
 
 
 @each_format

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from pitfalls.support import assert_equal, small_transformer
+from common import assert_equal, small_transformer
 from torch import nn
 
 import remotetensor as rt

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_equal, plain, randn, small_transformer
+from common import assert_equal, plain, randn, relative_error, small_transformer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -13,7 +13,6 @@ from quantization.support import (
     assert_near,
     dequantized,
     each_format,
-    error,
     formats,
     network,
     quantized,
@@ -152,4 +151,4 @@ def test_lora(format, adapters_first):
             untuned = model(**inputs).logits
         merged = model.merge_and_unload()
         assert len(formats(merged)) == 9
-        assert error(merged(**inputs).logits, tuned) < 0.3 * error(untuned, tuned)
+        assert relative_error(merged(**inputs).logits, tuned) < 0.3 * relative_error(untuned, tuned)

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_equal, plain, randn, small_transformer
+from common import assert_equal, plain, randn, relative_error, small_transformer
 from torch import nn
 
 import remotetensor as rt
@@ -16,7 +16,6 @@ from quantization.support import (
     assert_near,
     dequantized,
     each_format,
-    error,
     formats,
     network,
     quantized,
@@ -32,7 +31,7 @@ def test_every_kind_of_layer_runs_natively(format, dtype):
     assert [profile.native[name] for name in ("embedding", "linear", "addmm")] == [1, 2, 1]
     assert "dequantize" not in profile.native
     assert_near(result, dequantized(model)(TOKENS))
-    assert error(result, network()(TOKENS)) < (0.02 if format == "int8" else 0.1)
+    assert relative_error(result, network()(TOKENS)) < (0.02 if format == "int8" else 0.1)
     assert model.head.weight is model.embed.weight
 
 
@@ -104,7 +103,7 @@ def test_ties_by_storage_and_weights_held_by_a_graph():
     rt.accelerate(model, weights="int8")
     assert len(formats(model)) == 4
     assert model.head.weight is model.embed.weight
-    assert error(model(TOKENS).sum(), loss) < 0.02
+    assert relative_error(model(TOKENS).sum(), loss) < 0.02
 
 
 def test_calling_it_again():
@@ -220,7 +219,7 @@ def test_the_npu_holds_the_same_weights(format):
     assert (model.up.weight + 1).remote_device == "npu:0"
     result = model(TOKENS)
     assert result.remote_device == "npu:0"
-    assert error(result, on_host(TOKENS)) < 0.01
+    assert relative_error(result, on_host(TOKENS)) < 0.01
     result.sum().backward()
     assert model.up.bias.grad.remote_device == "npu:0"
     assert on_host.up.weight.to("npu").remote_device == "npu:0"

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_equal, plain, randn
+from common import assert_equal, plain, randn, relative_error
 
 import remotetensor as rt
-from quantization.support import error, formats
+from quantization.support import formats
 
 pytestmark = pytest.mark.pretrained
 
@@ -68,4 +68,4 @@ def test_other_architectures(hf, name, kind):
         result = model(**inputs)[0]
     assert len(formats(model)) > 20
     assert not {"linear", "addmm", "mm", "embedding"} & set(profile.fallback)
-    assert error(result, expected) < 0.05
+    assert relative_error(result, expected) < 0.05

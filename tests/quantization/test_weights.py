@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from pitfalls.support import assert_close, assert_equal, plain, randn
+from common import assert_close, assert_equal, plain, randn, relative_error
 from torch import nn
 
 import remotetensor as rt
@@ -18,7 +18,6 @@ from quantization.support import (
     assert_near,
     dequantized,
     each_format,
-    error,
     formats,
     network,
     quantized,
@@ -175,7 +174,7 @@ def test_a_write_requantizes(device, source, mode):
         for target in (layer.weight, values):
             exec(source, globals() | {"w": target, "other": randn(48, 40, seed=1)})
     assert formats(layer) == {"weight": "int8"}
-    assert error(layer(x), F.linear(x, values)) < 0.02
+    assert relative_error(layer(x), F.linear(x, values)) < 0.02
 
 
 @each_format
@@ -280,10 +279,10 @@ def test_converting_the_model_keeps_it_quantized_where_it_can():
     model = quantized()
     expected, before = plain(model(TOKENS)), formats(model)
     with torch.no_grad():
-        assert error(model.half()(TOKENS), expected) < 0.01
+        assert relative_error(model.half()(TOKENS), expected) < 0.01
     assert formats(model.cpu().to("cpu").share_memory()) == before
     assert model.head.weight is model.embed.weight
     assert model.up.weight.dtype == torch.float16
-    assert error(model.double()(TOKENS), expected) < 0.01
+    assert relative_error(model.double()(TOKENS), expected) < 0.01
     assert not formats(model)
     assert model.head.weight is model.embed.weight

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pitfalls.support import plain
+from common import plain
 
 import remotetensor as rt
 from remotetensor.torch_internals import tree_leaves, tree_map_only

@@ -1,8 +1,6 @@
-import json
+"""`rt.testing.compare`, and its measure of error."""
+
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import remotetensor as rt
-from remotetensor.cli import main
+from remotetensor.testing.agreement import relative_error
 
 from .support import small_network
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(("device", "floor", "limit"), [("cpu", 0, 1e-5), ("npu", 1e-5, 5e-3)])
@@ -90,89 +86,27 @@ def test_quantized_weights_are_compared_with_the_floats():
     assert 1e-3 < reports[0].output_error < reports[1].output_error / 4
 
 
-def test_a_leak_is_reported_with_its_size():
-    with rt.testing.no_leaks():
-        rt.ones(10, device="npu").sort()
-    with pytest.raises(AssertionError, match=r"^leaked 40 bytes on npu:1$"), rt.testing.no_leaks():
-        kept = rt.ones(10, device="npu:1")
-    del kept
-
-
-@pytest.mark.parametrize("device", ["cpu", "npu"])
-def test_training_survives_a_failure_at_each_allocation(device):
-    model, x = rt.accelerate(small_network(), device), torch.randn(4, 8)
-    for nth in range(1, 100):
-        with rt.testing.no_leaks(), rt.testing.fail_allocation(nth, device):
-            try:
-                model(x).sort().values.sum().backward()
-                break
-            except torch.OutOfMemoryError as error:
-                assert "injected" in str(error)
-            finally:
-                model.zero_grad()
-    assert 3 < nth < 99
-
-
-@pytest.mark.slow
-def test_the_pytest_plugin(tmp_path):
-    (tmp_path / "test_users.py").write_text("""
-import pytest, torch, unittest, remotetensor as rt
-KEPT = []
-
-def test_each(rt_device):
-    assert rt.ones(1, device=rt_device).remote_device == rt_device
-
-def test_tidy(rt_no_leaks):
-    x = rt.ones(4, device="npu")
-
-def test_leaky(rt_no_leaks):
-    KEPT.append(rt.ones(4, device="npu"))
-
-@pytest.mark.usefixtures("rt_no_leaks")
-class TestOldStyle(unittest.TestCase):
-    def test_leaky(self):
-        KEPT.append(rt.ones(4, device="npu"))
-
-def test_failure(rt_fail_allocation):
-    rt_fail_allocation(2)
-    rt.ones(1, device="npu")
-    with pytest.raises(torch.OutOfMemoryError):
-        rt.ones(1, device="npu")
-    rt_fail_allocation(1)
-
-def test_the_failure_does_not_outlive_its_test():
-    rt.ones(1, device="npu")
-""")
-    command = [sys.executable, "-m", "pytest", "-p", "pytest_remotetensor", "-v", str(tmp_path)]
-    printed = subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout
-    assert all(f"test_each[{device}] PASSED" in printed for device in rt.devices())
-    assert "test_leaky FAILED" in printed
-    assert "leaked 16 bytes on npu:0" in printed
-    assert f"2 failed, {len(rt.devices()) + 3} passed" in printed
-
-
-def test_the_profile_command_answers_on_one_screen(capsys, tmp_path):
-    trace = tmp_path / "trace.json"
-    assert main(["profile", "--length", "4", "--memory", "1MiB", "--trace", str(trace)]) == 0
-    printed = capsys.readouterr().out
-    assert len(printed.splitlines()) <= 24
-    words = " ".join(printed.split())
-    assert "Does it fit? No: it needs 52.7 MiB of 1.0 MiB" in words
-    assert "100.0% of multiply-adds are native. embedding x1" in words
-    assert "every result is within 2e-02" in words
-    assert "simulated (not validated on hardware)" in words
-    assert json.loads(trace.read_text())["traceEvents"]
-
-
-@pytest.mark.parametrize(
-    "option", [("--memory", "big"), ("--preset", "x"), ("--device", "npu:2"), ("--trace", "/")]
-)
-def test_the_profile_command_refuses_a_bad_option(capsys, option):
-    assert main(["profile", "--length", "1", *option]) == 2
-    assert f"'{option[1]}'" in capsys.readouterr().err
-
-
 def test_compare_takes_a_model_that_fills_most_of_the_device(room):
     with room(200_000):
         model = rt.accelerate(nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))), "npu")
         assert rt.testing.compare(model, torch.randn(64)).ok
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([3.0, 4.5], [3.0, 4.0], 0.1),
+        ([3.0, 4.5, -math.inf], [3.0, 4.0, -math.inf], 0.1),
+        ([0.0, math.nan], [0.0, math.nan], 0),
+        ([1.0, math.nan], [1.0, 2.0], math.inf),
+        ([1.0, 2.0], [1.0, math.inf], math.inf),
+        ([1.0], [0.0], math.inf),
+        ([1.0], [1.0, 1.0], math.inf),
+        ([100_001], [100_000], math.inf),
+    ],
+)
+def test_relative_error_is_that_of_the_worst_tensor(actual, expected, error):
+    def nested(values):
+        return {"large": torch.full((4,), 1e6), "rest": (None, [torch.tensor(values)])}
+
+    assert relative_error(nested(actual), nested(expected)) == pytest.approx(error)

@@ -41,7 +41,13 @@ def assert_equal(actual, expected):
 
 
 def relative_error(actual, expected):
-    return float((plain(actual) - expected).norm() / expected.norm())
+    actual, expected = plain(actual).detach().double(), plain(expected).detach().double()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm())
+
+
+def significant_strides(x):
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
 def gradients(model):
