@@ -8,6 +8,7 @@
 #include "cpu/device.h"
 #include "cpu/file.h"
 #include "cpu/host_memory.h"
+#include "cpu/scratch.h"
 #include "npu/device.h"
 
 namespace rt::bindings {
@@ -53,6 +54,7 @@ void define_devices(nb::module_& module) {
   module.def("fail_allocation", [](const std::string& device, int64_t nth) {
     return allocator_of(device).fail_allocation(nth);
   });
+  module.def("fail_scratch", cpu::fail_scratch);
   module.def("empty_cache", [](const std::string& device) { device_named(device).empty_cache(); });
   module.def("synchronize", [](const std::string& device) { device_named(device).synchronize(); });
   module.def("read_file", [](int descriptor, int64_t offset, nb::handle target) {

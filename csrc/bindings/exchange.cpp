@@ -24,6 +24,7 @@ constexpr auto kDLPackTypes = [] {
 
 bool export_tensor(PyObject* object, dlpack::Tensor& exported, bool also_on_gpu = false) {
   if (torch.exchange->export_borrowed(object, &exported) != 0) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();  // Ctrl-C
     PyErr_Clear();
     return false;
   }
@@ -39,7 +40,8 @@ Device* npu_holding(PyObject* object, const dlpack::Tensor& exported) {
   try {
     const nb::object address = nb::handle(object).attr("untyped_storage")().attr("data_ptr")();
     return npu::device_holding(PyLong_AsVoidPtr(address.ptr()));
-  } catch (const nb::python_error&) {
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
     return nullptr;  // A function transform's wrapper has no storage.
   }
 }

@@ -8,6 +8,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/devices.h"
+#include "bindings/interrupts.h"
 #include "bindings/native_call.h"
 #include "cpu/device.h"
 #include "graph/executor.h"
@@ -118,6 +119,11 @@ class Run final : public graph::Host {
 
   void note_native(int step) override {
     if (observed_) native_steps_.push_back(step);
+    if (!signal_timer_.is_due()) return;
+    // The launch stays open, or simulated times would depend on the host's speed.
+    take_gil();
+    handle_signals();
+    thread_ = PyEval_SaveThread();
   }
 
  private:
@@ -128,8 +134,12 @@ class Run final : public graph::Host {
 
   void enter_python() {
     launch_.reset();
-    park_if_ended([&] { PyEval_RestoreThread(std::exchange(thread_, nullptr)); });
+    take_gil();
     dropped_.clear();
+  }
+
+  void take_gil() {
+    park_if_ended([&] { PyEval_RestoreThread(std::exchange(thread_, nullptr)); });
   }
 
   // Slots are released without the GIL, so their objects wait until it is held again.
@@ -210,6 +220,7 @@ class Run final : public graph::Host {
   const bool observed_;
   PyThreadState* thread_ = nullptr;  // Set while the GIL is released.
   std::optional<SingleLaunch> launch_;
+  SignalTimer signal_timer_;
   std::vector<int> native_steps_;
   std::vector<nb::object> dropped_;
   std::vector<Slot> slots_;  // After `dropped_`, which it fills as it is destroyed.

@@ -5,6 +5,7 @@
 #include "bindings/dispatch.h"
 #include "bindings/gpu.h"
 #include "bindings/graph.h"
+#include "bindings/interrupts.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "cpu/device.h"
@@ -37,6 +38,7 @@ NB_MODULE(_native, module) {
   });
   module.def("connect_to_torch", connect_to_torch);
   module.def("install_shortcuts", install_shortcuts);
+  define_interrupts(module);
   define_devices(module);
   define_npu(module);
   define_gpus(module);

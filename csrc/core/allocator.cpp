@@ -87,13 +87,20 @@ void CachingAllocator::free(Block block, size_t bytes) {
   const std::lock_guard lock(mutex_);
   const size_t held = block.bytes;
   stats_.allocated -= bytes;
-  if (held > cache_limit_) {
+  const auto try_to_cache = [&] {
+    try {
+      cache_[class_of(held)].push_back({block.data, ++clock_});
+      return true;
+    } catch (const std::bad_alloc&) {  // In a destructor it would end the process.
+      return false;
+    }
+  };
+  if (held > cache_limit_ || !try_to_cache()) {
     source_->release(block.data, held);
     stats_.reserved -= held;
     return;
   }
   restrict_access(block.data, held, 0);
-  cache_[class_of(held)].push_back({block.data, ++clock_});
   cached_bytes_ += held;
   shrink_cache_to(cache_limit_);
 }

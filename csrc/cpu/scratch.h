@@ -9,6 +9,9 @@ namespace rt::cpu {
 void* push_scratch(size_t bytes);
 void pop_scratch();
 
+// As CachingAllocator::fail_allocation, for the scratch of all threads together.
+int64_t fail_scratch(int64_t nth);
+
 // Uninitialized working memory, aligned to 64 bytes, for the length of a scope.
 template <class T>
 class Scratch {
