@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(remotetensor LANGUAGES CXX)
 
+if(WIN32)
+  message(FATAL_ERROR "remotetensor needs a POSIX system with GCC or Clang. On Windows, use WSL.")
+endif()
+
 option(RT_PYTHON "Build the Python module" OFF)
 option(RT_TESTS "Build the C++ tests and the C++ example" OFF)
 option(RT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)

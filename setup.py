@@ -1,6 +1,7 @@
 """Builds the native module with CMake. The package's metadata is in pyproject.toml."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,8 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
                 options[name] = value
         # --fresh, because an isolated build's tools are gone by the next one.
         configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(source), "-B", self.build_temp]
-        subprocess.run(configure + [f"-D{k}={v}" for k, v in options.items()], check=True)
+        configure += [f"-D{name}={value}" for name, value in options.items()]
+        subprocess.run(configure + shlex.split(os.environ.get("CMAKE_ARGS", "")), check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
         # In the checkout, `python -m remotetensor` imports the source, not the installed copy.
         shutil.copy(target, source / "remotetensor" / "backend")

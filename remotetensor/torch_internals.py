@@ -195,14 +195,16 @@ def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [module._parameters, module._buffers, module._modules, *hooks]
 
 
+# The rest is for Dynamo, AOTAutograd and fake tensors.
+
+
 def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
     """A size as an int or an expression, and a value that it has had. Adds no guard."""
     if isinstance(size, int):
         return size, size
-    expression, example = size.node.expr, size.node.hint
-    return int(
-        expression
-    ) if expression.is_number else expression, 2 if example is None else example
+    expression, hint = size.node.expr, size.node.hint
+    example = 2 if hint is None else hint
+    return (int(expression) if expression.is_number else expression), example
 
 
 def is_buffer_input(placeholder: Any) -> bool:

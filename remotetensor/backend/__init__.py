@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from remotetensor.backend import _native as native
+try:
+    import remotetensor.backend._native as native
+except ModuleNotFoundError:
+    raise ImportError(
+        f"the native module in {__path__[0]} is not built for this Python. Run `pip install .` "
+        "in that checkout, or leave it to use a copy that is already installed."
+    ) from None
+
 from remotetensor.backend import cuda
 
 __all__ = [
