@@ -55,6 +55,18 @@ slicing with steps and `set_`. The result of indexing by tensors stays on the de
 
 ## Fallbacks
 
+A native operation still goes to torch in these cases:
+
+| Case | Examples |
+|---|---|
+| The arguments are invalid | You get torch's own error |
+| A dtype or option has no kernel | complex, integer products, `return_indices`, `max_norm` |
+| A shape has no kernel | more than 8 dimensions, an empty reduction |
+| The output is awkward | an `out=` that must be resized, or that overlaps an input |
+| A gradient has no formula here | see [Training](getting-started.md#training) |
+| A mode acts inside torch | autocast, `torch.func`, forward AD, tracing, a `TorchDispatchMode` |
+| An operand is special | sparse, lazily negated, another tensor subclass |
+
 Among the operations that run in torch and give a RemoteTensor back:
 
 | Kind | Operations |
@@ -73,9 +85,8 @@ The random fills give torch's numbers for torch's seed.
 ## Checking the kernels on your machine
 
 ```sh
-python -m remotetensor check                   # every operation
-python -m remotetensor check conv2d linear     # only these
-python -m remotetensor check --device cpu
+python -m remotetensor check                             # Every operation
+python -m remotetensor check conv2d linear --device npu  # Only these, on that device
 ```
 
 {counts}
@@ -90,18 +101,6 @@ python -m remotetensor check --device cpu
 
 The half types compute in float32: they get its tolerance, and two of their own epsilons. Where
 there is a tolerance, an element may agree with torch's float64 result instead.
-
-## Adding a case
-
-The cases are in `remotetensor/checks/`. An elementwise operation needs one row in `elementwise.py`:
-
-```python
-Row("log1p", [POSITIVE])
-```
-
-The row is checked dense, strided, in place and on special values, and joins the property tests in
-`tests/properties/`. Any other operation needs a `Case` for each path through its kernel. Then run
-`python tools/write_operations_page.py` to update this page.
 """
 
 
