@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from remotetensor import backend, offload, storage
+from remotetensor.model_tensors import named_tensors, require_module
 from remotetensor.quantization import Widths, quantize_model
 from remotetensor.rehousing import rehouse
 from remotetensor.sizes import Size, parse_size
@@ -41,6 +42,7 @@ def accelerate(
     from host memory, or from a file in `offload_dir`. A model on the meta device takes its weights
     from `checkpoint`, a safetensors file or a folder of them, and streams them from there.
     """
+    require_module(model)
     name = home_of(model) if device is None else backend.resolve_device(device)
     budget = None if max_memory is None else parse_size(max_memory, "max_memory")
     folder = None if offload_dir is None else Path(offload_dir).resolve()
@@ -48,14 +50,14 @@ def accelerate(
         if (earlier := offload.streamer_of(model)) and earlier.device == name:
             budget, folder = budget or earlier.max_memory, folder or earlier.folder
         _fill_from_checkpoint(model, checkpoint, folder)
-        for label, tensor in _named_tensors(model):
+        for label, tensor in named_tensors(model):
             if _is_plain_and_movable(tensor) and not (tensor.is_cpu or tensor.is_cuda):
                 raise ValueError(
                     f"{label} is on the {tensor.device} device: load the model's weights into "
                     "host memory before accelerating it, or name a `checkpoint`"
                 )
         if weights is not None:
-            quantize_model(model, weights, "cpu")  # Only then is it known how much fits.
+            quantize_model(model, weights)  # On the host: only then is it known how much fits.
         offload.arrange_weights(model, name, budget, folder)
         elsewhere = [w for w in wrapped_weights(model) if w.remote_device != name]
         replace_weights(model, [(weight, weight.copied(name)) for weight in elsewhere])
@@ -65,8 +67,9 @@ def accelerate(
 
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model."""
+    require_module(model)
     with dispatch_off():
-        tensors, streamer = _named_tensors(model), offload.streamer_of(model)
+        tensors, streamer = named_tensors(model), offload.streamer_of(model)
         unwrap_weights(model)
         _move_back(tensor for _, tensor in tensors)
         # Results that modules kept from earlier calls would make later results RemoteTensors.
@@ -79,7 +82,7 @@ def restore(model: _Model) -> _Model:
 
 def home_of(model: torch.nn.Module) -> str:
     """The device that a model was accelerated on, or the GPU that it is on, or the CPU."""
-    tensors = [tensor for _, tensor in _named_tensors(model)]
+    tensors = [tensor for _, tensor in named_tensors(model)]
     remote = (tensor.remote_device for tensor in tensors if isinstance(tensor, RemoteTensor))
     gpus = (backend.resolve_device(tensor.device) for tensor in tensors if tensor.is_cuda)
     return next(itertools.chain(remote, gpus), "cpu")
@@ -88,7 +91,7 @@ def home_of(model: torch.nn.Module) -> str:
 def _fill_from_checkpoint(
     model: torch.nn.Module, checkpoint: str | os.PathLike[str] | None, folder: Path | None
 ) -> None:
-    if not any(tensor.is_meta for _, tensor in _named_tensors(model)):
+    if not any(tensor.is_meta for _, tensor in named_tensors(model)):
         if checkpoint is not None and not offload.streamer_of(model):
             raise ValueError("`checkpoint` is for a model on the meta device: this one has weights")
         return
@@ -100,7 +103,7 @@ def _fill_from_checkpoint(
 
 
 def _move_floats(model: torch.nn.Module, device: str, remote_ones_too: bool) -> None:
-    tensors = [tensor for _, tensor in _named_tensors(model)]
+    tensors = [tensor for _, tensor in named_tensors(model)]
     remote = [tensor for tensor in tensors if type(tensor) is RemoteTensor]
     plain = list(filter(_is_plain_and_movable, tensors))
     # A tensor tied to one that has already moved must stay with it.
@@ -115,13 +118,6 @@ def _move_floats(model: torch.nn.Module, device: str, remote_ones_too: bool) -> 
         raise
     for tensor in tied:
         make_remote(tensor)
-
-
-def _named_tensors(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    named = itertools.chain(model.named_parameters(), model.named_buffers())
-    return {id(tensor): (label, tensor) for label, tensor in named}.values()
 
 
 def _is_plain_and_movable(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from remotetensor import profiler
 from remotetensor.backend import native
 from remotetensor.calls import Function, map_new_tensors, name_of
-from remotetensor.tensor import RemoteTensor, as_remote
+from remotetensor.tensor import RemoteTensor, as_remote, npus_among
 from remotetensor.torch_internals import tree_leaves, untraced
 
 _Implementation = TypeVar("_Implementation", bound=Function)
@@ -40,9 +40,8 @@ def run_handlers(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _beside_operands(result: Any, operands: Any) -> Any:
     def place(tensor: torch.Tensor) -> torch.Tensor:
-        homes = (x.remote_device for x in tree_leaves(operands) if isinstance(x, RemoteTensor))
-        npu = next((home for home in homes if home.startswith("npu")), None)
-        return RemoteTensor.from_torch(tensor, npu) if npu else as_remote(tensor)
+        npus = npus_among(x for x in tree_leaves(operands) if isinstance(x, torch.Tensor))
+        return RemoteTensor.from_torch(tensor, npus[0]) if npus else as_remote(tensor)
 
     return map_new_tensors(place, result, operands)
 

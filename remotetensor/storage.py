@@ -41,8 +41,7 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     is_upload = target.is_cuda and source.is_cpu and not source.requires_grad
     # Pinned memory may be the target of a copy that is still in the GPU's queue.
     is_upload = is_upload and not source.is_pinned()
-    is_watched = torch_internals.dispatch_mode_count() or torch_internals.jit_tracing()
-    if is_upload and not is_watched and backend.native.upload(target, source):
+    if is_upload and not torch_internals.is_watched() and backend.native.upload(target, source):
         return target
     return target.copy_(source)
 

@@ -170,6 +170,17 @@ def remote_device_of(tensor: torch.Tensor) -> str:
     return tensor.remote_device if isinstance(tensor, RemoteTensor) else storage.device_of(tensor)
 
 
+def npus_among(tensors: Iterable[torch.Tensor]) -> list[str]:
+    """In order, each once. A wrapped weight counts as on its device, though it has no storage."""
+    places = (
+        x.remote_device
+        if isinstance(x, RemoteTensor) and type(x) is not RemoteTensor
+        else backend.native.npu_holding(x)
+        for x in tensors
+    )
+    return [place for place in dict.fromkeys(places) if place and place.startswith("npu")]
+
+
 def as_remote(tensor: torch.Tensor) -> torch.Tensor:
     """A RemoteTensor on the same memory, so that calls on it reach our kernels."""
     if isinstance(tensor, RemoteTensor) or torch_internals.is_legacy_batched(tensor):

@@ -189,6 +189,11 @@ def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._state_dict_hooks
 
 
+def load_state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """Those that run before loading, each in a wrapper that has it as `hook`."""
+    return module._load_state_dict_pre_hooks
+
+
 def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """A module's parameters, buffers and children, and then its forward hooks."""
     hooks = (module._forward_pre_hooks, module._forward_hooks)

@@ -82,3 +82,9 @@ def test_the_decorator_returns_the_function_and_checks_its_argument():
     assert rt.implements(torch.i0)(decline) is decline
     with pytest.raises(TypeError, match="torch function"):
         rt.implements("relu")
+
+
+def test_a_result_goes_to_a_quantized_weights_npu(implements):
+    implements(torch.kron)(lambda x, weight: torch.ones(1))
+    weight = rt.quantize(torch.ones(2, 2), "int8", "npu:1")
+    assert torch.kron(torch.ones(1), weight).remote_device == "npu:1"

@@ -5,17 +5,13 @@ operation that needs a gradient falls back to torch. Backward passes are written
 on RemoteTensors, so they run natively, and are themselves differentiable.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from remotetensor.autograd import attention, convolution, embedding, products
-from remotetensor.torch_internals import saved_tensors_are_hooked
+from remotetensor.autograd.support import formulas_are_safe
+from remotetensor.calls import Function
 
-_Formula = Callable[..., Any]
-
-_BY_OPERATION: dict[str, _Formula] = {
+_BY_OPERATION: dict[str, Function] = {
     "linear": products.linear,
     "matmul": products.matmul,
     "mm": products.mm,
@@ -28,13 +24,9 @@ _BY_OPERATION: dict[str, _Formula] = {
 }
 
 
-def _where_safe(formula: _Formula) -> _Formula:
+def _where_safe(formula: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
-        # Checkpointing hooks the saved tensors and pairs those of two passes by position. Ours are
-        # not in torch's order, and one of the passes may run in torch.
-        if saved_tensors_are_hooked() or torch.is_inference_mode_enabled():
-            return NotImplemented
-        return formula(*args, **kwargs)
+        return formula(*args, **kwargs) if formulas_are_safe() else NotImplemented
 
     return run
 

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor.torch_internals import is_view
+from remotetensor.torch_internals import is_view, saved_tensors_are_hooked
+
+
+def formulas_are_safe() -> bool:
+    # Checkpointing hooks the saved tensors and pairs those of two passes by position. Ours are
+    # not in torch's order, and one of the passes may run in torch.
+    return not (saved_tensors_are_hooked() or torch.is_inference_mode_enabled())
 
 
 def as_output(result: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ except ModuleNotFoundError:
         "in that checkout, or leave it to use a copy that is already installed."
     ) from None
 
-from remotetensor.backend import cuda
+from remotetensor.backend import cuda, npu
 
 __all__ = [
     "DeviceName",
@@ -28,6 +28,7 @@ __all__ = [
     "measure_read_rate",
     "memory_stats",
     "native",
+    "npu",
     "reset_peak_memory",
     "resolve_device",
     "select_instruction_set",
@@ -71,6 +72,7 @@ def resolve_device(device: DeviceName | None) -> str:
     if not isinstance(device, DeviceName | None):
         raise TypeError(f"a device is a name such as 'npu:0', or a torch.device, not {device!r}")
     name = "cpu" if device is None else str(device)
+    name = npu.current.name if name == "npu" else name
     is_gpu = name.startswith("cuda")  # Listing GPUs starts the driver, which spoils a fork.
     name = cuda.resolve(name) if is_gpu else name
     for known in cuda.devices() if is_gpu else native.built_in_devices():

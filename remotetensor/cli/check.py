@@ -13,6 +13,7 @@ from remotetensor.checks.gpu import gpu_cases
 from remotetensor.checks.npu import npu_cases
 from remotetensor.cli.display import make_console, make_progress, print_facts
 from remotetensor.cli.usage import UsageError, first_line
+from remotetensor.cli.workload_options import chosen_device
 
 _MOST_FAILURES_SHOWN = 20
 
@@ -23,10 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    try:
-        device = backend.resolve_device(options.device)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    device = chosen_device(options)
     offered = {"cuda": gpu_cases, "npu": npu_cases}.get(device.partition(":")[0], list)(CASES)
     cases = _chosen_cases(offered, options.operations)
     with npu.configure(precision="float32"):  # Rounding to half is no fault of a kernel's.

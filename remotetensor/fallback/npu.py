@@ -4,7 +4,7 @@ Torch reads the arena where it is mapped, so the copy to the host is only counte
 real: results move into the arena.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,8 +15,14 @@ from remotetensor.backend import native
 from remotetensor.calls import Function, name_of, tensors_in, written_by
 from remotetensor.fallback import moves
 from remotetensor.fallback.host_work import multiply_adds
-from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import dispatch_off, has_accumulation_hook, jit_tracing, untraced
+from remotetensor.tensor import RemoteTensor, npus_among
+from remotetensor.torch_internals import (
+    dispatch_off,
+    has_accumulation_hook,
+    is_watched,
+    jit_tracing,
+    untraced,
+)
 
 # These read a tensor's values into Python.
 _READS = {
@@ -33,6 +39,13 @@ _REHOUSING = {"set", "share_memory"}
 # The second result of these, the lengths, is the host's on any device.
 _GIVING_LENGTHS = {"pack_padded_sequence", "pad_packed_sequence"}
 
+# These copy between devices, or read only an operand's shape or type.
+ACROSS_DEVICES = {
+    *("copy", "module_load", "foreach_copy", "has_compatible_shallow_copy_type"),
+    *("view_as", "expand_as", "reshape_as", "resize_as", "broadcast_tensors", "new_tensor"),
+    *("result_type", "is_same_size", "is_set_to", "atleast_1d", "atleast_2d", "atleast_3d"),
+}
+
 _COPIES = (Tensor.copy_, Tensor.module_load)
 
 
@@ -47,18 +60,18 @@ def run_beside_npu(
     resident = [tensor for tensor in operands if native.npu_holding(tensor)]
     if not resident:
         return proceed()[0]
-    devices = sorted({storage.device_of(tensor) for tensor in resident})
+    devices = npus_among(resident)
     if function in _COPIES and len(operands) == 2 and (len(devices) == 2 or len(resident) == 1):
         return _copy_between_devices(function, args, kwargs, *operands)
     if function in (Tensor.to, Tensor.type_as) and len(devices) == 2:
         return moves.moved(args[0].to(operands[1].dtype), storage.device_of(operands[1]))
-    if len(devices) > 1:
+    name, device = name_of(function), devices[0]
+    if len(devices) > 1 and name not in ACROSS_DEVICES:
         raise mixed_devices_error(function, devices)
 
     with dispatch_off():
         _keep_gradients_on_device(resident)
     result, fell_back = proceed()
-    name = name_of(function)
     if name in _REHOUSING or jit_tracing():
         return result
     with dispatch_off():
@@ -66,21 +79,30 @@ def run_beside_npu(
         if name in _GIVING_LENGTHS:
             del results[1:]
         grown = [tensor for tensor in resident if not native.npu_holding(tensor)]
-        size = storage.relocate(moves.new_tensors(results, operands) + grown, devices[0])
+        size = storage.relocate(moves.new_tensors(results, operands) + grown, device)
         if fell_back:
             charge_fallback(function, args, kwargs, resident, size)
         elif size:
-            profiler.record_transfer(devices[0], devices[0], size, name)
+            profiler.record_transfer(device, device, size, name)
         elif name in _READS and not results:
-            profiler.record_transfer(devices[0], "cpu", resident[0].nbytes, name)
+            profiler.record_transfer(device, "cpu", resident[0].nbytes, name)
     return result
 
 
-def mixed_devices_error(function: Function, devices: list[str]) -> RuntimeError:
+def mixed_devices_error(function: Function, devices: Iterable[str]) -> RuntimeError:
+    first, second, *_ = sorted(devices, key=lambda name: (name == "cpu", name))
     return RuntimeError(
         "Expected all tensors to be on the same device, but found at least two devices, "
-        f"{devices[0]} and {devices[1]}! (in {name_of(function)})"
+        f"{first} and {second}! (in {name_of(function)})"
     )
+
+
+def require_one_npu(function: Function, operands: list[Tensor]) -> None:
+    """For calls on wrapped weights, whose values torch can read wherever they are."""
+    if len(operands) < 2 or function in (Tensor.to, Tensor.type_as) or is_watched():
+        return
+    if len(devices := npus_among(operands)) > 1 and name_of(function) not in ACROSS_DEVICES:
+        raise mixed_devices_error(function, devices)
 
 
 def gradient_beside(source: Tensor, gradient: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from remotetensor import backend, storage
 from remotetensor.accelerate import accelerate, home_of
 from remotetensor.files import model_format
+from remotetensor.model_tensors import require_module, tie_key
 from remotetensor.offload import OffloadedWeight, streamer_of
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.sizes import Size, parse_size
@@ -21,7 +22,6 @@ from remotetensor.wrapped import (
     is_trainable,
     replace_weights,
     set_trainable,
-    tie_key,
 )
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -38,6 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all: if this fails, an earlier file at `path` is untouched.
     """
+    require_module(model)
     names: dict[object, str] = {}
     tensors, ties = {}, {}
     slots = _slots(model)
@@ -58,6 +59,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save to {path}: it is a folder, so name a file in it")
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()
@@ -83,6 +86,7 @@ def load(
     or made for another model raises ValueError, and leaves the model as it was.
     `max_memory` and `offload_dir` are `accelerate`'s.
     """
+    require_module(model)
     backend.resolve_device(device)
     if max_memory is not None:
         parse_size(max_memory, "max_memory")
@@ -104,8 +108,6 @@ def load(
 
 
 def _slots(model: nn.Module) -> dict[str, _Slot]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     slots = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         if type(module).get_extra_state is not nn.Module.get_extra_state:
@@ -129,7 +131,7 @@ def _match(
         if name not in slots and name not in contents.transient
     ]
     sources: dict[str, Tensor] = {}
-    first_names: dict[int, str] = {}
+    first_names: dict[object, str] = {}
     for name, (tensor, persistent) in slots.items():
         source = stored.get(name)
         problem = _mismatch(name, tensor, source, persistent)
@@ -137,7 +139,7 @@ def _match(
             # A buffer that is not persistent is a cache: the model can keep its own.
             if persistent or tensor.is_meta:
                 problems.append(problem)
-        elif source is not stored[first := first_names.setdefault(id(tensor), name)]:
+        elif source is not stored[first := first_names.setdefault(tie_key(tensor), name)]:
             problems.append(f"{name} is tied to {first} in the model, but not in the file")
         else:
             sources[name] = source
@@ -175,15 +177,15 @@ def _is_writable(tensor: Tensor) -> bool:
 def _plan(slots: dict[str, _Slot], sources: dict[str, Tensor]) -> tuple[_Pairs, _Pairs]:
     """The tensors to replace and those to write to, each with its new contents."""
     replacements, writes, used = [], [], set()
+    made: dict[object, Tensor] = {}
     targets = {id(slots[name].tensor): (slots[name].tensor, new) for name, new in sources.items()}
     for tensor, source in targets.values():
         if not isinstance(source, QuantizedWeight) and _is_writable(tensor):
             writes.append((tensor, source))
             continue
         # Building on the meta device tends to lose ties, so there the file's are made again.
-        new = source
-        if not tensor.is_meta:
-            new = source.to(tensor.dtype, copy=id(source) in used)
+        if (new := source if tensor.is_meta else made.get(tie_key(tensor))) is None:
+            new = made[tie_key(tensor)] = source.to(tensor.dtype, copy=id(source) in used)
         used.add(id(source))
         set_trainable(new, is_trainable(tensor))
         replacements.append((tensor, new))

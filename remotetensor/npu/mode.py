@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from remotetensor import backend, factories, torch_internals
 from remotetensor.calls import Function, tensors_in
 from remotetensor.fallback import moves
-from remotetensor.npu import torch_device
+from remotetensor.npu import lazy, torch_device
 from remotetensor.npu.placement import check_placement, place_of
 from remotetensor.overrides import run_handlers
 from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, make_plain, make_remote
@@ -45,8 +46,25 @@ _ANSWERS: dict[Function, Callable[[str], Any]] = {
 }
 
 
+# What torch lets a lazy module's tensors do, and where the device matters.
+_ASKED_OF_LAZY = {
+    *_ANSWERS,
+    *(Tensor.to, Tensor.cpu, Tensor.half, Tensor.float, Tensor.double),
+    _torch_tensor.data.__get__,
+} - {Tensor.numpy, Tensor.__array__}
+
+
 def _is_on_npu(tensor: Any) -> bool:
     return isinstance(tensor, RemoteTensor) and place_of(tensor).startswith("npu")
+
+
+def _with_index_named(func: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """As on CUDA, a number stands for that device, so `x.to(rank)` works."""
+    if type(kwargs.get("device")) is int:
+        return args, kwargs | {"device": f"npu:{kwargs['device']}"}
+    if func is Tensor.to and len(args) > 1 and type(args[1]) is int:
+        return (args[0], f"npu:{args[1]}", *args[2:]), kwargs
+    return args, kwargs
 
 
 def _to(args: Any, kwargs: dict[str, Any], device: Any) -> Any:
@@ -60,7 +78,9 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
     """This is how `Module.to` moves a parameter. Its class has to follow its memory."""
     was_on_npu = _is_on_npu(tensor)
     tensor.data = data
-    if _is_on_npu(data) and type(tensor) in PLAIN_TYPES:
+    if _is_on_npu(data) and is_lazy(tensor):
+        lazy.make_on_npu(tensor)
+    elif _is_on_npu(data) and type(tensor) in PLAIN_TYPES:
         make_remote(tensor)
     elif was_on_npu and not isinstance(data, RemoteTensor):
         make_plain(tensor)
@@ -75,7 +95,7 @@ def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         return name.replace("torch.", "torch.npu.") if _is_on_npu(tensor) else name
     if isinstance(dtype, str) and dtype.startswith("torch.npu."):
         result = tensor.type(dtype.replace(".npu", ""), *args, **kwargs)
-        return result if _is_on_npu(result) else moves.moved(result, "npu:0")
+        return result if _is_on_npu(result) else moves.moved(result, backend.resolve_device("npu"))
     return tensor.cpu().type(dtype, *args, **kwargs) if _is_on_npu(tensor) else NotImplemented
 
 
@@ -100,6 +120,8 @@ class _DeviceMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if not torch_internals.dispatch_enabled():  # Our own code, which wants the host's view.
             return func(*args, **kwargs)
+        if args and is_lazy(args[0]) and func in _ASKED_OF_LAZY:
+            return self._run_on_lazy(func, args, kwargs)
         answers = func in _ANSWERS and _is_on_npu(args[0]) and not kwargs.get("force")
         # Checkpointing compares the answer with one that it got inside a call, without the mode.
         if answers and not torch_internals.checkpoint_is_asking():
@@ -110,6 +132,7 @@ class _DeviceMode(TorchFunctionMode):
             # Hooks and recomputation need the mode, but autograd's temporaries are the host's.
             with self, unchecked_placement():
                 return run_handlers(func, args, kwargs)
+        args, kwargs = _with_index_named(func, args, kwargs)
         if (result := self._run_if_moving(func, args, kwargs)) is not NotImplemented:
             return result
         if (
@@ -120,6 +143,10 @@ class _DeviceMode(TorchFunctionMode):
         if _thread.checks_placement:
             check_placement(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _run_on_lazy(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.__torch_function__(func, (), (lazy.memory_of(args[0]), *args[1:]), kwargs)
+        return result if func == _torch_tensor.data.__get__ else lazy.like(args[0], result)
 
     def _run_if_moving(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (Tensor.to, Tensor.type_as):

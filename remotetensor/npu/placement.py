@@ -6,15 +6,8 @@ import torch
 
 from remotetensor import storage, torch_internals
 from remotetensor.calls import Function, name_of, tensors_in, written_by
-from remotetensor.fallback.npu import mixed_devices_error
+from remotetensor.fallback.npu import ACROSS_DEVICES, mixed_devices_error
 from remotetensor.tensor import RemoteTensor
-
-# These copy between devices, or read only an operand's shape or type.
-_ANYWHERE = {
-    *("copy", "module_load", "foreach_copy", "has_compatible_shallow_copy_type"),
-    *("view_as", "expand_as", "reshape_as", "resize_as", "broadcast_tensors", "new_tensor"),
-    *("result_type", "is_same_size", "is_set_to", "atleast_1d", "atleast_2d", "atleast_3d"),
-}
 
 # These take lengths or split points from the host.
 _WITH_HOST_INTEGERS = {
@@ -39,7 +32,7 @@ def check_placement(function: Function, args: Any, kwargs: dict[str, Any]) -> No
         return
     name = name_of(function)
     # A torch.func transform's tensors do not tell their device, and sparse ones are the host's.
-    if name in _ANYWHERE or torch_internals.functorch_active():
+    if name in ACROSS_DEVICES or torch_internals.functorch_active():
         return
     anchored = operands[:1] if name in _INDEXING else written_by(function, args, kwargs)
 
@@ -57,6 +50,4 @@ def check_placement(function: Function, args: Any, kwargs: dict[str, Any]) -> No
         if not (place == "cpu" and may_stay_on_host(tensor))
     }
     if len(devices) > 1:
-        raise mixed_devices_error(
-            function, sorted(devices, key=lambda place: (place == "cpu", place))
-        )
+        raise mixed_devices_error(function, devices)

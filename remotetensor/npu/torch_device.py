@@ -1,6 +1,8 @@
 """Makes "npu" a device type that torch can parse. Torch has no way to undo that."""
 
+import contextlib
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,9 +10,28 @@ from torch.utils import backend_registration
 
 from remotetensor import backend, torch_internals
 
+_Device = backend.DeviceName | int | None
 
-def _npu(device: backend.DeviceName | int | None) -> backend.DeviceName:
-    return f"npu:{device or 0}" if device is None or isinstance(device, int) else device
+
+def _npu(device: _Device = None) -> str:
+    name = backend.resolve_device(f"npu:{device}" if isinstance(device, int) else device or "npu")
+    if not name.startswith("npu"):
+        raise ValueError(f"expected an NPU, not {device!r}")
+    return name
+
+
+def _set_device(device: _Device) -> None:
+    backend.npu.current.name = _npu(device)
+
+
+@contextlib.contextmanager
+def _device(device: _Device) -> Iterator[None]:
+    before = _npu()
+    try:
+        _set_device(device)
+        yield
+    finally:
+        _set_device(before)
 
 
 # What torch and accelerator code look for in `torch.npu`. It must not claim to be available:
@@ -21,7 +42,9 @@ _FUNCTIONS: dict[str, Any] = {
     "device_count": lambda: sum(
         name.startswith("npu") for name in backend.native.built_in_devices()
     ),
-    "current_device": lambda: 0,
+    "current_device": lambda: torch.device(_npu()).index,
+    "set_device": _set_device,
+    "device": _device,
     "synchronize": lambda device=None: backend.synchronize(_npu(device)),
     "empty_cache": lambda: backend.empty_cache("npu"),
     "memory_allocated": lambda device=None: backend.memory_stats(_npu(device)).allocated,
@@ -36,7 +59,7 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-def _to_npu(self: Any, device: backend.DeviceName | int | None = None, **options: Any) -> Any:
+def _to_npu(self: Any, device: _Device = None, **options: Any) -> Any:
     return self.to(_npu(device), **options)
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from remotetensor import factories, torch_internals
 from remotetensor.autograd.support import as_output
+from remotetensor.calls import Function
 from remotetensor.offload.lookup import look_up
 from remotetensor.offload.weight import OffloadedView, OffloadedWeight
 from remotetensor.tensor import RemoteTensor, as_remote
 from remotetensor.torch_internals import dispatch_off, dispatch_on
 
-_Function = Callable[..., Any]
 _OFFLOADED = (OffloadedWeight, OffloadedView)
 
 _PRODUCTS = (
@@ -31,7 +31,7 @@ class _Refetching(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: _Function, weight: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, call: Function, weight: Tensor, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
         kind = weight.device.type
         ctx.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -58,14 +58,14 @@ def _zeros_like(x: Tensor) -> Callable[..., Tensor]:
     return partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
 
 
-def _is_a_factor(function: _Function, place: int | str) -> bool:
+def _is_a_factor(function: Function, place: int | str) -> bool:
     """Rather than the term that is added to the product."""
     if function.__name__ in ("addmm", "baddbmm"):
         return place not in (0, "input")
     return place not in (2, "bias")
 
 
-def _streaming(function: _Function) -> _Function:
+def _streaming(function: Function) -> Function:
     def serve(*args: Any, **kwargs: Any) -> Any:
         operands: dict[Any, Any] = dict(enumerate(args)) | kwargs
         places = [key for key, value in operands.items() if isinstance(value, _OFFLOADED)]
@@ -75,7 +75,7 @@ def _streaming(function: _Function) -> _Function:
         if not _is_a_factor(function, places[0]):
             return NotImplemented
         weight = operands[places[0]]
-        owner = weight.source if isinstance(weight, OffloadedView) else weight
+        owner = weight.whole()
         learning = torch.is_grad_enabled()
         trained = [
             key

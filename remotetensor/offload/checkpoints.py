@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from remotetensor import torch_internals
 from remotetensor.files.model_format import require_match
+from remotetensor.model_tensors import is_partly_frozen
 from remotetensor.offload.files import WeightFile
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Stored, Streamer
 from remotetensor.offload.weight import OffloadedWeight
-from remotetensor.quantization.models import is_partly_frozen
 from remotetensor.wrapped import Layout
 
 _DTYPES = {

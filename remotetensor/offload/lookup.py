@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import profiler, torch_internals
+from remotetensor.fallback.npu import require_one_npu
 from remotetensor.offload.weight import OffloadedWeight
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.quantization.packing import PANEL_ROWS
-from remotetensor.tensor import RemoteTensor, adopt
+from remotetensor.tensor import RemoteTensor, adopt, npus_among
 
 
 def look_up(
@@ -27,6 +28,7 @@ def look_up(
         or not _suits(input, weight, padding_idx)
     ):
         return NotImplemented
+    require_one_npu(F.embedding, [input, weight])
     weight.warn_if_trained()
     step = PANEL_ROWS if weight.packing else 1
     index = input.cpu()
@@ -38,11 +40,8 @@ def look_up(
         profiler.record_fallback("embedding", weight.fallback_reason())
     with torch_internals.dispatch_on():
         rows = F.embedding(places * step + index % step, table)
-    return (
-        rows
-        if weight.remote_device == "cpu"
-        else RemoteTensor.from_torch(rows, weight.remote_device)
-    )
+    device = next(iter(npus_among([input])), weight.remote_device)
+    return rows if device == "cpu" else RemoteTensor.from_torch(rows, device)
 
 
 def _suits(index: Any, weight: Any, padding_idx: int | None) -> bool:

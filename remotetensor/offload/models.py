@@ -6,29 +6,25 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor import backend, storage
+from remotetensor.model_tensors import Ties, is_partly_frozen, overlapping, ties_in
 from remotetensor.offload.files import SpillFile
 from remotetensor.offload.plan import Item, least_budget, plan
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Streamer
 from remotetensor.offload.weight import OffloadedWeight, torch_device
 from remotetensor.quantization import QuantizedWeight
-from remotetensor.quantization.models import is_partly_frozen
-from remotetensor.tensor import ORDINARY_TYPES
 from remotetensor.wrapped import (
     Layout,
     WrappedWeight,
     is_trainable,
     replace_weights,
     set_trainable,
-    tie_key,
     wrapped_weights,
 )
 
 # The share of a device's free memory that is left to activations, unless `max_memory` says.
 _ACTIVATIONS = 0.25
 _ALIGNMENT = 64
-
-_Ties = dict[str, list[Tensor]]
 
 
 def streamer_of(model: nn.Module) -> Streamer | None:
@@ -48,7 +44,7 @@ def arrange_weights(
         return  # The weights are in the host's memory already.
     if earlier:
         earlier.drop_prefetched()
-    ties = _ties(model)
+    ties = ties_in(model)
     items = _items(model, ties, earlier)
     chosen = plan(items, _budget(items, ties, device, max_memory), device, prefetch=device != "cpu")
     streamer = Streamer(device, max_memory, folder)
@@ -89,19 +85,6 @@ def _may_stay_where_it_waits(weight: OffloadedWeight, streamer: Streamer) -> boo
     return source.file.is_present() and (is_checkpoint or earlier.folder == streamer.folder)
 
 
-def _ties(model: nn.Module) -> _Ties:
-    """The tensors that accelerate moves, by the first name of each set of tied ones."""
-    names: dict[object, str] = {}
-    ties: _Ties = {}
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        is_ordinary = type(tensor) in ORDINARY_TYPES
-        if isinstance(tensor, WrappedWeight) or (
-            is_ordinary and storage.has_ordinary_memory(tensor)
-        ):
-            ties.setdefault(names.setdefault(tie_key(tensor), name), []).append(tensor)
-    return ties
-
-
 def _size(tensor: Tensor) -> int:
     if isinstance(tensor, OffloadedWeight):
         size = tensor.stored.size
@@ -110,19 +93,8 @@ def _size(tensor: Tensor) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def _overlapping(ties: _Ties) -> set[str]:
-    """The weights that share some memory with another, which offloading would part."""
-    plain = {name: t for name, (t, *_) in ties.items() if not isinstance(t, WrappedWeight)}
-    found, end, holder = set(), 0, ""
-    for name, tensor in sorted(plain.items(), key=lambda item: item[1].data_ptr()):
-        if tensor.numel() and tensor.data_ptr() < end:
-            found |= {name, holder}
-        end, holder = max((end, holder), (tensor.data_ptr() + storage.span_bytes(tensor), name))
-    return found
-
-
-def _items(model: nn.Module, ties: _Ties, earlier: Streamer | None) -> list[Item]:
-    overlapping, partly_frozen = _overlapping(ties), is_partly_frozen(model, is_trainable)
+def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]:
+    entangled, partly_frozen = overlapping(ties), is_partly_frozen(model, is_trainable)
 
     def may_stream(name: str, tensor: Tensor) -> bool:
         is_added = earlier is not None and name not in earlier.names  # Such as an adapter.
@@ -130,7 +102,7 @@ def _items(model: nn.Module, ties: _Ties, earlier: Streamer | None) -> list[Item
             isinstance(tensor, nn.Parameter)
             and tensor.dim() >= 2
             and tensor.numel() > 0
-            and name not in overlapping
+            and name not in entangled
             and not (tensor.requires_grad and (partly_frozen or is_added))
         )
 
@@ -140,7 +112,7 @@ def _items(model: nn.Module, ties: _Ties, earlier: Streamer | None) -> list[Item
     ]
 
 
-def _budget(items: list[Item], ties: _Ties, device: str, max_memory: int | None) -> int:
+def _budget(items: list[Item], ties: Ties, device: str, max_memory: int | None) -> int:
     def is_there(tensor: Tensor) -> bool:
         held = tensor.packed if isinstance(tensor, QuantizedWeight) else tensor
         return not isinstance(held, WrappedWeight) and storage.device_of(held) == device

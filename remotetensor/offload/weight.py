@@ -153,22 +153,18 @@ class OffloadedWeight(WrappedWeight):
             weight = self.on_host().holding(values.cpu()) if self.packing else values.clone()  # type: ignore[attr-defined]
             if weight is None or weight.dim() < 2 or not weight.numel():
                 return None
-            return self._with_history(OffloadedWeight.of(weight, self.streamer))
+            return self.hand_on(OffloadedWeight.of(weight, self.streamer))
 
     def copied(self, device: backend.DeviceName | None = None) -> Any:
         """On another device the copy is resident, since the budget is for this one."""
         name = self.remote_device if device is None else backend.resolve_device(device)
         with dispatch_off():
             if name == self.remote_device:
-                return self._with_history(OffloadedWeight.of(self, self.streamer))
+                return self.hand_on(OffloadedWeight.of(self, self.streamer))
             weight = self.on_host()
         if isinstance(weight, QuantizedWeight):
-            return weight.copied(name)
+            return self.hand_on(weight.copied(name))
         return RemoteTensor.from_torch(weight, name)
-
-    def _with_history(self, new: "OffloadedWeight") -> "OffloadedWeight":
-        new.was_trainable = self.was_trainable
-        return new
 
     def __tensor_flatten__(self) -> NoReturn:
         raise RuntimeError(

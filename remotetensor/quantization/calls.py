@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import storage
-from remotetensor.autograd.support import without_autocast
+from remotetensor.autograd.support import formulas_are_safe, without_autocast
 from remotetensor.quantization import kernels
 from remotetensor.quantization.kernels import Kernel
 from remotetensor.quantization.packing import FLOATS, PANEL_ROWS
 from remotetensor.quantization.weight import QuantizedWeight
 from remotetensor.tensor import RemoteTensor, as_remote
-from remotetensor.torch_internals import dispatch_mode_count, saved_tensors_are_hooked, to_copy
+from remotetensor.torch_internals import dispatch_mode_count, to_copy
 from remotetensor.wrapped import Layout, WrappedWeight
 
 aten = torch.ops.aten
@@ -54,8 +54,7 @@ class _Product(torch.autograd.Function):
 
 def _product_kernel(name: str) -> Kernel:
     def with_gradient(input: Tensor, packed: Tensor, rows: int, bias: Any, *checks: Any) -> Any:
-        # As in remotetensor.autograd: a checkpoint's second pass may run in torch.
-        if saved_tensors_are_hooked() or torch.is_inference_mode_enabled():
+        if not formulas_are_safe():
             return NotImplemented
         with torch.no_grad():
             result = run(input, packed, rows, bias, *checks)
@@ -163,8 +162,8 @@ def _converted(weight: Tensor, **options: Any) -> Any:
         return NotImplemented
     layout = Layout.of(weight)._replace(offset=0, dtype=dtype)
     if type(weight.packed) is RemoteTensor and not dispatch_mode_count():
-        return weight.copied().twin(layout)
-    return weight.twin(layout, packed=weight.packed.clone())
+        return weight.hand_on(weight.copied().twin(layout))
+    return weight.hand_on(weight.twin(layout, packed=weight.packed.clone()))
 
 
 def install() -> None:

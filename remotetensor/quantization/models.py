@@ -1,14 +1,14 @@
 """Decides which of a model's weights are quantized, and how finely."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from remotetensor.model_tensors import is_partly_frozen, overlapping, ties_in
 from remotetensor.quantization.weight import (
     check_format,
     quantize,
@@ -16,7 +16,7 @@ from remotetensor.quantization.weight import (
 )
 from remotetensor.tensor import ORDINARY_TYPES
 from remotetensor.torch_internals import own_tensors
-from remotetensor.wrapped import WrappedWeight, replace_weights, tie_key
+from remotetensor.wrapped import WrappedWeight, is_trainable, replace_weights
 
 Widths = str | Mapping[str, str | None]
 """A format for the whole model, or formats by patterns of module names. None means float."""
@@ -49,17 +49,6 @@ def _uses(model: nn.Module) -> Iterator[_Use]:
                 if is_weight and is_ordinary and not why_not_quantizable(weight):
                     label = f"{module_name}.{name}".lstrip(".")
                     yield _Use(module_name, label, weight, transposed, is_table)
-
-
-def is_partly_frozen(
-    model: nn.Module, is_trainable: Callable[[Tensor], bool] = attrgetter("requires_grad")
-) -> bool:
-    # Some models are built with fixed sinusoids as a frozen table of positions.
-    return any(
-        not is_trainable(parameter) and "position" not in name and "pos_emb" not in name
-        for name, parameter in model.named_parameters()
-        if parameter.is_floating_point()
-    )
 
 
 def _covers(pattern: str, module_name: str) -> bool:
@@ -107,32 +96,41 @@ def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str])
     return "int8" if general and use.label in sensitive else general
 
 
-def quantize_model(model: nn.Module, widths: Widths, device: str) -> None:
-    """Quantizes the weights in place. If it raises, the model is as it was."""
-    rules = _rules(model, widths)
-    tied: dict[object, list[_Use]] = {}
+def quantize_model(model: nn.Module, widths: Widths) -> None:
+    """In place, onto the CPU. If it raises, the model is as it was. Dispatch is off."""
+    rules, ties = _rules(model, widths), ties_in(model)
+    first_names = {id(tensor): name for name, tensors in ties.items() for tensor in tensors}
+    groups: dict[str, list[_Use]] = {}
     for use in _uses(model):
-        tied.setdefault(tie_key(use.weight), []).append(use)
-    groups = list(tied.values())
-    sensitive, partly_frozen = _sensitive(groups), is_partly_frozen(model)
+        groups.setdefault(first_names[id(use.weight)], []).append(use)
+    sensitive, partly_frozen = _sensitive(list(groups.values())), is_partly_frozen(model)
+    entangled = overlapping(ties)
 
-    replacements = []
-    for uses in groups:
+    replacements, kept_float = [], []
+    for name, uses in groups.items():
         formats = {_format_for(use, rules, sensitive) for use in uses}
-        trainable = any(use.weight.requires_grad for use in uses)
-        if None in formats or (trainable and partly_frozen):
+        if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
             continue
         format, first = "int8" if "int8" in formats else "int4", uses[0]
-        if isinstance(first.weight, WrappedWeight):
-            if getattr(first.weight, "format", None) == format:
-                continue
-            trainable = first.weight.was_trainable
-        new = quantize(first.weight, format, device, transposed=first.transposed, label=first.label)
-        new.was_trainable = trainable
-        replacements += [(use.weight, new) for use in uses]
+        if getattr(first.weight, "format", None) == format:
+            continue
+        # One replacement cannot be both a parameter and a buffer.
+        if name in entangled or len({isinstance(x, nn.Parameter) for x in ties[name]}) > 1:
+            kept_float.append(first.label)
+            continue
+        new = quantize(first.weight, format, "cpu", transposed=first.transposed, label=first.label)
+        new.was_trainable = any(map(is_trainable, ties[name]))
+        replacements += [(tensor, new) for tensor in ties[name]]
     replace_weights(model, replacements)
 
-    if any(rules.values()) and not any(getattr(use.weight, "format", None) for use in _uses(model)):
+    if kept_float:
+        warnings.warn(
+            f"{', '.join(kept_float)}: not quantized, since a buffer or a weight in another layout "
+            "shares the memory, and the tie would be lost. Clone one of them to untie it, or give "
+            "its module None in `weights`",
+            stacklevel=3,
+        )
+    elif any(rules.values()) and not any(getattr(x.weight, "format", None) for x in _uses(model)):
         warnings.warn(
             "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
             "layers and embeddings are, and in a partly frozen model only the frozen ones",

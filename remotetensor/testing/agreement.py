@@ -47,6 +47,8 @@ def relative_error(actual: object, expected: object) -> float:
 def tensor_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
+    if actual.is_complex() and expected.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     if not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else math.inf
     actual, expected = actual.double(), expected.double()

@@ -9,6 +9,7 @@ import torch
 
 from remotetensor import backend
 from remotetensor.accelerate import accelerate, home_of, restore
+from remotetensor.model_tensors import require_module
 from remotetensor.npu.mode import unchecked_placement
 from remotetensor.quantization import Widths
 from remotetensor.tensor import RemoteTensor
@@ -88,8 +89,7 @@ def compare(
 
     `device` and `weights` are `accelerate`'s. The default tolerance suits their precision.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    require_module(model)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"the tolerance must be zero or more, not {tolerance!r}")
     name = home_of(model) if device is None else backend.resolve_device(device)
@@ -142,9 +142,7 @@ def _error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
         return math.inf
     errors = [0.0]
     for ours, torchs in zip((value.cpu() for value in actual), expected, strict=True):
-        if ours.is_complex():
-            ours, torchs = (torch.view_as_real(x.resolve_conj()) for x in (ours, torchs))
-        if ours.is_floating_point() or ours.shape != torchs.shape:
+        if ours.is_floating_point() or ours.is_complex() or ours.shape != torchs.shape:
             errors.append(tensor_error(ours, torchs))
         else:
             # A near-tie may fall either way, so indices and masks count by the share that differs.

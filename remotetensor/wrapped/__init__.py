@@ -5,7 +5,6 @@ from remotetensor.wrapped.models import (
     is_trainable,
     replace_weights,
     set_trainable,
-    tie_key,
     unwrap_weights,
     wrapped_weights,
 )
@@ -19,7 +18,6 @@ __all__ = [
     "is_trainable",
     "replace_weights",
     "set_trainable",
-    "tie_key",
     "unwrap_weights",
     "wrapped_weights",
 ]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from remotetensor.torch_internals import dispatch_off, own_tensors, state_dict_hooks
+from remotetensor.tensor import ORDINARY_TYPES
+from remotetensor.torch_internals import load_state_dict_hooks, own_tensors, state_dict_hooks
 from remotetensor.wrapped.weight import WrappedWeight, standing_in
 
 
@@ -17,14 +18,6 @@ def _slots(model: Module) -> Iterator[tuple[Module, str, Tensor]]:
     for module in model.modules():
         for name, tensor in own_tensors(module).items():
             yield module, name, tensor
-
-
-def tie_key(tensor: Tensor) -> object:
-    """Equal for tied tensors, even if they are two Parameters on the same memory."""
-    with dispatch_off():
-        if isinstance(tensor, WrappedWeight) or tensor.numel() == 0:
-            return id(tensor)
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def is_trainable(tensor: Tensor) -> bool:
@@ -64,7 +57,7 @@ def replace_weights(model: Module, replacements: Iterable[tuple[Tensor, Tensor]]
         if id(tensor) in successors:
             setattr(module, name, successors[id(tensor)][1])
     for module in model.modules():
-        _set_hook(module)
+        _set_hooks(module)
 
 
 def unwrap_weights(model: Module) -> None:
@@ -74,14 +67,30 @@ def unwrap_weights(model: Module) -> None:
     replace_weights(model, floats)
 
 
-def _set_hook(module: Module) -> None:
-    hooks = state_dict_hooks(module)
-    ours = [key for key, hook in hooks.items() if hook is _give_values]
-    if not any(isinstance(tensor, WrappedWeight) for tensor in own_tensors(module).values()):
-        for key in ours:
-            del hooks[key]
-    elif not ours:
-        module.register_state_dict_post_hook(_give_values)
+def _set_hooks(module: Module) -> None:
+    is_needed = any(isinstance(x, WrappedWeight) for x in own_tensors(module).values())
+    for hook, hooks, register in (
+        (_give_values, state_dict_hooks(module), module.register_state_dict_post_hook),
+        (_thaw_assigned, load_state_dict_hooks(module), module.register_load_state_dict_pre_hook),
+    ):
+        ours = [key for key, held in hooks.items() if getattr(held, "hook", held) is hook]
+        if not is_needed:
+            for key in ours:
+                del hooks[key]
+        elif not ours:
+            register(hook)
+
+
+def _thaw_assigned(
+    module: Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """With `assign=True`, torch freezes a new parameter if the old one is, as ours always are."""
+    for name, weight in own_tensors(module).items():
+        if isinstance(weight, WrappedWeight) and metadata.get("assign_to_params_buffers"):
+            new: Any = state.get(prefix + name)
+            fits = type(new) in ORDINARY_TYPES and new.shape == weight.shape
+            if fits and weight.is_held_frozen() and new.is_floating_point():
+                setattr(module, name, torch.nn.Parameter(new))
 
 
 def _give_values(module: Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -1,29 +1,19 @@
-"""Where calls on wrapped weights go.
-
-A torch function that the weight does not serve itself runs in torch, which brings it back as ATen
-operators. Their schemas tell views from reads and writes, so nothing has to be listed by name.
-"""
+"""Where torch functions on wrapped weights go. Those that run in torch return to operators.py."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from remotetensor import backend, profiler, storage, torch_internals
-from remotetensor.calls import map_new_tensors, name_of
+from remotetensor import backend, torch_internals
+from remotetensor.calls import map_new_tensors, tensors_in
 from remotetensor.fallback.gpu import retry_on_gpu
-from remotetensor.fallback.npu import charge_fallback
+from remotetensor.fallback.npu import require_one_npu
 from remotetensor.overrides import run_handlers
-from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, adopt
+from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, adopt, npus_among
 from remotetensor.torch_internals import dispatch_off, tree_leaves, tree_map_only, untraced
-from remotetensor.wrapped.weight import Layout, WeightView, WrappedWeight
-
-aten = torch.ops.aten
-
-
-def _weights_in(values: Any) -> list[WrappedWeight]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, WrappedWeight)]
+from remotetensor.wrapped.operators import torch_dispatch, weights_in
+from remotetensor.wrapped.weight import WrappedWeight
 
 
 def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,10 +86,12 @@ def _beside_weight(result: Any, operands: Any) -> Any:
         return result
 
     def place(tensor: Tensor) -> Tensor:
-        device, remote = _weights_in(operands)[0].remote_device, adopt(tensor)
-        if torch_internals.is_watched() or remote.remote_device == device:
+        remote, weight = adopt(tensor), weights_in(operands)[0]
+        if torch_internals.is_watched():
             return remote
-        return RemoteTensor.from_torch(remote, device)
+        npus = npus_among([weight, *tensors_in(tree_leaves(operands))])
+        device = npus[0] if npus else weight.remote_device
+        return remote if remote.remote_device == device else RemoteTensor.from_torch(remote, device)
 
     return map_new_tensors(place, result, operands)
 
@@ -125,97 +117,13 @@ def _torch_function(
         serve = cls.FUNCTIONS.get(func)
         if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
             return result
+        require_one_npu(func, tensors_in(*args, *kwargs.values()))
         if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
             return _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
     return NotImplemented  # Another subclass's turn: it reaches the operators too.
 
 
-def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -> Any:
-    layout = Layout.of(weight)
-    with torch_internals.modes_off():
-        span = layout.offset + storage.span_bytes(weight) // weight.element_size()
-        memory = torch.empty(span, dtype=layout.dtype, device="meta")
-        views = func(memory.as_strided(*layout[:3]), *args, **kwargs)
-    # A view shares its base's version counter, which an inference tensor does not have.
-    with torch.inference_mode(weight.is_inference()):
-        return tree_map_only(Tensor, lambda view: weight.viewed(Layout.of(view)), views)
-
-
-def _is_plain_view(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    is_symbolic = any(isinstance(x, torch.SymInt) for x in tree_leaves((args, kwargs)))
-    return func.is_view and isinstance(args[0], WrappedWeight) and not is_symbolic
-
-
-def _note_use(func: Any, args: Any, kwargs: dict[str, Any], weights: list[WrappedWeight]) -> None:
-    """For a call that torch is about to compute from the weights' values."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    if len(tensors) == len(weights) or torch_internals.is_watched():
-        return
-    for weight in weights:
-        (weight.source if isinstance(weight, WeightView) else weight).warn_if_trained()
-    if profiler.is_open() and weights[0].remote_device.startswith("npu"):
-        resident = [tensor for tensor in tensors if backend.native.npu_holding(tensor)]
-        charge_fallback(func.overloadpacket, args, kwargs, resident, 0)
-
-
-def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    weights = {id(weight): weight for weight in _weights_in((args, kwargs))}
-    first = next(iter(weights.values()))
-    # A collective writes to its first argument, though its schema does not say so.
-    is_collective = func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_")
-    written = _weights_in(
-        args[0] if is_collective else torch_internals.written_arguments(func, args, kwargs)
-    )
-    if written and torch.Tag.inplace_view in func.tags:
-        raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
-    profiler.record_fallback(name_of(func.overloadpacket), first.fallback_reason())
-    if not written:
-        _note_use(func, args, kwargs, list(weights.values()))
-
-    values = {key: weight.read_values() for key, weight in weights.items()}
-    args, kwargs = tree_map_only(WrappedWeight, lambda weight: values[id(weight)], (args, kwargs))
-    result = func(*args, **kwargs)
-    if is_collective and written:
-        tree_leaves(result)[-1].wait()
-    for weight in written:
-        if values[id(weight)].shape != weight.shape:
-            raise RuntimeError(f"{func} cannot resize a {type(weight).__name__}")
-        weight.write_values(values[id(weight)])
-    originals = {id(values[id(weight)]): weight for weight in written}
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
-
-
-# These read only the shape and the dtype.
-_SHAPE_READERS = {
-    getattr(aten, name)
-    for name in """empty_like zeros_like ones_like full_like rand_like randn_like new_empty
-        new_empty_strided new_zeros new_ones new_full""".split()  # noqa: SIM905
-}
-
-
-def _torch_dispatch(
-    cls: type[WrappedWeight], func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    kwargs = kwargs or {}
-    with dispatch_off():
-        for weight in _weights_in(args):
-            serve = (weight.source if isinstance(weight, WeightView) else weight).OPERATORS.get(
-                func
-            )
-            if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
-                return result
-        # In inference mode, torch leaves it to us to take `linear` or `reshape` apart.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        if _is_plain_view(func, args, kwargs):
-            return _view(func, args[0], args[1:], kwargs)
-        if func.overloadpacket in _SHAPE_READERS and "out" not in kwargs:
-            blank = torch.empty((), dtype=args[0].dtype, device=args[0].device)
-            return func(blank.expand(args[0].shape), *args[1:], **kwargs)
-        return _on_values(func, args, kwargs)
-
-
 def install() -> None:
     torch_internals.hide_from_dynamo(_torch_function)
     WrappedWeight.__torch_function__ = TracedAsPython(_torch_function)
-    WrappedWeight.__torch_dispatch__ = classmethod(untraced(_torch_dispatch))  # type: ignore[assignment]
+    WrappedWeight.__torch_dispatch__ = classmethod(untraced(torch_dispatch))  # type: ignore[assignment]

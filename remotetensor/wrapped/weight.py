@@ -71,8 +71,12 @@ class WrappedWeight(RemoteTensor):
     def viewed(self, layout: Layout) -> "WrappedWeight":
         """The view of it that has this layout."""
         if layout == Layout.of(self):
-            return self.twin()
+            return self.hand_on(self.twin())
         return WeightView.make(layout, self.device, source=self.twin())
+
+    def whole(self) -> "WrappedWeight":
+        """The weight that it is a view of, or itself."""
+        return self
 
     def fallback_reason(self) -> str:
         """What a profile says when torch is given its values."""
@@ -93,20 +97,26 @@ class WrappedWeight(RemoteTensor):
             layout or Layout.of(self), device, was_trainable=self.was_trainable, **fields
         )
 
+    def hand_on(self, new: _Weight) -> _Weight:
+        """Gives the same weight in a new form this one's history, and its users' attributes.
+
+        `Module.to` converts and detaches a wrapper, and keeps only the attributes of the result.
+        """
+        vars(new).update(_own_attributes(self), was_trainable=self.was_trainable)
+        return new
+
     def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
         """A weight with copies of its parts, on a device: by default, the same."""
         name = self.remote_device if device is None else device
-        parts = {part: getattr(self, part) for part in self.PARTS}
+
+        def copy_of(part: Tensor) -> Tensor:
+            if isinstance(part, WrappedWeight):
+                return part.copied(name)
+            return RemoteTensor.from_torch(part, name)
+
         with torch.inference_mode(False):
-            return self.twin(
-                None,
-                **{
-                    key: part.copied(name)
-                    if isinstance(part, WrappedWeight)
-                    else RemoteTensor.from_torch(part, name)
-                    for key, part in parts.items()
-                },
-            )
+            parts = {part: copy_of(getattr(self, part)) for part in self.PARTS}
+            return self.hand_on(self.twin(None, **parts))
 
     def to_torch(self) -> Tensor:
         """Its values as a new plain tensor. Writing to that does not change the weight."""
@@ -145,24 +155,36 @@ class WrappedWeight(RemoteTensor):
             # A resident weight goes where its data is, as a float one does in `Module.cpu`.
             device = remote_device_of(values) if self.PARTS else self.remote_device
             if new is None:
-                new = RemoteTensor.from_torch(plain.detach(), device)
+                new = self._as_floats(plain.detach(), device)
             elif new.remote_device != device:
                 new = new.copied(device)
-        if type(new) is type(self) and (Layout.of(new), new.device) == (
-            Layout.of(self),
-            self.device,
-        ):
-            vars(self).update(new.fields())
-        else:
-            torch.utils.swap_tensors(self, standing_in(new, self))
+        if isinstance(new, WrappedWeight):
+            if (type(new), Layout.of(new), new.device) == (
+                type(self),
+                Layout.of(self),
+                self.device,
+            ):
+                return vars(self).update(new.fields())
+            new.was_trainable = self.was_trainable
+        torch.utils.swap_tensors(self, standing_in(new, self))
+
+    def _as_floats(self, values: Tensor, device: str) -> Tensor:
+        """It was frozen only for being wrapped, so as floats it is trainable again."""
+        with torch.inference_mode(False):
+            floats = RemoteTensor.from_torch(values, device)
+        can_train = floats.is_floating_point() or floats.is_complex()
+        return floats.requires_grad_(can_train and self.is_held_frozen())
+
+    def is_held_frozen(self) -> bool:
+        """Whether it is a parameter that would be trainable if it were not wrapped."""
+        return self.was_trainable and isinstance(self, torch.nn.Parameter)
 
     def _set_trainable(self, trainable: bool) -> None:
         is_parameter = isinstance(self, torch.nn.Parameter)
         if not trainable:
             self.was_trainable &= not is_parameter
         elif is_parameter:
-            with torch.inference_mode(False):
-                floats = RemoteTensor.from_torch(self.to_torch(), self.remote_device)
+            floats = self._as_floats(self.to_torch(), self.remote_device)
             torch.utils.swap_tensors(self, standing_in(floats.requires_grad_(), self))
         else:
             raise RuntimeError(
@@ -212,7 +234,8 @@ class WrappedWeight(RemoteTensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles as its values, so the file opens without remotetensor."""
-        return standing_in(self.to_torch(), self).__reduce_ex__(protocol)
+        values = self.to_torch().requires_grad_(self.is_held_frozen())
+        return standing_in(values, self).__reduce_ex__(protocol)
 
     def __copy__(self) -> "WrappedWeight":
         twin = self.twin()
@@ -254,6 +277,9 @@ class WeightView(WrappedWeight):
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         return self.source.viewed(layout)
+
+    def whole(self) -> WrappedWeight:
+        return self.source
 
     def fallback_reason(self) -> str:
         return self.source.fallback_reason()

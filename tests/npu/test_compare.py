@@ -100,6 +100,7 @@ def test_compare_takes_a_model_that_fills_most_of_the_device(room):
         ([0.0, math.nan], [0.0, math.nan], 0),
         ([1.0, math.nan], [1.0, 2.0], math.inf),
         ([1.0, 2.0], [1.0, math.inf], math.inf),
+        ([3 + 4.5j], [3 + 4j], 0.1),
         ([1.0], [0.0], math.inf),
         ([1.0], [1.0, 1.0], math.inf),
         ([100_001], [100_000], math.inf),

@@ -1,5 +1,6 @@
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -298,3 +299,90 @@ def test_compare_works_inside_it():
     report = rt.testing.compare(small_network().to("npu"), torch.randn(3, 8, device="npu"))
     assert report.ok
     assert len(report.steps) == 5
+
+
+def lazy_network(**options):
+    return nn.Sequential(nn.LazyLinear(4, **options), nn.LazyBatchNorm1d(**options))
+
+
+LAZY_MOVES = {
+    "to": lambda d: lazy_network().to(d),
+    "made there": lambda d: lazy_network(device=d),
+    "by default": lambda d: by_default(d, lazy_network),
+    "converted since": lambda d: lazy_network().to(d).double().float(),
+    "by way of the other": lambda d: lazy_network().to("npu:0").to(d),
+    "copied": lambda d: copy.deepcopy(nn.LazyLinear(4).to(d)),
+}
+
+
+@pytest.mark.parametrize("name", LAZY_MOVES)
+def test_a_lazy_module_is_made_where_it_was_moved(name):
+    x, outcomes = torch.randn(5, 3), []
+    for device in ("cpu", "npu:1"):
+        model = LAZY_MOVES[name](device)
+        parameters = list(model.parameters())
+        assert parameters[0].device == torch.device(device)
+        torch.manual_seed(0)
+        model(x.to(device)).sin().sum().backward()
+        assert all(isinstance(p, nn.Parameter) for p in parameters)
+        tensors = [*parameters, *model.buffers(), *(p.grad for p in parameters)]
+        assert {tensor.device for tensor in tensors} == {torch.device(device)}
+        outcomes.append([tensor.cpu() for tensor in tensors])
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+
+
+def test_a_lazy_module_is_loaded_on_its_device():
+    source = lazy_network()
+    source(torch.randn(5, 3))
+    model = lazy_network().npu()
+    model.load_state_dict(source.state_dict())
+    assert model[0].weight.is_npu and model[1].running_mean.is_npu
+    torch.testing.assert_close(model.cpu().state_dict(), source.state_dict())
+
+
+def test_a_bare_name_is_the_threads_current_device():
+    with torch.npu.device(0):
+        torch.npu.set_device(1)
+        made = [
+            torch.ones(2, device="npu"),
+            torch.arange(2, device=torch.device("npu")),
+            torch.ones(2).to("npu"),
+            torch.ones(2).npu(),
+            torch.ones(2).type("torch.npu.FloatTensor"),
+            nn.Linear(2, 2).to("npu").weight,
+            rt.accelerate(nn.Linear(2, 2), "npu").weight,
+        ]
+        assert {x.remote_device for x in made} == {"npu:1"}
+        assert torch.npu.current_device() == 1
+        assert torch.npu.memory_allocated() == rt.memory_stats("npu:1").allocated
+        assert torch.ones(2).npu(0).remote_device == "npu:0"
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(torch.npu.current_device).result() == 0
+    assert torch.npu.current_device() == 0
+
+
+@pytest.mark.parametrize("device", [2, -1, "npu:2", "cpu"])
+def test_only_an_npu_can_be_current(device):
+    with pytest.raises(ValueError, match=r"no device|expected an NPU"):
+        torch.npu.set_device(device)
+    assert torch.npu.current_device() == 0
+
+
+def test_a_number_names_a_device():
+    made = [torch.ones(2, device=0), torch.ones(2).to(1), nn.Linear(2, 2).to(1).weight]
+    assert [x.device.index for x in made] == [0, 1, 1]
+
+
+def test_a_module_moves_from_one_npu_to_the_other():
+    model, x = small_network().to("npu:0"), torch.randn(3, 8)
+    expected = model(x.to("npu:0"))
+    expected.sum().backward()
+    model.to("npu:1")
+    assert {t.device.index for p in model.parameters() for t in (p, p.grad)} == {1}
+    assert torch.equal(model(x.to("npu:1")).cpu(), expected.cpu())
+
+
+def test_the_other_npus_tensor_may_give_a_shape():
+    x, other = torch.arange(6.0, device="npu:1").view(2, 3), torch.ones(6, device="npu:0")
+    results = [x.view_as(other), x.t().reshape_as(other), x[0, 0].expand_as(other)]
+    assert [(result.device.index, len(result)) for result in results] == [(1, 6)] * 3

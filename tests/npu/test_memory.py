@@ -247,3 +247,9 @@ def test_a_host_tensors_gradient_comes_back_to_the_host():
         F.linear(on_npu(x), weight).sum().backward()
     assert type(x.grad) is torch.Tensor
     assert x.grad.eq(4).all()
+
+
+def test_a_lazily_conjugated_buffer_keeps_its_values_when_it_moves():
+    model, values = torch.nn.Module(), torch.randn(3, dtype=torch.complex64)
+    model.register_buffer("phases", on_npu(values).conj())
+    assert torch.equal(rt.accelerate(model, "npu:1").phases.cpu(), values.conj())

@@ -130,6 +130,34 @@ def test_products_that_fall_back_count_as_the_hosts():
     assert profile.multiply_adds == 0
 
 
+def ends(*offsets):
+    return torch.tensor(offsets, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "multiply_adds"),
+    [
+        (lambda a, b: F.grouped_mm(a, b, offs=ends(3, 7)), [(8, 4), (2, 4, 12)], 7 * 4 * 12),
+        (lambda a, b: F.grouped_mm(a, b, offs=ends(4, 12)), [(2, 8, 4), (4, 12)], 8 * 4 * 12),
+        (lambda a, b: F.grouped_mm(a, b, offs=ends(4, 8)), [(4, 8), (8, 12)], 4 * 8 * 12),
+        (F.grouped_mm, [(2, 8, 4), (2, 4, 12)], 2 * 8 * 4 * 12),
+        (F.bilinear, [(5, 3), (5, 4), (2, 3, 4)], 5 * 2 * 3 * 4),
+        (torch.inner, [(5, 3), (4, 3)], 60),
+        (torch.vdot, [(7,), (7,)], 7),
+        (lambda a: torch.linalg.matrix_power(a, 4), [(3, 3)], 2 * 27),
+        (lambda a, b: a.double().mv(b.double()), [(5, 3), (3,)], 15),
+        (lambda a, b: a.double() @ b.double(), [(3,), (3,)], 3),
+        (lambda a, b: a.long() @ b.long(), [(5, 3), (3, 2)], 30),
+        (lambda *x: torch.addmv(*(a.double() for a in x)), [(5,), (5, 3), (3,)], 15),
+        (lambda *x: torch.addbmm(*(a.double() for a in x)), [(5, 2), (4, 5, 3), (4, 3, 2)], 120),
+        (lambda *x: torch.Tensor.addmm_(*(a.double() for a in x)), [(5, 2), (5, 3), (3, 2)], 30),
+    ],
+)
+def test_every_kind_of_product_is_counted_when_it_falls_back(function, shapes, multiply_adds):
+    profile, _ = cost(function, *shapes)
+    assert (profile.multiply_adds, profile.host_multiply_adds) == (0, multiply_adds)
+
+
 def test_the_cpu_takes_no_simulated_time():
     with rt.profile() as profile:
         rt.ones(8, 8).mm(torch.ones(8, 8)).sort()

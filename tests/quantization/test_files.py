@@ -186,6 +186,8 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
 
     with pytest.raises(ValueError, match="meta device"):
         rt.save(on_meta(), path)
+    with pytest.raises(IsADirectoryError, match="name a file"):
+        rt.save(network(), path.parent)
     monkeypatch.setattr(model_format, "write", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         rt.save(network(), path)
@@ -196,3 +198,20 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
 def test_the_file_has_ordinary_permissions(path):
     (other := path.with_name("other")).touch()
     assert path.stat().st_mode == other.stat().st_mode
+
+
+def test_a_tie_by_memory_is_kept_and_checked(path):
+    models = network(1), network(1)
+    for model in models:
+        model.head.weight = nn.Parameter(model.embed.weight.data)
+    assert rt.load(models[0], path).head.weight is models[0].embed.weight
+    untied = network()
+    untied.head.weight = nn.Parameter(torch.ones(50, 40))
+    rt.save(untied, path)
+    assert_refused(models[1], path, "head.weight is tied to embed.weight")
+
+
+@pytest.mark.parametrize("function", [rt.save, rt.load])
+def test_swapped_arguments_are_named(function):
+    with pytest.raises(TypeError, match="Module, not str"):
+        function("model.safetensors", network())

@@ -232,3 +232,39 @@ def test_module_cpu_takes_all_of_a_model_off_the_npu():
     assert {p.remote_device for p in model.parameters() if hasattr(p, "format")} == {"cpu"}
     assert_equal(model(TOKENS), quantized("int4")(TOKENS))
     assert quantized("int4", "npu").double().up.weight.remote_device == "npu:0"
+
+
+SHARERS = {
+    "transposed": lambda w: nn.Parameter(w.T),
+    "rows": lambda w: nn.Parameter(w[3:9]),
+    "flat": lambda w: nn.Parameter(w.view(-1)),
+    "buffer": nn.Buffer,
+}
+
+
+@pytest.mark.parametrize("name", SHARERS)
+def test_a_weight_that_shares_memory_in_another_form_stays_float_and_tied(name):
+    model = network()
+    model.sharer = SHARERS[name](model.up.weight.detach())
+    with pytest.warns(UserWarning, match="^up.weight: not quantized"):
+        rt.accelerate(model, weights="int8")
+    assert set(formats(model)) == {"embed.weight", "head.weight", "down.weight"}
+    model.up.weight.data.zero_()
+    assert not model.sharer.any()
+
+
+def test_layers_tied_through_a_transpose_stay_tied():
+    model = network()
+    model.back = nn.Linear(75, 40)
+    model.back.weight = nn.Parameter(model.up.weight.T)
+    with pytest.warns(UserWarning, match="up.weight, back.weight: not quantized"):
+        rt.accelerate(model, weights="int4")
+    assert model.back.weight.data_ptr() == model.up.weight.data_ptr()
+
+
+def test_a_tie_to_a_module_of_any_kind_is_kept():
+    model = network()
+    model.norm.mirror = nn.Parameter(model.up.weight.data)
+    rt.accelerate(model, weights="int8")
+    assert model.norm.mirror is model.up.weight
+    assert model.up.weight.format == "int8"

@@ -1,0 +1,73 @@
+"""A model's parameters and buffers: their names, and which of them share memory."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+from torch import Tensor, nn
+
+from remotetensor import storage
+from remotetensor.tensor import ORDINARY_TYPES, RemoteTensor
+from remotetensor.torch_internals import dispatch_off, is_wrapper
+
+Ties = dict[str, list[Tensor]]
+"""Sets of tensors that are one weight, by the name of the first."""
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+
+
+def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Each once, however many modules share it."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    return list({id(tensor): (name, tensor) for name, tensor in named}.values())
+
+
+def _has_address(tensor: Tensor) -> bool:
+    is_dense = storage.has_ordinary_memory(tensor) and not is_wrapper(tensor)
+    return is_dense and not tensor.is_meta and tensor.numel() > 0
+
+
+def tie_key(tensor: Tensor) -> object:
+    """Equal for tied tensors, even if they are two Parameters on the same memory."""
+    with dispatch_off():
+        if not _has_address(tensor):
+            return id(tensor)
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def ties_in(model: nn.Module) -> Ties:
+    """Of the tensors that `accelerate` can move. Dispatch is off."""
+    names: dict[object, str] = {}
+    ties: Ties = {}
+    for name, tensor in named_tensors(model):
+        is_wrapped = isinstance(tensor, RemoteTensor) and is_wrapper(tensor)
+        if (is_wrapped or type(tensor) in ORDINARY_TYPES) and storage.has_ordinary_memory(tensor):
+            ties.setdefault(names.setdefault(tie_key(tensor), name), []).append(tensor)
+    return ties
+
+
+def overlapping(ties: Ties) -> set[str]:
+    """Those that share memory with another in some other layout, as a transpose or a slice does.
+
+    Storing one of them in another form would part them. Dispatch is off.
+    """
+    dense = {name: tensor for name, (tensor, *_) in ties.items() if _has_address(tensor)}
+    found, end, holder = set(), 0, ""
+    for name, tensor in sorted(dense.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end:
+            found |= {name, holder}
+        end, holder = max((end, holder), (tensor.data_ptr() + storage.span_bytes(tensor), name))
+    return found
+
+
+def is_partly_frozen(
+    model: nn.Module, is_trainable: Callable[[Tensor], bool] = attrgetter("requires_grad")
+) -> bool:
+    # Some models are built with fixed sinusoids as a frozen table of positions.
+    return any(
+        not is_trainable(parameter) and "position" not in name and "pos_emb" not in name
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point()
+    )
