@@ -51,8 +51,8 @@ def test_a_mismatch_a_fallback_and_an_error_each_fail_the_command():
     ("arguments", "message"),
     [
         (["--device", "tpu"], "there is no device 'tpu': use one of 'cpu'"),
-        (["conv2"], "there is no native operation 'conv2': did you mean 'conv2d'?"),
-        (["fft"], "there is no native operation 'fft': name none to check them all"),
+        (["conv2"], "there is no native operation 'conv2' on cpu: did you mean 'conv2d'?"),
+        (["fft"], "there is no native operation 'fft' on cpu: name none to check them all"),
     ],
 )
 def test_a_mistake_gets_one_message(capsys, arguments, message):

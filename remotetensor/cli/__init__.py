@@ -10,9 +10,13 @@ SUBCOMMANDS = {"info": info, "bench": bench, "profile": profile, "check": check}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="remotetensor", description="Run PyTorch models on faster kernels.")
+    parser = Parser(
+        prog="remotetensor",
+        description="Run PyTorch models on faster kernels.",
+        epilog="Start with `remotetensor bench`. For a command's options, put --help after it.",
+    )
     parser.add_argument("--version", action="version", version=rt.__version__)
-    subparsers = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
     for name, module in SUBCOMMANDS.items():
         module.add_arguments(
             subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)

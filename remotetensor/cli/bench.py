@@ -16,12 +16,14 @@ from remotetensor.cli.usage import positive_float, positive_int
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload_options.add_arguments(parser, default_device="cpu")
     parser.add_argument(
-        "--compile", action="store_true", help="fuse it into a graph, and print that"
+        "--compile", action="store_true", help="fuse the model into a graph, and print the graph"
     )
     parser.add_argument(
-        "--freeze", action="store_true", help="compile it, and let the graph repack the weights"
+        "--freeze", action="store_true", help="as --compile, and let the graph repack the weights"
     )
-    parser.add_argument("--threads", type=positive_int, help="for both sides (default: torch's)")
+    parser.add_argument(
+        "--threads", type=positive_int, help="for torch and for us (default: torch's choice)"
+    )
     parser.add_argument(
         "--seconds", type=positive_float, default=5.0, help="how long to time for (default: 5)"
     )

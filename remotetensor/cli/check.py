@@ -19,14 +19,16 @@ _MOST_FAILURES_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operations", nargs="*", metavar="OPERATION", help="check only these")
+    parser.add_argument(
+        "operations", nargs="*", metavar="OPERATION", help="such as conv2d (default: all)"
+    )
     parser.add_argument("--device", help="one of the devices that `info` lists (default: cpu)")
 
 
 def run(options: argparse.Namespace) -> int:
     device = chosen_device(options)
     offered = {"cuda": gpu_cases, "npu": npu_cases}.get(device.partition(":")[0], list)(CASES)
-    cases = _chosen_cases(offered, options.operations)
+    cases = _chosen_cases(offered, options.operations, device)
     with npu.configure(precision="float32"):  # Rounding to half is no fault of a kernel's.
         failures = _failures(cases, device)
 
@@ -49,13 +51,13 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _chosen_cases(cases: Sequence[Case], names: Sequence[str]) -> list[Case]:
+def _chosen_cases(cases: Sequence[Case], names: Sequence[str], device: str) -> list[Case]:
     known = {case.operation for case in cases}
     for name in names:
         if name not in known:
             similar = difflib.get_close_matches(name, known, n=1)
             advice = f"did you mean {similar[0]!r}?" if similar else "name none to check them all"
-            raise UsageError(f"there is no native operation {name!r}: {advice}")
+            raise UsageError(f"there is no native operation {name!r} on {device}: {advice}")
     return [case for case in cases if not names or case.operation in names]
 
 

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=PRECISIONS,
         default="float16",
-        help="of the NPU's products (default: float16)",
+        help="the type that the NPU multiplies in (default: float16)",
     )
     parser.add_argument("--trace", metavar="FILE", help="write a Chrome trace, for Perfetto")
 

@@ -20,11 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:
         metavar="MODEL",
         help="a Hugging Face name or folder (default: a built-in encoder that needs no download)",
     )
-    parser.add_argument("--batch", type=positive_int, default=1, help="inputs a call (default: 1)")
+    parser.add_argument(
+        "--batch", type=positive_int, default=1, help="inputs per call (default: 1)"
+    )
     parser.add_argument(
         "--length",
         type=positive_int,
-        help=f"tokens or audio frames an input (default: {DEFAULT_LENGTH}, or the model's limit)",
+        help=f"tokens or audio frames per input (default: {DEFAULT_LENGTH}, or the model's limit)",
     )
     parser.add_argument(
         "--dtype",
@@ -33,12 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:
         help="the type of weights and activations (default: float32)",
     )
     parser.add_argument(
-        "--weights", choices=["int8", "int4"], help="quantize our side's weights (default: no)"
+        "--weights", choices=["int8", "int4"], help="quantize the accelerated model's weights"
     )
     parser.add_argument(
         "--device",
         default=default_device,
-        help=f"one that `info` lists (default: {default_device})",
+        help=f"a device that `info` lists (default: {default_device})",
     )
 
 
