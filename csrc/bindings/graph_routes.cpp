@@ -5,6 +5,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/graph.h"
+#include "common/elementwise_rows.h"
 #include "graph/rows.h"
 
 namespace rt::bindings {
@@ -69,12 +70,24 @@ nb::list graph_rows() {
   return rows;
 }
 
+// The operations that are one step of a program, with their own arguments in order, and whether
+// each gives bool.
+nb::dict elementwise_steps() {
+  nb::dict steps;
+  for (const ElementwiseRow& row : kElementwiseRows) {
+    if (!*row.signature || !computes_in(rule_of(row.op), DType::Float32)) continue;
+    steps[row.name] = rule_of(row.op) == DTypeRule::Comparison;
+  }
+  return steps;
+}
+
 }  // namespace
 
 void define_graph_routes(nb::module_& module) {
   module.def("route_in_graphs", route_in_graphs);
   module.def("match_call", match_call);
   module.def("graph_rows", graph_rows);
+  module.def("elementwise_steps", elementwise_steps);
 }
 
 }  // namespace rt::bindings

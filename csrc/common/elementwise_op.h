@@ -22,6 +22,8 @@ constexpr bool computes_in(DTypeRule rule, DType dtype) {
   return dtype >= DType::Int32 && rule != DTypeRule::Math && rule != DTypeRule::Floating;
 }
 
+inline constexpr int kMaxArity = 5;
+
 enum class ElementwiseOp {
 #define RT_ROW(name, functor, rule, signature) name,
   RT_ELEMENTWISE_TABLE(RT_ROW)
@@ -34,5 +36,10 @@ inline constexpr DTypeRule kDTypeRules[] = {
 #undef RT_ROW
 };
 constexpr DTypeRule rule_of(ElementwiseOp op) { return kDTypeRules[static_cast<int>(op)]; }
+
+// Whether it is likely to take many instructions, and not one or two.
+constexpr bool is_costly(ElementwiseOp op) {
+  return rule_of(op) == DTypeRule::Math || rule_of(op) == DTypeRule::Floating;
+}
 
 }  // namespace rt

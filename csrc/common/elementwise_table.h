@@ -2,7 +2,8 @@
 //
 // The functor (common/functors.h) receives the signature's arguments in order, and the rule
 // (common/elementwise_op.h) says which dtypes it takes and gives. Parameters typed `number` alone
-// take no part in type promotion. A row with no signature is launched by another operation.
+// take no part in type promotion. A row with a signature needs nothing else to be routed from
+// torch and fused in graphs. One with none is launched by an operation of csrc/ops.
 #pragma once
 
 // clang-format off
@@ -16,11 +17,11 @@
   ROW(square,       Square,      Arithmetic, "input: tensor") \
   ROW(maximum,      Maximum,     Arithmetic, "input: tensor, other: tensor") \
   ROW(minimum,      Minimum,     Arithmetic, "input: tensor, other: tensor") \
-  ROW(clamp_min,    ClampMin,    Arithmetic, "input: tensor, min: operand") \
-  ROW(clamp_max,    ClampMax,    Arithmetic, "input: tensor, max: operand") \
-  ROW(clamp,        Clamp,       Arithmetic, "input: tensor, min: operand, max: operand") \
+  ROW(clamp_min,    ClampMin,    Arithmetic, "") \
+  ROW(clamp_max,    ClampMax,    Arithmetic, "") \
+  ROW(clamp,        Clamp,       Arithmetic, "") \
   ROW(relu,         Relu,        Arithmetic, "input: tensor") \
-  ROW(relu6,        Relu6,       Arithmetic, "input: tensor") \
+  ROW(relu6,        Relu6,       Arithmetic, "") \
   ROW(ceil,         Ceil,        Arithmetic, "input: tensor") \
   ROW(floor,        Floor,       Arithmetic, "input: tensor") \
   ROW(round,        Round,       Arithmetic, "input: tensor") \

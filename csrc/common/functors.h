@@ -23,6 +23,14 @@ namespace rt::functors {
     RT_FUNCTOR_CODE static V apply __VA_ARGS__ \
   }
 
+template <class Signature>
+inline constexpr int kParameters = 0;
+template <class V, class... Parameters>
+inline constexpr int kParameters<V (*)(Parameters...)> = sizeof...(Parameters);
+
+template <class Functor>
+inline constexpr int kArity = kParameters<decltype(&Functor::template apply<int>)>;
+
 template <class V>
 inline constexpr bool kIsFloat = std::is_floating_point_v<typename V::Element>;
 template <class V>

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "common/elementwise_op.h"
 #include "core/tensor.h"
 
 namespace rt {
@@ -9,7 +10,7 @@ namespace rt {
 // Nested loops that walk several strided operands in step. Loop 0 is the innermost.
 class LoopNest {
  public:
-  static constexpr int kMaxOperands = 6;
+  static constexpr int kMaxOperands = 1 + kMaxArity;
   using Offsets = std::array<int64_t, kMaxOperands>;  // In elements, one per operand.
 
   struct Loop {

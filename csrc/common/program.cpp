@@ -5,7 +5,7 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "common/functors.h"
+#include "common/elementwise_rows.h"
 #include "core/error.h"
 
 namespace rt {
@@ -21,15 +21,7 @@ struct Operation {
   ElementwiseOp op = {};
 };
 
-template <class Result, class... Arguments>
-std::integral_constant<int, sizeof...(Arguments)> arity_of(Result (*)(Arguments...));
-
-constexpr Operation kOperations[] = {
-#define RT_ROW(name, functor, rule, signature)                                             \
-  {#name, decltype(arity_of(functors::functor::apply<float>))::value, Action::Elementwise, \
-   ElementwiseOp::name},
-    RT_ELEMENTWISE_TABLE(RT_ROW)
-#undef RT_ROW
+constexpr Operation kOwnOperations[] = {
     // clang-format off
     {"to_bfloat16", 1, Action::ToBFloat16},
     {"to_float16", 1, Action::ToFloat16},
@@ -42,6 +34,18 @@ constexpr Operation kOperations[] = {
     {"rotate_half", 1, Action::RotateHalf},
     // clang-format on
 };
+
+Operation operation_named(std::string_view name) {
+  for (const Operation& own : kOwnOperations) {
+    if (own.name == name) return own;
+  }
+  for (const ElementwiseRow& row : kElementwiseRows) {
+    if (row.name == name && computes_in(rule_of(row.op), DType::Float32)) {
+      return {name, row.arity, Action::Elementwise, row.op};
+    }
+  }
+  fail("a program has no step named '", name, "'");
+}
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
@@ -81,20 +85,16 @@ Argument parse_argument(std::string_view word, Program& program) {
 Program::Step parse_step(std::string_view text, Program& program) {
   const std::vector<std::string_view> words = split(text, ' ');
   require(!words.empty(), "a step of the program is empty");
-  const Operation* operation = std::ranges::find(kOperations, words[0], &Operation::name);
-  if (operation == std::end(kOperations) || !computes_in(rule_of(operation->op), DType::Float32)) {
-    fail("a program has no step named '", words[0], "'");
+  const Operation operation = operation_named(words[0]);
+  if (std::ssize(words) != operation.arity + 1) {
+    fail(words[0], " takes ", operation.arity, " arguments, not ", words.size() - 1);
   }
-  if (std::ssize(words) != operation->arity + 1) {
-    fail(words[0], " takes ", operation->arity, " arguments, not ", words.size() - 1);
-  }
-  Program::Step step{operation->action, operation->op, {}, 0};
+  Program::Step step{operation.action, operation.op, {}, 0};
   for (size_t i = 1; i < words.size(); ++i) {
     step.arguments.push_back(parse_argument(words[i], program));
   }
-  require(
-      !step.spans_row() || operation->arity == 1 || step.arguments[1].source == Argument::Number,
-      "a norm's epsilon must be a number");
+  require(!step.spans_row() || operation.arity == 1 || step.arguments[1].source == Argument::Number,
+          "a norm's epsilon must be a number");
   return step;
 }
 

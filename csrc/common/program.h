@@ -15,7 +15,7 @@
 namespace rt {
 
 struct Program {
-  static constexpr int kMaxInputs = 16, kMaxOutputs = 8, kMaxSteps = 64, kMaxArguments = 5;
+  static constexpr int kMaxInputs = 16, kMaxOutputs = 8, kMaxSteps = 64, kMaxArguments = kMaxArity;
 
   enum class Action {
     Elementwise,  // A row of common/elementwise_table.h, with all of its functor's arguments.

@@ -8,9 +8,7 @@ namespace {
 
 constexpr int kFunctionCost = 4, kNormCost = 4;
 
-int cost_of(ElementwiseOp op) {
-  return rule_of(op) == DTypeRule::Math || rule_of(op) == DTypeRule::Floating ? kFunctionCost : 1;
-}
+int cost_of(ElementwiseOp op) { return is_costly(op) ? kFunctionCost : 1; }
 
 void charge(double operations, double bytes) {
   record_task(vector_work(settings().hardware, operations, bytes));

@@ -1,4 +1,5 @@
 // The rows of common/elementwise_table.h, and the operations that choose among them.
+#include "common/elementwise_rows.h"
 #include "ops/elementwise_plan.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
@@ -21,23 +22,21 @@ Tensor run_row(const Call& call, E op, std::span<const Operand> inputs, int prom
   return ElementwisePlan(op, inputs, promoted, call.default_float).run(call);
 }
 
-// These rows' results are laid out by rules of their own, below.
-constexpr bool has_own_body(E op) {
-  return op == E::clamp || op == E::clamp_min || op == E::clamp_max || op == E::relu6;
-}
-
-Op table_row(const char* name, E id, const char* signature) {
-  const DTypeRule rule = rule_of(id);
+Op table_row(const ElementwiseRow& row) {
+  const DTypeRule rule = rule_of(row.op);
   const bool integers_only = rule == DTypeRule::Bitwise || rule == DTypeRule::Integer;
-  Op op(name,
+  Op op(row.name,
         integers_only                 ? kIntegers
         : rule == DTypeRule::Floating ? kFloats
                                       : kNumbers,
-        signature, {});
+        row.signature, {});
+  if (std::ssize(op.signature.parameters) != row.arity) {
+    fail("the signature of ", row.name, " does not have its functor's ", row.arity, " parameters");
+  }
   const int promoted =
       std::ranges::count_if(op.signature.parameters,
                             [](const Parameter& parameter) { return parameter.kinds & kTensor; });
-  op.body = [id, promoted](const Call& call) {
+  op.body = [id = row.op, promoted](const Call& call) {
     Operand inputs[kMaxParameters];
     for (int i = 0; i < call.count; ++i) inputs[i] = call.operand(i);
     return run_row(call, id, std::span(inputs, call.count), promoted);
@@ -197,10 +196,9 @@ Result dropout(const Call& call) {
 
 OpList elementwise_ops() {
   OpList ops;
-#define RT_ROW(name, functor, rule, signature) \
-  if (*signature && !has_own_body(E::name)) ops.push_back(table_row(#name, E::name, signature));
-  RT_ELEMENTWISE_TABLE(RT_ROW)
-#undef RT_ROW
+  for (const ElementwiseRow& row : kElementwiseRows) {
+    if (*row.signature) ops.push_back(table_row(row));
+  }
 
   constexpr const char* kTwoOperands = "input: operand, other: operand";
   constexpr const char* kTwoTensors = "input: tensor, other: tensor";

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "common/loop_nest.h"
 #include "ops/op.h"
 
 namespace rt::ops {
@@ -31,7 +30,7 @@ class ElementwisePlan {
 
   const ElementwiseOp op_;
   const int count_, promoted_;
-  Operand inputs_[LoopNest::kMaxOperands - 1];
+  Operand inputs_[kMaxArity];
   Dims shape_;
   Device* device_ = nullptr;
 };

@@ -1,122 +1,13 @@
+#include "formulas.h"
 #include "tensors.h"
 
 namespace rt::testing {
 namespace {
 
-using namespace std;  // The references read as formulas.
-
-constexpr ElementwiseOp kAllOps[] = {
-#define ROW(name, functor, rule, signature) ElementwiseOp::name,
-    RT_ELEMENTWISE_TABLE(ROW)
-#undef ROW
-};
-constexpr const char* kNames[] = {
-#define ROW(name, functor, rule, signature) #name,
-    RT_ELEMENTWISE_TABLE(ROW)
-#undef ROW
-};
-
-using Arguments = std::array<double, 5>;
-
-struct Reference {
-  int arity;
-  double value;
-};
-
-double logistic(double x) { return 1 / (1 + exp(-x)); }
-
-// The compiler reports an operation that is missing here.
-Reference reference(ElementwiseOp op, DType compute, const Arguments& arguments) {
-  const auto [a, b, c, d, e] = arguments;
-  const int64_t i = a, j = b;
-  const bool integral = !is_float(compute);
-  using Op = ElementwiseOp;
-  switch (op) {
-    case Op::add: return {3, a + c * b};
-    case Op::sub: return {3, a - c * b};
-    case Op::mul: return {2, a * b};
-    case Op::neg: return {1, -a};
-    case Op::abs: return {1, fabs(a)};
-    case Op::sign: return {1, double((a > 0) - (a < 0))};
-    case Op::square: return {1, a * a};
-    case Op::maximum:
-    case Op::clamp_min: return {2, fmax(a, b)};
-    case Op::minimum:
-    case Op::clamp_max: return {2, fmin(a, b)};
-    case Op::clamp: return {3, fmin(fmax(a, b), c)};
-    case Op::relu: return {1, fmax(a, 0)};
-    case Op::relu6: return {1, clamp(a, 0.0, 6.0)};
-    case Op::ceil: return {1, ceil(a)};
-    case Op::floor: return {1, floor(a)};
-    case Op::round: return {1, nearbyint(a)};
-    case Op::trunc: return {1, trunc(a)};
-    case Op::div_trunc: return {2, trunc(a / b)};
-    case Op::div_floor: return {2, floor(a / b)};
-    case Op::fmod: return {2, fmod(a, b)};
-    case Op::remainder: return {2, a - b * floor(a / b)};
-    case Op::pow: return {2, integral && b < 0 && fabs(a) != 1 ? 0 : pow(a, b)};
-    case Op::cube: return {1, a * a * a};
-    case Op::where: return {3, a != 0 ? b : c};
-    case Op::div: return {2, a / b};
-    case Op::reciprocal: return {1, 1 / a};
-    case Op::atan2: return {2, atan2(a, b)};
-    case Op::exp: return {1, exp(a)};
-    case Op::expm1: return {1, expm1(a)};
-    case Op::log: return {1, log(a)};
-    case Op::log1p: return {1, log1p(a)};
-    case Op::sqrt: return {1, sqrt(a)};
-    case Op::rsqrt: return {1, 1 / sqrt(a)};
-    case Op::erf: return {1, erf(a)};
-    case Op::lgamma: return {1, lgamma(a)};
-    case Op::sin: return {1, sin(a)};
-    case Op::cos: return {1, cos(a)};
-    case Op::tan: return {1, tan(a)};
-    case Op::asin: return {1, asin(a)};
-    case Op::acos: return {1, acos(a)};
-    case Op::atan: return {1, atan(a)};
-    case Op::sinh: return {1, sinh(a)};
-    case Op::cosh: return {1, cosh(a)};
-    case Op::tanh: return {1, tanh(a)};
-    case Op::asinh: return {1, asinh(a)};
-    case Op::acosh: return {1, acosh(a)};
-    case Op::atanh: return {1, atanh(a)};
-    case Op::sigmoid: return {1, logistic(a)};
-    case Op::frac: return {1, a - trunc(a)};
-    case Op::lerp: return {3, a + c * (b - a)};
-    case Op::addcmul: return {4, a + d * b * c};
-    case Op::addcdiv: return {4, a + d * b / c};
-    case Op::leaky_relu: return {2, a > 0 ? a : a * b};
-    case Op::elu: return {2, a > 0 ? a : b * expm1(a)};
-    case Op::gelu: return {1, a * erfc(-a / sqrt(2)) / 2};
-    case Op::gelu_tanh: return {1, a * (1 + tanh(sqrt(M_2_PI) * (a + 0.044715 * a * a * a))) / 2};
-    case Op::silu: return {1, a * logistic(a)};
-    case Op::mish: return {1, a * tanh(log1p(exp(a)))};
-    case Op::hardsigmoid: return {1, clamp(a / 6 + 0.5, 0.0, 1.0)};
-    case Op::hardswish: return {1, a * clamp(a / 6 + 0.5, 0.0, 1.0)};
-    case Op::softplus: return {3, a * b > c ? a : log1p(exp(a * b)) / b};
-    case Op::blend: return {5, b * a + e * c * d};
-    case Op::scale_shift: return {3, a * b + c};
-    case Op::norm_scale: return {3, a / sqrt(b + c)};
-    case Op::eq: return {2, double(a == b)};
-    case Op::ne: return {2, double(a != b)};
-    case Op::lt: return {2, double(a < b)};
-    case Op::le: return {2, double(a <= b)};
-    case Op::gt: return {2, double(a > b)};
-    case Op::ge: return {2, double(a >= b)};
-    case Op::isclose: return {5, double(a == b || c <= d)};
-    case Op::bitwise_and: return {2, double(i & j)};
-    case Op::bitwise_or: return {2, double(i | j)};
-    case Op::bitwise_xor: return {2, double(i ^ j)};
-    case Op::bitwise_not: return {1, double(compute == Bool ? !i : ~i)};
-    case Op::bitwise_left_shift: return {2, j < 0 ? 0 : ldexp(a, j)};
-    case Op::bitwise_right_shift: return {2, floor(ldexp(a, j < 0 ? -63 : -j))};
-  }
-  throw Failure{message(kNames[int(op)], " has no reference")};
-}
-
 void check_elementwise(ElementwiseOp op, DType compute, const Tensor& out,
                        const std::vector<Operand>& inputs) {
-  std::string description = message(kNames[int(op)], " in ", name_of(compute), " of ");
+  std::string description =
+      message(kElementwiseRows[int(op)].name, " in ", name_of(compute), " of ");
   std::vector<Values> columns;
   for (const Operand& input : inputs) {
     description += input.tensor ? describe(*input.tensor) : "a number; ";
@@ -127,8 +18,8 @@ void check_elementwise(ElementwiseOp op, DType compute, const Tensor& out,
   for (int64_t i = 0, count = out.numel(); i < count; ++i) {
     Arguments arguments{};
     for (size_t k = 0; k < columns.size(); ++k) arguments[k] = columns[k][i];
-    const double value = reference(op, compute, arguments).value;
-    expected.add(value, fabs(value) + fabs(arguments[0]));
+    const double value = formula(op, compute, arguments);
+    expected.add(value, std::fabs(value) + std::fabs(arguments[0]));
   }
   expect_output(description, ElementwiseTask{op, compute, out, inputs}, expected);
 }
@@ -140,11 +31,12 @@ HeapTensor operand(const Dims& shape, DType dtype, Layout layout = Contiguous) {
 
 TEST(elementwise_operations_match_their_formulas_in_every_dtype) {
   const Dims shape{3, 131};
-  for (ElementwiseOp op : kAllOps) {
+  for (const ElementwiseRow& row : kElementwiseRows) {
+    const ElementwiseOp op = row.op;
     for (DType dtype : {Float32, Float64, DType::BFloat16, DType::Float16, Int32, Int64, Bool}) {
       if (!computes_in(rule_of(op), widened(dtype))) continue;
       std::vector<HeapTensor> tensors;
-      while (std::ssize(tensors) < reference(op, dtype, {}).arity) {
+      while (std::ssize(tensors) < row.arity) {
         tensors.push_back(operand(shape, dtype, PaddedRows));
       }
       if (tensors.size() > 1 && dtype != Bool) {  // No kernel is asked to divide an integer by 0.

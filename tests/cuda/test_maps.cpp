@@ -1,28 +1,10 @@
 #include <cstring>
 
-#include "common/functors.h"
+#include "common/elementwise_rows.h"
 #include "twins.h"
 
 namespace rt::testing {
 namespace {
-
-struct AnyNumber {};
-template <class Signature>
-constexpr int kInputs = 0;
-template <class... Parameters>
-constexpr int kInputs<AnyNumber (*)(Parameters...)> = sizeof...(Parameters);
-
-struct Row {
-  const char* name;
-  ElementwiseOp op;
-  int inputs;
-};
-constexpr Row kRows[] = {
-#define ROW(name, functor, rule, signature) \
-  {#name, ElementwiseOp::name, kInputs<decltype(&functors::functor::apply<AnyNumber>)>},
-    RT_ELEMENTWISE_TABLE(ROW)
-#undef ROW
-};
 
 // Ordinary numbers first, and then a random choice of the awkward ones.
 HeapTensor awkward(const Dims& shape, DType dtype) {
@@ -39,11 +21,11 @@ HeapTensor awkward(const Dims& shape, DType dtype) {
 
 TEST(every_elementwise_operation_agrees_in_packs_and_misaligned) {
   const Dims shape{3, 200};
-  for (const auto [name, op, count] : kRows) {
+  for (const auto [op, name, signature, arity] : kElementwiseRows) {
     if (!computes_in(rule_of(op), Float32)) continue;
     for (DType dtype : kGpuFloats) {
       std::vector<HeapTensor> inputs;
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; i < arity; ++i) {
         inputs.push_back(awkward(shape, op == ElementwiseOp::where && i == 0 ? Bool : dtype));
       }
       const HeapTensor wanted(shape, rule_of(op) == DTypeRule::Comparison ? Bool : dtype);

@@ -96,10 +96,8 @@ class Elementwise {
 }  // namespace
 
 void VectorKernels::run(const ElementwiseTask& task) const {
-  const DTypeRule rule = rule_of(task.op);
-  const bool costly = rule == DTypeRule::Math || rule == DTypeRule::Floating;
   with_lane_type(task.compute, [&]<class T> {
-    Elementwise<T>(task).run(costly ? kElementGrain / 2 : 2 * kElementGrain);
+    Elementwise<T>(task).run(is_costly(task.op) ? kElementGrain / 2 : 2 * kElementGrain);
   });
 }
 

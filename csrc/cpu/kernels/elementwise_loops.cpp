@@ -6,11 +6,6 @@
 namespace rt::cpu::RT_LEVEL {
 namespace {
 
-template <class Result, class... Arguments>
-constexpr auto argument_indices(Result (*)(Arguments...)) {
-  return std::index_sequence_for<Arguments...>{};
-}
-
 // Cheap functors take two vectors a turn, or the loop itself would be their limit.
 template <class Functor, bool Cheap, class T, size_t... Index>
 [[gnu::flatten]] void loop(const Stream<T>* streams, int64_t rows, int64_t vectors) {
@@ -36,10 +31,9 @@ template <class Functor, bool Cheap, class T, size_t... Index>
 template <class Functor, DTypeRule Rule, class T>
 constexpr ElementwiseLoop<T> loop_for() {
   if constexpr (computes_in(Rule, lane_dtype<T>)) {
-    using Indices = decltype(argument_indices(Functor::template apply<Vec<T>>));
     return []<size_t... Index>(std::index_sequence<Index...>) {
       return loop<Functor, Rule != DTypeRule::Math, T, Index...>;
-    }(Indices{});
+    }(std::make_index_sequence<functors::kArity<Functor>>{});
   } else {
     return nullptr;
   }

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   map.out.store(values[0], offsets[0], inside);
 }
 
-template <int Arity = LoopNest::kMaxOperands - 1>
+template <int Arity = kMaxArity>
 void launch_elements(ElementwiseOp op, const Walk& walk, uint32_t first) {
   if constexpr (Arity > 1) {
     if (walk.inputs.size() < Arity) return launch_elements<Arity - 1>(op, walk, first);

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from remotetensor.backend import native
 from remotetensor.graph import programs
 from remotetensor.graph.ir import Node
 from remotetensor.graph.operations import CASTS
@@ -16,17 +17,12 @@ from remotetensor.graph.passes.matching import (
 )
 
 # Their steps take the operation's own arguments, in order.
-_DIRECT = """
-    add sub mul neg abs sign square maximum minimum clamp_min clamp_max relu relu6 ceil floor round
-    trunc frac reciprocal atan2 exp expm1 log log1p sqrt rsqrt erf lgamma sin cos tan asin acos atan
-    sinh cosh tanh asinh acosh atanh sigmoid addcmul addcdiv leaky_relu elu silu mish hardsigmoid
-    hardswish softplus eq ne lt le gt ge where
-"""
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_DIRECT = (*native.elementwise_steps(), "clamp_min", "clamp_max", "relu6", "where")
+_COMPARISONS = tuple(name for name, compares in native.elementwise_steps().items() if compares)
 _COMPOUND = "var std norm vector_norm softmax log_softmax layer_norm rms_norm"
 _ROW_WISE = (*programs.REDUCTIONS, *_COMPOUND.split())
 _OTHERS = "min max div rsub rdiv pow clamp hardtanh gelu masked_fill row_program"
-_FUSIBLE = frozenset((*_DIRECT.split(), *_OTHERS.split(), *_ROW_WISE, *CASTS))
+_FUSIBLE = frozenset((*_DIRECT, *_OTHERS.split(), *_ROW_WISE, *CASTS))
 _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
 
