@@ -7,6 +7,7 @@
 // Columns past the last have the code 0, and must be multiplied by zero.
 //
 // Scales and offsets are bfloat16, which has float's range: no weight is too small or too large.
+// One near the top of its dtype's range may have been rounded past it, so dequantizing clamps.
 #pragma once
 
 #include <bit>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 #include <type_traits>
 
@@ -56,6 +57,12 @@ constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype ==
 
 // The type in which arithmetic on `dtype` is done.
 constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
+
+// Of a float dtype.
+constexpr double largest_finite(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::Float16 ? 65504 : 0x1.fep127;
+  return dtype == DType::Float32 ? FLT_MAX : DBL_MAX;
+}
 
 // torch's name for it: "float32".
 constexpr const char* name_of(DType dtype) {

@@ -38,10 +38,7 @@ bool fits(Scalar number, DType dtype) {
   const double value = number.as<double>();
   return with_type(dtype, [&]<class T> {
     if constexpr (is_float(dtype_of<T>)) {
-      const double most = dtype == DType::Float16    ? 65504
-                          : dtype == DType::BFloat16 ? 0x1.fep127
-                                                     : std::numeric_limits<T>::max();
-      return std::abs(value) <= most || !std::isfinite(value);
+      return std::abs(value) <= largest_finite(dtype) || !std::isfinite(value);
     } else {
       return dtype == DType::Bool || dtype == number.dtype() ||
              (value >= std::numeric_limits<T>::min() &&

@@ -50,6 +50,15 @@ TEST(dequantized_rows_are_the_cpus) {
   }
 }
 
+TEST(the_largest_weights_of_a_dtype_stay_finite) {
+  const HeapTensor weight({1, 2}, Float32);
+  for (DType dtype : kGpuFloats) {
+    assign(weight, {largest_finite(dtype), -largest_finite(dtype)});
+    const Tensor packed = ops::compute("quantize_rows", {weight, Scalar(8)});
+    expect_same("dequantize_rows", {packed, Scalar(1), Scalar(2), dtype}, kExact);
+  }
+}
+
 // The CPU's own quantized product rounds its input, so the reference is its float product.
 TEST(the_quantized_product_is_that_of_the_dequantized_weight) {
   std::vector<Dims> cases(std::begin(kProducts), std::end(kProducts));

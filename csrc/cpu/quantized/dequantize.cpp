@@ -10,12 +10,6 @@ namespace {
 using namespace quantized;
 using V = Vec<float>;
 
-// A weight near the top of its dtype's range may have been rounded past it.
-float largest_finite(DType dtype) {
-  if (dtype == DType::Float16) return 65504;
-  return dtype == DType::BFloat16 ? from_bfloat16(0x7f7f) : std::numeric_limits<float>::max();
-}
-
 template <class Block>
 void decode_block(float (&values)[kBlockCols][kPanelRows], const Block& block, float limit) {
   for (int row = 0; row < kPanelRows; row += V::kLanes) {

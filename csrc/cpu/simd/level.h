@@ -1,7 +1,7 @@
 // The instruction set that this translation unit is built for.
 //
-// Everything under cpu/simd, cpu/math and cpu/kernels is compiled once per level, inside the
-// namespace rt::cpu::RT_LEVEL, so that the linker never merges two levels' code.
+// Everything in the subfolders of cpu/ is compiled once per level, inside the namespace
+// rt::cpu::RT_LEVEL, so that the linker never merges two levels' code.
 #pragma once
 
 #if defined(__x86_64__)

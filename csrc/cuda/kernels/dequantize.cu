@@ -28,6 +28,7 @@ template <class T, class Block>
 __global__ void __launch_bounds__(kBlockThreads)
     dequantize_blocks(const __grid_constant__ Arguments<T, Block> arguments) {
   constexpr int kWidth = kPackWidth<T>;
+  constexpr float kLimit = largest_finite(dtype_of<T>);
   const uint32_t out_row =
       blockIdx.x / arguments.blocks * kRowsAtOnce<T> + threadIdx.x / kThreadsPerRow<T>;
   const uint32_t col =
@@ -45,8 +46,10 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   float values[kWidth];
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i)
-    values[i] = weight_at(arguments.matrix, arguments.blocks, row, col + i);
+  for (int i = 0; i < kWidth; ++i) {
+    const float value = weight_at(arguments.matrix, arguments.blocks, row, col + i);
+    values[i] = value > kLimit ? kLimit : value < -kLimit ? -kLimit : value;
+  }
 
   T* out = arguments.out + size_t{out_row} * arguments.cols;
   if (arguments.packed) return store_pack(out, col, values);
