@@ -58,6 +58,7 @@
   ROW(atanh,        Atanh,       Math,       "input: tensor") \
   ROW(sigmoid,      Sigmoid,     Math,       "input: tensor") \
   ROW(frac,         Fraction,    Floating,   "input: tensor") \
+  ROW(logaddexp,    LogAddExp,   Floating,   "input: tensor, other: tensor") \
   ROW(lerp,         Lerp,        Floating,   "") \
   ROW(addcmul,      AddProduct,  Floating,   "input: tensor, tensor1: tensor, tensor2: tensor, *, value: number = 1") \
   ROW(addcdiv,      AddQuotient, Floating,   "input: tensor, tensor1: tensor, tensor2: tensor, *, value: number = 1") \

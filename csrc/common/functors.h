@@ -127,6 +127,10 @@ RT_FUNCTOR(Exp, (V x) { return exp(x); });
 RT_FUNCTOR(Expm1, (V x) { return expm1(x); });
 RT_FUNCTOR(Log, (V x) { return log(x); });
 RT_FUNCTOR(Log1p, (V x) { return log1p(x); });
+// Equal infinities have no difference.
+RT_FUNCTOR(LogAddExp, (V a, V b) {
+  return Maximum::apply(a, b) + log1p(exp(select(a == b, V(0), -abs(a - b))));
+});
 RT_FUNCTOR(Sqrt, (V x) { return sqrt(x); });
 RT_FUNCTOR(Rsqrt, (V x) { return 1 / sqrt(x); });
 RT_FUNCTOR(Erf, (V x) { return erf(x); });

@@ -126,6 +126,7 @@ ROWS = {
         *(Row(name, ONE, NUMBERS, BIT_EXACT) for name in ["ceil", "floor", "round", "trunc"]),
         Row("frac", ONE, FLOATS, EQUAL),
         Row("atan2", TWO),
+        Row("logaddexp", TWO, FLOATS, CANCELLING),
         Row("lgamma", tolerance=CANCELLING),
     ],
     "Activations": [
