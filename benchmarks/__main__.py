@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import (
     ceilings,
+    families,
     kernels,
     models,
     npu,
@@ -26,6 +27,7 @@ from remotetensor.cli.usage import Parser, UsageError, exit_status, positive_flo
 
 SUITES = {
     "models": models,
+    "families": families,
     "training": training,
     "quantization": quantization,
     "npu": npu,

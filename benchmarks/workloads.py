@@ -56,16 +56,19 @@ def generate_greedily(model: Any, inputs: Inputs) -> object:
         )
 
 
+def random_model(model_type: str, **settings: object) -> Any:
+    transformers = import_transformers()
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return transformers.AutoModel.from_config(config)
+
+
 def random_vision_model(model_type: str, **settings: object) -> Workload:
     """A transformers architecture whose activations stay near 1, as a trained model's do.
 
     With the default initialisation they shrink layer by layer, until the error check compares
     zeros and the timing measures denormals.
     """
-    transformers = import_transformers()
-    model = transformers.AutoModel.from_config(
-        transformers.AutoConfig.for_model(model_type, **settings)
-    )
+    model = random_model(model_type, **settings)
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
