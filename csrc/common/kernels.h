@@ -73,7 +73,8 @@ struct SoftmaxTask {
 };
 
 // Scales each row of a contiguous [rows, n] to unit mean square, after centering it if asked.
-// The weight and the bias are contiguous [n], or null.
+// The weight and the bias are null, or contiguous [n]. Except on a GPU they may instead be
+// [groups, channels]: the rows take the groups in turn, and split evenly into their channels.
 struct NormTask {
   const Tensor& out;
   const Tensor& input;
@@ -142,6 +143,17 @@ struct GatherTask {
   int dim;
 };
 
+// Row b of `out` combines the rows of `table` that rows[bounds[b]] to rows[bounds[b + 1] - 1] name,
+// all in range. A bag without rows gives zeros. The maximum ignores a NaN after its first row.
+struct BagTask {
+  enum Mode { Sum, Mean, Max } mode;
+  const Tensor& out;
+  const Tensor& table;
+  std::span<const int64_t> rows, bounds;
+  const Tensor* factors;  // Null, or one for each of `rows`: contiguous, float32 or float64.
+  int64_t skipped_row;    // Counts as absent from every bag.
+};
+
 // In the next three, `packed` is a matrix in a format of common/quantized.h, and the float tensors
 // are float32, bfloat16 or float16.
 
@@ -197,6 +209,7 @@ class Kernels {
   virtual void run(const PoolTask&) const { missing(); }
   virtual void run(const AttentionTask&) const { missing(); }
   virtual void run(const GatherTask&) const { missing(); }
+  virtual void run(const BagTask&) const { missing(); }
   virtual void run(const QuantizeTask&) const { missing(); }
   virtual void run(const DequantizeTask&) const { missing(); }
   virtual void run(const QuantizedMatmulTask&) const { missing(); }

@@ -47,6 +47,7 @@ struct Result {
   Result() = default;  // The first argument itself: there was nothing to do.
   Result(Tensor tensor) : value(std::move(tensor)) {}
   Result(Tensor values, Tensor indices) : value(std::move(values)), indices(std::move(indices)) {}
+  Result(std::vector<Tensor> tensors) : value(std::move(tensors)) {}
   Result(Scalar number) : value(number) {}
 
   Value value;
@@ -87,7 +88,10 @@ OpList reduction_ops();
 OpList normalization_ops();
 OpList product_ops();
 OpList convolution_ops();
+OpList transposed_convolution_ops();
 OpList pooling_ops();
+OpList recurrent_ops();
+OpList bag_ops();
 OpList attention_ops();
 OpList conversion_ops();
 OpList creation_ops();

@@ -3,7 +3,8 @@
 //     input: tensor, dim: ints|none = None, *, keepdim: bool = False
 //
 // `operand` is a tensor or a number. `ints` also takes one int, and `*ints` takes all remaining
-// positional arguments. `device` takes only the device that the tensors are on.
+// positional arguments. `gaps` lets None stand in such a list, as kGap. `device` takes only the
+// device that the tensors are on.
 #pragma once
 
 #include <optional>
@@ -13,7 +14,9 @@
 
 namespace rt::ops {
 
-inline constexpr int kMaxParameters = 10;
+inline constexpr int kMaxParameters = 11;
+
+inline constexpr int64_t kGap = INT64_MIN;
 
 enum Kind : unsigned {
   kNone = 1 << 0,
@@ -28,6 +31,7 @@ enum Kind : unsigned {
   kFormat = 1 << 9,
   kDevice = 1 << 10,
   kVariadic = 1 << 11,
+  kGaps = 1 << 12,
   kNumber = kBool | kInt | kFloat,
 };
 

@@ -25,6 +25,7 @@ class VectorKernels final : public LevelKernels {
   void run(const PoolTask&) const override;
   void run(const AttentionTask&) const override;
   void run(const GatherTask&) const override;
+  void run(const BagTask&) const override;
   void run(const QuantizeTask&) const override;
   void run(const DequantizeTask&) const override;
   void run(const QuantizedMatmulTask&) const override;
