@@ -144,6 +144,7 @@ def make_wrapper(
     tensor: _Tensor = torch.Tensor._make_wrapper_subclass(
         subclass, shape, strides, offset, dtype=dtype, device=device
     )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or `to_dlpack` would export a null address.
     return tensor
 
 

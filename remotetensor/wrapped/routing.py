@@ -12,6 +12,7 @@ from remotetensor.fallback.npu import require_one_npu
 from remotetensor.overrides import run_handlers
 from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, adopt, npus_among
 from remotetensor.torch_internals import dispatch_off, tree_leaves, tree_map_only, untraced
+from remotetensor.wrapped.absent_storage import refuse_memory, storage_of
 from remotetensor.wrapped.operators import torch_dispatch, weights_in
 from remotetensor.wrapped.weight import WrappedWeight
 
@@ -76,6 +77,8 @@ _METHODS: dict[Any, Callable[..., Any]] = {
     Tensor.__array__: _as_array(Tensor.__array__),
     Tensor.__dlpack__: _refuse_export,
     Tensor.data_ptr: _asking_a_part(Tensor.data_ptr),
+    Tensor.untyped_storage: storage_of,
+    Tensor.storage: refuse_memory,
     Tensor.is_pinned: lambda weight, *_: False,
     Tensor.is_shared: _asking_a_part(Tensor.is_shared),
 }
