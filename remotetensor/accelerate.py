@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import torch
 
-from remotetensor import backend, offload, storage
+from remotetensor import backend, interrupts, offload, storage
 from remotetensor.model_tensors import named_tensors, require_module
 from remotetensor.quantization import Widths, quantize_model
 from remotetensor.rehousing import rehouse
 from remotetensor.sizes import Size, parse_size
 from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, make_remote
-from remotetensor.torch_internals import dispatch_off
+from remotetensor.torch_internals import dispatch_off, inference_mode
 from remotetensor.wrapped import replace_weights, unwrap_weights, wrapped_weights
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -46,7 +46,7 @@ def accelerate(
     name = home_of(model) if device is None else backend.resolve_device(device)
     budget = None if max_memory is None else parse_size(max_memory, "max_memory")
     folder = None if offload_dir is None else Path(offload_dir).resolve()
-    with dispatch_off():
+    with interrupts.held(), dispatch_off():
         if (earlier := offload.streamer_of(model)) and earlier.device == name:
             budget, folder = budget or earlier.max_memory, folder or earlier.folder
         _fill_from_checkpoint(model, checkpoint, folder)
@@ -68,7 +68,7 @@ def accelerate(
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model."""
     require_module(model)
-    with dispatch_off():
+    with interrupts.held(), dispatch_off():
         tensors, streamer = named_tensors(model), offload.streamer_of(model)
         unwrap_weights(model)
         _move_back(tensor for _, tensor in tensors)
@@ -98,7 +98,7 @@ def _fill_from_checkpoint(
     if checkpoint is None and folder and offload.holds_checkpoint(folder):
         checkpoint = folder
     if checkpoint is not None:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             replace_weights(model, offload.attach_checkpoint(model, Path(checkpoint).resolve()))
 
 

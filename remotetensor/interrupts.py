@@ -3,10 +3,13 @@
 A press that is held back is raised as soon as the hold ends. The third press is never held back.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Generic, ParamSpec, TypeVar
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Generic, ParamSpec, TypeVar
 
 from remotetensor.backend import native
 
@@ -18,41 +21,69 @@ held = native.InterruptsHeld
 """A context that holds Ctrl-C back."""
 
 allow = native.allow_interrupt
-"""Raises a press that is being held back. Long loops call it wherever an error does no harm."""
+"""Raises a press that is being held back. Call it only where an error does no harm."""
+
+
+def between(items: Iterable[_T]) -> Iterator[_T]:
+    """For a long loop in a hold: allows an interrupt before each item."""
+    for item in items:
+        allow()
+        yield item
 
 
 class Shielded(Generic[_T]):
-    """`make(*args)`'s context, whose entry and exit Ctrl-C cannot cut short. Its block it can."""
+    """A context whose entry and exit Ctrl-C cannot cut short, though it can stop the block."""
 
-    def __init__(self, make: Callable[..., AbstractContextManager[_T]], *args: Any) -> None:
-        self._make, self._args = make, args
+    def __init__(self, context: AbstractContextManager[_T]) -> None:
+        self._context = context
 
     @native.uninterrupted
     def __enter__(self) -> _T:
-        self._context = self._make(*self._args)
         return self._context.__enter__()
 
     @native.uninterrupted
-    def __exit__(self, *failure: Any) -> None:
-        self._context.__exit__(*failure)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        frames: TracebackType | None,
+    ) -> None:
+        if kind is KeyboardInterrupt:
+            _close_abandoned_contexts(frames)
+        self._context.__exit__(kind, error, frames)
+
+
+def _close_abandoned_contexts(frames: TracebackType | None) -> None:
+    """One that was cut short closes when its traceback lets go of it, which must not be after an
+    outer one has closed. Torch uses such a context to take a mode off its stack for a moment."""
+    for frame, _ in traceback.walk_tb(frames):
+        if frame.f_code.co_name in ("__enter__", "__exit__"):
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+
+
+class Decorating(Shielded[_T]):
+    """One that can also decorate a function, whose every call then runs in it."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[_T]]) -> None:
+        super().__init__(make())
+        self._make = make
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
-        """Decorates a function, whose every call then runs in the context."""
-
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            with Shielded(self._make, *self._args):
+            with Shielded(self._make()):
                 return function(*args, **kwargs)
 
         return call
 
 
-def shielded(generator: Callable[_P, Iterator[_T]]) -> Callable[_P, Shielded[_T]]:
+def context(generator: Callable[_P, Iterator[_T]]) -> Callable[_P, Decorating[_T]]:
     """As contextlib.contextmanager, for a context that Ctrl-C never leaves open."""
-    make = contextmanager(generator)
+    make = contextlib.contextmanager(generator)
 
     @functools.wraps(generator)
-    def context(*args: _P.args, **kwargs: _P.kwargs) -> Shielded[_T]:
-        return Shielded(functools.partial(make, *args, **kwargs))
+    def shielded(*args: _P.args, **kwargs: _P.kwargs) -> Decorating[_T]:
+        return Decorating(functools.partial(make, *args, **kwargs))
 
-    return context
+    return shielded

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from remotetensor import backend, profiler, storage
+from remotetensor import backend, interrupts, profiler, storage
 from remotetensor.tensor import make_plain, make_remote
 from remotetensor.torch_internals import is_shared_between_processes
 
@@ -23,7 +23,7 @@ def rehouse(tensors: Sequence[torch.Tensor], device: str | None) -> None:
     # Within a GPU, where that would hold it twice, each span claims its memory in turn.
     targets = [None if span.stays_on_gpu(device) else span.claim(device) for span in spans]
     set_class = make_remote if device else make_plain
-    for span, claimed in zip(spans, targets, strict=True):
+    for span, claimed in interrupts.between(zip(spans, targets, strict=True)):
         source = storage.device_of(span.tensors[0])
         target = span.claim(device) if claimed is None else claimed
         span.move_to(target)

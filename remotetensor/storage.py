@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from remotetensor import backend, torch_internals
+from remotetensor import backend, interrupts, torch_internals
 
 
 def span_bytes(tensor: torch.Tensor) -> int:
@@ -75,7 +75,7 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 
 
 def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> None:
     """As `view_like`, in place."""
-    with torch.inference_mode(tensor.is_inference()):
+    with torch_internals.inference_mode(tensor.is_inference()):
         tensor.data = view_like(tensor, storage, start)
 
 
@@ -87,7 +87,7 @@ def relocate(tensors: Iterable[torch.Tensor], device: str, at_least: int = 0) ->
     if torch_internals.jit_tracing():  # It would record the move.
         return 0
     copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-    with torch_internals.modes_off():
+    with interrupts.held(), torch_internals.modes_off():
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             source = tensor.untyped_storage()
             if source not in copies:

@@ -22,6 +22,8 @@ dispatch_enabled = torch._C._is_torch_function_enabled
 function_mode_enabled = torch._C._is_torch_function_mode_enabled
 increment_versions = torch._C._increment_version
 
+# Torch's own is Python, whose exit Ctrl-C can skip. This one also restores the gradient mode.
+inference_mode = torch._C._InferenceMode
 autocast_off = torch._C._DisableAutocast
 modes_off = _python_dispatch._disable_current_modes
 to_copy = torch.ops.aten._to_copy.default

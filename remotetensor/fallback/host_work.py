@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from remotetensor import interrupts
 from remotetensor.calls import Function, name_of, tensors_in
 from remotetensor.torch_internals import tree_map_only
 
@@ -44,7 +45,11 @@ def multiply_adds(function: Function, args: Any, kwargs: dict[str, Any]) -> int:
     formulas = {operator: _as_flops(formula) for operator, formula in _FORMULAS.items()}
     try:
         args, kwargs = tree_map_only(Tensor, _without_data, (args, kwargs))
-        with FlopCounterMode(display=False, custom_mapping=formulas) as counter, torch.no_grad():
+        with (
+            interrupts.held(),
+            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+            torch.no_grad(),
+        ):
             function(*args, **kwargs)
     except RuntimeError:
         return 0

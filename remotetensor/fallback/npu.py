@@ -7,7 +7,6 @@ real: results move into the arena.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from remotetensor import backend, profiler, storage
@@ -19,6 +18,7 @@ from remotetensor.tensor import RemoteTensor, npus_among
 from remotetensor.torch_internals import (
     dispatch_off,
     has_accumulation_hook,
+    inference_mode,
     is_watched,
     jit_tracing,
     untraced,
@@ -107,7 +107,7 @@ def require_one_npu(function: Function, operands: list[Tensor]) -> None:
 
 def gradient_beside(source: Tensor, gradient: Tensor) -> Tensor:
     """The gradient on its tensor's NPU. It is copied, not moved: it may be DDP's, or the user's."""
-    with dispatch_off(), torch.inference_mode(False):
+    with dispatch_off(), inference_mode(False):
         device = storage.device_of(source)
         if not storage.is_in_host_memory(gradient) or storage.device_of(gradient) == device:
             return gradient

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor import interrupts
 from remotetensor.quantization import QuantizedWeight, packing
 from remotetensor.tensor import RemoteTensor
 
@@ -34,7 +35,7 @@ class Contents(NamedTuple):
 def write(path: Path, contents: Contents) -> None:
     entries: dict[str, Tensor] = {}
     quantized, storages = {}, set()
-    for name, tensor in contents.tensors.items():
+    for name, tensor in interrupts.between(contents.tensors.items()):
         if isinstance(tensor, QuantizedWeight):
             entries |= _encode(name, tensor)
             quantized[name] = {
@@ -126,7 +127,7 @@ def _read_version_1(file: Any, index: Any) -> Contents:
         return tensor
 
     tensors: dict[str, Tensor] = {}
-    for name, entry in index["quantized"].items():
+    for name, entry in interrupts.between(index["quantized"].items()):
         shape, transposed = tuple(entry["shape"]), bool(entry["transposed"])
         rows, cols = shape[::-1] if transposed else shape
         if not all(type(size) is int and size > 0 for size in shape):
@@ -145,7 +146,7 @@ def _read_version_1(file: Any, index: Any) -> Contents:
         tensors[name] = QuantizedWeight.of_packed(
             packing.pack(blocks), shape, dtype, transposed, "cpu"
         )
-    tensors |= {name: file.get_tensor(name).clone() for name in unread}
+    tensors |= {name: file.get_tensor(name).clone() for name in interrupts.between(unread)}
     for name, first in index["ties"].items():
         if name in tensors or first not in tensors:
             raise _Unreadable(f"it is damaged: {name} cannot be tied to {first}")

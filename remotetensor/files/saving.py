@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from remotetensor import backend, storage
+from remotetensor import backend, interrupts, storage
 from remotetensor.accelerate import accelerate, home_of
 from remotetensor.files import model_format
 from remotetensor.model_tensors import require_module, tie_key
 from remotetensor.offload import OffloadedWeight, streamer_of
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.sizes import Size, parse_size
-from remotetensor.torch_internals import is_persistent, own_tensors
+from remotetensor.torch_internals import inference_mode, is_persistent, own_tensors
 from remotetensor.wrapped import (
     WrappedWeight,
     is_trainable,
@@ -61,11 +61,12 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
     if target.is_dir():
         raise IsADirectoryError(f"cannot save to {path}: it is a folder, so name a file in it")
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    with interrupts.held(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()
         mode = (target if target.is_file() else draft).stat().st_mode
         model_format.write(draft, model_format.Contents(tensors, ties, transient))
+        interrupts.allow()
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
@@ -95,12 +96,12 @@ def load(
         max_memory = max_memory or earlier.max_memory
     slots = _slots(model)
     device = home_of(model) if device is None else device  # The file's weights arrive on the CPU.
-    with torch.inference_mode(False), torch.no_grad():
+    with interrupts.held(), inference_mode(False), torch.no_grad():
         contents = model_format.read(Path(path))
         sources = _match(slots, contents, path)
         replacements, writes = _plan(slots, sources)
         for tensor, source in writes:
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            with inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(source)
         replace_weights(model, replacements)
     _warn_of_meta_attributes(model)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from remotetensor import storage
+from remotetensor import interrupts, storage
 from remotetensor.backend import native
 from remotetensor.graph.info import is_foreign
 from remotetensor.graph.ir import Dag, Node
@@ -48,7 +48,8 @@ def interpret(
     for node in dag.nodes:
         assert node.function
         args, kwargs = substitute((node.args, node.kwargs), values.__getitem__)
-        with torch.no_grad() if node.stops_gradient else contextlib.nullcontext():
+        gradients = interrupts.Shielded(torch.no_grad()) if node.stops_gradient else None
+        with gradients or contextlib.nullcontext():
             result = node.function(*args, **kwargs)
         values[node] = result if node.operands else place(result)
         for operand in readers.keys() & node.operands:

@@ -7,7 +7,7 @@ import torch
 from remotetensor import storage
 from remotetensor.quantization.weight import QuantizedWeight
 from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import dispatch_off
+from remotetensor.torch_internals import dispatch_off, inference_mode
 from remotetensor.wrapped import WrappedWeight
 
 
@@ -23,7 +23,7 @@ class Snapshot:
     def of(self, weight: torch.Tensor) -> torch.Tensor:
         """Its values when this was first asked."""
         if id(weight) not in self._copies:
-            with torch.inference_mode(False), torch.no_grad():
+            with inference_mode(False), torch.no_grad():
                 self._copies[id(weight)] = (weight, self._copy(weight))
         return self._copies[id(weight)][1]
 

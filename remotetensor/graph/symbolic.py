@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from remotetensor import storage, torch_internals
+from remotetensor import interrupts, storage, torch_internals
 from remotetensor.backend import native
 from remotetensor.calls import Function, name_of
 from remotetensor.graph import eager, recording
@@ -15,7 +15,7 @@ from remotetensor.graph.effects import Effect
 from remotetensor.graph.info import TensorInfo, describe, is_foreign
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute
-from remotetensor.torch_internals import dispatch_off
+from remotetensor.torch_internals import dispatch_off, inference_mode
 
 _VALUE_READERS = """
     item tolist numpy is_nonzero equal allclose __bool__ __int__
@@ -128,7 +128,7 @@ class Recorder:
             self.dag.unsupported, self.dag.can_be_interpreted = mode, False
         fakes = substitute((args, kwargs), lambda x: self.symbol_for(x).fake, torch.Tensor)
         try:
-            with self._fake_mode:
+            with interrupts.held(), self._fake_mode:
                 result = self._run_fake(function, name, *fakes)
         except torch_internals.errors_without_values() as error:
             raise GraphError(
@@ -183,10 +183,11 @@ class Recorder:
             self.dag.unsupported = f"an operand is a {type(tensor).__name__}"
         with dispatch_off():
             if not storage.has_ordinary_memory(tensor):
-                fake: torch.Tensor = self._fake_mode.from_tensor(tensor.detach())
+                with interrupts.held():
+                    fake: torch.Tensor = self._fake_mode.from_tensor(tensor.detach())
                 return fake
             shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-        with self._fake_mode, torch.inference_mode(False):
+        with interrupts.held(), self._fake_mode, inference_mode(False):
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def _symbol(self, node: Node, fake: torch.Tensor) -> Symbol:

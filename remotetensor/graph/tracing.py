@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import backend, torch_internals
+from remotetensor import backend, interrupts, torch_internals
 from remotetensor.calls import Function, opened
 from remotetensor.graph import eager
 from remotetensor.graph.aliases import Aliases
@@ -21,7 +21,7 @@ from remotetensor.graph.ir import Dag
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.graph.symbolic import GraphError, Recorder
 from remotetensor.graph.watching import Watch
-from remotetensor.torch_internals import autocast_off, dispatch_off, tree_map_only
+from remotetensor.torch_internals import autocast_off, dispatch_off, inference_mode, tree_map_only
 
 CACHE_SIZE = 16
 
@@ -42,7 +42,7 @@ class _Recording(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in _OPENED:
-            with self:
+            with interrupts.Shielded(self):
                 return _OPENED[func](*args, **(kwargs or {}))
         return self._recorder.call(func, args, kwargs or {})
 
@@ -117,11 +117,15 @@ class Traced:
         if isinstance(owner, torch.nn.Module):
             watch.add(owner)
         # With gradients on, so that the graph knows where the function turns them off.
-        with _tracing, torch.inference_mode(False), torch.enable_grad(), autocast_off():
+        with _tracing, inference_mode(False), autocast_off():
             symbols = {id(x): recorder.input(x, f"x{i}", x.device) for i, x in enumerate(inputs)}
             args, kwargs = tree_map_only(torch.Tensor, lambda x: symbols[id(x)], (args, kwargs))
             try:
-                with watch.tracing(recorder), torch_internals.compiling(), _Recording(recorder):
+                with (
+                    watch.tracing(recorder),
+                    interrupts.Shielded(torch_internals.compiling()),
+                    interrupts.Shielded(_Recording(recorder)),
+                ):
                     outputs = self._function(*args, **kwargs)
             finally:
                 recorder.closed = True

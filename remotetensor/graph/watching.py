@@ -1,6 +1,5 @@
 """Notices when the modules that a trace went through are changed."""
 
-import contextlib
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from remotetensor import interrupts
 from remotetensor.graph.symbolic import GraphError, Recorder, Symbol
 from remotetensor.graph.values import substitute
 from remotetensor.torch_internals import module_tables
@@ -36,7 +36,7 @@ class Watch:
             tables = [vars(module), *(x for x in vars(module).values() if isinstance(x, dict))]
             self._before += [(table, dict(table)) for table in tables]
 
-    @contextlib.contextmanager
+    @interrupts.context
     def tracing(self, recorder: Recorder) -> Iterator[None]:
         """Takes in each module that is called, and afterwards clears it of symbolic tensors."""
         thread = threading.get_ident()

@@ -1,6 +1,5 @@
 """`device_mode`: the NPU as accelerator code expects a torch device to be."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import backend, factories, torch_internals
+from remotetensor import backend, factories, interrupts, torch_internals
 from remotetensor.calls import Function, tensors_in
 from remotetensor.fallback import moves
 from remotetensor.npu import lazy, torch_device
@@ -130,7 +129,7 @@ class _DeviceMode(TorchFunctionMode):
             return _set_data(*args)
         if func in _PASSES:
             # Hooks and recomputation need the mode, but autograd's temporaries are the host's.
-            with self, unchecked_placement():
+            with interrupts.Shielded(self), unchecked_placement():
                 return run_handlers(func, args, kwargs)
         args, kwargs = _with_index_named(func, args, kwargs)
         if (result := self._run_if_moving(func, args, kwargs)) is not NotImplemented:
@@ -181,7 +180,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
+@interrupts.context
 def unchecked_placement() -> Iterator[None]:
     """Lets host tensors be operands again, as they may outside the mode."""
     before, _thread.checks_placement = _thread.checks_placement, False
@@ -191,7 +190,7 @@ def unchecked_placement() -> Iterator[None]:
         _thread.checks_placement = before
 
 
-@contextlib.contextmanager
+@interrupts.context
 def device_mode() -> Iterator[None]:
     """Makes "npu" a torch device on this thread, with CUDA's rules for placement."""
     if _thread.in_mode:

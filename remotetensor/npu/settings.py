@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from remotetensor import interrupts
 from remotetensor.backend import native
 from remotetensor.npu.hardware import PRESETS, Hardware
 from remotetensor.sizes import Size, parse_size
@@ -35,9 +36,8 @@ def _apply(new: Settings) -> None:
 
 
 class _Configured(contextlib.AbstractContextManager[Settings]):
-    def __init__(self, new: Settings) -> None:
-        self._before, self._new = _current, new
-        _apply(new)
+    def __init__(self, before: Settings, new: Settings) -> None:
+        self._before, self._new = before, new
 
     def __enter__(self) -> Settings:
         _apply(self._new)
@@ -52,7 +52,7 @@ def configure(
     *,
     memory: Size | None = None,
     precision: str | None = None,
-) -> contextlib.AbstractContextManager[Settings]:
+) -> interrupts.Shielded[Settings]:
     """Sets up both NPUs, at once. Used in a `with`, it undoes that at the end.
 
     `preset` is a name in `PRESETS`, a `Hardware`, or a dict of changes to the default preset.
@@ -62,7 +62,13 @@ def configure(
     if precision is not None and precision not in PRECISIONS:
         raise ValueError(f"precision must be 'float16' or 'float32', not {precision!r}")
     capacity = _DEFAULT.memory if memory is None else parse_size(memory, "memory")
-    return _Configured(Settings(_hardware(preset), capacity, precision or _DEFAULT.precision))
+    before, new = _current, Settings(_hardware(preset), capacity, precision or _DEFAULT.precision)
+    try:
+        _apply(new)
+        return interrupts.Shielded(_Configured(before, new))
+    except KeyboardInterrupt:  # The `with` that would undo this is never entered.
+        _apply(before)
+        raise
 
 
 def _hardware(preset: str | Hardware | Mapping[str, Any] | None) -> Hardware:

@@ -1,6 +1,5 @@
 """Makes "npu" a device type that torch can parse. Torch has no way to undo that."""
 
-import contextlib
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from remotetensor import backend, torch_internals
+from remotetensor import backend, interrupts, torch_internals
 
 _Device = backend.DeviceName | int | None
 
@@ -24,7 +23,7 @@ def _set_device(device: _Device) -> None:
     backend.npu.current.name = _npu(device)
 
 
-@contextlib.contextmanager
+@interrupts.context
 def _device(device: _Device) -> Iterator[None]:
     before = _npu()
     try:

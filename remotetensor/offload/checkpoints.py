@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from remotetensor import torch_internals
+from remotetensor import interrupts, torch_internals
 from remotetensor.files.model_format import require_match
 from remotetensor.model_tensors import is_partly_frozen
 from remotetensor.offload.files import WeightFile
@@ -110,7 +110,7 @@ def attach_checkpoint(model: nn.Module, path: Path) -> list[tuple[Tensor, Tensor
 
     streamer, partly_frozen = Streamer("cpu", None, None), is_partly_frozen(model)
     replacements, problems = [], []
-    for tensor, names in found.values():
+    for tensor, names in interrupts.between(found.values()):
         keys = (key for name in names for key in (name, prefix + name, name.removeprefix(prefix)))
         entry = next((entries[key] for key in keys if key in entries), None)
         if entry is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from remotetensor import backend, storage
+from remotetensor import backend, interrupts, storage
 from remotetensor.model_tensors import Ties, is_partly_frozen, overlapping, ties_in
 from remotetensor.offload.files import SpillFile
 from remotetensor.offload.plan import Item, least_budget, plan
@@ -52,7 +52,7 @@ def arrange_weights(
 
     replacements = []
     try:
-        for name, tensors in ties.items():
+        for name, tensors in interrupts.between(ties.items()):
             if name in chosen.streamed:
                 new = _offloaded(tensors[0], streamer)
             elif isinstance(tensors[0], OffloadedWeight):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from remotetensor import backend, storage
+from remotetensor import backend, interrupts, storage
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Stored, Streamer
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.tensor import RemoteTensor, adopt
-from remotetensor.torch_internals import dispatch_off, modes_off
+from remotetensor.torch_internals import dispatch_off, inference_mode, modes_off
 from remotetensor.wrapped import Layout, WrappedWeight
 from remotetensor.wrapped.weight import WeightView
 
@@ -25,7 +25,7 @@ def bytes_and_layout(values: Tensor) -> tuple[Tensor, Layout]:
     values = values.detach().cpu()
     if values.untyped_storage().nbytes() != values.nbytes or 0 in values.stride():
         values = values.clone()
-    with torch.inference_mode(False):
+    with inference_mode(False):
         return storage.bytes_of(values.untyped_storage(), 0, values.nbytes), Layout.of(values)
 
 
@@ -97,20 +97,20 @@ class OffloadedWeight(WrappedWeight):
 
     def on_device(self) -> Tensor:
         """Streams it in. Dispatch is off, and the streamer's lock is held."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             weight = self._on(self.streamer.fetch(self.stored))
         return weight if self.packing else adopt(weight)
 
     def on_host(self) -> Tensor:
         """A copy that is not offloaded. Dispatch is off."""
-        with modes_off(), torch.inference_mode(False):
+        with interrupts.held(), modes_off(), inference_mode(False):
             data = torch.empty(self.stored.size, dtype=torch.uint8, device="cpu")
             self.stored.source.read_into(data)
             return self._on(data)
 
     def aliased(self) -> Tensor | None:
         """Its floats where they wait, if they are there as they stand. Dispatch is off."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             data = None if self.packing else self.stored.source.alias()
             return None if data is None else self._on(data)
 
@@ -135,7 +135,7 @@ class OffloadedWeight(WrappedWeight):
         return self.to_torch().to(self.device)
 
     def write_values(self, values: Tensor) -> None:
-        with self.streamer.lock, torch.inference_mode(False), torch.no_grad():
+        with self.streamer.lock, interrupts.held(), inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
             backend.synchronize(self.remote_device)  # A GPU may still be copying the old values.
             weight = self.on_host()
@@ -199,5 +199,5 @@ class OffloadedView(WeightView):
             view: Tensor = source.on_device().as_strided(shape, strides, offset)
             return view if isinstance(view, RemoteTensor) else adopt(view)
         part = source.stored.part(offset * dtype.itemsize, storage.span_bytes(self))
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return adopt(source.streamer.fetch(part).view(dtype).as_strided(shape, strides))

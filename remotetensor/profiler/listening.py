@@ -1,9 +1,9 @@
 """`profile` and `strict`, which listen to the calling thread, and the ways to tell them things."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from remotetensor import interrupts
 from remotetensor.backend import native
 from remotetensor.profiler.report import Profile
 from remotetensor.profiler.usage import Usage
@@ -46,7 +46,7 @@ def charge(name: str) -> None:
             opened.charge(name, Usage(*used))
 
 
-@contextlib.contextmanager
+@interrupts.context
 def _listening(listener: _Listener) -> Iterator[None]:
     global _listeners_anywhere
     with _lock:
@@ -64,7 +64,7 @@ def _listening(listener: _Listener) -> Iterator[None]:
                 native.set_observer(None)
 
 
-@contextlib.contextmanager
+@interrupts.context
 def profile() -> Iterator[Profile]:
     """Counts the calls that run natively and that fall back, and what they cost on an NPU."""
     result = Profile()
@@ -85,14 +85,14 @@ def _refuse_fallback(name: str, reason: str | None) -> None:
         raise FallbackError(f"{name} would fall back to torch: {reason}")
 
 
-@contextlib.contextmanager
+@interrupts.context
 def strict() -> Iterator[None]:
     """Makes every fallback raise FallbackError, which names the operation and the reason."""
     with _listening(_refuse_fallback):
         yield
 
 
-@contextlib.contextmanager
+@interrupts.context
 def unobserved() -> Iterator[None]:
     """Hides calls that are no part of the user's computation, such as a compiler's."""
     listeners, _open.listeners = _open.listeners, []

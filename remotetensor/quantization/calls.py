@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor import storage
+from remotetensor import interrupts, storage
 from remotetensor.autograd.support import formulas_are_safe, without_autocast
 from remotetensor.quantization import kernels
 from remotetensor.quantization.kernels import Kernel
@@ -56,7 +56,7 @@ def _product_kernel(name: str) -> Kernel:
     def with_gradient(input: Tensor, packed: Tensor, rows: int, bias: Any, *checks: Any) -> Any:
         if not formulas_are_safe():
             return NotImplemented
-        with torch.no_grad():
+        with interrupts.held(), torch.no_grad():
             result = run(input, packed, rows, bias, *checks)
         if result is NotImplemented:
             return result

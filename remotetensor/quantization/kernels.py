@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor import interrupts
 from remotetensor.backend import native
 from remotetensor.quantization import packing
 from remotetensor.tensor import RemoteTensor
@@ -39,7 +40,7 @@ def _define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any
     @untraced
     def implementation(*args: Any) -> Tensor:
         # Autograd and autocast have had their turn by now.
-        with torch.no_grad(), autocast_off(), dispatch_off():
+        with interrupts.held(), torch.no_grad(), autocast_off(), dispatch_off():
             result: Tensor = run(*args)
             if result is NotImplemented:
                 result = in_torch(*map(fetched, args))

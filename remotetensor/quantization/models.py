@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from remotetensor import interrupts
 from remotetensor.model_tensors import is_partly_frozen, overlapping, ties_in
 from remotetensor.quantization.weight import (
     check_format,
@@ -107,7 +108,7 @@ def quantize_model(model: nn.Module, widths: Widths) -> None:
     entangled = overlapping(ties)
 
     replacements, kept_float = [], []
-    for name, uses in groups.items():
+    for name, uses in interrupts.between(groups.items()):
         formats = {_format_for(use, rules, sensitive) for use in uses}
         if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
             continue

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import backend, profiler, storage
+from remotetensor import backend, interrupts, profiler, storage
 from remotetensor.quantization import kernels, packing
 from remotetensor.quantization.packing import BITS, BLOCK_COLS, FLOATS, PANEL_ROWS
 from remotetensor.tensor import RemoteTensor, adopt
@@ -13,6 +13,7 @@ from remotetensor.torch_internals import (
     autocast_off,
     dispatch_off,
     increment_versions,
+    inference_mode,
     modes_off,
     views_tracked,
 )
@@ -50,7 +51,7 @@ class QuantizedWeight(WrappedWeight):
         packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: str
     ) -> "QuantizedWeight":
         """A contiguous weight. It keeps `packed` itself if that is on the device."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             if not isinstance(packed, RemoteTensor) or packed.remote_device != device:
                 packed = RemoteTensor.from_torch(packed, device)
             return QuantizedWeight.make(
@@ -146,7 +147,7 @@ def check_format(format: object) -> None:
 
 def _packed(matrix: Tensor, format: str, label: str) -> Tensor:
     """Quantizes on the CPU, so that every device gets the same bytes."""
-    with dispatch_off(), modes_off(), autocast_off(), torch.inference_mode(False):
+    with interrupts.held(), dispatch_off(), modes_off(), autocast_off(), inference_mode(False):
         matrix = matrix.detach().cpu().resolve_neg()
         # GPT-2's mapped checkpoints are misaligned, and a plain tensor may be in an NPU's memory.
         if matrix.data_ptr() % matrix.element_size() or backend.native.npu_holding(matrix):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from remotetensor import backend
+from remotetensor import backend, interrupts
 from remotetensor.accelerate import accelerate, home_of, restore
 from remotetensor.model_tensors import require_module
 from remotetensor.npu.mode import unchecked_placement
@@ -128,10 +128,10 @@ def _run(model: torch.nn.Module, args: Any, kwargs: Any, on_result: Any) -> list
     args, kwargs = copy.deepcopy(inputs)
     # Both runs draw the same random numbers, and the caller's are not used up.
     with (
-        torch.random.fork_rng(devices=[]),
-        torch.no_grad(),
+        interrupts.Shielded(torch.random.fork_rng(devices=[])),
+        interrupts.Shielded(torch.no_grad()),
         unchecked_placement(),
-        Recorder(on_result),
+        interrupts.Shielded(Recorder(on_result)),
     ):
         output = model(*args, **kwargs)
     return list(plain_tensors(output))

@@ -1,23 +1,23 @@
 """Checks on how code treats a device's memory."""
 
-import contextlib
 import gc
 from collections.abc import Iterator
 
 import torch
 
-from remotetensor import backend
+from remotetensor import backend, interrupts
+from remotetensor.torch_internals import inference_mode
 
 
 def _allocated(devices: list[str]) -> dict[str, int]:
     # A backward pass that failed leaves its tensors in autograd's queue until the next one runs.
-    with torch.inference_mode(False):
+    with inference_mode(False):
         torch.ones((), device="cpu", requires_grad=True).backward()
     gc.collect()
     return {device: backend.memory_stats(device).allocated for device in devices}
 
 
-@contextlib.contextmanager
+@interrupts.context
 def no_leaks(device: backend.DeviceName | None = None) -> Iterator[None]:
     """Raises AssertionError if the block leaves more allocated: by default, on any device."""
     devices = backend.devices() if device is None else [backend.resolve_device(device)]
@@ -29,7 +29,7 @@ def no_leaks(device: backend.DeviceName | None = None) -> Iterator[None]:
         raise AssertionError(f"leaked {' and '.join(leaks)}")
 
 
-@contextlib.contextmanager
+@interrupts.context
 def fail_allocation(nth: int, device: backend.DeviceName = "npu") -> Iterator[None]:
     """Makes the device's `nth` allocation in the block, from 1, raise torch.OutOfMemoryError."""
     if type(nth) is not int or not 0 < nth < 2**63:

@@ -9,8 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from remotetensor import interrupts
 from remotetensor.tensor import ORDINARY_TYPES
-from remotetensor.torch_internals import load_state_dict_hooks, own_tensors, state_dict_hooks
+from remotetensor.torch_internals import (
+    inference_mode,
+    load_state_dict_hooks,
+    own_tensors,
+    state_dict_hooks,
+)
 from remotetensor.wrapped.weight import WrappedWeight, standing_in
 
 
@@ -62,8 +68,9 @@ def replace_weights(model: Module, replacements: Iterable[tuple[Tensor, Tensor]]
 
 def unwrap_weights(model: Module) -> None:
     """Replaces every wrapped weight by a plain tensor with its values."""
-    with torch.inference_mode(False):
-        floats = [(w, w.to_torch().requires_grad_(w.was_trainable)) for w in wrapped_weights(model)]
+    weights = interrupts.between(wrapped_weights(model))
+    with inference_mode(False):
+        floats = [(w, w.to_torch().requires_grad_(w.was_trainable)) for w in weights]
     replace_weights(model, floats)
 
 

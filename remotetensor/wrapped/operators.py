@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import backend, profiler, storage, torch_internals
+from remotetensor import backend, interrupts, profiler, storage, torch_internals
 from remotetensor.calls import name_of
 from remotetensor.fallback.npu import charge_fallback
-from remotetensor.torch_internals import dispatch_off, tree_leaves, tree_map_only
+from remotetensor.torch_internals import dispatch_off, inference_mode, tree_leaves, tree_map_only
 from remotetensor.wrapped.weight import Layout, WrappedWeight
 
 aten = torch.ops.aten
@@ -23,12 +23,12 @@ def weights_in(values: Any) -> list[WrappedWeight]:
 
 def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -> Any:
     layout = Layout.of(weight)
-    with torch_internals.modes_off():
+    with interrupts.held(), torch_internals.modes_off():
         span = layout.offset + storage.span_bytes(weight) // weight.element_size()
         memory = torch.empty(span, dtype=layout.dtype, device="meta")
         views = func(memory.as_strided(*layout[:3]), *args, **kwargs)
     # A view shares its base's version counter, which an inference tensor does not have.
-    with torch.inference_mode(weight.is_inference()):
+    with inference_mode(weight.is_inference()):
         return tree_map_only(Tensor, lambda view: weight.viewed(Layout.of(view)), views)
 
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
 import torch
 from torch import Tensor
 
-from remotetensor import backend, torch_internals
+from remotetensor import backend, interrupts, torch_internals
 from remotetensor.tensor import RemoteTensor, remote_device_of
-from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off
+from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off, inference_mode
 
 _Weight = TypeVar("_Weight", bound="WrappedWeight")
 
@@ -114,7 +114,7 @@ class WrappedWeight(RemoteTensor):
                 return part.copied(name)
             return RemoteTensor.from_torch(part, name)
 
-        with torch.inference_mode(False):
+        with inference_mode(False):
             parts = {part: copy_of(getattr(self, part)) for part in self.PARTS}
             return self.hand_on(self.twin(None, **parts))
 
@@ -137,9 +137,11 @@ class WrappedWeight(RemoteTensor):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            self._rebind(value)
+            with interrupts.held():
+                self._rebind(value)
         elif name == "requires_grad":
-            self._set_trainable(value)
+            with interrupts.held():
+                self._set_trainable(value)
         else:
             super().__setattr__(name, value)
 
@@ -170,7 +172,7 @@ class WrappedWeight(RemoteTensor):
 
     def _as_floats(self, values: Tensor, device: str) -> Tensor:
         """It was frozen only for being wrapped, so as floats it is trainable again."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             floats = RemoteTensor.from_torch(values, device)
         can_train = floats.is_floating_point() or floats.is_complex()
         return floats.requires_grad_(can_train and self.is_held_frozen())

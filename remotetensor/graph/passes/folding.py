@@ -17,6 +17,7 @@ from remotetensor.graph.lowering import Executable
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.graph.values import substitute
 from remotetensor.tensor import RemoteTensor
+from remotetensor.torch_internals import inference_mode
 
 
 def freeze(dag: Dag, snapshot: Snapshot) -> None:
@@ -84,7 +85,7 @@ def _digests(dag: Dag) -> dict[Node, bytes]:
 
 def _evaluate(dag: Dag, nodes: list[Node], device: str) -> list[torch.Tensor]:
     part = dag.copy(tuple(nodes), only_fixed=True)
-    with profiler.unobserved(), torch.inference_mode(False), torch.no_grad():
+    with profiler.unobserved(), inference_mode(False), torch.no_grad():
         return [_placed(value, device) for value in Executable(part, device)([])]
 
 
