@@ -84,6 +84,13 @@ _METHODS: dict[Any, Callable[..., Any]] = {
 }
 
 
+# Models ask for these in every call. They have no other operand, and give no tensor.
+_METADATA = {
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
+    *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "requires_grad")),
+}
+
+
 def _beside_weight(result: Any, operands: Any) -> Any:
     if not isinstance(result, Tensor | tuple | list):
         return result
@@ -120,6 +127,8 @@ def _torch_function(
         serve = cls.FUNCTIONS.get(func)
         if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
             return result
+        if func in _METADATA:
+            return func(*args, **kwargs)
         require_one_npu(func, tensors_in(*args, *kwargs.values()))
         if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
             return _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
