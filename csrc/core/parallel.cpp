@@ -4,12 +4,16 @@
 
 #include <algorithm>
 #include <exception>
+#include <utility>
 
 namespace rt {
 namespace {
 
 std::atomic<const ThreadPool*> current_pool = nullptr;
+thread_local const ThreadPool* own_pool = nullptr;
 thread_local bool inside_worker = false;
+
+const ThreadPool* pool_here() { return own_pool ? own_pool : current_pool.load(); }
 
 struct Region {
   void (*body)(int, const void*);
@@ -37,16 +41,25 @@ void use_thread_pool(const ThreadPool* pool) {
   current_pool = pool;
 }
 
+OwnPool::OwnPool(const ThreadPool& pool)
+    : previous_(std::exchange(own_pool, &pool)),
+      was_inside_worker_(std::exchange(inside_worker, false)) {}
+
+OwnPool::~OwnPool() {
+  own_pool = previous_;
+  inside_worker = was_inside_worker_;
+}
+
 int worker_count(int64_t work, int64_t grain) {
   grain = std::max<int64_t>(grain, 1);
   if (work < 2 * grain) return 1;
-  const ThreadPool* pool = current_pool;
+  const ThreadPool* pool = pool_here();
   return !pool || inside_worker ? 1 : std::min<int64_t>(work / grain, pool->size());
 }
 
 void run_workers(int workers, void (*body)(int, const void*), const void* context) {
   Region region{body, context};
-  if (const ThreadPool* pool = current_pool) {
+  if (const ThreadPool* pool = pool_here()) {
     pool->run(workers, run_region, &region);
   } else {
     run_region(0, workers, &region);

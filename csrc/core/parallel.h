@@ -12,11 +12,24 @@ struct ThreadPool {
   using Body = void (*)(int64_t begin, int64_t end, void* context);
   int (*size)();
   // Covers [0, count) with calls of `body`, which never throws, and waits for them.
+  // The calling thread starts on 0 at once.
   void (*run)(int64_t count, Body body, void* context);
 };
 
 // Null for none. A forked child drops the pool, whose threads it did not inherit.
 void use_thread_pool(const ThreadPool* pool);
+
+// While it lives, this thread's loops go to another pool, even from inside a parallel loop.
+class OwnPool {
+ public:
+  explicit OwnPool(const ThreadPool& pool);
+  ~OwnPool();
+  OwnPool(const OwnPool&) = delete;
+
+ private:
+  const ThreadPool* const previous_;
+  const bool was_inside_worker_;
+};
 
 // How many threads to use on `work`, if a thread pays for itself from `grain` upwards.
 // One inside a parallel loop.
@@ -51,9 +64,11 @@ class TaskQueue {
   std::optional<int64_t> next(int worker);
 
  private:
-  struct alignas(64) Share {
+  // Padded to a cache line and not aligned to one, since malloc is slow to align.
+  struct Share {
     std::atomic<int64_t> next;
     int64_t end;
+    char padding[48];
   };
   const int workers_;
   Share only_share_;  // Spares small operations an allocation.
