@@ -6,6 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <unordered_map>
+
 #include "bindings/arguments.h"
 #include "bindings/devices.h"
 #include "bindings/interrupts.h"
@@ -26,8 +28,11 @@ struct PythonPlan {
   nb::object steps;  // The literals' text points into these.
 };
 
+// By the tuples that they came from, each of which belongs to one row.
+using Literals = std::unordered_map<PyObject*, std::shared_ptr<const std::vector<ops::Value>>>;
+
 // `given` is a remotetensor.graph.lowering.Step.
-graph::Step to_step(nb::handle given) {
+graph::Step to_step(nb::handle given, Literals& known) {
   graph::Step step;
   step.reads = nb::cast<std::vector<int>>(given.attr("reads"));
   const auto row = nb::cast<std::optional<size_t>>(given.attr("row"));
@@ -36,13 +41,17 @@ graph::Step to_step(nb::handle given) {
   const ops::Op& op = *graph::all_rows().at(*row);
   const nb::tuple literals = nb::cast<nb::tuple>(given.attr("literals"));
   require(literals.size() == op.signature.parameters.size(), "a step lacks arguments");
-  Arguments arguments;
-  std::ranges::copy(items_of(literals.ptr()), arguments.objects);
-  ops::Call call;
-  if (Converter(op, false).convert(arguments, call)) return step;
+  auto& values = known[literals.ptr()];
+  if (!values) {
+    Arguments arguments;
+    std::ranges::copy(items_of(literals.ptr()), arguments.objects);
+    ops::Call call;
+    if (Converter(op, false).convert(arguments, call)) return step;
+    values = std::make_shared<std::vector<ops::Value>>(call.values, call.values + call.count);
+  }
 
   step.op = &op;
-  step.literals.assign(call.values, call.values + call.count);
+  step.literals = values;
   for (const auto& [parameter, item, slot] :
        nb::cast<std::vector<std::tuple<int, int, int>>>(given.attr("bindings"))) {
     step.bindings.push_back({parameter, item, slot});
@@ -81,7 +90,7 @@ class Run final : public graph::Host {
         device_(*plan.device),
         call_torch_(call_torch),
         observed_(observed),
-        slots_(plan_.slot_count()) {}
+        slots_(plan_.slot_count) {}
 
   nb::tuple run(const nb::tuple& inputs) {
     require(std::ssize(items_of(inputs.ptr())) == plan_.input_count, "wrong number of inputs");
@@ -90,7 +99,11 @@ class Run final : public graph::Host {
     const DType default_float = DType(dtype - torch.dtypes);
     {
       const DispatchOff off;
-      for (int slot : plan_.used_inputs) slots_[slot] = to_slot(inputs[slot]);
+      for (int slot : plan_.used_inputs) {
+        // The caller's tuple keeps it alive.
+        PyObject* const input = PyTuple_GET_ITEM(inputs.ptr(), slot);
+        fill(slots_[slot], {std::shared_ptr<void>(), input});
+      }
     }
     std::exception_ptr failure;
     leave_python();
@@ -111,7 +124,7 @@ class Run final : public graph::Host {
       const nb::object arguments = nb::make_tuple(step, to_objects(plan_.steps[step].reads));
       const nb::object result = call(call_torch_, arguments.ptr());
       const DispatchOff off;
-      slot = to_slot(result);
+      fill(slot, hold(result));
     }
     leave_python();
     return slot;
@@ -148,8 +161,9 @@ class Run final : public graph::Host {
             [this](PyObject* dropped) { dropped_.push_back(nb::steal(dropped)); }};
   }
 
-  Slot to_slot(nb::handle object) {
-    Slot slot{.value = {}, .object = hold(nb::borrow(object))};
+  void fill(Slot& slot, std::shared_ptr<void> held) {
+    const nb::handle object(static_cast<PyObject*>(held.get()));
+    slot.object = std::move(held);
     int overflow = 0;
     if (PyLong_CheckExact(object.ptr())) {
       slot.value = Scalar(int64_t(PyLong_AsLongLongAndOverflow(object.ptr(), &overflow)));
@@ -161,7 +175,6 @@ class Run final : public graph::Host {
       slot.opaque =
           !is_tensor(object.ptr()) || borrow_tensor(object.ptr(), tensor) || !place(tensor);
     }
-    return slot;
   }
 
   // An NPU reads the host's tensors through one transfer each.
@@ -234,7 +247,8 @@ void define_graph(nb::module_& module) {
            [](PythonPlan* self, const std::string& device, int input_count, nb::tuple steps,
               std::vector<int> outputs) {
              graph::Plan plan{input_count, {}, std::move(outputs)};
-             for (nb::handle step : steps) plan.steps.push_back(to_step(step));
+             Literals known;
+             for (nb::handle step : steps) plan.steps.push_back(to_step(step, known));
              graph::plan_memory(plan);
              new (self) PythonPlan{std::move(plan), &device_named(device), steps};
            })

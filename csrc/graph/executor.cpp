@@ -1,11 +1,16 @@
 #include "graph/executor.h"
 
+#include "core/team.h"
+#include "cpu/caches.h"
+#include "cpu/device.h"
 #include "ops/strides.h"
 
 namespace rt::graph {
 namespace {
 
 using ops::Value;
+
+constexpr int kUsualItems = 4;
 
 void fill_in(const Binding& binding, const Value& given, const ops::Op& op, ops::Call& call) {
   Value& value = call.values[binding.parameter];
@@ -16,7 +21,7 @@ void fill_in(const Binding& binding, const Value& given, const ops::Op& op, ops:
     const bool takes_list = op.signature.parameters[binding.parameter].kinds & ops::kInts;
     value = number && takes_list ? Value(Dims{number->as<int64_t>()}) : given;
   } else if (tensor) {
-    if (binding.item == 0) value.emplace<std::vector<Tensor>>();
+    if (binding.item == 0) value.emplace<std::vector<Tensor>>().reserve(kUsualItems);
     std::get<std::vector<Tensor>>(value).push_back(*tensor);
   } else {
     require(number, "an item is neither a tensor nor a number");
@@ -49,7 +54,9 @@ void link_to_base(Slot& out, const Slot& operand) {
   const Tensor *view = tensor_in(out.value), *base = tensor_in(operand.value);
   if (!view || !base || view->buffer() != base->buffer()) return;
   if (view->buffer()) {
-    out.whole = operand.whole ? operand.whole : std::make_shared<Tensor>(*base);
+    const bool is_part = !std::holds_alternative<Tensor>(out.value) ||
+                         view->numel() != base->numel() || !view->is_dense();
+    out.whole = operand.whole || !is_part ? operand.whole : std::make_shared<Tensor>(*base);
   } else {
     out.object = operand.object;
     out.is_view = true;
@@ -64,10 +71,10 @@ bool run_native(const Step& step, std::span<Slot> slots, DType default_float, Sl
   }
   ops::Call call;
   if (const Tensor* spare = spare_of(step, slots)) call.destination = *spare;
-  call.count = step.literals.size();
+  call.count = step.literals->size();
   call.default_float = default_float;
   call.in_place = step.in_place;
-  std::ranges::copy(step.literals, call.values);
+  std::ranges::copy(*step.literals, call.values);
   for (const Binding& binding : step.bindings) {
     fill_in(binding, slots[binding.slot].value, *step.op, call);
   }
@@ -105,26 +112,79 @@ void prefetch_after(const Plan& plan, size_t index, std::span<const Slot> slots)
   if (index + 3 >= plan.steps.size()) return;
   prefetch(std::span(&plan.steps[index + 3], 1));
   const Step& later = plan.steps[index + 2];
-  prefetch<Value>(later.literals);
+
   prefetch<Binding>(later.bindings);
   prefetch<int>(later.reads);
   prefetch<int>(later.releases);
   for (int slot : plan.steps[index + 1].reads) prefetch(slots.subspan(slot, 1));
-  prefetch(slots.subspan(plan.input_count + index + 1, 1));
 }
+
+// The memory of the inputs, in the order in which it is read. Empty where that is not one range.
+std::vector<Team::Read> reads_of(const Plan& plan, std::span<const Slot> slots) {
+  std::vector<Team::Read> reads;
+  reads.reserve(plan.fetches.size());
+  for (int slot : plan.fetches) {
+    const Tensor* input = slots[slot].opaque ? nullptr : std::get_if<Tensor>(&slots[slot].value);
+    const bool is_range = input && &input->device() == &cpu::device() && input->is_dense();
+    reads.push_back(is_range ? Team::Read(input->bytes(), input->numel() * size_of(input->dtype()))
+                             : Team::Read());
+  }
+  return reads;
+}
+
+class Execution {
+ public:
+  Execution(const Plan& plan, std::span<Slot> slots, DType default_float, Host& host)
+      : plan_(plan), slots_(slots), default_float_(default_float), host_(host) {}
+
+  void run() {
+    const std::vector<Team::Read> reads = reads_of(plan_, slots_);
+    int64_t bytes = 0;
+    for (const Team::Read& read : reads) bytes += read.size();
+    // With little to read, most steps are too small to share.
+    const bool wants_team = bytes > cpu::caches().l2_bytes;
+    while (!is_done()) {
+      // torch's own calls need its threads, so a team lasts only until the next of those.
+      if (wants_team && step().op) {
+        Team::lead(reads, cpu::caches().l2_bytes / 2, [&](Team& team) { run_native_steps(&team); });
+      } else {
+        run_native_steps(nullptr);
+      }
+      if (is_done()) break;
+      slots_[step().result] = host_.run(index_, slots_);
+      advance();
+    }
+  }
+
+ private:
+  bool is_done() const { return index_ == std::ssize(plan_.steps); }
+  const Step& step() const { return plan_.steps[index_]; }
+
+  void run_native_steps(Team* team) {
+    for (bool launched; !is_done(); advance()) {
+      prefetch_after(plan_, index_, slots_);
+      if (team) team->expect_read(step().fetches_end);
+      if (!run_native(step(), slots_, default_float_, slots_[step().result], launched)) return;
+      if (launched) host_.note_native(index_);
+    }
+  }
+
+  void advance() {
+    for (int slot : step().releases) slots_[slot] = {};
+    ++index_;
+  }
+
+  const Plan& plan_;
+  const std::span<Slot> slots_;
+  const DType default_float_;
+  Host& host_;
+  int index_ = 0;
+};
 
 }  // namespace
 
 void execute(const Plan& plan, std::span<Slot> slots, DType default_float, Host& host) {
-  for (int index = 0; index < std::ssize(plan.steps); ++index) {
-    const Step& step = plan.steps[index];
-    Slot& out = slots[plan.input_count + index];
-    bool launched = false;
-    prefetch_after(plan, index, slots);
-    if (!run_native(step, slots, default_float, out, launched)) out = host.run(index, slots);
-    if (launched) host.note_native(index);
-    for (int slot : step.releases) slots[slot] = {};
-  }
+  Execution(plan, slots, default_float, host).run();
 }
 
 }  // namespace rt::graph

@@ -15,31 +15,36 @@ struct Binding {
 };
 
 struct Step {
-  const ops::Op* op = nullptr;       // Null if only the host can run it.
-  std::vector<ops::Value> literals;  // One for each parameter; the bindings overwrite some.
-  std::vector<Binding> bindings;     // In the order of the parameters and their items.
-  std::vector<int> reads;            // Every slot that it needs, here or on the host.
-  int destination = kNoSlot;         // What `out=` or an in-place form writes.
+  const ops::Op* op = nullptr;  // Null if only the host can run it.
+  // One for each parameter; the bindings overwrite some. A model's layers share theirs.
+  std::shared_ptr<const std::vector<ops::Value>> literals;
+  std::vector<Binding> bindings;  // In the order of the parameters and their items.
+  std::vector<int> reads;         // Every slot that it needs, here or on the host.
+  int destination = kNoSlot;      // What `out=` or an in-place form writes.
   bool in_place = false;
   // An operand, shaped like the result, that the kernel can write over if it has this format.
   int spare = kNoSlot;
   ops::MemoryFormat spare_format = ops::MemoryFormat::Contiguous;
 
+  int result = kNoSlot;
+  int fetches_end = 0;
   std::vector<int> releases;  // The slots that nothing reads after this step.
 };
 
-// The inputs take the first slots, and each step's result the next.
+// The inputs take the first slots. As a plan is built, each step's result takes the next.
 struct Plan {
   int input_count = 0;
   std::vector<Step> steps;
   std::vector<int> outputs;
   std::vector<int> used_inputs = {};
-
-  int slot_count() const { return input_count + steps.size(); }
+  // The inputs that native steps read, in order. A step's own end at its `fetches_end`.
+  std::vector<int> fetches = {};
+  int slot_count = 0;
 };
 
-// Fills in `releases` and `used_inputs`, and withdraws each `spare` that is needed later. Throws
-// Error if a slot is read before it is written.
+// Fills in the fields after `spare_format` and `outputs`, withdraws each `spare` that is needed
+// later, and renumbers the results so that they reuse released slots. Throws Error if a slot is
+// read before it is written.
 void plan_memory(Plan& plan);
 
 }  // namespace rt::graph

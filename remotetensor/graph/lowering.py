@@ -32,7 +32,8 @@ class Step(NamedTuple):
     channels_last: bool = False
 
 
-def _step(node: Node, slots: dict[Node, int]) -> Step:
+def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]]) -> Step:
+    """Steps with equal literals share the tuple in `known`, and so the native copy of it."""
     reads = [slots[operand] for operand in node.operands]
     if not (node.call and node.op):
         return Step(reads)
@@ -51,7 +52,7 @@ def _step(node: Node, slots: dict[Node, int]) -> Step:
     return Step(
         reads,
         node.call.row,
-        tuple(literals),
+        known.setdefault((node.call.row, repr(literals)), tuple(literals)),
         bindings,
         slots[node.call.destination] if node.call.destination else _NO_SLOT,
         node.call.in_place,
@@ -85,7 +86,8 @@ class Executable:
         self._returned = [slots[node] for node in sources if aliases.is_returned(node)]
         outputs = dag.output.operands
         self._outputs_are_flat = list(dag.output.args) == outputs
-        steps = tuple(_step(node, slots) for node in dag.nodes)
+        known: dict[Any, tuple[Any, ...]] = {}
+        steps = tuple(_step(node, slots, known) for node in dag.nodes)
         self._plan = native.Plan(device, len(sources), steps, [slots[node] for node in outputs])
         self._declined: set[Node] = set()
 

@@ -13,10 +13,10 @@ Step step_of(std::string_view name, std::vector<int> slots, std::vector<ops::Val
   Step step;
   step.op = *std::ranges::find_if(all_rows(), [&](const ops::Op* op) { return op->name == name; });
   for (int slot : slots) {
-    step.bindings.push_back({int(step.literals.size()), Binding::kWhole, slot});
-    step.literals.emplace_back();
+    step.bindings.push_back({int(step.bindings.size()), Binding::kWhole, slot});
   }
-  step.literals.insert(step.literals.end(), literals.begin(), literals.end());
+  literals.insert(literals.begin(), slots.size(), {});
+  step.literals = std::make_shared<std::vector<ops::Value>>(literals);
   step.reads = std::move(slots);
   return step;
 }
@@ -33,14 +33,18 @@ struct CountingHost final : Host {
   int native = 0;
 };
 
+// Gives the outputs, and checks that no other result is left.
 std::vector<Slot> run(Plan plan, const Values& input, CountingHost& host) {
   plan_memory(plan);
-  std::vector<Slot> slots(plan.slot_count());
+  std::vector<Slot> slots(plan.slot_count);
   const Tensor x = Tensor::empty(cpu::device(), {2, std::ssize(input) / 2}, Float32);
   assign(x, input);
   slots[0].value = x;
   execute(plan, slots, Float32, host);
-  return slots;
+  std::vector<Slot> outputs;
+  for (int slot : plan.outputs) outputs.push_back(std::exchange(slots[slot], {}));
+  for (const Slot& slot : std::span(slots).subspan(1)) CHECK(slot.value.index() == 0);
+  return outputs;
 }
 
 TEST(a_plan_runs_its_steps_and_keeps_only_its_outputs) {
@@ -50,9 +54,9 @@ TEST(a_plan_runs_its_steps_and_keeps_only_its_outputs) {
                   {4}};
   CountingHost host;
   const std::vector<Slot> slots = run(plan, {1, 2, 3, 4}, host);
-  CHECK(values_of(std::get<Tensor>(slots[4].value)) == Values{-6, -16});
-  CHECK(slots[4].whole->numel() == 4);
-  for (int slot = 0; slot < 4; ++slot) CHECK(slots[slot].value.index() == 0);
+  CHECK(values_of(std::get<Tensor>(slots[0].value)) == Values{-6, -16});
+  CHECK(slots[0].whole->numel() == 4);
+
   CHECK(host.native == 4 && host.taken.empty());
 }
 
@@ -61,7 +65,7 @@ TEST(the_host_takes_the_steps_that_kernels_decline) {
   CountingHost host;
   const std::vector<Slot> slots = run(plan, {1, 2}, host);
   CHECK(host.taken == std::vector{0});
-  CHECK(values_of(std::get<Tensor>(slots[2].value)) == Values{7, 14});
+  CHECK(values_of(std::get<Tensor>(slots[0].value)) == Values{7, 14});
 }
 
 TEST(a_spare_operand_is_written_over_only_if_nothing_else_sees_it) {
@@ -75,12 +79,19 @@ TEST(a_spare_operand_is_written_over_only_if_nothing_else_sees_it) {
     const size_t before = allocator.stats().allocated;
     allocator.reset_peak();
     const std::vector<Slot> slots = run(plan, {1, 2}, host);
-    CHECK(values_of(std::get<Tensor>(slots[3].value)) == Values{2, 4});
+    CHECK(values_of(std::get<Tensor>(slots[0].value)) == Values{2, 4});
     return (allocator.stats().peak - before) / (2 * sizeof(float)) - 2;
   };
   CHECK(allocated_for_sum({3}) == 0);
   CHECK(allocated_for_sum({3, 1}) == 1);
   CHECK(allocated_for_sum({3, 2}) == 1);
+}
+
+TEST(a_chain_of_steps_takes_two_slots) {
+  Plan plan{1, {}, {50}};
+  for (int slot = 0; slot < 50; ++slot) plan.steps.push_back(step_of("neg", {slot}));
+  plan_memory(plan);
+  CHECK(plan.slot_count == 3);
 }
 
 TEST(a_plan_that_reads_ahead_is_refused) {
