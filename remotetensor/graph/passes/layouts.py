@@ -4,11 +4,37 @@ Fused kernels choose their own layouts: a packed convolution's result is channel
 Native operations take any, so only results, written tensors and torch's operands need a copy.
 """
 
+import dataclasses
+
 from remotetensor.graph import operations
 from remotetensor.graph.aliases import Aliases, viewed_by
 from remotetensor.graph.effects import Effect
 from remotetensor.graph.info import TensorInfo
-from remotetensor.graph.ir import Dag
+from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.passes import formulas
+from remotetensor.graph.passes.matching import is_op, is_tensor
+
+
+def correct_predictions(dag: Dag) -> None:
+    """A number to a tensor's power is contiguous, though fake tensors give it the exponent's
+    layout. What is computed from it is then left to the kernels, which follow torch's rules."""
+    corrected = set[Node]()
+    for node in dag.walk():
+        info = node.info
+        is_contiguous = isinstance(info, TensorInfo) and info.is_contiguous
+        if is_op(node, "pow") and not is_tensor(node["input"]) and not is_contiguous:
+            assert node.function
+            order = tuple(range(node.tensor.rank))
+            made = dag.add(info, node.function, *node.args, **node.kwargs)
+            node.info = dataclasses.replace(node.tensor, order=order)
+            node.become(operations.laid_out, made, order)
+            corrected.add(node)
+        elif corrected.isdisjoint(node.operands):
+            continue
+        elif not is_contiguous or viewed_by(node) or formulas.is_fusible(node):
+            if isinstance(info, TensorInfo):
+                node.info = dataclasses.replace(info, order=None)
+            corrected.add(node)
 
 
 def restore_observed(dag: Dag) -> None:
