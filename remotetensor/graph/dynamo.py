@@ -1,6 +1,5 @@
 """The backend of `torch.compile(model, backend="remotetensor")`."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -106,7 +105,7 @@ class _Captured:
         is_ours = self._remote and not self._foreign
         if not is_ours:
             profiler.record_fallback("graph", reason)
-        with torch_internals.dispatch_on() if is_ours else contextlib.nullcontext():
+        with torch_internals.dispatch_on() if is_ours else torch_internals.dispatch_off():
             results: Sequence[Any] = self._module(*inputs)
         return results
 
