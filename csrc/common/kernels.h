@@ -186,6 +186,7 @@ struct QuantizedMatmulTask {
 struct RowProgramTask;
 struct FusedMatmulTask;
 struct FusedConvolutionTask;
+struct FusedQuantizedMatmulTask;
 struct PackedMatmulTask;
 struct PackedConvolutionTask;
 
@@ -216,6 +217,7 @@ class Kernels {
   virtual void run(const RowProgramTask&) const { missing(); }
   virtual void run(const FusedMatmulTask&) const { missing(); }
   virtual void run(const FusedConvolutionTask&) const { missing(); }
+  virtual void run(const FusedQuantizedMatmulTask&) const { missing(); }
   virtual void run(const PackedMatmulTask&) const { missing(); }
   virtual void run(const PackedConvolutionTask&) const { missing(); }
 

@@ -21,7 +21,7 @@ Tensor graph_output(const Call& call, const Dims& shape, const Dims& strides, DT
 
 EpilogueArguments::EpilogueArguments(const Call& call, int bias, int scale, int residual,
                                      int activation)
-    : bias_(call.get_if<Tensor>(bias)),
+    : bias_(bias < 0 ? nullptr : call.get_if<Tensor>(bias)),
       scale_(scale < 0 ? nullptr : call.get_if<Tensor>(scale)),
       residual_(call.get_or(residual, Tensor())) {
   if (!call.has(activation)) return;

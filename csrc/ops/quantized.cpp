@@ -1,7 +1,7 @@
 // Operations on the packed matrices of common/quantized.h. torch has none of these.
 #include "common/quantized.h"
 
-#include "ops/op.h"
+#include "ops/epilogue.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
 
@@ -85,6 +85,32 @@ Result quantized_linear(const Call& call) {
   return out;
 }
 
+// Several layers that read one input, with their results side by side.
+Result fused_quantized_linear(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  const auto& matrices = call.get<std::vector<Tensor>>(1);
+  const Dims& widths = call.get<Dims>(2);
+  const auto* biases = call.get_if<std::vector<Tensor>>(3);
+  require(input.rank() > 0, "a product of 0-d tensors");
+  require(!widths.empty() && std::ssize(matrices) == widths.size() &&
+              (!biases || biases->size() == matrices.size()),
+          "the matrices, widths and biases differ in number");
+  checked_float(input.dtype());
+  QuantizedLayer layers[kMaxRank];
+  int64_t total = 0;
+  for (int i = 0; i < widths.size(); total += widths[i++]) {
+    const Tensor* bias = biases ? &(*biases)[i] : nullptr;
+    require_same_dtype({&input, bias});
+    require(!bias || bias->shape() == Dims{widths[i]}, "the bias is not a matching vector");
+    layers[i] = {&checked_matrix(matrices[i], widths[i], input.size(-1)), bias, widths[i]};
+  }
+  return linear_with(call, total, input.size(-1), {call, -1, -1, 4, 5}, -1,
+                     [&](const Tensor& out, const Tensor& a, const Epilogue& epilogue) {
+                       launch(FusedQuantizedMatmulTask{out, a, std::span(layers, widths.size()),
+                                                       epilogue.residual, epilogue.activation});
+                     });
+}
+
 }  // namespace
 
 OpList quantized_ops() {
@@ -94,6 +120,7 @@ OpList quantized_ops() {
     {"dequantize_rows", kAnyDType, "packed: tensor, rows: int, cols: int, dtype: dtype", dequantize_rows},
     {"quantized_embedding", kAnyDType, "input: tensor, packed: tensor, rows: int, cols: int, dtype: dtype", quantized_embedding},
     {"quantized_linear", kAnyDType, "input: tensor, packed: tensor, rows: int, bias: tensor|none = None, cols: int|none = None, dtype: dtype|none = None", quantized_linear},
+    {"fused_quantized_linear", kAnyDType, "input: tensor, packed: tensors, rows: ints, biases: tensors|none = None, residual: tensor|none = None, activation: str|none = None", fused_quantized_linear},
   };
   // clang-format on
 }

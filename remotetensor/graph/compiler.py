@@ -30,6 +30,7 @@ def compile_dag(
     dag = recorded.copy(recorded.output.args)
     for index, weight in (weights or {}).items():
         dag.inputs[index].value = weight
+    layouts.correct_predictions(dag)
     in_place.remove_local_writes(dag)
     if freeze:
         folding.freeze(dag, snapshot)
@@ -43,6 +44,8 @@ def compile_dag(
     rotary.recognize(dag)
     batch_norm.split(dag)
     shared_inputs.merge_products(dag)
+    if snapshot.device == "cpu":
+        shared_inputs.merge_quantized_products(dag)
     epilogues.absorb(dag)
     rows.fuse(dag)
     epilogues.absorb(dag)  # Again, for the activations that take several steps.

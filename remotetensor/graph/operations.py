@@ -127,6 +127,21 @@ def quantized_linear(input: Tensor, packed: Tensor, rows: int, bias: Tensor | No
     return kernels.linear_operator(input, packed, rows, bias)
 
 
+@routed("fused_quantized_linear", "linear")
+def fused_quantized_linear(
+    input: Tensor,
+    packed: Sequence[Tensor],
+    rows: Sequence[int],
+    biases: Sequence[Tensor] | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """The products of several layers, side by side, and then the epilogue."""
+    layers = zip(packed, rows, biases or [None] * len(rows), strict=True)
+    out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
+    return _finish(out, [-1], None, None, residual, activation)
+
+
 @routed("quantized_embedding", "embedding")
 def quantized_embedding(
     input: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.dtype

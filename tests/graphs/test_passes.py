@@ -9,7 +9,7 @@ from common import randn
 from torch import nn
 
 import remotetensor as rt
-from graphs.support import after, native_calls
+from graphs.support import after, assert_like_torch, compiled, native_calls
 from remotetensor.graph.passes import (
     batch_norm,
     copies,
@@ -190,6 +190,81 @@ def test_constant_products_of_one_input_merge():
     merge = [shared_inputs.merge_products]
     assert after(merge, function, X, freeze=True).count("linear") == 2
     assert after(merge, function, X).count("linear") == 3
+
+
+QUANTIZED = [shared_inputs.merge_quantized_products, epilogues.absorb]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 5, 200])
+def test_quantized_products_of_one_input_merge_whatever_their_formats(rows, dtype):
+    layers = [(700, "int4"), (19, "int8"), (130, "int4")]
+    weights = [rt.quantize(randn(n, 300, seed=n).to(dtype) / 17, kind) for n, kind in layers]
+    biases = [randn(n, seed=1).to(dtype) for n, _ in layers]
+
+    def function(x):
+        plain = [F.linear(x, weight).neg() for weight in weights]
+        return plain + [F.linear(x, *layer).neg() for layer in zip(weights, biases, strict=True)]
+
+    passes = [quantized.open_weights, shared_inputs.merge_quantized_products]
+    calls = after(passes, function, randn(rows, 300).to(dtype), rtol=0, atol=0)
+    assert sorted(calls) == ["fused_quantized_linear"] * 2 + ["neg"] * 6
+
+
+def test_a_quantized_product_does_not_move_before_its_bias():
+    first, second = rt.quantize(W, "int8"), rt.quantize(V[:16], "int8")
+
+    def function(x):
+        y = F.linear(x, first, B).sin()
+        return F.linear(x, second, y[0, 0]).cos()
+
+    calls = after([quantized.open_weights, *QUANTIZED], function, X)
+    assert calls.count("fused_quantized_linear") == 2
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 640), (7, 37), (200, 100)])
+def test_bias_residual_and_activation_join_a_quantized_product(format, rows, width):
+    weight, bias = rt.quantize(randn(width, 300) / 17, format), randn(width, seed=1)
+    x, y = randn(rows, 300, seed=2), randn(rows, width, seed=3)
+    passes = [quantized.open_weights, *QUANTIZED]
+    for residual in (y, y.T.contiguous().T):
+        function = lambda x, y: F.gelu(F.linear(x, weight) + bias + y)  # noqa: E731
+        assert after(passes, function, x, residual) == ["fused_quantized_linear"]
+    scaled = after(passes, lambda x: F.linear(x, weight) * bias, x)
+    assert scaled == ["fused_quantized_linear", "mul"]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("bias", [None, B])
+def test_an_infinite_scale_gives_infinities(freeze, bias):
+    scale = B.clone()
+    scale[3], scale[5] = math.inf, -math.inf
+
+    def function(x, image):
+        planes = F.conv2d(image, FILTERS, bias) * scale.view(-1, 1, 1)
+        return F.linear(x, W, bias) * scale, (F.linear(x.neg(), W) + B) * scale, planes
+
+    assert_like_torch(rt.trace(function, X, IMAGE, freeze=freeze), function, X, IMAGE)
+
+
+def test_a_frozen_finite_scale_joins_a_product_with_a_bias():
+    function = lambda x: F.linear(x, W, B) * B.view(1, 1, 16)  # noqa: E731
+    assert after([epilogues.absorb], function, X, freeze=True) == ["fused_linear"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 2**x.T,
+        lambda x: torch.pow(2, x.T * 2).sin() + 1,
+        lambda x: (2**x.T).T.exp(),
+        lambda x: x.T + 2**x.T,
+    ],
+)
+def test_a_number_to_a_power_has_the_strides_of_torch(function):
+    assert_like_torch(rt.trace(function, V), function, V)
+    assert_like_torch(compiled(function), function, V)
 
 
 def test_products_on_both_sides_of_a_write_do_not_merge():

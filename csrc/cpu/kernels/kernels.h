@@ -32,6 +32,7 @@ class VectorKernels final : public LevelKernels {
   void run(const RowProgramTask&) const override;
   void run(const FusedMatmulTask&) const override;
   void run(const FusedConvolutionTask&) const override;
+  void run(const FusedQuantizedMatmulTask&) const override;
   void run(const PackedMatmulTask&) const override;
   void run(const PackedConvolutionTask&) const override;
   float burn(int64_t operations) const override;

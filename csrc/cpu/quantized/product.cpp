@@ -1,6 +1,8 @@
 // The loops around the micro-kernel. Threads share out the strips of the weights, so that each
 // weight is read from memory once for every band of input rows.
 #include "core/parallel.h"
+#include "cpu/caches.h"
+#include "cpu/fusion/epilogue.h"
 #include "cpu/quantized/micro_kernel.h"
 #include "cpu/scratch.h"
 
@@ -9,57 +11,84 @@ namespace {
 
 using V = Vec<float>;
 
-// Many enough that unpacking a strip is a small part of the work, and few enough that the rounded
-// input of a typical layer stays in the L2 cache.
-constexpr int64_t kBandRows = 144 / kTileRows * kTileRows;
-// An unpacked run of blocks takes about 100 KiB of the L2 cache. Runs short enough for the L1 cache
-// measured slower: a line of weights lasts a whole tile's step.
-constexpr int64_t kRunBlocks = 96 * 16 / kStripWidth;
 // A task is about this many multiply-adds or more, so that fetching it is a small part of it.
-constexpr int64_t kTaskWork = 32768;
+constexpr int64_t kTaskWork = 65536;
 // Reading weights takes longer than multiplying them, so a thread pays sooner than with floats.
 constexpr int64_t kGrain = kProductGrain / 2;
 
+// Many enough that unpacking a strip is a small part of the work, and few enough that the rounded
+// input of a typical layer stays in half of the L2 cache. Fewer, if threads would lack strips.
+int64_t band_rows(int64_t rows, int64_t strips, int workers) {
+  constexpr int64_t kTypicalRowBytes = 768 / quantized::kBlockCols * sizeof(ActivationBlock);
+  constexpr int64_t kFewest = 4 * kTileRows;
+  const int64_t most = std::max(caches().l2_bytes / 2 / kTypicalRowBytes, kFewest);
+  const int64_t for_threads = std::min(ceil_div(2 * workers, strips), ceil_div(rows, kFewest));
+  const int64_t bands = std::max(ceil_div(rows, most), workers > 1 ? for_threads : 1);
+  return round_up(ceil_div(rows, bands), kTileRows);
+}
+
+// Some rows of the input times some strips of one matrix.
+struct Job {
+  const QuantizedLayer& layer;
+  int64_t first_column;  // The layer's, in the output.
+  int64_t first_row, rows, first_strip, last_strip;
+};
+
+int64_t strips_of(const QuantizedLayer& layer) {
+  return ceil_div(layer.packed->size(0), kStripPanels);
+}
+
+// A strip that would end past the last panel repeats it.
 template <class Dot, class Block>
+PackedStrip<Dot, Block> strip_at(const Tensor& packed, int64_t strip, int64_t block) {
+  PackedStrip<Dot, Block> result;
+  for (int i = 0; i < kStripPanels; ++i) {
+    const int64_t panel = std::min(strip * kStripPanels + i, packed.shape()[0] - 1);
+    result.panels[i] =
+        reinterpret_cast<const Block*>(packed.bytes()) + panel * packed.shape()[1] + block;
+  }
+  return result;
+}
+
+template <class Dot>
 class Product {
  public:
-  explicit Product(const QuantizedMatmulTask& task)
+  explicit Product(const FusedQuantizedMatmulTask& task)
       : task_(task),
         rows_(task.out.size(0)),
-        width_(task.out.size(1)),
-        panels_(task.packed.size(0)),
-        blocks_(task.packed.size(1)),
+        cols_(task.input.size(1)),
+        blocks_(quantized::block_count(cols_)),
+        // Runs short enough for the L1 cache measured slower: a line of weights lasts a whole
+        // tile's step.
+        run_blocks_(
+            std::clamp<int64_t>(caches().l2_bytes / 4 / sizeof(UnpackedBlock<Dot>), 1, blocks_)),
         out_(Tile::matrix(task.out)),
         rounded_(rows_ * blocks_),
         sums_and_steps_(rows_ * (blocks_ + 1)) {}
 
+  // Each worker starts on its own share of every matrix, which is what a team has fetched for it.
   void run() const {
-    const Tile input = Tile::matrix(task_.input);
-    const int64_t cols = task_.input.size(1);
-    parallel_for(rows_, ceil_div(kElementGrain, cols), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        step(row) = round_activations(rounded(row), input.at(row, 0), cols, Dot::kElements,
-                                      PackedStrip<Dot, Block>::kHasOffsets);
-      }
-    });
-
-    const int64_t strips = ceil_div(panels_, kStripPanels);
-    const int64_t band = ceil_div(rows_, ceil_div(rows_, kBandRows) * kTileRows) * kTileRows;
-    const int workers = worker_count(rows_ * width_ * cols, kGrain);
-    const int64_t group = ceil_div(kTaskWork, rows_ * kStripWidth * cols);
-    const int64_t groups = ceil_div(strips, group);
-    parallel_tasks(ceil_div(rows_, band) * groups, workers, [&](const auto& next) {
+    round_input();
+    const int64_t layers = task_.layers.size(), work = task_.out.numel() * cols_;
+    const int workers = worker_count(work, kGrain);
+    const int64_t strips = ceil_div(task_.out.size(1), kStripWidth);
+    const int64_t band = band_rows(rows_, strips, workers), bands = ceil_div(rows_, band);
+    const int64_t pieces = std::clamp(work / (bands * layers * workers * kTaskWork), int64_t{1},
+                                      ceil_div(strips, layers * workers));
+    parallel_tasks(bands * workers * layers * pieces, workers, [&](const auto& next) {
       const Scratch<float> totals(band * kStripWidth);
-      const Scratch<UnpackedBlock<Dot>> unpacked(rows_ < kTileRows ? 0
-                                                                   : std::min(kRunBlocks, blocks_));
-      while (const auto job = next()) {
-        const int64_t first = *job / groups * band, count = std::min(band, rows_ - first);
-        const int64_t start = *job % groups * group;
-        for (int64_t strip = start; strip < std::min(start + group, strips); ++strip) {
-          std::fill_n(totals.data(), count * kStripWidth, 0.0f);
-          multiply(totals.data(), unpacked.data(), first, count, strip);
-          store(totals.data(), first, count, strip * kStripWidth);
-        }
+      const Scratch<UnpackedBlock<Dot>> unpacked(rows_ < kTileRows ? 0 : run_blocks_);
+      while (const auto number = next()) {
+        const int64_t index = *number / pieces % layers, share = *number / pieces / layers;
+        const int64_t piece = share % workers * pieces + *number % pieces;
+        const int64_t first_row = share / workers * band;
+        int64_t column = 0;
+        for (const QuantizedLayer& earlier : task_.layers.first(index)) column += earlier.width;
+        const QuantizedLayer& layer = task_.layers[index];
+        const auto cut = [&](int64_t at) { return strips_of(layer) * at / (workers * pieces); };
+        const Job job{layer,      column,        first_row, std::min(band, rows_ - first_row),
+                      cut(piece), cut(piece + 1)};
+        if (job.first_strip < job.last_strip) run(job, totals.data(), unpacked.data());
       }
     });
   }
@@ -73,69 +102,101 @@ class Product {
     return {&rounded_[at], &sums_and_steps_[at], std::min<int64_t>(kTileRows, rows_ - first)};
   }
 
-  // A strip that would end past the last panel repeats it.
-  PackedStrip<Dot, Block> packed(int64_t strip, int64_t block) const {
-    PackedStrip<Dot, Block> result;
-    for (int i = 0; i < kStripPanels; ++i) {
-      const int64_t panel = std::min(strip * kStripPanels + i, panels_ - 1);
-      result.panels[i] =
-          reinterpret_cast<const Block*>(task_.packed.bytes()) + panel * blocks_ + block;
-    }
-    return result;
+  void round_input() const {
+    const Tile input = Tile::matrix(task_.input);
+    const bool sums = std::ranges::any_of(task_.layers, [](const QuantizedLayer& layer) {
+      return layer.packed->size(2) == sizeof(quantized::Int4Block);
+    });
+    parallel_for(rows_, ceil_div(kElementGrain, cols_), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        step(row) = round_activations(rounded(row), input.at(row, 0), cols_, Dot::kElements, sums);
+      }
+    });
   }
 
-  void multiply(float* totals, UnpackedBlock<Dot>* unpacked, int64_t first, int64_t count,
-                int64_t strip) const {
-    const int64_t tiles = count / kTileRows;
-    for (int64_t block = 0; tiles > 0 && block < blocks_; block += kRunBlocks) {
-      const int64_t run = std::min(kRunBlocks, blocks_ - block);
+  void run(const Job& job, float* totals, UnpackedBlock<Dot>* unpacked) const {
+    quantized::with_block_type(job.layer.packed->size(2), [&]<class Block> {
+      for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
+        std::fill_n(totals, job.rows * kStripWidth, 0.0f);
+        multiply<Block>(job, strip, totals, unpacked);
+        store(job, strip * kStripWidth, totals);
+      }
+    });
+    if (!task_.activation) return;
+    const int64_t first = job.first_strip * kStripWidth;
+    const int64_t width = std::min(job.last_strip * kStripWidth, job.layer.width) - first;
+    finish_block({nullptr, nullptr, nullptr, task_.activation}, task_.out, 0,
+                 {job.first_row, job.rows, job.first_column + first, width});
+  }
+
+  template <class Block>
+  void multiply(const Job& job, int64_t strip, float* totals, UnpackedBlock<Dot>* unpacked) const {
+    using Strip = PackedStrip<Dot, Block>;
+    const auto packed = [&](int64_t at, int64_t block) {
+      return strip_at<Dot, Block>(*job.layer.packed, at, block);
+    };
+    const int64_t tiles = job.rows / kTileRows;
+    for (int64_t block = 0; tiles > 0 && block < blocks_; block += run_blocks_) {
+      const int64_t run = std::min(run_blocks_, blocks_ - block);
       unpack_strip(unpacked, packed(strip, block), run);
-      const auto upcoming =
+      const Strip upcoming =
           block + run < blocks_ ? packed(strip, block + run) : packed(strip + 1, 0);
       const int lines = ceil_div(sizeof(Block), kCacheLine * tiles);
-      UnpackedStrip<Dot, upcoming.kHasOffsets> weights{unpacked, {}, lines};
+      UnpackedStrip<Dot, Strip::kHasOffsets> weights{unpacked, {}, lines};
       for (int64_t tile = 0; tile < tiles; ++tile) {
         for (int i = 0; i < kStripPanels; ++i) {
           weights.upcoming[i] =
               reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * lines * kCacheLine;
         }
-        const int64_t row = first + tile * kTileRows, at = row * blocks_ + block * kTileRows;
+        const int64_t row = job.first_row + tile * kTileRows;
         multiply_strip<Dot, kTileRows>(totals + tile * kTileRows * kStripWidth,
-                                       {&rounded_[at], &sums_and_steps_[at], kTileRows}, weights,
-                                       run);
+                                       rounded(row).at(0, block), weights, run);
         // The output's rows are too far apart for the processor to fetch them ahead by itself.
         for (int i = 0; block == 0 && i < kTileRows; ++i) {
-          prefetch(out_.at(row + i, strip * kStripWidth).data);
+          prefetch(out_.at(row + i, job.first_column + strip * kStripWidth).data);
         }
       }
     }
-    for (int64_t row = tiles * kTileRows; row < count; row += kFewRows) {
-      const auto kernel = count - row == 1 ? multiply_strip<Dot, 1, PackedStrip<Dot, Block>>
-                          : count - row == 2
-                              ? multiply_strip<Dot, 2, PackedStrip<Dot, Block>>
-                              : multiply_strip<Dot, kFewRows, PackedStrip<Dot, Block>>;
-      kernel(totals + row * kStripWidth, rounded(first + row), packed(strip, 0), blocks_);
+    for (int64_t row = tiles * kTileRows; row < job.rows; row += kFewRows) {
+      const auto kernel = job.rows - row == 1   ? multiply_strip<Dot, 1, Strip>
+                          : job.rows - row == 2 ? multiply_strip<Dot, 2, Strip>
+                                                : multiply_strip<Dot, kFewRows, Strip>;
+      kernel(totals + row * kStripWidth, rounded(job.first_row + row), packed(strip, 0), blocks_);
     }
   }
 
-  void store(float* totals, int64_t first, int64_t count, int64_t column) const {
-    const int64_t width = std::min<int64_t>(kStripWidth, width_ - column);
-    float bias[kStripWidth] = {};
-    if (task_.bias) copy_tile(Tile::of(bias), Tile::of(*task_.bias, column, 0, 1), 1, width);
-    const Tile out = out_.at(first, column), staged = Tile::of(totals, kStripWidth);
-    const bool direct = out.has_rows_of<float>() && width == kStripWidth;
-    const Tile& target = direct ? out : staged;
-    for (int64_t row = 0; row < count; ++row) {
+  // `column` counts within the layer.
+  void store(const Job& job, int64_t column, float* totals) const {
+    const int64_t width = std::min<int64_t>(kStripWidth, job.layer.width - column);
+    const auto is_direct = [&](const Tile& tile) {
+      return tile.has_rows_of<float>() && width == kStripWidth;
+    };
+    float bias[kStripWidth] = {}, added[kStripWidth] = {};
+    if (const Tensor* given = job.layer.bias) {
+      copy_tile(Tile::of(bias), Tile::of(*given, column, 0, given->stride(0)), 1, width);
+    }
+    const int64_t at_column = job.first_column + column;
+    const Tile out = out_.at(job.first_row, at_column), staged = Tile::of(totals, kStripWidth);
+    const Tile residual = task_.residual
+                              ? Tile::matrix(*task_.residual).at(job.first_row, at_column)
+                              : Tile::of(added);
+    const Tile& target = is_direct(out) ? out : staged;
+    for (int64_t row = 0; row < job.rows; ++row) {
+      const float* addend = residual.at(row, 0).as<float>();
+      if (task_.residual && !is_direct(residual)) {
+        copy_tile(Tile::of(addend = added), residual.at(row, 0), 1, width);
+      }
       for (int at = 0; at < kStripWidth; at += V::kLanes) {
-        fma(V::load(totals + row * kStripWidth + at), step(first + row), V::load(bias + at))
-            .store(target.as<float>() + row * target.row_stride + at);
+        const V sum = fma(V::load(totals + row * kStripWidth + at), step(job.first_row + row),
+                          V::load(bias + at));
+        (sum + V::load(addend + at)).store(target.as<float>() + row * target.row_stride + at);
       }
     }
-    if (!direct) copy_tile(out, staged, count, width);
+    if (!is_direct(out)) copy_tile(out, staged, job.rows, width);
   }
 
-  const QuantizedMatmulTask& task_;
-  const int64_t rows_, width_, panels_, blocks_;
+  const FusedQuantizedMatmulTask& task_;
+  const int64_t rows_, cols_, blocks_, run_blocks_;
   const Tile out_;
   const Scratch<ActivationBlock> rounded_;
   const Scratch<float> sums_and_steps_;
@@ -143,11 +204,13 @@ class Product {
 
 }  // namespace
 
+void VectorKernels::run(const FusedQuantizedMatmulTask& task) const {
+  with_integer_dot([&]<class Dot> { Product<Dot>(task).run(); });
+}
+
 void VectorKernels::run(const QuantizedMatmulTask& task) const {
-  with_integer_dot([&]<class Dot> {
-    quantized::with_block_type(task.packed.size(2),
-                               [&]<class Block> { Product<Dot, Block>(task).run(); });
-  });
+  const QuantizedLayer layer{&task.packed, task.bias, task.out.size(1)};
+  run(FusedQuantizedMatmulTask{task.out, task.input, {&layer, 1}, nullptr, nullptr});
 }
 
 }  // namespace rt::cpu::RT_LEVEL

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from remotetensor import profiler
 from remotetensor.calls import Function
 from remotetensor.graph import programs
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.operations import VIEWS
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
 from remotetensor.graph.passes.matching import either_way, is_tensor, names_of
@@ -33,7 +35,7 @@ def _extend(dag: Dag, product: Product, producer: Node, node: Node) -> bool:
         return _add_activation(product, producer, node)
     if product.activation or product.residual:
         return False
-    if node.op == "row_program" and node["program"] == SCALE_SHIFT:
+    if node.op == "row_program" and node["program"] == SCALE_SHIFT and product.rows is None:
         x, scale, shift = node["inputs"]
         if x is not producer or not all(_is_per_channel(v, product) for v in (scale, shift)):
             return False
@@ -44,9 +46,13 @@ def _extend(dag: Dag, product: Product, producer: Node, node: Node) -> bool:
     other = next((b for a, b in pairs if a is producer and is_tensor(b)), None)
     if other is None or other.tensor.dtype != node.tensor.dtype:
         return False
-    if _is_per_channel(other, product):
-        (_shift if node.op == "add" else _scale)(dag, product, other)
-    elif node.op == "add" and other.tensor.shape == node.tensor.shape:
+    is_residual = node.op == "add" and other.tensor.shape == node.tensor.shape
+    # A single row could be either, and joining it to a bias would take a step in every call.
+    if node.op == "add" and _is_per_channel(other, product) and (other.fixed or not is_residual):
+        _shift(dag, product, other)
+    elif node.op == "mul" and _is_per_channel(other, product) and _can_scale(product, other):
+        _scale(dag, product, other)
+    elif is_residual:
         product.residual = other
     else:
         return False
@@ -68,15 +74,26 @@ def _add_activation(product: Product, producer: Node, node: Node) -> bool:
 
 
 def _is_per_channel(value: Node, product: Product) -> bool:
-    channels = product.weight.tensor.shape[:1]
-    wanted = (*channels, 1, 1) if product.geometry else channels
+    wanted = (*product.channels, 1, 1) if product.geometry else product.channels
     shape = value.tensor.shape
     is_float = value.tensor.dtype.is_floating_point
     return is_float and shape == (1,) * (len(shape) - len(wanted)) + wanted
 
 
+def _can_scale(product: Product, vector: Node) -> bool:
+    """Multiplied into a bias or a weight, an infinity would turn their sums into NaN."""
+    if product.rows is not None:
+        return False
+    if not vector.fixed:
+        return product.bias is None
+    while vector.op in VIEWS:
+        vector = vector["input"]
+    with profiler.unobserved():
+        return vector.value is not None and bool(vector.value.isfinite().all())
+
+
 def _flat(dag: Dag, product: Product, vector: Node) -> Node:
-    info = vector.tensor.reshaped(product.weight.tensor.shape[:1])
+    info = vector.tensor.reshaped(product.channels)
     return vector if vector.tensor.rank == 1 else dag.add(info, Tensor.reshape, vector, -1)
 
 

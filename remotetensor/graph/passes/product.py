@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from remotetensor.graph import operations
+from remotetensor.graph.info import Size
 from remotetensor.graph.ir import Node
 from remotetensor.graph.passes.matching import is_op
 
@@ -22,25 +23,40 @@ class Product:
     activation: str | None = None
     geometry: dict[str, Any] = dataclasses.field(default_factory=dict)
     """A convolution's other arguments. Empty for a linear layer."""
+    rows: int | None = None
+    """Those of a quantized matrix, whose bytes are then the `weight`. It takes no scale."""
+
+    @property
+    def channels(self) -> tuple[Size, ...]:
+        """The shape of a bias."""
+        return self.weight.tensor.shape[:1] if self.rows is None else (self.rows,)
 
     @staticmethod
     def of(node: Any) -> "Product | None":
+        if is_op(node, "fused_quantized_linear") and len(node["rows"]) == 1:
+            x, (packed,), (rows,), biases, residual, activation = node.call.arguments.values()
+            return Product(x, packed, biases and biases[0], None, residual, activation, rows=rows)
         if not is_op(node, "linear", "conv2d", "fused_linear", "fused_conv2d"):
             return None
         given = dict(node.call.arguments)
         geometry = {key: given.pop(key) for key in _GEOMETRY if key in given}
         product = Product(**given, geometry=geometry)
-        channels = product.weight.tensor.shape[:1]
+
         is_usual = (
             product.weight.tensor.rank == (4 if geometry else 2)
             and (product.input.tensor.rank == 4 or not geometry)
-            and (product.bias is None or product.bias.tensor.shape == channels)
+            and (product.bias is None or product.bias.tensor.shape == product.channels)
             and 0 not in product.input.tensor.shape + product.weight.tensor.shape
             and not isinstance(geometry.get("padding"), str)
         )
         return product if is_usual else None
 
     def store_in(self, node: Node) -> None:
+        if self.rows is not None:
+            layers = (self.weight,), (self.rows,), self.bias and (self.bias,)
+            epilogue = {"residual": self.residual, "activation": self.activation}
+            node.become(operations.fused_quantized_linear, self.input, *layers, **epilogue)
+            return
         node.become(
             operations.fused_conv2d if self.geometry else operations.fused_linear,
             self.input,

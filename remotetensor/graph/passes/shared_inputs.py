@@ -1,6 +1,7 @@
-"""Products of one input with constant weights, such as attention's three, become one product."""
+"""Products of one input, such as attention's three, become one product."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,60 +9,88 @@ import torch.nn.functional as F
 
 from remotetensor.graph import operations
 from remotetensor.graph.aliases import Aliases
+from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.passes.matching import is_op
-from remotetensor.quantization.packing import PANEL_ROWS
+
+# As many widths as a call's list of ints can hold.
+_MOST_LAYERS = 8
 
 
 def merge_products(dag: Dag) -> None:
+    """Float weights are joined, so they must be constant."""
+    for group in _groups(dag, _float_kind):
+        _merge_floats(dag, group)
+
+
+def merge_quantized_products(dag: Dag) -> None:
+    """Quantized weights are read where they lie. A lone product can then take an epilogue."""
+    for group in _groups(dag, _quantized_kind, _MOST_LAYERS):
+        wide = dag.add(_wide_info(group), operations.fused_quantized_linear, *_layers(group))
+        _share_out(wide, group)
+    for node in dag.walk():
+        if is_op(node, "quantized_linear"):
+            node.become(operations.fused_quantized_linear, *_layers([node]))
+
+
+def _groups(
+    dag: Dag, kind_of: Callable[[Node], Any], most: int | None = None
+) -> Iterator[list[Node]]:
+    """Each set of products of one input and kind, during a walk that has reached its first."""
     aliases = Aliases(dag)
     groups = defaultdict(list)
     for node in dag.walk():
+        kind = None if node.fixed else kind_of(node)
         # Each result becomes a slice of the wide one, with other strides than torch's.
-        if _can_merge(node) and not aliases.is_observed(node):
-            groups[node["input"], node.epoch, node.op, _weight(node).tensor.shape[1:]].append(node)
+        if kind is not None and not aliases.is_observed(node):
+            groups[node["input"], node.epoch, kind].append(node)
 
-    by_first = {group[0]: group for group in groups.values() if len(group) > 1}
-    for node in dag.walk():
-        if node in by_first:
-            _merge(dag, by_first[node])
+    by_first = {group[0]: group[:most] for group in groups.values() if len(group) > 1}
+    return (by_first[node] for node in dag.walk() if node in by_first)
 
 
-def _weight(node: Node) -> Node:
-    weight: Node = node["weight" if node.op == "linear" else "packed"]
-    return weight
-
-
-def _can_merge(node: Node) -> bool:
-    if not is_op(node, "linear", "quantized_linear") or node.fixed or node.tensor.rank == 0:
-        return False
-    is_matrix = (
-        _weight(node).tensor.rank == 2 if node.op == "linear" else node["rows"] % PANEL_ROWS == 0
-    )
-    bias = node["bias"]
+def _float_kind(node: Node) -> Any:
+    if not is_op(node, "linear") or node.tensor.rank == 0:
+        return None
+    weight, bias = node["weight"], node["bias"]
     has_plain_bias = bias is None or (bias.fixed and bias.tensor.shape == node.tensor.shape[-1:])
-    return is_matrix and _weight(node).fixed and has_plain_bias
+    can_merge = weight.tensor.rank == 2 and weight.fixed and has_plain_bias
+    return weight.tensor.shape[1:] if can_merge else None
 
 
-def _merge(dag: Dag, group: list[Node]) -> None:
-    first, widths = group[0], [node.tensor.shape[-1] for node in group]
-    weight = _joined(dag, [_weight(node) for node in group])
-    biases = [node["bias"] for node in group]
+def _quantized_kind(node: Node) -> Any:
+    """Whether it has a bias. Its operands must be ready by the time that the group's first runs."""
+    if not is_op(node, "quantized_linear"):
+        return None
+    bias = node["bias"]
+    return bias is not None if bias is None or bias.fixed or bias.function is None else None
+
+
+def _layers(group: list[Node]) -> tuple[Any, ...]:
+    packed, rows, biases = (tuple(x[name] for x in group) for name in ("packed", "rows", "bias"))
+    return group[0]["input"], packed, rows, biases if biases[0] else None
+
+
+def _merge_floats(dag: Dag, group: list[Node]) -> None:
+    weight = _joined(dag, [node["weight"] for node in group])
     bias = None
-    if given := next(filter(None, biases), None):
-        bias = _joined(
-            dag, [own or _zeros(dag, given, n) for own, n in zip(biases, widths, strict=True)]
-        )
+    if given := next(filter(None, (node["bias"] for node in group)), None):
+        bias = _joined(dag, [x["bias"] or _zeros(dag, given, x.tensor.shape[-1]) for x in group])
+    _share_out(dag.add(_wide_info(group), F.linear, group[0]["input"], weight, bias), group)
 
-    info = first.tensor.reshaped((*first.tensor.shape[:-1], sum(widths)))
-    call: Any = (F.linear, first["input"], weight)
-    if first.op == "quantized_linear":
-        call = (operations.quantized_linear, first["input"], weight, sum(widths))
-    wide = dag.add(info, *call, bias)
+
+def _wide_info(group: list[Node]) -> TensorInfo:
+    width = sum(node.tensor.shape[-1] for node in group)
+    return group[0].tensor.reshaped((*group[0].tensor.shape[:-1], width))
+
+
+def _share_out(wide: Node, group: list[Node]) -> None:
     wide.fuses = ("linear",) * len(group)
-    for index, node in enumerate(group):
-        start = sum(widths[:index])
-        node.become(operations.sliced, wide, info.rank - 1, start, start + widths[index], 1)
+    start = 0
+    for node in group:
+        stop = start + node.tensor.shape[-1]
+        node.become(operations.sliced, wide, wide.tensor.rank - 1, start, stop, 1)
+        start = stop
 
 
 def _joined(dag: Dag, pieces: list[Node]) -> Node:
