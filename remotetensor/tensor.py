@@ -10,6 +10,32 @@ import torch
 from remotetensor import backend, profiler, storage, torch_internals
 from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off
 
+# Dynamo inlines these, and then finds `__torch_function__` on a RemoteTensor even with dispatch
+# off. A view is plain to it. A method that is looked up comes as its `__get__`.
+_PYTHON_METHODS = tuple(
+    getattr(torch.Tensor, name)
+    for name in [
+        "__floordiv__",
+        "__ipow__",
+        "__len__",
+        "__pow__",
+        "__rdiv__",
+        "__reversed__",
+        "__rfloordiv__",
+        "__rlshift__",
+        "__rmatmul__",
+        "__rmod__",
+        "__rpow__",
+        "__rrshift__",
+        "__rsub__",
+        "istft",
+        "norm",
+        "split",
+        "stft",
+        "unflatten",
+    ]
+)
+
 
 def _run_in_torch(
     cls: type,
@@ -19,6 +45,10 @@ def _run_in_torch(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     with torch_internals.dispatch_off():
+        if (method := getattr(func, "__self__", func)) in _PYTHON_METHODS:
+            args = [x.view_as(x) if isinstance(x, RemoteTensor) else x for x in args]
+            if method is not func:
+                return getattr(args[0], method.__name__)
         return func(*args, **(kwargs or {}))
 
 

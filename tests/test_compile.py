@@ -140,6 +140,22 @@ def test_metadata_views_and_writes_are_traced():
     assert_close(on_device, x)
 
 
+@pytest.mark.parametrize("backend", ["eager", rt.graph.compile_graph], ids=["eager", "ours"])
+def test_methods_that_torch_writes_in_python_are_traced(backend):
+    def function(x):
+        operators = 2 - x, 2 / x, x**2, 2**x, torch.ones(4) ** x, x // 2, 5 // x, 5 % x
+        return operators, len(x) * x, *reversed(x), x.norm(), x.split(1), x.unflatten(1, (2, 2))
+
+    def square_in_place(x):
+        x **= 2
+
+    x = randn(3, 4)
+    on_device = remote(x)
+    assert_close(torch.compile(function, backend=backend, fullgraph=True)(on_device), function(x))
+    torch.compile(square_in_place, backend=backend, fullgraph=True)(on_device)
+    assert_close(on_device, x**2)
+
+
 def test_our_methods_are_traced():
     def function(x):
         return x.to_torch() * 2, x.cpu() * 2
@@ -147,7 +163,8 @@ def test_our_methods_are_traced():
     x = randn(3)
     result = torch.compile(function, backend="eager", fullgraph=True)(remote(x))
     assert_close(result, (x * 2, x * 2))
-    assert type(result[0]) is torch.Tensor
+    if torch.__version__ >= "2.13":  # 2.11 runs the captured graph with subclass dispatch on.
+        assert type(result[0]) is torch.Tensor
 
 
 def test_a_compiled_model_follows_accelerate_new_weights_and_restore():
