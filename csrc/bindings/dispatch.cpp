@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "bindings/containers.h"
 #include "bindings/gpu.h"
 #include "bindings/native_call.h"
 #include "bindings/placement.h"
@@ -11,21 +12,13 @@ namespace {
 
 // Python functions, which remotetensor/dispatch.py documents. Never released.
 struct Hooks {
-  PyObject *name_of, *with_foreign_operands, *with_outputs, *beside_npu, *keep_on_npu,
+  PyObject *name_of, *with_foreign_operands, *with_outputs, *beside_accelerator, *keep_on_npu,
       *bring_to_gpu, *retry_on_gpu;
   PyObject* observer = nullptr;  // Set only while a profile or strict() is open.
 } hooks;
 
-bool holds(PyObject* container, PyObject* wanted) {
-  if (container == wanted) return true;
-  if (is_sequence(container))
-    return any_item(container, [&](PyObject* item) { return holds(item, wanted); });
-  PyObject* value;
-  for (Py_ssize_t at = 0;
-       PyDict_Check(container) && PyDict_Next(container, &at, nullptr, &value);) {
-    if (holds(value, wanted)) return true;
-  }
-  return false;
+bool holds(PyObject* container, PyObject* tensor) {
+  return any_leaf(container, [&](PyObject* leaf) { return leaf == tensor; });
 }
 
 // One call of __torch_function__.
@@ -45,7 +38,7 @@ class Dispatch {
     }
     Attempt attempt;
     attempt.refusal = "no native kernel";
-    bool on_npu;
+    bool on_accelerator;
     nb::object moved = nb::none();
     {
       const DispatchOff off;
@@ -53,20 +46,21 @@ class Dispatch {
       if (attempt.launched) report(nullptr);
       if (attempt.result) return attempt.result;
       if (attempt.mixes_gpu_and_host && may_move_operands) moved = call_hook(hooks.bring_to_gpu);
-      on_npu = !is_property() && (involves_npu(args_) || (kwargs_ && involves_npu(kwargs_)));
-      if (!on_npu && moved.is_none() && !has_formula_for(attempt))
+      on_accelerator = !is_property() &&
+                       (involves_accelerator(args_) || (kwargs_ && involves_accelerator(kwargs_)));
+      if (!on_accelerator && moved.is_none() && !has_formula_for(attempt))
         return fall_back(attempt.refusal);
     }
     if (!moved.is_none()) {
       const std::span arguments = items_of(moved.ptr());
       return Dispatch(type_, function_, arguments[0], arguments[1]).run(false);
     }
-    if (!on_npu) return run_without_kernel(attempt);
+    if (!on_accelerator) return run_without_kernel(attempt);
     const nb::object proceed = nb::cpp_function([&] {
       const nb::object result = run_without_kernel(attempt);
       return nb::make_tuple(result, fell_back_);
     });
-    return call_hook(hooks.beside_npu, proceed);
+    return call_hook(hooks.beside_accelerator, proceed);
   }
 
   template <class... More>
@@ -200,13 +194,14 @@ bool indexes_a_view(PyObject* index) {
          PyLong_CheckExact(index);
 }
 
-void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs) {
+void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs,
+                   int depth) {
   if (Py_TYPE(result) == torch.tensor_type) {
     if (!(args && holds(args, result)) && !(kwargs && holds(kwargs, result))) adopt(result, type);
   } else if (is_sequence(result)) {
     // A list of numbers, such as tolist's, is not worth walking.
     any_item(result, [&](PyObject* item) {
-      adopt_results(item, type, args, kwargs);
+      adopt_results(item, type, args, kwargs, deeper(depth));
       return PyList_Check(result) && (PyFloat_Check(item) || PyLong_Check(item));
     });
   }
@@ -222,10 +217,10 @@ void define_dispatch(nb::module_& module) {
   module.attr("torch_function") = checked(PyCFunction_New(&torch_function_definition, nullptr));
   module.def("set_hooks",
              [](nb::callable name_of, nb::callable with_foreign_operands, nb::callable with_outputs,
-                nb::callable beside_npu, nb::callable keep_on_npu, nb::callable bring_to_gpu,
-                nb::callable retry_on_gpu) {
+                nb::callable beside_accelerator, nb::callable keep_on_npu,
+                nb::callable bring_to_gpu, nb::callable retry_on_gpu) {
                hooks = {name_of.release().ptr(),      with_foreign_operands.release().ptr(),
-                        with_outputs.release().ptr(), beside_npu.release().ptr(),
+                        with_outputs.release().ptr(), beside_accelerator.release().ptr(),
                         keep_on_npu.release().ptr(),  bring_to_gpu.release().ptr(),
                         retry_on_gpu.release().ptr()};
              });

@@ -1,5 +1,6 @@
 #include "bindings/placement.h"
 
+#include "bindings/containers.h"
 #include "cpu/device.h"
 #include "npu/clock.h"
 
@@ -47,15 +48,10 @@ void Placement::record_transfers() const {
   npu::record_transfer(npu::Direction::ToDevice, bytes_from_host_);
 }
 
-bool involves_npu(PyObject* argument) {
-  if (PyUnicode_Check(argument)) return names_accelerator(argument);
-  if (is_sequence(argument)) return any_item(argument, involves_npu);
-  if (!PyDict_Check(argument)) return npu_holding(argument);
-  PyObject* value;
-  for (Py_ssize_t at = 0; PyDict_Next(argument, &at, nullptr, &value);) {
-    if (involves_npu(value)) return true;
-  }
-  return false;
+bool involves_accelerator(PyObject* arguments) {
+  return any_leaf(arguments, [](PyObject* leaf) {
+    return PyUnicode_Check(leaf) ? names_accelerator(leaf) : npu_holding(leaf) != nullptr;
+  });
 }
 
 }  // namespace rt::bindings

@@ -21,8 +21,7 @@ class Placement {
   int64_t bytes_from_host_ = 0;
 };
 
-// Whether an argument is a tensor on an NPU or an NPU's name, or is a container of such.
-// A GPU's name counts too, because the same hook makes the moves to it.
-bool involves_npu(PyObject* argument);
+// Whether the arguments hold a tensor on an NPU, or the name of an NPU or a GPU.
+bool involves_accelerator(PyObject* arguments);
 
 }  // namespace rt::bindings
