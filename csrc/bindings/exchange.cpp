@@ -53,12 +53,6 @@ void set_type(PyObject* object, PyTypeObject* type) {
   Py_DECREF(previous);
 }
 
-nb::list to_list(const Dims& dims) {
-  nb::list list;
-  for (int64_t value : dims) list.append(value);
-  return list;
-}
-
 // Deleted by torch: on any thread, without the GIL, perhaps after the interpreter has gone.
 struct Loan {
   dlpack::ManagedTensor managed;
@@ -117,6 +111,14 @@ Refusal borrow_tensor(PyObject* object, Tensor& view, bool also_on_gpu) {
   return nullptr;
 }
 
+nb::object to_tuple(const Dims& dims) {
+  nb::object tuple = checked(PyTuple_New(dims.size()));
+  for (int i = 0; i < dims.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, checked(PyLong_FromLongLong(dims[i])).release().ptr());
+  }
+  return tuple;
+}
+
 nb::object to_python(const Tensor& tensor) {
   using nb::literals::operator""_a;
   // An empty tensor is often an `out=` that torch must grow, which it cannot do to a loan.
@@ -124,7 +126,7 @@ nb::object to_python(const Tensor& tensor) {
   nb::object object = tensor.numel() > 0 || npu::is_npu(tensor.device())
                           ? lend(tensor)
                           : nb::handle(torch.empty_strided)(
-                                to_list(tensor.shape()), to_list(tensor.strides()),
+                                to_tuple(tensor.shape()), to_tuple(tensor.strides()),
                                 "dtype"_a = nb::handle(torch.dtypes[int(tensor.dtype())]),
                                 "device"_a = nb::handle(torch.cpu_device));
   if (Py_TYPE(object.ptr()) == torch.tensor_type) set_type(object.ptr(), torch.remote_type);

@@ -24,6 +24,8 @@ Device* npu_holding(PyObject* object);
 // Only a caller that is ready for a GPU's memory gets it.
 Refusal borrow_tensor(PyObject* object, Tensor& view, bool also_on_gpu = false);
 
+nb::object to_tuple(const Dims& dims);
+
 // A RemoteTensor that shares ownership of the tensor's buffer.
 nb::object to_python(const Tensor& tensor);
 

@@ -29,14 +29,6 @@ void* current_stream(int ordinal) {
   return stream;
 }
 
-nb::object to_tuple(const Dims& dims) {
-  nb::object tuple = checked(PyTuple_New(dims.size()));
-  for (int i = 0; i < dims.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, checked(PyLong_FromLongLong(dims[i])).release().ptr());
-  }
-  return tuple;
-}
-
 nb::object empty_in_torch(int ordinal, const Dims& shape, const Dims& strides, DType dtype) {
   static PyObject* const keywords =
       PyTuple_Pack(2, PyUnicode_InternFromString("dtype"), PyUnicode_InternFromString("device"));
