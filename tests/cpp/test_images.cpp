@@ -102,6 +102,21 @@ TEST(convolution_with_few_filters_directly) {
                     Contiguous);
 }
 
+TEST(convolution_refuses_to_lay_out_an_image_that_is_nearly_all_padding) {
+  const HeapTensor input = random_tensor({1, 1, 2, 2}, Float32);
+  for (int64_t filters : {1, 16}) {
+    const HeapTensor weight = random_tensor({filters, 1, 3, 3}, Float32);
+    const HeapTensor out({1, filters, 2, 2}, Float32);
+    for (int64_t reach : {100'000, (1 << 30) - 1}) {
+      const AxisPair both{reach, reach};
+      CHECK_THROWS(Error, "dilation",
+                   launch(ConvolutionTask{out, input, weight, nullptr, {1, 1}, both, both, 1}));
+    }
+    check_convolution({1, 2, 5, 5}, filters, 1, {{3, 3}, {1, 1}, {72, 72}, {72, 72}}, Float32,
+                      Contiguous, Contiguous);
+  }
+}
+
 TEST(convolution_depthwise) {
   check_every_filter({2, 3, 7, 11}, 3, 3);
   check_every_filter({1, 37, 5, 13}, 37, 37);

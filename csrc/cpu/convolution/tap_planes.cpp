@@ -31,6 +31,13 @@ TapPlanes::TapPlanes(const ConvolutionTask& task, int64_t out_rows)
     : task_(task),
       vertical_(split(task.weight.size(2), task.stride[0], task.dilation[0], out_rows)),
       horizontal_(split(task.weight.size(3), task.stride[1], task.dilation[1], task.out.size(3))) {
+  // Between widely dilated taps lies padding that no output reads. In double, which cannot
+  // overflow.
+  const double laid_out = 1.0 * vertical_.extent * vertical_.phases.size() * horizontal_.extent *
+                          horizontal_.phases.size();
+  const double read = 1.0 * task.weight.size(2) * task.weight.size(3) * out_rows * task.out.size(3);
+  require(laid_out <= std::max(16 * read, 0x1p20), "the dilation is far larger than the image");
+
   pitch = horizontal_.extent;
   const int64_t plane = vertical_.extent * pitch, across = horizontal_.phases.size();
   channel_elements = plane * vertical_.phases.size() * across;
