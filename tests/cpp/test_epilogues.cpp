@@ -226,6 +226,28 @@ TEST(packed_convolution_of_patches) {
   }
 }
 
+TEST(convolutions_of_random_geometry) {
+  const auto pair = [](int64_t least, int64_t most) {
+    return Dims{least + random_below(most - least + 1), least + random_below(most - least + 1)};
+  };
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t groups = 1 + random_below(3);
+    Convolution c{{1 + random_below(2), groups * (1 + random_below(5))},
+                  groups * (1 + random_below(20)),
+                  pair(1, 4),
+                  pair(1, 3),
+                  pair(0, 4),
+                  pair(1, 3),
+                  groups};
+    for (int axis : {0, 1}) {
+      const int64_t least = c.dilation[axis] * (c.taps[axis] - 1) + 1 - 2 * c.padding[axis];
+      c.input.push_back(std::max<int64_t>(least, 1) + random_below(2) * random_below(9));
+    }
+    check_convolution(trial % 2 ? Weights::Packed : Weights::InPlace, c,
+                      random_below(2) ? ChannelsLast : Contiguous);
+  }
+}
+
 TEST(packed_convolution_by_winograd) {
   for (Layout layout : {ChannelsLast, ChannelsLast, ChannelsLast, Contiguous}) {
     check_convolution(Weights::Packed, {.input = {1, 64, 7, 7}, .filters = 48, .points = 16},
