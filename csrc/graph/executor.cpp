@@ -104,6 +104,7 @@ void prefetch(std::span<const T> items) {
   constexpr size_t kLine = 64;
   const auto bytes = std::as_bytes(items);
   for (size_t at = 0; at < bytes.size(); at += kLine) __builtin_prefetch(&bytes[at]);
+  asm volatile("");  // Otherwise GCC finds a function that only prefetches idle, and deletes it.
 }
 
 // A model's weights push the plan out of every cache. Each fetch here finds the addresses that it
@@ -146,7 +147,7 @@ class Execution {
     while (!is_done()) {
       // torch's own calls need its threads, so a team lasts only until the next of those.
       if (wants_team && step().op) {
-        Team::lead(reads, cpu::caches().l2_bytes / 2, [&](Team& team) { run_native_steps(&team); });
+        Team::lead(reads, cpu::caches().l2_bytes, [&](Team& team) { run_native_steps(&team); });
       } else {
         run_native_steps(nullptr);
       }

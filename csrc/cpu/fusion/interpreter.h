@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/program.h"
+#include "cpu/caches.h"
 #include "cpu/kernels/elementwise_loops.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
@@ -15,9 +16,10 @@ class Interpreter {
  public:
   static constexpr int kLanes = Vec<T>::kLanes;
 
-  // The largest tile, in elements, whose working values fit the L1 cache together.
+  // The largest tile, in elements, whose working values fit half of the L1 cache together.
   static int64_t best_tile(const Program& program) {
-    return round_up(std::max<int64_t>(16384 / sizeof(T) / (program.slots + 1), 512), 8 * kLanes);
+    const int64_t fitting = caches().l1_bytes / 2 / sizeof(T) / (program.slots + 1);
+    return round_up(std::max<int64_t>(fitting, 512), 8 * kLanes);
   }
 
   // For tiles of up to `capacity` elements, with their rows rounded up to whole vectors.
