@@ -54,7 +54,13 @@ int worker_count(int64_t work, int64_t grain) {
   grain = std::max<int64_t>(grain, 1);
   if (work < 2 * grain) return 1;
   const ThreadPool* pool = pool_here();
-  return !pool || inside_worker ? 1 : std::min<int64_t>(work / grain, pool->size());
+  if (!pool || inside_worker) return 1;
+  // The host's pool wakes all of its threads for any loop, so a large pool needs a larger loop.
+  // With a grain of 1, nothing bounds how long an item takes.
+  constexpr int kWakeUpsPerGrain = 4;
+  const int size = pool->size();
+  if (!own_pool && grain > 1 && work / grain < size / kWakeUpsPerGrain) return 1;
+  return std::min<int64_t>(work / grain, size);
 }
 
 void run_workers(int workers, void (*body)(int, const void*), const void* context) {

@@ -43,6 +43,7 @@ TEST(parallel_for_uses_the_pool_only_if_there_is_one) {
   const UseWorkers workers(16);
   CHECK(threads_used() == 16);
   CHECK(worker_count(199, 100) == 1 && worker_count(500, 100) == 5);
+  CHECK(worker_count(300, 100) == 1 && worker_count(3, 1) == 3);
 }
 
 TEST(parallel_loops_inside_a_worker_are_serial) {
