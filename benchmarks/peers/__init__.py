@@ -32,10 +32,12 @@ def sections(options: argparse.Namespace) -> list[Section]:
             [
                 decoding("SmolLM2-135M int8", "int8", "Q8_0", floor=0.8),
                 decoding("SmolLM2-135M int4", "int4", "Q4_0", floor=0.7),
+                decoding("SmolLM2-135M int4, guards skipped", "int4", "Q4_0", 0.7, guarded=False),
             ],
             seconds=20,
             caption=f"Tokens a second, adding {NEW_TOKENS} greedy tokens to {PROMPT_TOKENS}. Ours "
-            "is transformers' `generate`, with `model.forward` compiled and not frozen.",
+            "is transformers' `generate`, with `model.forward` compiled and not frozen. Guards "
+            "are skipped by torch's `skip_guard_eval_unsafe`, which assumes an unchanged model.",
         ),
         Section(
             "Time until ready",

@@ -21,6 +21,7 @@ class Decoding:
     weights: str
     peer_format: str
     floor: float
+    guarded: bool = True
     model: str = field(kw_only=True)
     exports: Path = field(kw_only=True)
 
@@ -41,7 +42,8 @@ class Decoding:
         torch.compiler.reset()
         model.forward = torch.compile(model.forward, backend=backend)
         tokens: Any = workload.run()
-        times = median_seconds_apart({"llama.cpp": peer, "Ours": workload.run}, seconds)
+        with torch.compiler.set_stance(skip_guard_eval_unsafe=not self.guarded):
+            times = median_seconds_apart({"llama.cpp": peer, "Ours": workload.run}, seconds)
 
         ratio = times["llama.cpp"] / times["Ours"]
         cells = {name: f"{NEW_TOKENS / time:.0f}" for name, time in times.items()} | {
