@@ -11,7 +11,10 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Generic, ParamSpec, TypeVar
 
+from torch.overrides import TorchFunctionMode
+
 from remotetensor.backend import native
+from remotetensor.torch_internals import function_mode_count
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -87,3 +90,15 @@ def context(generator: Callable[_P, Iterator[_T]]) -> Callable[_P, Decorating[_T
         return Decorating(functools.partial(make, *args, **kwargs))
 
     return shielded
+
+
+@context
+def in_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """As `with mode`. Torch takes it off the stack during a call, and Ctrl-C may keep it off."""
+    others = function_mode_count()
+    mode.__enter__()
+    try:
+        yield
+    finally:
+        if function_mode_count() > others:
+            mode.__exit__(None, None, None)

@@ -20,6 +20,7 @@ dispatch_off = torch._C.DisableTorchFunctionSubclass
 dispatch_on = torch._C._EnableTorchFunction
 dispatch_enabled = torch._C._is_torch_function_enabled
 function_mode_enabled = torch._C._is_torch_function_mode_enabled
+function_mode_count = torch._C._len_torch_function_stack
 increment_versions = torch._C._increment_version
 
 # Torch's own is Python, whose exit Ctrl-C can skip. This one also restores the gradient mode.

@@ -42,7 +42,7 @@ class _Recording(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in _OPENED:
-            with interrupts.Shielded(self):
+            with interrupts.in_mode(self):
                 return _OPENED[func](*args, **(kwargs or {}))
         return self._recorder.call(func, args, kwargs or {})
 
@@ -124,7 +124,7 @@ class Traced:
                 with (
                     watch.tracing(recorder),
                     interrupts.Shielded(torch_internals.compiling()),
-                    interrupts.Shielded(_Recording(recorder)),
+                    interrupts.in_mode(_Recording(recorder)),
                 ):
                     outputs = self._function(*args, **kwargs)
             finally:

@@ -129,7 +129,7 @@ class _DeviceMode(TorchFunctionMode):
             return _set_data(*args)
         if func in _PASSES:
             # Hooks and recomputation need the mode, but autograd's temporaries are the host's.
-            with interrupts.Shielded(self), unchecked_placement():
+            with interrupts.in_mode(self), unchecked_placement():
                 return run_handlers(func, args, kwargs)
         args, kwargs = _with_index_named(func, args, kwargs)
         if (result := self._run_if_moving(func, args, kwargs)) is not NotImplemented:
@@ -199,7 +199,7 @@ def device_mode() -> Iterator[None]:
     torch_device.register()
     _thread.in_mode = True
     try:
-        with _DeviceMode():
+        with interrupts.in_mode(_DeviceMode()):
             yield
     finally:
         _thread.in_mode = False

@@ -120,18 +120,20 @@ def _plain_copy(model: torch.nn.Module) -> torch.nn.Module:
         if isinstance(weight, RemoteTensor):
             values = weight.to_torch().detach().clone()
             copies[id(weight)] = standing_in(values, weight)
-    return restore(copy.deepcopy(model, copies))
+    with interrupts.held():
+        return restore(copy.deepcopy(model, copies))
 
 
 def _run(model: torch.nn.Module, args: Any, kwargs: Any, on_result: Any) -> list[torch.Tensor]:
     inputs = tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), (args, kwargs))
-    args, kwargs = copy.deepcopy(inputs)
+    with interrupts.held():
+        args, kwargs = copy.deepcopy(inputs)
     # Both runs draw the same random numbers, and the caller's are not used up.
     with (
         interrupts.Shielded(torch.random.fork_rng(devices=[])),
         interrupts.Shielded(torch.no_grad()),
         unchecked_placement(),
-        interrupts.Shielded(Recorder(on_result)),
+        interrupts.in_mode(Recorder(on_result)),
     ):
         output = model(*args, **kwargs)
     return list(plain_tensors(output))

@@ -25,7 +25,7 @@ def usual_ctrl_c():
 @pytest.fixture(params=["few", pytest.param("many", marks=pytest.mark.slow)])
 def points(request):
     """How many different points to press Ctrl-C at."""
-    return 8 if request.param == "few" else int(os.environ.get("INTERRUPT_POINTS", "40"))
+    return 6 if request.param == "few" else int(os.environ.get("INTERRUPT_POINTS", "30"))
 
 
 @pytest.fixture

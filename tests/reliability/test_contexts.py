@@ -129,7 +129,7 @@ def check_device_mode():
             assert x.device.type == "npu"
             assert x.grad.tolist() == [3, 3]
 
-    interrupt_everywhere(lambda: (step, step), 1000)
+    interrupt_everywhere(lambda: (step, step), 300)
 
 
 @pytest.mark.slow

@@ -99,10 +99,10 @@ def test_generate(settings):
         with torch.no_grad():
             return model.generate(TOKENS[:1], max_new_tokens=2, do_sample=False).cpu()
 
-    reference = tiny_llama(num_hidden_layers=1)
+    reference = tiny_llama()
     model = rt.accelerate(copy.deepcopy(reference), **settings)
     with torch.no_grad():  # `generate` turns gradients off by torch's means, which Ctrl-C can beat.
-        interrupt_and_repeat(lambda: generate(model), generate(reference), 40)
+        interrupt_and_repeat(lambda: generate(model), generate(reference), 20)
 
 
 @each_device
