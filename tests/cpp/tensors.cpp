@@ -125,7 +125,11 @@ HeapTensor random_tensor(const Dims& shape, DType dtype, Layout layout, double l
 void in_every_configuration(const std::function<void()>& body) {
   for (const std::string& instruction_set : cpu::instruction_sets()) {
     cpu::select_instruction_set(instruction_set);
-    for (int count : {1, 3, 16}) {
+    // Tiny caches make small operands cross the boundaries of blocks.
+    constexpr std::pair<int, cpu::Caches> kMachines[] = {
+        {1, {}}, {3, {4 << 10, 16 << 10}}, {16, {48 << 10, 2 << 20}}};
+    for (const auto& [count, sizes] : kMachines) {
+      const UseCaches caches(sizes);
       const UseWorkers workers(count);
       try {
         body();

@@ -204,6 +204,9 @@ TEST(fused_convolution_in_every_engine) {
     }
   }
   check_convolution(Weights::InPlace, kConvolutions[0], PaddedRows);
+  // Patches that 16 workers pack ahead, and filters that go without packing on a large image.
+  check_convolution(Weights::InPlace, {{1, 131, 3, 7}, 203}, Contiguous);
+  check_convolution(Weights::InPlace, {{1, 15, 17, 33}, 12}, Contiguous);
 }
 
 TEST(packed_linear_in_every_tile_and_across_blocks) {

@@ -1,4 +1,6 @@
 // The executor and its memory plan, without Python.
+#include <utility>
+
 #include "graph/executor.h"
 #include "graph/rows.h"
 #include "tensors.h"

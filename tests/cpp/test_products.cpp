@@ -95,7 +95,18 @@ TEST(matmul_crosses_blocks_of_rows_columns_and_depth) {
                random_tensor({2101, 35}, DType::BFloat16, Transposed), Bias::PerColumn);
 }
 
+TEST(matmul_streams_large_weights_past_few_rows) {
+  for (DType dtype : {Float32, DType::BFloat16}) check_orientations({13, 139, 1031}, dtype);
+  check_orientations({163, 41, 803}, Float32);
+}
+
+TEST(matmul_packs_ahead_for_many_workers) {
+  check_orientations({419, 1051, 21}, Float32);
+  check_matmul(random_tensor({2, 301, 2101}, Float64), random_tensor({2, 2101, 13}, Float64));
+}
+
 TEST(matmul_slices_a_great_depth) {
+  check_matmul(random_tensor({1, 530'001}, Float32), random_tensor({530'001, 1}, Float32));
   for (DType dtype : {Float32, DType::Float16}) check_orientations({1, 25'001, 1}, dtype);
   check_matmul(random_tensor({5, 16'411}, Float32), random_tensor({16'411, 6}, Float32),
                Bias::PerColumn);

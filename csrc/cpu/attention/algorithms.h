@@ -28,13 +28,14 @@ RT_INLINE Vec<T> mask_term(Vec<T> mask, bool boolean) {
   return boolean ? select(mask == 0, Vec<T>(kMasked<T>), Vec<T>(0)) : mask;
 }
 
-// exp(score - largest). Weights too small to matter become 0, since products with subnormal
-// numbers are slow. While every score is masked, `largest` is -infinity and the weights are 0.
+// exp(scale * (score - largest)). Weights too small to matter become 0, since products with
+// subnormal numbers are slow. While every score is masked, `largest` is -infinity and they are 0.
 template <class T>
-RT_INLINE Vec<T> softmax_weight(Vec<T> score, Vec<T> largest) {
-  constexpr T kNegligible = sizeof(T) == 4 ? -70 : -600;
-  const Vec<T> gap = score - select(largest == kMasked<T>, Vec<T>(0), largest);
-  return select(gap < kNegligible, Vec<T>(0), math::exp_of_moderate(max(Vec<T>(kNegligible), gap)));
+RT_INLINE Vec<T> softmax_weight(Vec<T> score, Vec<T> largest, T scale = 1) {
+  constexpr T kNegligible = sizeof(T) == 4 ? -100 : -860;
+  const Vec<T> top = select(largest == kMasked<T>, Vec<T>(0), largest);
+  const Vec<T> power = (score - top) * (scale * std::numbers::log2e_v<T>);
+  return math::zero_where(power < kNegligible, math::rough_exp2(max(Vec<T>(kNegligible), power)));
 }
 
 }  // namespace rt::cpu::RT_LEVEL

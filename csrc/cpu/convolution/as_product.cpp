@@ -83,13 +83,17 @@ class PatchGemm final : public Gemm<T> {
                                           int count) {
     Move first[Unrolled];
     unrolled<Unrolled>([&](int i) { first[i] = moves[i]; });
+    T last_row[kPanelCols<T> + V::kLanes] = {};  // It has no next row to run over into.
+    T* const end = row + (offsets.size() - 1) * width;
     for (const int64_t offset : offsets) {
+      if (row == end) row = last_row;
       const auto move = [&](const Move& m) { V::load(group + offset + m.from).store(row + m.to); };
       prefetch(group + offset + first[0].from + 2 * kPanelCols<T>);
       unrolled<Unrolled>([&](int i) { move(first[i]); });
       for (int i = Unrolled; Unrolled == 4 && i < count; ++i) move(moves[i]);
       row += width;
     }
+    std::copy_n(last_row, width, end);
   }
 
   const ConvolutionTask& task_;

@@ -3,9 +3,9 @@
 #include "common/winograd.h"
 
 #include "core/parallel.h"
+#include "cpu/caches.h"
 #include "cpu/convolution/algorithms.h"
 #include "cpu/fusion/epilogue.h"
-#include "cpu/gemm/blocking.h"
 #include "cpu/gemm/packed_gemm.h"
 #include "cpu/scratch.h"
 #include "cpu/simd/instructions.h"

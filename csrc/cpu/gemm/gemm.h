@@ -4,7 +4,7 @@
 // outlives a call, and a convolution differs from a product only in how it packs.
 #pragma once
 
-#include "cpu/gemm/blocking.h"
+#include "cpu/blocking.h"
 #include "cpu/gemm/pack.h"
 #include "cpu/processor.h"
 
@@ -16,13 +16,14 @@ class Gemm {
   struct Matrices {
     Tile a, out;
     Addend<T> bias;  // If it is per column, readable up to a whole vector.
+    Tile b = {};     // Only for prefetching, where B is a plain matrix.
   };
 
   explicit Gemm(const ProductShape& shape) : shape(shape) {}
   void run() const;
 
   virtual Matrices matrices(int64_t batch) const = 0;
-  // Packs part of B as pack.h describes. It may write up to two vectors past the end.
+  // Packs part of B as pack.h describes.
   virtual void pack(T* panels, int64_t batch, int64_t first_k, int64_t depth, int64_t first_col,
                     int64_t cols) const = 0;
 

@@ -2,74 +2,92 @@
 
 #include <array>
 
+#include "core/dims.h"
 #include "cpu/simd/instructions.h"
 
 namespace rt::cpu::RT_LEVEL {
 namespace {
 
 template <class T, int Rows, int Vectors>
-[[gnu::flatten]] void multiply(const TileProduct<T>& product) {
+[[gnu::flatten]] void multiply_tile(const StripProduct<T>& product, int64_t first_col,
+                                    const std::byte* ahead, int rows_ahead) {
   using V = Vec<T>;
+  constexpr int kWidth = Vectors * V::kLanes;
+  // With only twelve multiply-adds in a step, the loop's own instructions would count.
+  constexpr int kUnrolled = kHasFusedMultiplyAdd && kTileVectors == 2 && Vectors == 2 ? 4 : 1;
   V sums[Rows][Vectors];
   unrolled<Rows * Vectors>([&](int i) { sums[i / Vectors][i % Vectors] = 0; });
 
-  const T* a = product.a;
-  const T* b = product.b;
-  const int64_t row_stride = product.a_row_stride, depth_stride = product.a_depth_stride;
-  const auto step = [&] {
-    V panel[Vectors];
-    unrolled<Vectors>([&](int v) { panel[v] = V::load(b + v * V::kLanes); });
-    unrolled<Rows>([&](int row) {
-      const V scalar = a[row * row_stride];
-      unrolled<Vectors>([&](int v) { sums[row][v] = fma(scalar, panel[v], sums[row][v]); });
-    });
-    a += depth_stride;
-    b += Vectors * V::kLanes;
-  };
-
-  const Prefetch& next = product.prefetch;
-  const std::byte* ahead = next.first;
-  int64_t left = product.depth;
-  for (; left >= kPrefetchSpacing; left -= kPrefetchSpacing) {
-    for (int row = 0; row < next.rows; ++row) {
-      prefetch(ahead + row * next.row_bytes);
-    }
-    ahead += next.bytes_per_step;
-// Not unrolled: with every register taken, the compiler would add moves and spills.
+  const T* a[Rows];
+  unrolled<Rows>(
+      [&](int row) { a[row] = opaque(product.a + product.depth + row * product.a_row_stride); });
+  const T* b = product.b + first_col * product.b_depth;
+  int64_t k = -product.depth;
+  const auto steps_until = [&]<int Steps>(int64_t end) {
 #pragma GCC unroll 1
-    for (const T* end = b + kPrefetchSpacing * Vectors * V::kLanes; b != end;) step();
+    do {
+      unrolled<Steps>([&](int i) {
+        V panel[Vectors];
+        unrolled<Vectors>([&](int v) { panel[v] = V::load(b + i * kWidth + v * V::kLanes); });
+        unrolled<Rows>([&](int row) {
+          const V scalar = (a[row] + k)[i];
+          unrolled<Vectors>([&](int v) { accumulate(sums[row][v], scalar, panel[v]); });
+        });
+      });
+      k = opaque(k + Steps), b += Steps * kWidth;
+    } while (k != end);
+  };
+  if (const int64_t odd = -k % kPrefetchSpacing) steps_until.template operator()<1>(k + odd);
+  while (k != 0) {
+    for (int row = 0; row < rows_ahead; ++row) prefetch(ahead + row * product.prefetch.row_bytes);
+    ahead += product.prefetch.bytes_per_step;
+    steps_until.template operator()<kUnrolled>(k + kPrefetchSpacing);
   }
-  for (; left > 0; --left) step();
 
-  const Addend<T> addend = product.addend;
-  T* const c = product.c;
-  const int64_t c_stride = product.c_row_stride;
+  const StripProduct<T>& after = *opaque(&product);
+  const int64_t c_stride = after.c_row_stride, addend_stride = after.addend.row_stride;
+  T* c = after.c + first_col;
+  const T* addend = after.addend.data;
   const auto store = [&](auto finish) {
     unrolled<Rows * Vectors>([&](int i) {
-      const int row = i / Vectors, col = i % Vectors * V::kLanes;
-      finish(sums[row][i % Vectors], row * addend.row_stride, col).store(c + row * c_stride + col);
+      const int col = i % Vectors * V::kLanes;
+      finish(sums[i / Vectors][i % Vectors], col).store(c + col);
+      if (col + V::kLanes < kWidth) return;
+      c = opaque(c + c_stride);
+      if (addend) addend += addend_stride;
     });
   };
-  if (!addend.data) {
-    store([](V sum, int64_t, int) { return sum; });
-  } else if (addend.one_per_row) {
-    store([&](V sum, int64_t at, int) { return sum + addend.data[at]; });
+  if (!addend) {
+    store([](V sum, int) { return sum; });
+  } else if (after.addend.one_per_row) {
+    store([&](V sum, int) { return sum + *addend; });
   } else {
-    store([&](V sum, int64_t at, int col) { return sum + V::load(addend.data + at + col); });
+    addend += first_col;
+    store([&](V sum, int col) { return sum + V::load(addend + col); });
   }
 }
 
 }  // namespace
 
 template <class T>
-void multiply_tile(const TileProduct<T>& product, int rows, int vectors) {
+void multiply_strip(const StripProduct<T>& product, int rows, int64_t cols) {
   static constexpr auto kVariants = []<int... I>(std::integer_sequence<int, I...>) {
-    return std::array{multiply<T, I / kTileVectors + 1, I % kTileVectors + 1>...};
+    return std::array{multiply_tile<T, I / kTileVectors + 1, I % kTileVectors + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-  kVariants[(rows - 1) * kTileVectors + vectors - 1](product);
+  const Prefetch& next = product.prefetch;
+  const int share =
+      next.rows > 0 && cols > 0 ? ceil_div(next.rows, ceil_div(cols, kPanelCols<T>)) : 0;
+  int fetched = 0;
+  for (int64_t col = 0; col < cols; col += kPanelCols<T>) {
+    const int vectors = std::min<int64_t>(kTileVectors, (cols - col) / Vec<T>::kLanes);
+    const int rows_ahead = std::min(share, next.rows - fetched);
+    kVariants[(rows - 1) * kTileVectors + vectors - 1](
+        product, col, next.first + fetched * next.row_bytes, rows_ahead);
+    fetched += rows_ahead;
+  }
 }
 
-template void multiply_tile(const TileProduct<float>&, int, int);
-template void multiply_tile(const TileProduct<double>&, int, int);
+template void multiply_strip(const StripProduct<float>&, int, int64_t);
+template void multiply_strip(const StripProduct<double>&, int, int64_t);
 
 }  // namespace rt::cpu::RT_LEVEL

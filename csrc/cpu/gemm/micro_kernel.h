@@ -13,7 +13,15 @@ inline constexpr int kTileVectors = kVectorRegisters / 8;
 template <class T>
 inline constexpr int kPanelCols = kTileVectors * Vec<T>::kLanes;
 
-// Rows of A that a later tile will need. Each is prefetched `bytes_per_step` further for every
+// Hides where a value came from. Otherwise GCC works out all of a tile's addresses before the loop,
+// and spills them.
+template <class T>
+RT_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Rows that a later tile will need. Each is prefetched `bytes_per_step` further for every
 // kPrefetchSpacing of depth, so that weights arrive from memory behind the arithmetic.
 inline constexpr int kPrefetchSpacing = 16;
 struct Prefetch {
@@ -36,22 +44,23 @@ struct Addend {
   }
 };
 
-// C[rows][width] = A[rows][depth] B[depth][width] + addend, where width is whole vectors.
-// A is read in place, element by element. B is a dense panel. The addend may be C itself.
+// C[rows][cols] = A[rows][depth] B[depth][cols] + addend, where `cols` is whole vectors.
+// A is read in place. B is a sequence of panels as pack.h describes, and may be deeper than the
+// product. The addend may be C itself.
 template <class T>
-struct TileProduct {
+struct StripProduct {
   const T* a;
-  int64_t a_row_stride, a_depth_stride;
+  int64_t a_row_stride;
   const T* b;
-  int64_t depth;
+  int64_t b_depth, depth;
   T* c;
   int64_t c_row_stride;
   Addend<T> addend = {};
-  Prefetch prefetch = {};
+  Prefetch prefetch = {};  // The panels share these rows between them.
 };
 
-// For 1 to kTileRows rows and 1 to kTileVectors vectors.
+// For 1 to kTileRows rows, one register tile after another.
 template <class T>
-void multiply_tile(const TileProduct<T>& product, int rows, int vectors);
+void multiply_strip(const StripProduct<T>& product, int rows, int64_t cols);
 
 }  // namespace rt::cpu::RT_LEVEL

@@ -9,26 +9,33 @@ namespace {
 
 using V = Vec<float>;
 
+template <int Rows, int Lines>
+RT_INLINE void prefetch_rows(const float* row, int64_t stride) {
+#pragma GCC unroll 6
+  for (int i = 0; i < Rows; ++i, row = opaque(row + stride)) {
+#pragma GCC unroll 4
+    for (int line = 0; line < Lines; ++line) prefetch(row + line * kPackedCols);
+  }
+}
+
 template <int Rows, int Vectors, int Lines>
 [[gnu::flatten]] void multiply(const PackedTile& tile) {
   constexpr int kPanels = ceil_div(Vectors * V::kLanes, kPackedCols);
   // With only twelve multiply-adds in a step, the loop's own instructions would count.
   constexpr bool kUnrolled = kHasFusedMultiplyAdd && kTileVectors == 2 && Vectors == 2;
   V sums[Rows][Vectors];
-  unrolled<Vectors>([&](int v) {
-    const V start = tile.bias ? V::load(tile.bias + v * V::kLanes) : V(0);
-    unrolled<Rows>([&](int row) { sums[row][v] = start; });
+  unrolled<Rows * Vectors>([&](int i) {
+    sums[i / Vectors][i % Vectors] = V::load(tile.bias + i % Vectors * V::kLanes);
   });
-  unrolled<Rows * kPanels>([&](int i) {
-    const int row = i / kPanels, col = i % kPanels * kPackedCols;
-    prefetch(tile.c + row * tile.c_stride + col);
-    if (tile.addend) prefetch(tile.addend + row * tile.addend_stride + col);
-  });
+  prefetch_rows<Rows, kPanels>(tile.c, tile.c_stride);
+  if (tile.addend) prefetch_rows<Rows, kPanels>(tile.addend, tile.addend_stride);
 
   const float* b = tile.b;
   Lookahead next_a = tile.next_a, next_b = tile.next_b;
   const int64_t panel_stride = tile.panel_stride;
-  for (const Run& run : tile.runs) {
+  const Run* next_run = tile.runs.data();
+  do {
+    const Run run = *next_run;
     const float* a[Rows];
     unrolled<Rows>([&](int row) { a[row] = tile.a[row] + run.offset + run.length; });
     int64_t k = -run.length;
@@ -61,7 +68,7 @@ template <int Rows, int Vectors, int Lines>
           if (i % 3 == 0 && i / 3 < Lines) prefetch_line(i / 3);
           step(i);
         });
-        asm("" : "+r"(k));  // One index for all rows: GCC would rather step a pointer for each.
+        k = opaque(k);  // One index for all rows: GCC would rather step a pointer for each.
         k += kStepsPerTurn, b += kStepsPerTurn * kPackedCols;
       } else {
         unrolled<Lines>(prefetch_line);
@@ -71,22 +78,23 @@ template <int Rows, int Vectors, int Lines>
       next_a.first += next_a.step;
       next_b.first += next_b.step;
     }
-  }
+  } while (++next_run != tile.runs.data() + tile.runs.size());
 
-  const auto each = [&](auto visit) {
+  const PackedTile& after = *opaque(&tile);
+  if (const float* addend = after.addend) {
     unrolled<Rows * Vectors>([&](int i) {
-      visit(sums[i / Vectors][i % Vectors], i / Vectors, i % Vectors * V::kLanes);
+      V& sum = sums[i / Vectors][i % Vectors];
+      sum = sum + V::load(addend + i % Vectors * V::kLanes);
+      if ((i + 1) % Vectors == 0) addend = opaque(addend + after.addend_stride);
+    });
+  }
+  auto store = [&, c = after.c, stride = after.c_stride](auto finish) mutable {
+    unrolled<Rows * Vectors>([&](int i) {
+      finish(sums[i / Vectors][i % Vectors]).store(c + i % Vectors * V::kLanes);
+      if ((i + 1) % Vectors == 0) c = opaque(c + stride);
     });
   };
-  if (const float* addend = tile.addend) {
-    each([&](V& sum, int row, int col) {
-      sum = sum + V::load(addend + row * tile.addend_stride + col);
-    });
-  }
-  if (tile.relu) each([](V& sum, int, int) { sum = max(V(0), sum); });
-  each([c = tile.c, stride = tile.c_stride](V& sum, int row, int col) {
-    sum.store(c + row * stride + col);
-  });
+  after.relu ? store([](V sum) { return max(V(0), sum); }) : store([](V sum) { return sum; });
 }
 
 }  // namespace

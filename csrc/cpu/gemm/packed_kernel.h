@@ -25,13 +25,13 @@ struct Lookahead {
 
 // C[rows][width] = A[rows][runs] B[runs][width] + bias + addend, where width is whole vectors.
 struct PackedTile {
-  const float* a[kTileRows];
-  std::span<const Run> runs;
+  const float* const* a;      // The start of each row.
+  std::span<const Run> runs;  // At least one.
   const float* b;
   int64_t panel_stride;  // From one packed panel of B to the next.
   float* c;
   int64_t c_stride;
-  const float* bias;    // May be null.
+  const float* bias;
   const float* addend;  // May be null, or C itself.
   int64_t addend_stride;
   bool relu;

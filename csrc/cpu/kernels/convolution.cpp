@@ -1,4 +1,5 @@
 // Chooses a convolution's algorithm, and gives it the layout that it wants.
+#include "core/parallel.h"
 #include "cpu/convolution/algorithms.h"
 #include "cpu/kernels/staging.h"
 
@@ -49,9 +50,19 @@ bool run_as_fused_matmul(const ConvolutionTask& task, Epilogue epilogue) {
   return true;
 }
 
+// Packing a patch pays only if enough filters use it. Going without costs a few percent of wasted
+// columns, and gives a thread whole bands of rows, so between the two it needs large images.
+bool is_better_direct(const ConvolutionTask& task) {
+  const int64_t filters = task.out.size(1) / task.groups,
+                depth = task.weight.numel() / task.out.size(1);
+  const int64_t rows = task.out.size(0) * task.groups * task.out.size(2);
+  return filters <= 8 || (filters <= 32 && filters % 4 == 0 && depth >= 128 &&
+                          task.out.is_contiguous() && task.out.size(3) >= 32 &&
+                          rows >= 16 * worker_count(task.out.numel() * depth, kProductGrain));
+}
+
 template <class T>
 void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
-  constexpr int64_t kFewFilters = 8;
   const BiasArray<T> bias(task.bias);
   const Tensor& input = task.input;
   const int64_t filters = task.out.size(1) / task.groups;
@@ -66,7 +77,7 @@ void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
         bias.data(), epilogue);
   }
   const Tensor planar = input.stride(3) == 1 ? input : contiguous_copy(input);
-  if (filters > kFewFilters) {
+  if (!is_better_direct(task)) {
     convolve_as_product(with_tensors(task, task.out, planar), bias.data(), epilogue);
   } else if (channels_last) {
     const Tensor out = Tensor::empty(input.device(), task.out.shape(), task.out.dtype());

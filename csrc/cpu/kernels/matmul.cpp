@@ -4,6 +4,7 @@
 #include "cpu/fusion/epilogue.h"
 #include "cpu/gemm/few_vectors.h"
 #include "cpu/gemm/gemm.h"
+
 #include "cpu/kernels/staging.h"
 
 namespace rt::cpu::RT_LEVEL {
@@ -88,7 +89,7 @@ class MatrixGemm final : public Gemm<T> {
 
   typename Gemm<T>::Matrices matrices(int64_t batch) const override {
     const auto tiles = problem_.batch(batch);
-    return {tiles.a, tiles.out, problem_.bias};
+    return {tiles.a, tiles.out, problem_.bias, tiles.b};
   }
   void pack(T* panels, int64_t batch, int64_t first_k, int64_t depth, int64_t first_col,
             int64_t cols) const override {
@@ -151,10 +152,14 @@ void multiply(Problem<T>& problem) {
     return multiply_by_few_columns(problem);
   }
   leave_to_bfloat16_hardware(problem.out.dtype, shape);
-  // An operand can be read in place if it is contiguous along the depth. If both are, the smaller
-  // is the cheaper to pack.
+  // An operand can be read in place if it is contiguous along the depth. If both are, the choice is
+  // between transposing B, and transposing A and the output, which is cheaper for few rows. A half
+  // type is widened more quickly in place.
   const bool a_in_place = problem.a.col_stride == 1, b_in_place = problem.b.row_stride == 1;
-  if (b_in_place && (!a_in_place || shape.cols > shape.rows)) problem.transpose();
+  constexpr int64_t kManyRows = 160;
+  const bool packs_b_well = shape.cols <= shape.rows ||
+                            (shape.rows >= kManyRows && problem.out.template has_rows_of<T>());
+  if (b_in_place && !(a_in_place && packs_b_well)) problem.transpose();
   MatrixGemm<T>(problem).run();
 }
 
@@ -200,7 +205,9 @@ void run_matmul(const MatmulTask& task, const FusedMatmulTask* fused) {
     Problem<T> problem(task.out, task.a, task.b, bias);
     problem.fused = fused;
     if (task.a.size(-1) <= 2 * kSlice || task.out.numel() > kSmallOutput) return multiply(problem);
-    multiply_in_slices(task, bias, kSlice);
+    // A dot product has as many sums as lanes, so its slices can be longer.
+    const bool long_dot = task.out.numel() == 1 && task.a.size(-1) >= 64 * kSlice;
+    multiply_in_slices(task, bias, long_dot ? 4 * kSlice : kSlice);
     problem.finish(0, problem.shape.rows, 0, problem.shape.cols);
   });
 }

@@ -96,8 +96,8 @@ void move_tile(const Tile& target, const Tile& source, int64_t rows, int64_t col
       const int64_t i = std::min(row, rows - kSide), j = std::min(col, cols - kSide);
       transpose_square(to + i * to_row + j, to_row, from + j * from_col + i, from_col);
     };
-    // The side whose rows lie further apart is gone through in order.
-    const bool by_target_rows = to_row > from_col;
+    // The side whose rows lie further apart is gone through in order, and so is a narrow target.
+    const bool by_target_rows = to_row > from_col || cols <= 2 * kSide;
     const int64_t outer = by_target_rows ? rows : cols, inner = by_target_rows ? cols : rows;
     for (int64_t a = 0; a < outer; a += kSide) {
       for (int64_t b = 0; b < inner; b += kSide)
