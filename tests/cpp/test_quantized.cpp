@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "common/quantized.h"
+#include "cpu/caches.h"
 #include "tensors.h"
 
 namespace rt::testing {
@@ -111,6 +112,15 @@ TEST(quantized_products_are_exact_on_integers) {
     check_product(9, 33, 3100, block_bytes, Float32);  // Several runs of blocks.
     check_product(301, 20, 33, block_bytes, Float32);  // Several bands of rows.
   }
+}
+
+TEST(quantized_products_follow_the_cache_size) {
+  const cpu::Caches usual = cpu::caches();
+  for (int64_t bytes : {1 << 10, 64 << 10, 4 << 20}) {
+    cpu::caches().l2_bytes = bytes;
+    check_product(61, 70, 500, kBlockSizes[random_below(2)], Float32);
+  }
+  cpu::caches() = usual;
 }
 
 }  // namespace
