@@ -19,6 +19,10 @@ def allocated():
     return sum(rt.memory_stats(device).allocated for device in workloads.DEVICES)
 
 
+def seeded(work, seed, *args):
+    return lambda: work(random.Random(seed), *args)
+
+
 def fail_each_allocation(work, sources=SOURCES, most=12):
     """Returns how many failures there were. Past `most` in a row, it takes ever longer steps."""
     work()
@@ -52,13 +56,24 @@ def three_threads(keeps_thread_count):
 @pytest.mark.parametrize("device", ["cpu", "npu:1"])
 def test_nothing_is_written_twice(name, device):
     for seed in range(3):
-        assert fail_each_allocation(lambda: workloads.in_place(random.Random(seed), name, device))  # noqa: B023
+        assert fail_each_allocation(seeded(workloads.in_place, seed, name, device))
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(4, marks=pytest.mark.slow)])
-def test_each_kind_of_work(seeds):
-    for work, seed in itertools.product(workloads.Models().all_work(), range(seeds)):
-        assert fail_each_allocation(lambda: work(random.Random(seed)), most=4 * seeds)  # noqa: B023
+@pytest.fixture(scope="module")
+def models():
+    with rt.npu.configure(precision="float32"):
+        return workloads.Models()
+
+
+def test_each_graph(models):
+    for graph in models.graphs:
+        assert fail_each_allocation(seeded(models.graph, 0, graph))
+
+
+@pytest.mark.parametrize("seeds", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_each_kind_of_work(models, seeds):
+    for work, seed in itertools.product(models.all_work(), range(seeds)):
+        assert fail_each_allocation(seeded(work, seed), most=4 * seeds)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from common import assert_close, assert_equal, convnet, mlp, plain, relative_error, remote
 from quantization.support import TOKENS, dequantized, network
+from torch import nn
 
 import remotetensor as rt
 from remotetensor.checks import CASES
@@ -115,8 +116,16 @@ class Models:
                 self._wrap(device, settings)
         self._wrap("cpu", {"weights": "int4"})
         self._wrap("npu:1", {"weights": "int4", "max_memory": 8_000})
-        self._graphs = [self._traced("cpu", 0, False), self._traced("cpu", 1, True)]
-        self._graphs += [self._traced("npu:0", 1, False), self._traced("npu:1", 0, True)]
+        self.graphs = [self._traced("cpu", 0, False), self._traced("cpu", 1, True)]
+        self.graphs += [self._traced("npu:0", 1, False), self._traced("npu:1", 0, True)]
+        self.graphs += [self._wide_graph(weights) for weights in (None, "int8")]
+
+    def _wide_graph(self, weights):
+        """Its weights are larger than a core's cache, so its threads stay together as a team."""
+        layers = [nn.Linear(640, 2048), nn.SiLU(), nn.Linear(2048, 640), nn.RMSNorm(640)]
+        model = rt.accelerate(nn.Sequential(*layers).requires_grad_(False), weights=weights)
+        example = torch.ones(3, 640)
+        return rt.trace(model, example), dequantized(model), example
 
     def _wrap(self, device, settings):
         model = rt.accelerate(copy.deepcopy(self._network), device, **settings)
@@ -137,8 +146,8 @@ class Models:
         tokens = (values(chance, size(chance, 4), size(chance, 40)) * 100).long() % 50
         assert relative_error(model(tokens), reference(tokens)) < 2e-2
 
-    def graph(self, chance):
-        traced, function, example = chance.choice(self._graphs)
+    def graph(self, chance, which=None):
+        traced, function, example = which or chance.choice(self.graphs)
         x = values(chance, *example.shape)
         with torch.no_grad():
             assert_close(traced(x), function(x), **CLOSE)
