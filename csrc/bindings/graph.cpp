@@ -65,19 +65,13 @@ graph::Step to_step(nb::handle given, Literals& known) {
   return step;
 }
 
-nb::list to_list(const Dims& dims) {
-  nb::list list;
-  for (int64_t value : dims) list.append(value);
-  return list;
-}
-
 // A tensor of torch's on the memory of `base`, which starts at `start`.
 nb::object view_within(nb::handle base, const std::byte* start, const Tensor& view) {
   const int64_t offset = nb::cast<int64_t>(base.attr("storage_offset")()) +
                          (view.bytes() - start) / size_of(view.dtype());
   // Detached, because a graph runs only where no gradient is needed.
   nb::object result =
-      base.attr("as_strided")(to_list(view.shape()), to_list(view.strides()), offset)
+      base.attr("as_strided")(to_tuple(view.shape()), to_tuple(view.strides()), offset)
           .attr("detach")();
   adopt(result.ptr(), torch.remote_type);
   return result;

@@ -4,6 +4,8 @@
 
 #include <unordered_map>
 
+#include "ops/matching.h"
+
 namespace rt::bindings {
 namespace {
 
@@ -25,10 +27,7 @@ void route_to_op(nb::handle function, const std::string& op_name, nb::str name, 
   route.swapped = swapped;
   route.result_type = std::move(result_type);
   route.overloads.clear();
-  for (const ops::Op& op : ops::op_table()) {
-    if (op.name == op_name) route.overloads.push_back(overload_of(op));
-  }
-  if (route.overloads.empty()) fail("there is no operation named ", op_name);
+  for (const ops::Op* op : ops::overloads_of(op_name)) route.overloads.push_back(overload_of(*op));
 }
 
 // Operation name -> the dtypes that some overload's tensors may have.

@@ -1,12 +1,15 @@
 #include "ops/invoke.h"
 
+#include "ops/matching.h"
+
 namespace rt::ops {
 namespace {
 
-unsigned kind_of(const Value& value) {
+// The kinds of parameter that take this value.
+unsigned kinds_of(const Value& value) {
   if (const Scalar* number = std::get_if<Scalar>(&value)) {
     if (number->dtype() == DType::Bool) return kBool;
-    return is_float(number->dtype()) ? kFloat : kInt;
+    return is_float(number->dtype()) ? kFloat : kTakesInt;
   }
   if (std::holds_alternative<Tensor>(value)) return kTensor;
   if (std::holds_alternative<Dims>(value)) return kInts;
@@ -16,31 +19,33 @@ unsigned kind_of(const Value& value) {
   return std::holds_alternative<MemoryFormat>(value) ? kFormat : kNone;
 }
 
-std::optional<Call> match(const Signature& signature, const std::vector<Value>& arguments,
+std::optional<Call> match(const Signature& signature, std::span<const Value* const> arguments,
                           const std::vector<Keyword>& keywords) {
-  if (std::ssize(arguments) > signature.positional) return std::nullopt;
-  Call call;
-  size_t keywords_used = 0;
-  for (const Parameter& parameter : signature.parameters) {
-    const Value* given = call.count < std::ssize(arguments) ? &arguments[call.count] : nullptr;
-    const auto keyword = std::ranges::find(keywords, parameter.name, &Keyword::first);
-    if (!given && keyword != keywords.end()) {
-      given = &keyword->second;
-      ++keywords_used;
-    }
-    if (given ? !(kind_of(*given) & parameter.kinds) : !parameter.fallback) return std::nullopt;
-    call.values[call.count++] = given ? *given : *parameter.fallback;
+  Matching<const Value> matching;
+  if (!matching.take_positional(signature, arguments)) return std::nullopt;
+  for (const auto& [name, value] : keywords) {
+    if (!matching.take_keyword(index_of_parameter(signature, name), &value)) return std::nullopt;
   }
-  if (keywords_used < keywords.size()) return std::nullopt;
+  const auto is_of = [](unsigned kinds, const Value* value) { return kinds & kinds_of(*value); };
+  if (!matching.is_complete(signature, is_of)) return std::nullopt;
+
+  Call call;
+  for (const Parameter& parameter : signature.parameters) {
+    const Value* given = matching.objects[call.count];
+    Value& value = call.values[call.count++];
+    value = given ? *given : *parameter.fallback;
+    if (kinds_of(value) == kTakesInt) {
+      value = integer_for(parameter.kinds, std::get<Scalar>(value).as<int64_t>());
+    }
+  }
   return call;
 }
 
 void check_tensors(const Op& op, const Call& call) {
   const auto check = [&](const Tensor& tensor) {
     if (!tensor.defined()) fail(op.name, " was given an undefined tensor");
-    if (!(op.dtypes & only(tensor.dtype()))) {
+    if (!(op.dtypes & only(tensor.dtype())))
       fail(op.name, " has no kernel for ", name_of(tensor.dtype()));
-    }
   };
   for (int i = 0; i < call.count; ++i) {
     if (const Tensor* tensor = call.get_if<Tensor>(i)) check(*tensor);
@@ -52,19 +57,17 @@ void check_tensors(const Op& op, const Call& call) {
 
 Result invoke(std::string_view name, const std::vector<Value>& arguments,
               const std::vector<Keyword>& keywords) {
-  bool known = false;
-  for (const Op& op : op_table()) {
-    if (op.name != name) continue;
-    known = true;
-    const std::optional<Call> call = match(op.signature, arguments, keywords);
+  std::vector<const Value*> positional;
+  for (const Value& argument : arguments) positional.push_back(&argument);
+  for (const Op* op : overloads_of(name)) {
+    const std::optional<Call> call = match(op->signature, positional, keywords);
     if (!call) continue;
-    check_tensors(op, *call);
-    Result result = op.run(*call);
+    check_tensors(*op, *call);
+    Result result = op->run(*call);
     if (std::holds_alternative<std::monostate>(result.value)) result.value = call->values[0];
     return result;
   }
-  if (known) fail("no signature of ", name, " takes these arguments");
-  fail("there is no operation named '", name, "'");
+  fail("no signature of ", name, " takes these arguments");
 }
 
 Tensor compute(std::string_view name, const std::vector<Value>& arguments,

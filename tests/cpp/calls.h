@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/op.h"
+#include "ops/matching.h"
 #include "tensors.h"
 
 namespace rt::testing {
@@ -11,9 +11,7 @@ inline void run_into(const Tensor& destination, std::string_view name,
   ops::Call call;
   for (const ops::Value& argument : arguments) call.values[call.count++] = argument;
   call.destination = destination;
-  std::ranges::find_if(ops::op_table(), [&](const ops::Op& op) {
-    return op.name == name;
-  })->run(call);
+  ops::overloads_of(name).front()->run(call);
 }
 
 }  // namespace rt::testing

@@ -104,6 +104,7 @@ TEST(operations_run_by_name_with_defaults_keywords_and_overloads) {
   const Tensor x = counting({2, 2});
   CHECK(values_of(ops::compute("add", {x, 1})) == Values{1, 2, 3, 4});
   CHECK(values_of(ops::compute("add", {x, x}, {{"alpha", 0.5}})) == Values{0, 1.5, 3, 4.5});
+  CHECK(values_of(ops::compute("sum", {x, 1})) == Values{1, 5});  // One int for `ints`.
   CHECK(values_of(ops::compute("max", {x})) == Values{3});
   CHECK(values_of(ops::invoke("max", {x, 0}).indices) == Values{1, 1});
   CHECK(ops::compute("contiguous", {x}).bytes() == x.bytes());
