@@ -19,11 +19,8 @@ from benchmarks import (
     quantization,
     training,
 )
-from benchmarks.report import print_header, print_section
-from benchmarks.suite import Row, Section
-from remotetensor.cli.display import make_progress
-from remotetensor.cli.info import describe_machine
-from remotetensor.cli.usage import Parser, UsageError, exit_status, positive_float, positive_int
+from benchmarks.running import add_run_options, run_sections
+from remotetensor.cli.usage import Parser, exit_status, positive_int
 
 SUITES = {
     "models": models,
@@ -49,12 +46,7 @@ def parse_options() -> argparse.Namespace:
         metavar="SUITE",
         help=f"any of {', '.join(SUITES)} (default: all but peers)",
     )
-    parser.add_argument(
-        "-k", dest="keyword", default="", help="only rows with this text in their name or title"
-    )
-    parser.add_argument(
-        "--seconds", type=positive_float, help="how long to time each row (default: by suite)"
-    )
+    add_run_options(parser)
     parser.add_argument("--threads", type=positive_int, help="for both sides (default: torch's)")
     parser.add_argument(
         "--dtype",
@@ -68,7 +60,6 @@ def parse_options() -> argparse.Namespace:
         default=Path("build/exports"),
         help="where `peers` keeps the models that it exports (default: build/exports)",
     )
-    parser.add_argument("--markdown", action="store_true", help="print Markdown, for the docs")
     options = parser.parse_args()
     # argparse's `choices` rejects an empty list before Python 3.12.
     if unknown := [name for name in options.suites if name not in SUITES]:
@@ -76,37 +67,13 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def measure(section: Section, seconds: float | None) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
-    with make_progress() as progress:
-        task = progress.add_task(section.title, total=len(section.benchmarks))
-        for benchmark in section.benchmarks:
-            progress.update(task, description=benchmark.name, completed=len(rows), refresh=True)
-            torch.manual_seed(0)
-            rows[benchmark.name] = benchmark.measure(seconds or section.seconds)
-    return rows
-
-
 def main() -> int:
     options = parse_options()
     if options.threads:
         torch.set_num_threads(options.threads)
-    sections = [
-        selected
-        for name in options.suites or DEFAULT_SUITES
-        for section in SUITES[name].sections(options)
-        if (selected := section.matching(options.keyword)).benchmarks
-    ]
-    if not sections:
-        raise UsageError(f"no benchmark has {options.keyword!r} in its name. Try a shorter -k.")
-
-    print_header(describe_machine() | ceilings.describe(), options.markdown)
-    all_agree = True
-    for section in sections:
-        rows = measure(section, options.seconds)
-        print_section(section, rows, options.markdown)
-        all_agree &= all(row.agrees for row in rows.values())
-    return 0 if all_agree else 1
+    suites = [SUITES[name] for name in options.suites or DEFAULT_SUITES]
+    sections = [section for suite in suites for section in suite.sections(options)]
+    return run_sections(sections, ceilings.describe, options)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import nn
 
 import remotetensor as rt
 from benchmarks.architectures import Recommender, Tagger, UNet
-from benchmarks.suite import Row, Section, below_floor
+from benchmarks.suite import Row, Section, below_floor, calls_cell
 from benchmarks.workloads import random_model, random_vision_model
 from remotetensor.cli.comparison import Inputs, Workload
 from remotetensor.cli.example_inputs import example_inputs
@@ -80,7 +80,7 @@ class Family:
                 speedups[column] = times[0] / times[1]
         cells = {column: f"{speedup:.2f}x" for column, speedup in speedups.items()} | {
             "Error": f"{max(errors):.0e}",
-            "Native / fallback": f"{sum(profile.native.values())} / {sum(profile.fallback.values())}",
+            **calls_cell(profile.native, profile.fallback),
         }
         agrees = all(error < FLOAT32_TOLERANCE for error in errors)
         return Row(cells, below_floor(min(speedups.values()), 1.0), agrees)

@@ -1,6 +1,5 @@
 """Time the CUDA kernels and a BERT-sized model beside torch, on the current GPU."""
 
-import argparse
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,15 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import remotetensor as rt
-from benchmarks.__main__ import measure
-from benchmarks.report import print_header, print_section
-from benchmarks.suite import Row, Section, below_floor, timing_cells
+from benchmarks.running import add_run_options, run_sections
+from benchmarks.suite import Row, Section, below_floor, calls_cell, timing_cells
 from remotetensor import backend
 from remotetensor.cli.comparison import Workload, compare
-from remotetensor.cli.info import describe_machine
 from remotetensor.cli.pretrained import import_transformers
 from remotetensor.cli.timing import median_seconds
-from remotetensor.cli.usage import Parser, UsageError, exit_status, positive_float
+from remotetensor.cli.usage import Parser, UsageError, exit_status
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -138,7 +135,7 @@ class BertBenchmark:
         result = compare(Workload(model, inputs), seconds, "cuda")
         cells = timing_cells(result.torch_seconds, result.our_seconds) | {
             "Error": f"{result.error:.0e}",
-            "Native / fallback": f"{sum(result.native.values())} / {sum(result.fallback.values())}",
+            **calls_cell(result.native, result.fallback),
         }
         floor = 0.95 if self.batch > 1 else None
         return Row(cells, below_floor(result.speedup, floor), result.agrees)
@@ -161,27 +158,17 @@ def sections() -> list[Section]:
     ]
 
 
-def parse_options() -> argparse.Namespace:
-    parser = Parser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("-k", dest="keyword", default="", help="only rows with this text")
-    parser.add_argument("--seconds", type=positive_float, help="how long to time each row")
-    parser.add_argument("--markdown", action="store_true", help="print Markdown, for the docs")
-    return parser.parse_args()
+def describe_bandwidth() -> dict[str, str]:
+    return {"Copy bandwidth": f"{copy_bandwidth() / 1e9:.0f} GB/s, read plus written"}
 
 
 def main() -> int:
-    options = parse_options()
+    parser = Parser(prog="python -m benchmarks.gpu", description=__doc__)
+    add_run_options(parser)
+    options = parser.parse_args()
     if reason := backend.cuda.obstacle():
         raise UsageError(f"these benchmarks need a GPU, but {reason}")
-    bandwidth = {"Copy bandwidth": f"{copy_bandwidth() / 1e9:.0f} GB/s, read plus written"}
-    print_header(describe_machine() | bandwidth, options.markdown)
-    all_agree = True
-    for section in sections():
-        if (selected := section.matching(options.keyword)).benchmarks:
-            rows = measure(selected, options.seconds)
-            print_section(selected, rows, options.markdown)
-            all_agree &= all(row.agrees for row in rows.values())
-    return 0 if all_agree else 1
+    return run_sections(sections(), describe_bandwidth, options)
 
 
 if __name__ == "__main__":

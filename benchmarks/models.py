@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import ceilings, workloads
 from benchmarks.flops import count_flops
-from benchmarks.suite import Row, Section, below_floor, timing_cells
+from benchmarks.suite import Row, Section, below_floor, calls_cell, timing_cells
 from benchmarks.workloads import MINILM, generation, prefill, pretrained, random_vision_model
 from remotetensor.cli.comparison import Workload, compare, infer
 from remotetensor.cli.display import format_seconds
@@ -34,7 +34,7 @@ class ModelBenchmark:
             "Floor": f"{self.floor}x" if self.floor else "",
             "Error": f"{result.error:.0e}",
             "accelerate": format_seconds(result.accelerate_seconds),
-            "Native / fallback": f"{sum(result.native.values())} / {sum(result.fallback.values())}",
+            **calls_cell(result.native, result.fallback),
         }
         if workload.step is workloads.generate_greedily:
             cells["Error"] = "same tokens" if result.agrees else "other tokens"

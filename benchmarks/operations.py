@@ -59,6 +59,7 @@ OPERANDS: dict[str, Callable[[torch.dtype], torch.Tensor]] = {
     "other_ones": _between(1, 1),
     "zeros": _between(0, 0),
     "mask": lambda dtype: torch.rand(SIDE, SIDE) < 0.5,
+    "bags": lambda dtype: torch.randint(SIDE, (SIDE // 10, 10)),
     "ids": lambda dtype: torch.randint(SIDE, (SIDE,)),
     "index": lambda dtype: torch.randint(SIDE, (SIDE, SIDE)),
 }
@@ -141,6 +142,7 @@ NORMALIZATION = [
     *_each("F.{}(x, dim=0)", "softmax log_softmax normalize"),
     f"F.layer_norm(x, ({SIDE},), row, row)",
     f"F.rms_norm(x, ({SIDE},), row)",
+    "F.group_norm(image, 32, channels, channels)",
     "F.batch_norm(image, channels, variance, channels, channels)",
 ]
 PRODUCTS = [
@@ -164,6 +166,8 @@ NETWORKS = [
     *_each("F.{}(image, 2)", "max_pool2d avg_pool2d"),
     "F.adaptive_avg_pool2d(image, 7)",
     "F.embedding(ids, x)",
+    "F.embedding_bag(bags, x)",
+    "F.conv_transpose2d(image, filters2d, stride=2)",
     "F.scaled_dot_product_attention(heads, heads, heads)",
     (
         "F.multi_head_attention_forward(sequence, sequence, sequence, 256, 4, w_in, None, None, "
@@ -176,6 +180,7 @@ DATA_MOVEMENT = [
     "x.T.contiguous()",
     "x.fill_(3)",
     "x.zero_()",
+    "F.pad(image, (1, 1, 1, 1))",
     *_each("torch.{}([x, y], dim=0)", "cat stack"),
     *_each("torch.{}([x, y], dim=-1)", "cat stack"),
     *_each("x.index_select({}, ids)", "0 1"),

@@ -1,6 +1,6 @@
 """What a suite is made of. A suite is a module whose `sections(options)` lists its tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -41,6 +41,10 @@ def timing_cells(torch_seconds: float, our_seconds: float) -> dict[str, str]:
         "Ours": format_seconds(our_seconds),
         "Speed-up": f"{torch_seconds / our_seconds:.2f}x",
     }
+
+
+def calls_cell(native: Mapping[str, int], fallback: Mapping[str, int]) -> dict[str, str]:
+    return {"Native / fallback": f"{sum(native.values())} / {sum(fallback.values())}"}
 
 
 def below_floor(speedup: float, floor: float | None) -> str:

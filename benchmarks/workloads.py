@@ -1,4 +1,4 @@
-"""Builds the models and inputs that the `models` suite runs."""
+"""Builds the models and inputs that the suites run."""
 
 import warnings
 from typing import Any

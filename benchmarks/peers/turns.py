@@ -18,7 +18,9 @@ def import_peer(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UsageError(f"this suite needs {name}: pip install 'remotetensor[peers]'") from error
+        raise UsageError(
+            f'this suite needs {name}: pip install ".[peers]" in the checkout'
+        ) from error
 
 
 def median_seconds_apart(runs: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:

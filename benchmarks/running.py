@@ -1,0 +1,52 @@
+"""The options and the loop that the two benchmark commands share."""
+
+import argparse
+from collections.abc import Callable, Iterable
+
+import torch
+
+from benchmarks.report import print_header, print_section
+from benchmarks.suite import Row, Section
+from remotetensor.cli.display import make_progress
+from remotetensor.cli.info import describe_machine
+from remotetensor.cli.usage import UsageError, positive_float
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-k", dest="keyword", default="", help="only rows with this text in their name or title"
+    )
+    parser.add_argument(
+        "--seconds", type=positive_float, help="how long to time each row (default: by suite)"
+    )
+    parser.add_argument("--markdown", action="store_true", help="print Markdown, for the docs")
+
+
+def run_sections(
+    sections: Iterable[Section],
+    describe_ceilings: Callable[[], dict[str, str]],
+    options: argparse.Namespace,
+) -> int:
+    """Measures and prints the rows that the options select, and returns the exit status."""
+    matches = (section.matching(options.keyword) for section in sections)
+    selected = [section for section in matches if section.benchmarks]
+    if not selected:
+        raise UsageError(f"no benchmark has {options.keyword!r} in its name. Try a shorter -k.")
+    print_header(describe_machine() | describe_ceilings(), options.markdown)
+    all_agree = True
+    for section in selected:
+        rows = _measure(section, options.seconds)
+        print_section(section, rows, options.markdown)
+        all_agree &= all(row.agrees for row in rows.values())
+    return 0 if all_agree else 1
+
+
+def _measure(section: Section, seconds: float | None) -> dict[str, Row]:
+    rows: dict[str, Row] = {}
+    with make_progress() as progress:
+        task = progress.add_task(section.title, total=len(section.benchmarks))
+        for benchmark in section.benchmarks:
+            progress.update(task, description=benchmark.name, completed=len(rows), refresh=True)
+            torch.manual_seed(0)
+            rows[benchmark.name] = benchmark.measure(seconds or section.seconds)
+    return rows
