@@ -47,8 +47,8 @@ Tensor normalize_trailing(const Call& call, const Tensor* bias, double epsilon, 
   check_parameters(input, trailing, {weight, bias});
 
   const Dims rows{input.shape().slice(0, leading).product(), trailing.product()};
-  const Tensor weights = weight ? as_contiguous(*weight) : Tensor();
-  const Tensor biases = bias ? as_contiguous(*bias) : Tensor();
+  const Tensor weights = weight ? as_contiguous(*weight).view({rows[1]}) : Tensor();
+  const Tensor biases = bias ? as_contiguous(*bias).view({rows[1]}) : Tensor();
   Tensor out = Tensor::empty(input.device(), input.shape(), input.dtype());
   launch(NormTask{out.view(rows), as_contiguous(input).view(rows), weight ? &weights : nullptr,
                   bias ? &biases : nullptr, epsilon, centered});
@@ -144,18 +144,14 @@ Result group_norm(const Call& call) {
   check_parameters(input, {input.size(1)}, {weight, bias});
 
   const Dims rows{input.size(0) * groups, input.numel() / input.size(0) / groups};
-  const Tensor normalized = Tensor::empty(input.device(), input.shape(), widened(input.dtype()));
-  launch(NormTask{normalized.view(rows), as_contiguous(input).view(rows), nullptr, nullptr,
-                  call.real(4), true});
-  const Dims strides = strides_like(input, suggested_format(input));
-  const Tensor out = strides == normalized.strides() && !is_half(input.dtype())
-                         ? normalized
-                         : Tensor::empty(input.device(), input.shape(), strides, input.dtype());
-  const Tensor scale = weight ? per_channel(*weight, input) : Tensor();
-  const Tensor shift = bias ? per_channel(*bias, input) : Tensor();
-  apply_into(out, E::scale_shift,
-             {normalized, weight ? Operand(scale) : 1.0, bias ? Operand(shift) : 0.0});
-  return out;
+  const auto by_group = [&](const Tensor* vector) {
+    return vector ? as_contiguous(*vector).view({groups, input.size(1) / groups}) : Tensor();
+  };
+  const Tensor weights = by_group(weight), biases = by_group(bias);
+  const Tensor out = Tensor::empty(input.device(), input.shape(), input.dtype());
+  launch(NormTask{out.view(rows), as_contiguous(input).view(rows), weight ? &weights : nullptr,
+                  bias ? &biases : nullptr, call.real(4), true});
+  return as_contiguous(out, suggested_format(input));
 }
 
 }  // namespace

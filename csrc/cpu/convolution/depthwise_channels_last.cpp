@@ -87,13 +87,16 @@ void convolve_depthwise_channels_last(const ConvolutionTask& task, const T* bias
   for (int64_t x = 0; x < width; ++x) columns.emplace_back(task, 1, x);
 
   const int64_t row_stride = task.input.size(3) * channels;
-  const int64_t grain = ceil_div(kProductGrain / 2, width * channels * taps);
-  parallel_for(task.out.size(0) * height, grain, [&](int64_t begin, int64_t end) {
+  const int64_t grain = ceil_div(kProductGrain / 2, channels * taps);
+  // Threads share out positions, since a signal or a small image has too few rows.
+  parallel_for(task.out.size(0) * height * width, grain, [&](int64_t begin, int64_t end) {
     const Scratch<T> sums(width * padded);
-    for (int64_t job = begin; job < end; ++job) {
-      const Tile out = Tile::of(task.out, job * width * channels, channels, 1);
+    for (int64_t line = begin / width; line * width < end; ++line) {
+      const int64_t first = std::max<int64_t>(begin - line * width, 0);
+      const int64_t last = std::min(end - line * width, width);
+      const Tile out = Tile::of(task.out, line * width * channels, channels, 1);
       const bool in_place = out.has_rows_of<T>() && padded == channels;
-      const Row<T> row{task.input.data<T>() + job / height * task.input.stride(0),
+      const Row<T> row{task.input.data<T>() + line / height * task.input.stride(0),
                        weights.data(),
                        in_place ? out.as<T>() : sums.data(),
                        channels,
@@ -103,9 +106,9 @@ void convolve_depthwise_channels_last(const ConvolutionTask& task, const T* bias
                        task.dilation[1] * channels,
                        task.stride[1] * channels,
                        row_stride};
-      const TapRange ys(task, 0, job % height);
-      for (int64_t x = 0; x < width;) {
-        if (x + kPositions <= width && columns[x] == columns[x + kPositions - 1]) {
+      const TapRange ys(task, 0, line % height);
+      for (int64_t x = first; x < last;) {
+        if (x + kPositions <= last && columns[x] == columns[x + kPositions - 1]) {
           row.template filter_all_channels<kPositions, 2>(ys, columns[x], x);
           x += kPositions;
         } else {
@@ -113,8 +116,11 @@ void convolve_depthwise_channels_last(const ConvolutionTask& task, const T* bias
           ++x;
         }
       }
-      if (!in_place) copy_tile(out, Tile::of(sums.data(), padded), width, channels);
-      finish_block(epilogue, task.out, job / height, {job % height * width, width, 0, channels});
+      if (!in_place)
+        copy_tile(out.at(first, 0), Tile::of(&sums[first * padded], padded), last - first,
+                  channels);
+      finish_block(epilogue, task.out, line / height,
+                   {line % height * width + first, last - first, 0, channels});
     }
   });
 }

@@ -61,6 +61,14 @@ bool is_better_direct(const ConvolutionTask& task) {
                           rows >= 16 * worker_count(task.out.numel() * depth, kProductGrain));
 }
 
+// Vectors would then be mostly padding. Along the channels they are full, which pays for two
+// copies.
+template <class T>
+bool has_small_planes(const ConvolutionTask& task) {
+  const int64_t positions = task.out.size(2) * task.out.size(3);
+  return positions > 1 && positions <= 256 && task.groups >= Vec<T>::kLanes;
+}
+
 template <class T>
 void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
   const BiasArray<T> bias(task.bias);
@@ -68,7 +76,15 @@ void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
   const int64_t filters = task.out.size(1) / task.groups;
   const bool channels_last = !task.out.is_contiguous();
 
-  if (channels_last && filters == 1 && task.weight.size(1) == 1) {
+  const bool depthwise = filters == 1 && task.weight.size(1) == 1;
+  if (depthwise && !channels_last && !has_work(epilogue) && has_small_planes<T>(task)) {
+    const Tensor out =
+        Tensor::empty(input.device(), task.out.shape(),
+                      dense_strides(task.out.shape(), {1, 3, 2, 0}), task.out.dtype());
+    convolve<T>(with_tensors(task, out, input), epilogue);
+    return launch(CopyTask{task.out, out});
+  }
+  if (depthwise && channels_last) {
     const Dims strides = dense_strides(input.shape(), {1, 3, 2, 0});
     const bool ready =
         input.dtype() == dtype_of<T> && strides_match(input.shape(), input.strides(), strides);

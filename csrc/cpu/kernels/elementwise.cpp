@@ -26,6 +26,7 @@ class Elementwise {
       if (constant && input.tensor)
         copy_tile(Tile::of(&value), Tile::of(*input.tensor, 0, 0, 1), 1, 1);
       tensors_[i] = constant ? nullptr : input.tensor;
+      in_place_ |= !constant && input.tensor->bytes() == task.out.bytes();
       Vec<T>(value).store(constants_[i]);
     }
   }
@@ -38,10 +39,17 @@ class Elementwise {
     };
     if (tensors_[0]->numel() > 16 * kTileElements && walk.has_runs_of(8 * kLanes) &&
         std::all_of(tensors_, tensors_ + count_, is_of_t)) {
-      walk.set_tile(8 * kTileElements, 8 * kTileElements);
+      constexpr int kTilesPerWorker = 8;  // So that their shares come out even.
+      const int64_t elements = tensors_[0]->numel();
+      const int64_t share = elements / (kTilesPerWorker * worker_count(elements, grain));
+      const int64_t size =
+          std::bit_floor<uint64_t>(std::clamp(share, kTileElements, 8 * kTileElements));
+      walk.set_tile(size, size);
     }
     walk.run(grain, [&](const Tile* tiles, int64_t rows, int64_t cols) {
       alignas(64) Staging staging;
+      // A row's last vector may overlap the one before, unless that has replaced its operand.
+      if (!in_place_ && cols >= kLanes) return run_rows(tiles, rows, cols, staging);
       const bool short_rows = cols < 2 * kLanes && rows > 1;
       const int64_t whole = short_rows ? 0 : cols / kLanes * kLanes;
       if (whole > 0) run_rows(tiles, rows, whole, staging);
@@ -50,7 +58,7 @@ class Elementwise {
   }
 
  private:
-  // Rows of whole vectors, in place where an operand allows.
+  // Rows of at least a vector, read and written where they lie if an operand allows.
   void run_rows(const Tile* tiles, int64_t rows, int64_t cols, Staging& staging) {
     Stream<T> streams[kMaxOperands];
     for (int i = 0; i < count_; ++i) {
@@ -69,8 +77,14 @@ class Elementwise {
                       tile.col_stride == 0 ? 0 : kLanes};
       }
     }
+    const bool output_is_staged = streams[0].data == staging[0];
     loop_(streams, rows, cols / kLanes);
-    if (streams[0].data == staging[0]) copy_tile(tiles[0], Tile::of(staging[0], cols), rows, cols);
+    if (cols % kLanes != 0) {
+      for (Stream<T>& stream : std::span(streams, count_))
+        stream.data += stream.step ? cols - kLanes : 0;
+      loop_(streams, rows, 1);
+    }
+    if (output_is_staged) copy_tile(tiles[0], Tile::of(staging[0], cols), rows, cols);
   }
 
   // Short rows and the ends of long ones, packed end to end and padded with ones: a safe operand.
@@ -89,6 +103,7 @@ class Elementwise {
 
   const ElementwiseLoop<T> loop_;
   const int count_;
+  bool in_place_ = false;
   const Tensor* tensors_[kMaxOperands];  // Null for a constant.
   alignas(64) T constants_[kMaxOperands][kLanes];
 };

@@ -1,4 +1,4 @@
-#include "core/parallel.h"
+#include "cpu/kernels/strips.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/simd/memory.h"
 
@@ -55,7 +55,8 @@ void locate(const LocateTask& task) {
   const int64_t width = input.size(side), groups = task.out.numel() / width;
   const bool across =
       width >= 8 && count <= INT32_MAX && (count < 16 || input.stride(side) < input.stride(1));
-  const int64_t strip = across ? kBlock : std::clamp<int64_t>(kElementGrain / count, 1, kBlock);
+  const int64_t strip = across ? strip_width(groups, count, width, kBlock)
+                               : std::clamp<int64_t>(kElementGrain / count, 1, kBlock);
   const int64_t strips = ceil_div(width, strip);
   const int64_t grain = ceil_div(kElementGrain, std::min(strip, width) * count);
 

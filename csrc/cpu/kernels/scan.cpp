@@ -1,7 +1,7 @@
 // Running sums and products, carried in double or int64 as torch carries them.
 #include <functional>
 
-#include "core/parallel.h"
+#include "cpu/kernels/strips.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/simd/vec.h"
 
@@ -56,8 +56,8 @@ void scan(const ScanTask& task, T identity) {
   // Short rows are scanned side by side, like columns.
   const int side = task.input.size(2) > 1 || count >= 16 ? 2 : 0;
   const int64_t width = task.input.size(side), groups = task.input.numel() / count / width;
-  const int64_t strip = width < 8 ? 1 : std::min(width, kBlock / 4),
-                strips = ceil_div(width, strip);
+  const int64_t strip = width < 8 ? 1 : strip_width(groups, count, width, kBlock / 4);
+  const int64_t strips = ceil_div(width, strip);
   parallel_for(groups * strips, kElementGrain / (count * strip), [&](int64_t begin, int64_t end) {
     for (int64_t job = begin; job < end; ++job) {
       const int64_t first = job % strips * strip;

@@ -1,6 +1,6 @@
 #include "core/parallel.h"
 #include "cpu/kernels/fold.h"
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/row_pieces.h"
 #include "cpu/math/math.h"
 #include "cpu/scratch.h"
 
@@ -9,27 +9,46 @@ namespace {
 
 constexpr int64_t kGrain = kElementGrain / 4;
 
-template <class T>
-[[gnu::flatten]] void softmax_rows(const SoftmaxTask& task, int64_t begin, int64_t end) {
-  using V = Vec<T>;
-  const int64_t count = task.input.size(1);
-  const Scratch<T> staging(count), powers(count);
-  for (int64_t row = begin; row < end; ++row) {
-    const Tile out = Tile::of(task.out, row * count, 0, 1);
-    const T* x = row_of(Tile::of(task.input, row * count, 0, 1), count, staging.data());
-    T* y = out.has_rows_of<T>() ? out.as<T>() : powers.data();
-    const V largest = fold_row<ReduceOp::Max>(x, count);
-    map_row(y, count, [&](V value) { return exp(value - largest); }, x);
-    const T total = sum_long_row<ReduceOp::Sum>(y, count);
-    if (task.logarithm) {
-      const V log_total = std::log(total);
-      map_row(y, count, [&](V value) { return value - largest - log_total; }, x);
-    } else {
-      const V inverse = 1 / total;
-      map_row(y, count, [&](V power) { return power * inverse; }, y);
-    }
-    if (y == powers.data()) copy_tile(out, Tile::of(y), 1, count);
+// The largest of some elements, and the sum of exp(element - largest).
+struct Powers {
+  double largest = -INFINITY, total = 0;
+
+  void merge(const Powers& other) {
+    if (other.largest == -INFINITY) return;
+    const double most = std::max(other.largest, largest);
+    total = total * std::exp(largest - most) + other.total * std::exp(other.largest - most);
+    largest = most;
   }
+};
+
+// Leaves the powers in `y`.
+template <class T>
+inline Powers exponentiate(T* y, const T* x, int64_t count) {
+  const T largest = fold_row<ReduceOp::Max>(x, count);
+  map_row(y, count, [&](Vec<T> value) { return exp(value - largest); }, x);
+  return {largest, sum_long_row<ReduceOp::Sum>(y, count)};
+}
+
+template <class T>
+void softmax_rows(const SoftmaxTask& task) {
+  using V = Vec<T>;
+  const RowPieces<T> pieces(task.input, kGrain);
+  std::vector<Powers> rows;
+  if (!pieces.are_whole_rows()) {
+    rows = pieces.summarize(
+        [](const T* x, int64_t count) { return exponentiate(Scratch<T>(count).data(), x, count); });
+  }
+  pieces.map(task.out, [&](T* y, const T* x, const RowPiece& piece) {
+    const Powers powers = rows.empty() ? exponentiate(y, x, piece.count) : rows[piece.row];
+    const V largest = powers.largest;
+    if (task.logarithm) {
+      const V log_total = std::log(T(powers.total));
+      return map_row(y, piece.count, [&](V value) { return value - largest - log_total; }, x);
+    }
+    if (!rows.empty()) map_row(y, piece.count, [&](V value) { return exp(value - largest); }, x);
+    const V inverse = 1 / T(powers.total);
+    map_row(y, piece.count, [&](V power) { return power * inverse; }, y);
+  });
 }
 
 // In place on x[count][width], a separate softmax in each column.
@@ -59,10 +78,7 @@ template <class T>
 void softmax(const SoftmaxTask& task) {
   constexpr int kLanes = Vec<T>::kLanes;
   const int64_t outer = task.input.size(0), count = task.input.size(1), inner = task.input.size(2);
-  if (inner == 1 && (count >= 4 * kLanes || outer < kLanes)) {
-    return parallel_for(outer, ceil_div(kGrain, count),
-                        [&](int64_t begin, int64_t end) { softmax_rows<T>(task, begin, end); });
-  }
+  if (inner == 1 && (count >= 4 * kLanes || outer < kLanes)) return softmax_rows<T>(task);
   // Lanes take neighbours in the inner dimension, or else neighbouring short rows.
   const int side = inner > 1 ? 2 : 0;
   const int64_t extent = task.input.size(side), groups = outer * inner / extent;
