@@ -22,6 +22,7 @@ _NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg, torch.special)
 _NAMESAKES = (
     torch.linalg.norm,
     torch.embedding,
+    torch.embedding_bag,
     torch.dropout,
     torch.dropout_,
     torch.special.round,
@@ -48,6 +49,7 @@ _ALIASES = {
     "div": "divide true_divide __truediv__ __itruediv__",
     "floor_divide": "__floordiv__ __ifloordiv__ __rfloordiv__",
     "ge": "greater_equal __ge__",
+    "grouped_mm": "_grouped_mm",
     "gt": "greater __gt__",
     "le": "less_equal __le__",
     "lgamma": "gammaln",
@@ -68,7 +70,7 @@ _ALIASES = {
     "trunc": "fix",
 }
 
-_REPORTED_AS = {"rsub": "sub", "rdiv": "div", "vector_norm": "norm"}
+_REPORTED_AS = {"rsub": "sub", "rdiv": "div", "vector_norm": "norm", "linalg_norm": "norm"}
 
 # These often return their input, and then are not worth a line in a profile.
 _CONVERSIONS = """
@@ -164,6 +166,7 @@ def install() -> None:
     native.set_hooks(*map(untraced, hooks))
     for op in native.operations():
         _route_operation(op)
+    native.route_to_op(torch.linalg.norm, "linalg_norm", "norm", False, False, None)
     native.route_to_op(Tensor.where, "where", "where", False, True, None)
 
     _set_reported(_CONVERSIONS, native.Reported.UNLESS_UNCHANGED)

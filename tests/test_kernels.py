@@ -47,6 +47,7 @@ REPORTED_AS = {
     "rsub": "sub",
     "rdiv": "div",
     "vector_norm": "norm",
+    "linalg_norm": "norm",
     "multi_head_attention_forward": "scaled_dot_product_attention",
 }
 

@@ -10,7 +10,14 @@ namespace {
 
 using namespace ops;
 
-bool is_int(PyObject* object) { return PyLong_Check(object) && !PyBool_Check(object); }
+// By name, since NumPy need not be installed.
+bool is_numpy_int(PyObject* object) {
+  return std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.int");
+}
+
+bool is_int(PyObject* object) {
+  return PyLong_Check(object) ? !PyBool_Check(object) : is_numpy_int(object);
+}
 
 template <size_t Count>
 int index_in(PyObject* const (&objects)[Count], PyObject* object) {
@@ -53,9 +60,13 @@ bool accepts(unsigned kinds, PyObject* object) {
   if (PyFloat_Check(object)) return kinds & kFloat;
   if (is_sequence(object)) {
     if (kinds & kTensors) return std::ranges::all_of(items_of(object), is_tensor);
+    const auto suits = [&](PyObject* item) {
+      return item == Py_None ? kinds & kGaps : is_int(item);
+    };
     return kinds & kInts && items_of(object).size() <= kMaxRank &&
-           std::ranges::all_of(items_of(object), is_int);
+           std::ranges::all_of(items_of(object), suits);
   }
+  if (is_numpy_int(object)) return kinds & (kInt | kInts);
   if (kinds & kDevice) return is_host_device(object);
   if (kinds & kText) return PyUnicode_Check(object) && PyUnicode_IS_ASCII(object);
   if (kinds & kDType) return index_in(torch.dtypes, object) >= 0;
@@ -85,8 +96,8 @@ bool match(const Route& route, const Overload& overload, PyObject* args, PyObjec
   if (given.size() > last + 1 && !(signature.parameters[last].kinds & kVariadic)) return false;
   std::copy_n(given.begin(), std::min(given.size(), last + 1), arguments.objects);
   if (given.size() > last + 1) {
-    arguments.made = checked(PyTuple_GetSlice(args, last, given.size()));
-    arguments.objects[last] = arguments.made.ptr();
+    arguments.made[last] = checked(PyTuple_GetSlice(args, last, given.size()));
+    arguments.objects[last] = arguments.made[last].ptr();
   }
   if (route.swapped) {
     if (given.size() < 2) return false;
@@ -107,7 +118,7 @@ bool match(const Route& route, const Overload& overload, PyObject* args, PyObjec
     PyObject*& object = arguments.objects[i];
     if (object && parameter.kinds & kTensors && PyList_Check(object)) {
       // Another thread could drop a tensor from the list while the kernel reads it.
-      object = (arguments.made = checked(PyList_AsTuple(object))).ptr();
+      object = (arguments.made[i] = checked(PyList_AsTuple(object))).ptr();
     }
     if (object ? !accepts(parameter.kinds, object) : !parameter.fallback) return false;
   }
@@ -125,7 +136,8 @@ Refusal Converter::convert(const Arguments& arguments, Call& call) {
                    convert(arguments.objects[i], parameters[i].kinds, call.values[i])) {
       return refusal;
     }
-    if (const Dims* sizes = call.get_if<Dims>(i)) elements += sizes->product();
+    if (const Dims* sizes = call.get_if<Dims>(i); sizes && !(parameters[i].kinds & kGaps))
+      elements += sizes->product();
   }
   call.in_place = arguments.in_place;
   if (call.in_place) {
@@ -153,12 +165,12 @@ Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
   if (object == Py_None || kinds & kDevice) return nullptr;
   if (PyBool_Check(object)) {
     value = Scalar(object == Py_True);
-  } else if (PyLong_Check(object)) {
-    value = kinds & kInts ? Value(Dims{integer(object)}) : Value(Scalar(integer(object)));
   } else if (is_tensor(object)) {
     return convert(object, value.emplace<Tensor>());
   } else if (PyFloat_Check(object)) {
     value = Scalar(PyFloat_AS_DOUBLE(object));
+  } else if (is_int(object)) {
+    value = kinds & kInts ? Value(Dims{integer(object)}) : Value(Scalar(integer(object)));
   } else if (kinds & kTensors) {
     auto& tensors = value.emplace<std::vector<Tensor>>(items_of(object).size());
     for (size_t i = 0; i < tensors.size(); ++i) {
@@ -166,7 +178,7 @@ Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
     }
   } else if (is_sequence(object)) {
     Dims& dims = value.emplace<Dims>();
-    for (PyObject* item : items_of(object)) dims.push_back(integer(item));
+    for (PyObject* item : items_of(object)) dims.push_back(item == Py_None ? kGap : integer(item));
   } else if (kinds & kText) {
     value = std::string_view(static_cast<const char*>(PyUnicode_DATA(object)),
                              PyUnicode_GET_LENGTH(object));

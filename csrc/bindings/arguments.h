@@ -9,8 +9,8 @@ namespace rt::bindings {
 // Borrowed Python objects, in the order of the parameters. Null where the default applies.
 struct Arguments {
   PyObject* objects[ops::kMaxParameters] = {};
-  nb::object made;  // The tuple made for a `*ints` or `tensors` parameter; there is at most one.
-  PyObject* destination = nullptr;  // From `out=`, `inplace=True` or an in-place method.
+  nb::object made[ops::kMaxParameters];  // The tuples made for `*ints` and `tensors` parameters.
+  PyObject* destination = nullptr;       // From `out=`, `inplace=True` or an in-place method.
   bool in_place = false;
 };
 

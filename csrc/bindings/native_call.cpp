@@ -54,6 +54,11 @@ nb::object to_python(const Route& route, const ops::Result& result,
     return on_gpu ? on_gpu->to_python(tensor) : bindings::to_python(tensor);
   };
   if (const Scalar* truth = std::get_if<Scalar>(&result.value)) return nb::bool_(truth->as<bool>());
+  if (const auto* tensors = std::get_if<std::vector<Tensor>>(&result.value)) {
+    nb::list items;
+    for (const Tensor& tensor : *tensors) items.append(convert(tensor));
+    return nb::tuple(items);
+  }
   nb::object values = convert(std::get<Tensor>(result.value));
   if (!result.indices.defined()) return values;
   return route.result_type(nb::make_tuple(values, convert(result.indices)));

@@ -34,14 +34,11 @@ Result convolution(const Call& call) {
     shape.push_back(ceil_div(room, stride[axis]));
   }
 
-  const MemoryFormat weight_format = suggested_format(weight);
-  const MemoryFormat format = Axes == 1 || weight_format == MemoryFormat::ChannelsLast
-                                  ? weight_format
-                                  : suggested_format(input);
+  const MemoryFormat format = convolved_format(input, weight, Axes);
   const Tensor out =
       Tensor::empty(input.device(), shape, format_strides(shape, format), input.dtype());
-  launch(ConvolutionTask{out, input, as_contiguous(weight, weight_format), bias, stride, padding,
-                         dilation, groups});
+  launch(ConvolutionTask{out, input, as_contiguous(weight, suggested_format(weight)), bias, stride,
+                         padding, dilation, groups});
   return like_original(out, call.tensor(0), Axes);
 }
 

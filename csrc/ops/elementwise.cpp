@@ -1,4 +1,6 @@
 // The rows of common/elementwise_table.h, and the operations that choose among them.
+#include <cmath>
+
 #include "common/elementwise_rows.h"
 #include "ops/elementwise_plan.h"
 #include "ops/primitives.h"
@@ -137,6 +139,18 @@ Result hardtanh(const Call& call) {
                       Layout::EmptyLike);
 }
 
+Result round_to_decimals(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  const double decimals = call.real(1), scale = std::pow(10, std::abs(decimals));
+  const bool finer = decimals >= 0;
+  require(input.numel() > 0, "the input is empty");
+  const Tensor wide =
+      apply(finer ? E::mul : E::div, {as_dtype(input, widened(input.dtype())), scale});
+  apply_into(wide, E::round, {wide});
+  apply_into(wide, finer ? E::div : E::mul, {wide, scale});
+  return as_dtype(wide, input.dtype());
+}
+
 Result gelu(const Call& call) {
   const std::string_view form = call.get<std::string_view>(1);
   require(form == "none" || form == "tanh", "unknown approximation");
@@ -219,6 +233,7 @@ OpList elementwise_ops() {
     {"clamp_max", kNumbers, "input: tensor, max: operand", clamp_one_side<E::clamp_max>},
     {"relu6", kNumbers, "input: tensor", relu6},
     {"hardtanh", kFloats, "input: tensor, min_val: number = -1, max_val: number = 1", hardtanh},
+    {"round", kFloats, "input: tensor, *, decimals: int", round_to_decimals},
     {"gelu", kFloats, "input: tensor, *, approximate: str", gelu},
     {"lerp", kFloats, "input: tensor, end: tensor, weight: operand", lerp},
     {"where", kNumbers, "condition: tensor, input: operand, other: operand", where},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/kernels.h"
+#include "ops/strides.h"
 
 namespace rt::ops {
 
@@ -17,6 +18,12 @@ inline Tensor as_images(const Tensor& tensor, int axes) {
 inline Tensor like_original(const Tensor& images, const Tensor& original, int axes) {
   const Tensor batched = axes == 1 ? images.select(2, 0) : images;
   return original.rank() == axes + 1 ? batched.select(0, 0) : batched;
+}
+
+// The layout that torch gives the result of a convolution.
+inline MemoryFormat convolved_format(const Tensor& input, const Tensor& weight, int axes) {
+  const MemoryFormat format = suggested_format(weight);
+  return axes == 1 || format == MemoryFormat::ChannelsLast ? format : suggested_format(input);
 }
 
 // One value for every axis, or one for all. With one axis, the height gets `least`.

@@ -51,6 +51,7 @@ Result Op::run(const Call& call) const {
   require(has_distinct_elements(call.destination), "the output overlaps itself");
   check_overlap(call, call.count);
   Result result = body(call);
+  require(!std::holds_alternative<std::vector<Tensor>>(result.value), "there are several results");
   const Tensor* made = std::get_if<Tensor>(&result.value);
   if (made && !same_view(*made, call.destination)) {
     require(made->shape() == call.destination.shape() &&
@@ -66,9 +67,10 @@ Result Op::run(const Call& call) const {
 const OpList& op_table() {
   static const OpList* const table = [] {
     auto* all = new OpList;  // Never destroyed: daemon threads may outlive static destructors.
-    for (auto family : {elementwise_ops, comparison_ops, reduction_ops, normalization_ops,
-                        product_ops, convolution_ops, pooling_ops, attention_ops, conversion_ops,
-                        creation_ops, indexing_ops}) {
+    for (auto family :
+         {elementwise_ops, comparison_ops, reduction_ops, normalization_ops, product_ops,
+          convolution_ops, transposed_convolution_ops, pooling_ops, recurrent_ops, bag_ops,
+          attention_ops, conversion_ops, creation_ops, indexing_ops}) {
       for (Op& op : family()) all->push_back(std::move(op));
     }
     for (auto family : {fused_ops, packed_ops, quantized_ops}) {

@@ -30,8 +30,9 @@ Windows sliding_windows(const Call& call, AxisPair dilation, bool ceil_mode) {
   for (int axis : {0, 1}) {
     const int64_t size = images.size(2 + axis), pad = padding[axis], step = dilation[axis];
     const int64_t slack = size + 2 * pad - step * (kernel[axis] - 1) - 1;
-    require(2 * pad <= kernel[axis] && slack >= 0, "the window does not suit the input");
-    const int64_t count = (ceil_mode ? ceil_div(slack, stride[axis]) : slack / stride[axis]) + 1;
+    const int64_t reach = ceil_mode ? slack + stride[axis] - 1 : slack;
+    require(2 * pad <= kernel[axis] && reach >= 0, "the window does not suit the input");
+    const int64_t count = reach / stride[axis] + 1;
     // No window starts in the padding at the end.
     for (int64_t i = 0, start = -pad; i < count && start < size; ++i, start += stride[axis]) {
       const int64_t skipped = start < 0 ? ceil_div(-start, step) : 0;
@@ -68,7 +69,11 @@ Result adaptive_avg_pool2d(const Call& call) {
   const Tensor images = as_images(input, 2);
   const Dims* sizes = call.get_if<Dims>(1);
   require(!sizes || sizes->size() == 2, "a list has the wrong length");
-  const AxisPair counts = axis_pair(sizes ? *sizes : Dims{call.integer(1)}, 2, 1);
+  Dims wanted = sizes ? *sizes : Dims::filled(2, call.integer(1));
+  for (int axis : {0, 1}) {
+    if (sizes && wanted[axis] == kGap) wanted[axis] = images.size(2 + axis);
+  }
+  const AxisPair counts = axis_pair(wanted, 2, 1);
   if (counts == AxisPair{1, 1}) {
     const Dims shape{images.size(0), images.size(1), 1, 1};
     const MemoryFormat format =
@@ -103,7 +108,8 @@ OpList pooling_ops() {
        "ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int|none = None",
        avg_pool2d},
       {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: int", adaptive_avg_pool2d},
-      {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: ints", adaptive_avg_pool2d},
+      {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: ints|gaps",
+       adaptive_avg_pool2d},
   };
 }
 

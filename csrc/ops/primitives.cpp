@@ -1,5 +1,6 @@
 #include "ops/primitives.h"
 
+#include "cpu/device.h"
 #include "ops/elementwise_plan.h"
 #include "ops/strides.h"
 
@@ -50,6 +51,20 @@ Scalar item(const Tensor& tensor) {
     const int64_t whole = cast<int64_t>(value);
     return tensor.dtype() == DType::Bool ? Scalar(whole != 0) : Scalar(whole);
   });
+}
+
+std::vector<int64_t> integers_in(const Tensor& tensor) {
+  require(tensor.dtype() == DType::Int64 || tensor.dtype() == DType::Int32,
+          "an index is not an integer");
+  const Tensor wide = as_contiguous(as_dtype(tensor, DType::Int64));
+  std::vector<int64_t> values(tensor.numel());
+  if (!values.empty())
+    tensor.device().copy_to_host(values.data(), wide.bytes(), values.size() * sizeof(int64_t));
+  return values;
+}
+
+void require_on_cpu(const Tensor& tensor) {
+  require(&tensor.device() == &cpu::device(), "the device has no kernel for this operation");
 }
 
 bool all_true(const Tensor& flags) {

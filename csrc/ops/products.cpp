@@ -69,10 +69,45 @@ Result fixed_product(const Call& call) {
 Result linear(const Call& call) {
   const Tensor &input = call.tensor(0), &weight = call.tensor(1);
   const Tensor* bias = call.get_if<Tensor>(2);
+  if (weight.rank() == 1 && !bias) return matmul(call);
   require(weight.rank() == 2 && (!bias || bias->shape() == Dims{weight.size(0)}),
           "the weight is not a matrix, or the bias not a matching vector");
   check_vector_output(call);
   return product(input, weight.transpose(0, 1), bias, input.dtype());
+}
+
+// torch asks this of a grouped product's operands, and pads its result to match.
+bool has_aligned_lines(const Tensor& matrix) {
+  const auto is_along = [&](int dim, int other) {
+    return matrix.stride(dim) == 1 && matrix.stride(other) >= matrix.size(dim) &&
+           matrix.stride(other) * size_of(matrix.dtype()) % 16 == 0;
+  };
+  return is_along(-1, -2) || is_along(-2, -1);
+}
+
+// A mixture of experts: the rows up to each offset are multiplied by the next of the matrices.
+Result grouped_product(const Call& call) {
+  const Tensor &rows = call.tensor(0), &matrices = call.tensor(1), &offsets = call.tensor(2);
+  require_on_cpu(rows);
+  require_same_dtype({&rows, &matrices});
+  require(is_float(rows.dtype()) && rows.dtype() != DType::Float64 &&
+              offsets.dtype() == DType::Int32 && call.get_or(4, rows.dtype()) == rows.dtype(),
+          "no kernel for this dtype");
+  require(rows.rank() == 2 && matrices.rank() == 3 && rows.size(1) == matrices.size(1) &&
+              offsets.shape() == Dims{matrices.size(0)} && matrices.numel() > 0,
+          "the operands are not rows, matrices and an offset for each");
+  const Tensor out = Tensor::empty(rows.device(), {rows.size(0), matrices.size(2)}, rows.dtype());
+  require(has_aligned_lines(rows) && has_aligned_lines(matrices) && has_aligned_lines(out),
+          "a stride is not a multiple of 16 bytes");
+  int64_t first = 0, group = 0;
+  for (int64_t end : integers_in(offsets)) {
+    require(first <= end && end <= rows.size(0), "the offsets do not divide the rows");
+    launch(MatmulTask{out.narrow(0, first, end - first), rows.narrow(0, first, end - first),
+                      matrices.select(0, group++), nullptr});
+    first = end;
+  }
+  launch(CopyTask{out.narrow(0, first, rows.size(0) - first), 0.0});
+  return out;
 }
 
 // beta * input + alpha * a * b, for a call that ends in `beta` and `alpha`.
@@ -83,8 +118,12 @@ Tensor blend(const Call& call, Tensor out, const Tensor& a, Operand b) {
               call.get<Scalar>(4).dtype() != DType::Bool,
           "alpha is zero, or a factor is bool");
   const Tensor input = at_product_precision(call.tensor(0)).expand(out.shape());
-  // With a beta of zero, NaN in the input must not come through.
-  apply_into(out, ElementwiseOp::blend, {beta == 0 ? 0.0 : Operand(input), beta, a, b, alpha});
+  if (beta == 1) {
+    apply_into(out, ElementwiseOp::addcmul, {input, a, b, alpha});
+  } else {
+    // With a beta of zero, NaN in the input must not come through.
+    apply_into(out, ElementwiseOp::blend, {beta == 0 ? 0.0 : Operand(input), beta, a, b, alpha});
+  }
   return at_product_precision(out);
 }
 
@@ -141,6 +180,7 @@ OpList product_ops() {
     {"matmul", kFloats, "input: tensor, other: tensor", matmul},
     {"mm", kFloats, "input: tensor, mat2: tensor", fixed_product<2, 2>},
     {"bmm", kFloats, "input: tensor, mat2: tensor", fixed_product<3, 3>},
+    {"grouped_mm", kNumbers, "input: tensor, mat2: tensor, offs: tensor, bias: none = None, out_dtype: dtype|none = None", grouped_product},
     {"mv", kFloats, "input: tensor, vec: tensor", fixed_product<2, 1>},
     {"dot", kFloats, "input: tensor, tensor: tensor", fixed_product<1, 1>},
     {"outer", kNumbers, "input: tensor, vec2: tensor", outer},

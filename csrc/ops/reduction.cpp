@@ -179,6 +179,16 @@ Result norm(const Call& call) {
                      call.get_if<Scalar>(1) ? call.real(1) : 2);
 }
 
+// torch.linalg.norm, where it is not a matrix norm other than Frobenius's.
+Result linalg_norm(const Call& call) {
+  const int dims = call.has(2) ? call.get<Dims>(2).size() : call.tensor(0).rank();
+  const bool suits = call.get_if<Scalar>(1) ? dims == 1
+                     : call.has(1)          ? dims == 2
+                                            : !call.has(2) || dims == 1 || dims == 2;
+  require(suits, "a matrix norm");
+  return norm(call);
+}
+
 Result distance(const Call& call) {
   const Tensor difference = apply(E::sub, {call.tensor(0), call.tensor(1), 1.0});
   return vector_norm(difference, Axes(difference.shape(), {}, false), call.real(2));
@@ -220,6 +230,7 @@ OpList reduction_ops() {
     {"any", kNumbers, kOverDims, truth<Max>},
     {"norm", kFloats, "input: tensor, p: number|str|none = 2, dim: ints|none = None, keepdim: bool = False, *, dtype: dtype|none = None", norm},
     {"vector_norm", kFloats, "x: tensor, ord: number = 2, dim: ints|none = None, keepdim: bool = False, *, dtype: dtype|none = None", norm},
+    {"linalg_norm", kFloats, "input: tensor, ord: number|str|none = None, dim: ints|none = None, keepdim: bool = False, *, dtype: dtype|none = None", linalg_norm},
     {"dist", kFloats, "input: tensor, other: tensor, p: number = 2", distance},
     {"normalize", kFloats, "input: tensor, p: number = 2, dim: ints = 1, eps: number = 1e-12", normalize},
   };

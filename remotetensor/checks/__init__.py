@@ -3,7 +3,7 @@
 It drives `python -m remotetensor check`, the kernels' tests and the support table in the docs.
 """
 
-from remotetensor.checks import elementwise, movement, networks, products, reductions
+from remotetensor.checks import elementwise, layers, movement, networks, products, reductions
 from remotetensor.checks.case import Case
 
 FAMILIES: dict[str, list[Case]] = {
@@ -11,6 +11,7 @@ FAMILIES: dict[str, list[Case]] = {
     **reductions.FAMILIES,
     **products.FAMILIES,
     **networks.FAMILIES,
+    **layers.FAMILIES,
     **movement.FAMILIES,
 }
 

@@ -124,6 +124,7 @@ ROWS = {
         *(Row(name, [POSITIVE]) for name in ["log", "log1p", "sqrt", "rsqrt", "acosh"]),
         *(Row(name, [UNIT]) for name in ["asin", "acos", "atanh"]),
         *(Row(name, ONE, NUMBERS, BIT_EXACT) for name in ["ceil", "floor", "round", "trunc"]),
+        *(Row("round", ONE, FLOATS, BIT_EXACT, partial(torch.round, decimals=n), f"{n} decimals") for n in [2, -1]),
         Row("frac", ONE, FLOATS, EQUAL),
         Row("atan2", TWO),
         Row("logaddexp", TWO, FLOATS, CANCELLING),

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.checks.case import ALL_DTYPES, Case, Random, dtype_name
@@ -71,6 +72,9 @@ FAMILIES = {
         _case("new_zeros", "dense", lambda r: (r(1), (3, 67))),
         _case("new_ones", "dense", lambda r: (r(1), (3, 67))),
         _case("new_full", "dense", lambda r: (r(1), (3, 67), 1)),
+        _case("pad", "both sides", lambda r: (r(3, 5, 67), (1, 2, 0, 3), "constant", 1), F.pad),
+        _case("pad", "channels last", lambda r: (r.channels_last(2, 19, 5, 7), (0, 1)), F.pad),
+        _case("pad", "by nothing", lambda r: (r(3, 67).T, (0, 0)), F.pad),
         _case("cat", "rows", lambda r: ([r(3, 67), r(0, 67), r(67, 5).T], 0)),
         _case("cat", "mixed dtypes", lambda r: ([r(3, 67), r(3, 2, dtype=torch.int32)], 1)),
         _case("stack", "first", lambda r: ([r(3, 67), r(3, 67)], 0)),

@@ -46,6 +46,7 @@ FAMILIES = {
         *_linear("split depth", 13, 2100, 66),
         *_linear("sliced depth", 5, 17_000, 6),
         Case("linear", "batched, no bias", F.linear, lambda r: (r(2, 9, 37), r(45, 37))),
+        Case("linear", "a vector of weights", F.linear, lambda r: (r(2, 9, 37), r(37))),
         Case("matmul", "broadcast", torch.matmul, lambda r: (r(2, 1, 9, 37), r(3, 37, 21))),
         Case("matmul", "shared left", torch.matmul, lambda r: (r(1, 9, 37), r(3, 21, 37).mT)),
         Case("matmul", "vector by batch", torch.matmul, lambda r: (r(37), r(3, 37, 21))),

@@ -104,6 +104,8 @@ FAMILIES = {
         *_directed("std", FLOATS),
         *_directed("norm", FLOATS),
         *map(_norm_of_order, [0, 1, 2, 3, float("inf"), -float("inf")]),
+        Case("linalg_norm", "rows", torch.linalg.norm, lambda r: (r(5, 131), 1, 1)),
+        Case("linalg_norm", "Frobenius", torch.linalg.norm, lambda r: (r(5, 131), "fro")),
         Case("dist", "broadcast", torch.dist, lambda r: (r(5, 131), r(131))),
         *_directed("cumsum", NUMBERS_AND_BOOL),
         *_directed("cumprod", NUMBERS_AND_BOOL, _MULTIPLIED, _near_one),

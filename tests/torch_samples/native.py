@@ -13,33 +13,42 @@ _OTHER_NAMES = """
 
 _FLOATS_ONLY = """
     addmm addmv addbmm baddbmm addr dot mv mm bmm matmul __rmatmul__ linear conv1d conv2d
-    avg_pool2d max_pool2d addcmul hardtanh
+    avg_pool2d max_pool2d addcmul hardtanh conv_transpose1d conv_transpose2d
 """
 
 # Variants that are another computation, and operators that run no kernel on these samples.
-_WITHOUT_KERNELS = ("round.decimals", "norm.nuc", "nn.functional.dropout", "contiguous")
+_WITHOUT_KERNELS = (
+    "norm.nuc",
+    "nn.functional.dropout",
+    "contiguous",
+    *(f"nn.functional.pad.{mode}" for mode in ("reflect", "replicate", "circular")),
+)
 
 # Why some samples of an operator go to torch. Every sample of the others must be native.
 PARTLY_NATIVE = {
     **dict.fromkeys(["all", "any"], "an empty list of dimensions"),
     **dict.fromkeys(["cat", "stack", "std", "var", "group_norm", "rms_norm"], "empty inputs"),
     **dict.fromkeys(["gather", "index_select"], "0-d inputs and empty indices"),
-    "adaptive_avg_pool2d": "an output size of None",
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d"], "dilation, and gaps between taps"),
     "add": "bools scaled by alpha",
     "addbmm": "in place, an input that torch resizes",
     "addr": "an alpha of zero",
     "batch_norm": "training",
     "embedding": "max_norm",
+    "embedding_bag": "max_norm",
+    "linalg_norm": "matrix norms",
     "max_pool2d": "return_indices",
     "multi_head_attention_forward": "dropout and padding",
+    "pad": "negative widths",
     "prod": "empty inputs and 8-bit results",
-    "round": "torch.special.round, which unlike round rejects integers",
+    "round": "empty inputs with decimals, and torch.special.round, which rejects integers",
     "scaled_dot_product_attention": "dropout, and a query that is broadcast",
 }
 
 
 def short_name(op):
-    return op.name.removeprefix("nn.functional.").replace("linalg.vector_norm", "vector_norm")
+    name = op.name.removeprefix("nn.functional.")
+    return {"linalg.vector_norm": "vector_norm", "linalg.norm": "linalg_norm"}.get(name, name)
 
 
 def has_kernel(op, dtype):

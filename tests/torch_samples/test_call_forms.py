@@ -2,6 +2,7 @@
 
 import operator
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,9 @@ def _operands():
 
 
 def _as_function(code):
-    return lambda **operands: eval(code, {"torch": torch, "F": F, "op": operator} | operands)
+    return lambda **operands: eval(
+        code, {"torch": torch, "F": F, "op": operator, "np": np} | operands
+    )
 
 
 def _each(text):
@@ -90,6 +93,11 @@ def test_operators_are_native(checker, name, left, right):
     x.addmm_(y, s); s.addr_(v, v); x[0].addmv_(s, v); x.copy_(v); x.fill_(2); torch.zero_(x)
     x.to(torch.int8); x.to(i); x.to(dtype=torch.half); x.type_as(i); x.t().contiguous()
     x.type(torch.float64); x.equal(y); x.isclose(y, atol=0.3); torch.clone(x); x.new_zeros(2, 3)
+    x.sum(np.int64(1)); x.sum((np.int32(0),)); i * np.int8(3); F.max_pool2d(image, np.int64(2))
+    torch.linalg.norm(x); torch.linalg.norm(v, 3); torch.linalg.norm(image, dim=(1, 2))
+    x.round(decimals=1); x.round_(decimals=2); F.linear(x, v); F.pad(image, (1, 0, 2, 3), value=2)
+    F.adaptive_avg_pool2d(image, (None, 2)); F.avg_pool2d(image, 9, ceil_mode=True)
+    F.conv_transpose2d(image[0], s.view(4, 1, 2, 2), stride=2); F.embedding_bag(i.int(), s)
 """)
 def test_native_forms(checker, code):
     _compare(checker, code)
@@ -116,7 +124,12 @@ def test_native_forms(checker, code):
     x.cumsum_(0, dtype=torch.float64); x.isclose(i); x.contiguous(memory_format=torch.channels_last)
     x.new_zeros(-1); x.copy_(s); F.conv2d(image, image[:, :3]); F.max_pool2d(image, 2, padding=2)
     F.avg_pool2d(image, 7); F.gelu(x, approximate="erf"); x.div(y, rounding_mode="up"); x.fill_(v)
-    F.elu(x, 1e300)
+    F.elu(x, 1e300); torch.linalg.norm(v, "fro"); torch.linalg.norm(image, 2); i.round(decimals=1)
+    F.embedding_bag(i + 9, s); F.embedding_bag(i[0], s); F.embedding_bag(i[0], s, i[0])
+    F.embedding_bag(i, s, mode="min"); F.embedding_bag(i, s, per_sample_weights=x); F.pad(v, (1,))
+    F.conv_transpose2d(image, image); F.conv_transpose2d(image, s[..., None, None], padding=4)
+    F.conv_transpose2d(image, s[..., None, None], output_padding=1); F.max_pool2d(image, (None, 2))
+    torch.gru(x[None], v[None, None], [s, s], False, 1, 0.0, False, False, False)
 """)
 def test_rejected_as_in_torch(checker, code):
     _compare(checker, code)
@@ -138,10 +151,11 @@ def test_rejected_as_in_torch(checker, code):
     x.argmax(None, True); x.var([]); x.norm(dim=[]); F.normalize(x, dim=[]); x.mean([], True)
     x.t().to(memory_format=torch.contiguous_format); x.to(x, copy=True); x.to("cpu", torch.half)
     image.to(memory_format=torch.channels_last); x.t().float(memory_format=torch.contiguous_format)
-    F.adaptive_avg_pool2d(image, (None, 2)); F.max_pool2d(image, [2], [])
+    F.pad(i, (1, 1), value=2.7); F.pad(m, (1, 1), value=2); F.max_pool2d(image, [2], [])
+    torch.linalg.norm(x, 2); x.half().round(decimals=6); x.round(decimals=400)
     F.max_pool2d(image, 2, return_indices=True); F.embedding(i, s, max_norm=1.0); F.dropout(x, 0.5)
     F.dropout(x, 0.0); F.dropout(x, 1.0); F.dropout(i, 0.5, False)
-    torch.embedding(s, i); F.linear(x, v); F.linear(x, s, v[:1]); x.lerp(y, v[0].double())
+    torch.embedding(s, i); F.linear(x, v, v[0]); F.linear(x, s, v[:1]); x.lerp(y, v[0].double())
     i.addcmul(j, j, value=2); x.addcdiv(i, y); m.add(n, alpha=1.0); m.add(n, alpha=-1); m.square()
     v.addbmm_(s[None], s[None]); torch.matmul(v, s, out=image[0, :, 0, 0]); x.clamp(y, 1.2)
     torch.embedding(v, i); torch.embedding(s, i, 9); x.type(); x.type(torch.DoubleTensor)
