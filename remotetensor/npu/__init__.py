@@ -5,7 +5,10 @@ from remotetensor.npu.mode import device_mode
 from remotetensor.npu.settings import Settings, configure, settings
 
 # The CPU's native operations that the NPU lacks. It lacks all of them in float64.
-OPERATIONS_ON_HOST = frozenset({"cat", "stack", "embedding", "gather", "index_select", "double"})
+OPERATIONS_ON_HOST = frozenset(
+    {"cat", "stack", "embedding", "embedding_bag", "gather", "index_select", "double"}
+    | {"rnn_tanh", "rnn_relu", "gru", "lstm", "conv_transpose1d", "conv_transpose2d", "grouped_mm"}
+)
 
 __all__ = [
     "OPERATIONS_ON_HOST",
