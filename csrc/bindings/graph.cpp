@@ -126,8 +126,12 @@ class Run final : public graph::Host {
 
   void note_native(int step) override {
     if (observed_) native_steps_.push_back(step);
-    if (!signal_timer_.is_due()) return;
-    // The launch stays open, or simulated times would depend on the host's speed.
+  }
+
+  bool wants_pause() override { return signal_timer_.is_due(); }
+
+  // The launch stays open, or simulated times would depend on the host's speed.
+  void pause() override {
     take_gil();
     handle_signals();
     thread_ = PyEval_SaveThread();

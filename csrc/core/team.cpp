@@ -4,7 +4,6 @@
 #include <chrono>
 #include <limits>
 #include <thread>
-#include <utility>
 
 namespace rt {
 namespace {
@@ -78,12 +77,10 @@ void Team::lead(std::span<const Read> reads, size_t cache_bytes,
                                          led_team->run(count, body, context);
                                        }};
   struct Leadership {
-    explicit Leadership(Team& team) : previous(std::exchange(led_team, &team)) {}
+    explicit Leadership(Team& team) { led_team = &team; }
     ~Leadership() {
       for (Mailbox& mailbox : led_team->mailboxes_) mailbox.state = State::Dismissed;
-      led_team = previous;
     }
-    Team* const previous;  // A signal handler may run a graph within a graph.
     const OwnPool pool{kLedTeam};
   };
 

@@ -113,7 +113,6 @@ void prefetch_after(const Plan& plan, size_t index, std::span<const Slot> slots)
   if (index + 3 >= plan.steps.size()) return;
   prefetch(std::span(&plan.steps[index + 3], 1));
   const Step& later = plan.steps[index + 2];
-
   prefetch<Binding>(later.bindings);
   prefetch<int>(later.reads);
   prefetch<int>(later.releases);
@@ -139,35 +138,50 @@ class Execution {
       : plan_(plan), slots_(slots), default_float_(default_float), host_(host) {}
 
   void run() {
-    const std::vector<Team::Read> reads = reads_of(plan_, slots_);
-    int64_t bytes = 0;
-    for (const Team::Read& read : reads) bytes += read.size();
-    // With little to read, most steps are too small to share.
-    const bool wants_team = bytes > cpu::caches().l2_bytes;
     while (!is_done()) {
-      // torch's own calls need its threads, so a team lasts only until the next of those.
-      if (wants_team && step().op) {
-        Team::lead(reads, cpu::caches().l2_bytes, [&](Team& team) { run_native_steps(&team); });
+      // torch and signal handlers need the threads, so a team lasts only until the host's turn.
+      Stop stop;
+      if (wants_team()) {
+        Team::lead(reads_, cpu::caches().l2_bytes,
+                   [&](Team& team) { stop = run_native_steps(&team); });
       } else {
-        run_native_steps(nullptr);
+        stop = run_native_steps(nullptr);
       }
-      if (is_done()) break;
+      if (stop == Stop::Pause) host_.pause();
+      if (stop != Stop::HostStep) continue;
       slots_[step().result] = host_.run(index_, slots_);
       advance();
     }
   }
 
  private:
+  enum class Stop { Done, HostStep, Pause };
+
   bool is_done() const { return index_ == std::ssize(plan_.steps); }
   const Step& step() const { return plan_.steps[index_]; }
 
-  void run_native_steps(Team* team) {
-    for (bool launched; !is_done(); advance()) {
+  // With little to read before the host's next step, most steps are too small to share.
+  bool wants_team() const {
+    int64_t room = cpu::caches().l2_bytes;
+    int read = index_ > 0 ? plan_.steps[index_ - 1].fetches_end : 0;
+    for (const Step& next : std::span(plan_.steps).subspan(index_)) {
+      if (!next.op || room < 0) break;
+      while (read < next.fetches_end) room -= reads_[read++].size();
+    }
+    return room < 0;
+  }
+
+  Stop run_native_steps(Team* team) {
+    for (bool launched; !is_done();) {
       prefetch_after(plan_, index_, slots_);
       if (team) team->expect_read(step().fetches_end);
-      if (!run_native(step(), slots_, default_float_, slots_[step().result], launched)) return;
+      if (!run_native(step(), slots_, default_float_, slots_[step().result], launched))
+        return Stop::HostStep;
       if (launched) host_.note_native(index_);
+      advance();
+      if (launched && host_.wants_pause()) return Stop::Pause;
     }
+    return Stop::Done;
   }
 
   void advance() {
@@ -179,6 +193,7 @@ class Execution {
   const std::span<Slot> slots_;
   const DType default_float_;
   Host& host_;
+  const std::vector<Team::Read> reads_ = reads_of(plan_, slots_);
   int index_ = 0;
 };
 

@@ -20,6 +20,9 @@ class Host {
  public:
   virtual Slot run(int step, std::span<Slot> slots) = 0;
   virtual void note_native(int step) = 0;
+  // Between steps, the host may ask for a moment of its own, with the threads at rest.
+  virtual bool wants_pause() { return false; }
+  virtual void pause() {}
 
  protected:
   ~Host() = default;

@@ -1,5 +1,6 @@
 """A graph with large weights holds torch's threads between the calls that torch takes."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,3 +45,25 @@ def test_each_calling_thread_leads_its_own_team(threads):
     run, inputs = rt.trace(function, X), [X * scale for scale in range(12)]
     with ThreadPoolExecutor(3) as pool:
         assert_close(list(pool.map(run, inputs)), [function(x) for x in inputs], **CLOSE)
+
+
+def test_a_signal_handler_runs_outside_the_team(threads):
+    def chain(x):
+        for _ in range(100):
+            x = F.linear(F.linear(x, UP), DOWN).tanh()
+        return x
+
+    def handler(*_):
+        torch._lazy_clone(X.clone()).add_(1)  # Torch refuses this in a parallel region.
+        raise TimeoutError
+
+    x = X.repeat(16, 1)
+    run = rt.trace(chain, x)
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            while True:
+                run(x)
+    finally:
+        signal.signal(signal.SIGALRM, before)

@@ -66,7 +66,7 @@ class Product {
         rounded_(rows_ * blocks_),
         sums_and_steps_(rows_ * (blocks_ + 1)) {}
 
-  // Each worker starts on its own share of every matrix, which is what a team has fetched for it.
+  // With one band, a worker starts on the share of each matrix that a team has fetched for it.
   void run() const {
     round_input();
     const int64_t layers = task_.layers.size(), work = task_.out.numel() * cols_;
