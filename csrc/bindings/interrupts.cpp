@@ -28,7 +28,6 @@ void pass_presses_on() {
 
 void count_presses() {
   struct sigaction counting = {};
-  counting.sa_flags = SA_RESTART;
   counting.sa_handler = [](int) {
     if (++presses == kLastPress) pass_presses_on();
   };

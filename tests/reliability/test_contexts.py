@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import signal
+import threading
 
 import pytest
 import torch
@@ -96,6 +97,25 @@ def test_only_the_third_press_cuts_a_hold_short(presses):
         finished = True
     assert finished == (presses < 3)
     assert not ambient_state()["held back"]
+
+
+def test_the_third_press_stops_a_call_that_blocks():
+    lock, ended, gave_up = threading.Lock(), threading.Event(), threading.Event()
+
+    def press_three_times():
+        for _ in range(3):
+            ended.wait(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if not ended.wait(20):
+            gave_up.set()
+            lock.release()
+
+    lock.acquire()
+    with pytest.raises(KeyboardInterrupt), interrupts.held():
+        threading.Thread(target=press_three_times).start()
+        lock.acquire()
+    ended.set()
+    assert not gave_up.is_set()
 
 
 def test_a_users_handler_gets_the_press_that_was_held_back():
