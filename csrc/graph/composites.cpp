@@ -60,26 +60,6 @@ Result index(const Call& call) {
   return picked.view(spliced(shape, first, last, flat.shape()));
 }
 
-Result pad(const Call& call) {
-  const Tensor& input = call.tensor(0);
-  const Dims& widths = call.get<Dims>(1);
-  require(call.get<std::string_view>(2) == "constant" && widths.size() % 2 == 0 &&
-              widths.size() <= 2 * input.rank() && input.numel() > 0 &&
-              std::ranges::all_of(widths, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }),
-          "only constant padding that adds elements is native");
-  Dims shape = input.shape();
-  for (int i = 0; i < widths.size(); ++i) shape[input.rank() - 1 - i / 2] += widths[i];
-  const Tensor out = Tensor::empty(input.device(), shape,
-                                   format_strides(shape, suggested_format(input)), input.dtype());
-  invoke("fill_", {out, call.get_or(3, Scalar(0))});
-  Tensor middle = out;
-  for (int i = 0; i < widths.size(); i += 2) {
-    middle = middle.narrow(-1 - i / 2, widths[i], input.size(-1 - i / 2));
-  }
-  launch(CopyTask{middle, input});
-  return out;
-}
-
 }  // namespace
 
 OpList composite_rows() {
@@ -88,7 +68,6 @@ OpList composite_rows() {
     {"row_program", kAnyDType, "inputs: tensors, program: str, dtype: dtype, per_row: bool", row_program},
     {"laid_out", kAnyDType, "input: tensor, order: ints", laid_out},
     {"index", kAnyDType, "input: tensor, dim: int, indices: tensors", index},
-    {"pad", kAnyDType, "input: tensor, pad: ints, mode: str = 'constant', value: number|none = None", pad},
   };
   // clang-format on
 }

@@ -45,7 +45,8 @@ class Aliases:
         writers = [node for node in dag.nodes if node.effect is effects.Effect.WRITES]
         self._written = self._closure([x for node in writers for x in effects.written_by(node)])
         self._returned = self._closure(dag.output.operands)
-        self._shown = self._closure([x for node in dag.nodes if not node.op for x in node.operands])
+        onlookers = [node for node in dag.nodes if not node.op or node.inherits_layout]
+        self._shown = self._closure([x for node in onlookers for x in node.operands])
         sources = [*dag.inputs, *dag.constants]
         self._written |= self._closure(_sharing_storage(sources, self._written))
         # Two sources may overlap, which nothing in the graph would show.

@@ -30,6 +30,8 @@ class Node(Value):
         """How many writes precede it. Work may move only among nodes of one epoch."""
         self.shares_memory = False
         """Whether, when torch ran it, the result lay in an operand's memory."""
+        self.inherits_layout = False
+        """Whether its strides cannot be predicted, and so must follow from its operands'."""
         self.stops_gradient = False
         self.fuses: tuple[str, ...] = ()
         """The operations that it stands for, if a pass has made it of several."""

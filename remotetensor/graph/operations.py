@@ -15,7 +15,6 @@ from remotetensor.backend import native
 from remotetensor.calls import Function
 from remotetensor.graph import programs
 from remotetensor.quantization import kernels
-from remotetensor.torch_internals import nn_builtins
 
 _Function = TypeVar("_Function", bound=Function)
 
@@ -45,8 +44,6 @@ for _name in (*_TORCH_VIEWS.split(), "size", "numel", "item"):
             native.route_in_graphs(getattr(_namespace, _name), _name, _name)
 for _function, _name in _SIZE_ARITHMETIC.items():
     native.route_in_graphs(_function, _name, _name)
-for _function in (F.pad, nn_builtins.pad):
-    native.route_in_graphs(_function, "pad", "pad")
 
 
 def routed(op: str, reported: str | None = None) -> Callable[[_Function], _Function]:

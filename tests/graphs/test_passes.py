@@ -248,6 +248,17 @@ def test_an_infinite_scale_gives_infinities(freeze, bias):
     assert_like_torch(rt.trace(function, X, IMAGE, freeze=freeze), function, X, IMAGE)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "x", "weight", "bias", "scale"),
+    [(torch.float16, 300, -1, 300, 300), (torch.float32, 1e-20, 1e20, 0, 1e20)],
+)
+def test_a_frozen_scale_does_not_overflow_a_weight_or_a_bias(dtype, x, weight, bias, scale):
+    x, weight = (torch.full((16, 1), value, dtype=dtype) for value in (x, weight))
+    bias, scale = (torch.full((16,), value, dtype=dtype) for value in (bias, scale))
+    function = lambda x: F.linear(x, weight, bias) * scale  # noqa: E731
+    assert_like_torch(rt.trace(function, x, freeze=True), function, x)
+
+
 def test_a_frozen_finite_scale_joins_a_product_with_a_bias():
     function = lambda x: F.linear(x, W, B) * B.view(1, 1, 16)  # noqa: E731
     assert after([epilogues.absorb], function, X, freeze=True) == ["fused_linear"]
@@ -265,6 +276,20 @@ def test_a_frozen_finite_scale_joins_a_product_with_a_bias():
 def test_a_number_to_a_power_has_the_strides_of_torch(function):
     assert_like_torch(rt.trace(function, V), function, V)
     assert_like_torch(compiled(function), function, V)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, s: F.conv2d(x, FILTERS, padding=1) * 2**s.T,
+        lambda x, s: (F.conv2d(x, FILTERS, padding=1) * 2**s.T).view(2, -1),
+        lambda x, s: torch.rand_like(F.conv2d(x, FILTERS, padding=1).mT * 2**s.T),
+        lambda x, s: F.conv2d(2 ** x.contiguous(memory_format=torch.channels_last), FILTERS),
+    ],
+)
+def test_a_packed_convolutions_layout_does_not_leak_through_a_power(function):
+    inputs = IMAGE / 4, randn(12, 12) / 4
+    assert_like_torch(rt.trace(function, *inputs, freeze=True), function, *inputs)
 
 
 def test_products_on_both_sides_of_a_write_do_not_merge():

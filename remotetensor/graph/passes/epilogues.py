@@ -14,10 +14,12 @@ from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
 from remotetensor.graph.passes.matching import either_way, is_tensor, names_of
 from remotetensor.graph.passes.product import Product
 
+_LARGEST_SCALE = 2.0**15
+
 
 def absorb(dag: Dag) -> None:
     for node in dag.walk():
-        if node.fixed or not formulas.is_fusible(node):
+        if node.fixed or node.inherits_layout or not formulas.is_fusible(node):
             continue
         for producer in node.operands:
             product = Product.of(producer) if producer.feeds_only(node) else None
@@ -81,15 +83,15 @@ def _is_per_channel(value: Node, product: Product) -> bool:
 
 
 def _can_scale(product: Product, vector: Node) -> bool:
-    """Multiplied into a bias or a weight, an infinity would turn their sums into NaN."""
-    if product.rows is not None:
+    """Multiplied into a bias or a weight, it must not overflow where their sum would not."""
+    if product.rows is not None or (product.bias and vector.tensor.dtype == torch.float16):
         return False
     if not vector.fixed:
         return product.bias is None
     while vector.op in VIEWS:
         vector = vector["input"]
     with profiler.unobserved():
-        return vector.value is not None and bool(vector.value.isfinite().all())
+        return vector.value is not None and bool((vector.value.abs() < _LARGEST_SCALE).all())
 
 
 def _flat(dag: Dag, product: Product, vector: Node) -> Node:

@@ -34,6 +34,7 @@ def correct_predictions(dag: Dag) -> None:
         elif not is_contiguous or viewed_by(node) or formulas.is_fusible(node):
             if isinstance(info, TensorInfo):
                 node.info = dataclasses.replace(info, order=None)
+            node.inherits_layout = True
             corrected.add(node)
 
 

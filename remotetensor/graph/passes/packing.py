@@ -14,7 +14,7 @@ _MIN_FILTERS = 8
 
 def pack_weights(dag: Dag) -> None:
     for node in dag.walk():
-        product = None if node.fixed else Product.of(node)
+        product = None if node.fixed or node.inherits_layout else Product.of(node)
         if not product or not product.weight.fixed or (product.scale and not product.scale.fixed):
             continue
         tensors = [x.tensor for x in node.operands if x.info not in (int, float)]
