@@ -42,8 +42,9 @@ instructions, bfloat16 products of over 2^24 multiply-adds go to torch, which us
 
 Layers run natively on the CPU only. `rnn_tanh`, `rnn_relu`, `gru` and `lstm` are what `nn.RNN`,
 `nn.GRU` and `nn.LSTM` call, `grouped_mm` is a mixture of experts' product of rows by a stack of
-matrices, and a transposed convolution must not be dilated. `pad` is native in constant mode.
-`linalg_norm` is `torch.linalg.norm` for vector norms and Frobenius's.
+matrices, and a transposed convolution must not be dilated or have a stride larger than its filter.
+`pad` is native in constant mode, without negative widths. `linalg_norm` is `torch.linalg.norm` for
+vector norms and Frobenius's.
 
 `rt.functional` adds two operations that torch lacks:
 
@@ -80,7 +81,7 @@ Among the operations that run in torch and give a RemoteTensor back:
 | Matrices | `renorm`, `trace`, `tril`, `triu`, `diag`, `cross`, adding a sparse tensor |
 | Selecting | `masked_select`, `masked_scatter_`, `scatter_`, `scatter_add_`, `resize_` |
 | Writing by index | `index_add_`, `index_copy_`, `index_fill_` |
-| Recurrent layers | in training, on packed sequences, or with `proj_size` |
+| Recurrent layers | with gradients or active dropout, on packed sequences, or with `proj_size` |
 | `torch.linalg` solvers | `solve`, `lstsq`, `solve_triangular`, `inv` |
 | `torch.linalg` factors | `eig`, `eigh`, `svd`, `cholesky`, `qr`, `lu` |
 | Random fills | `uniform_`, `normal_`, `cauchy_`, `log_normal_`, `geometric_`, `multinomial` |

@@ -35,14 +35,10 @@ Result pad(const Call& call) {
   if (shape == input.shape()) return copy_of(input, strides_like(input), input.dtype());
   const Tensor out = Tensor::empty(input.device(), shape,
                                    format_strides(shape, suggested_format(input)), input.dtype());
-  const Scalar value = call.has(3) ? call.real(3) : 0.0;
-  Tensor middle = out;
-  for (int i = widths.size() - 2; i >= 0; i -= 2) {
-    const int dim = -1 - i / 2;
-    filled(middle.narrow(dim, 0, widths[i]), value);
-    filled(middle.narrow(dim, widths[i] + input.size(dim), widths[i + 1]), value);
-    middle = middle.narrow(dim, widths[i], input.size(dim));
-  }
+  // One pass over everything is faster than strided ones over the borders.
+  Tensor middle = filled(out, call.has(3) ? call.real(3) : 0.0);
+  for (int i = 0; i < widths.size(); i += 2)
+    middle = middle.narrow(-1 - i / 2, widths[i], input.size(-1 - i / 2));
   launch(CopyTask{middle, input});
   return out;
 }

@@ -5,6 +5,7 @@
 #include "ops/elementwise_plan.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
+#include "ops/strides.h"
 
 namespace rt::ops {
 namespace {
@@ -144,11 +145,13 @@ Result round_to_decimals(const Call& call) {
   const double decimals = call.real(1), scale = std::pow(10, std::abs(decimals));
   const bool finer = decimals >= 0;
   require(input.numel() > 0, "the input is empty");
-  const Tensor wide =
-      apply(finer ? E::mul : E::div, {as_dtype(input, widened(input.dtype())), scale});
+  const Operand operands[] = {input};
+  const Dims strides = elementwise_strides(input.shape(), operands);
+  const Tensor wide = copy_of(input, strides, widened(input.dtype()));
+  apply_into(wide, finer ? E::mul : E::div, {wide, scale});
   apply_into(wide, E::round, {wide});
   apply_into(wide, finer ? E::div : E::mul, {wide, scale});
-  return as_dtype(wide, input.dtype());
+  return wide.dtype() == input.dtype() ? wide : copy_of(wide, strides, input.dtype());
 }
 
 Result gelu(const Call& call) {

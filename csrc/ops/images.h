@@ -20,10 +20,12 @@ inline Tensor like_original(const Tensor& images, const Tensor& original, int ax
   return original.rank() == axes + 1 ? batched.select(0, 0) : batched;
 }
 
-// The layout that torch gives the result of a convolution.
+// The layout that torch gives the result of a convolution. Along one axis it first asks for a
+// contiguous input, whose dimensions of size 1 can still make it look channels-last.
 inline MemoryFormat convolved_format(const Tensor& input, const Tensor& weight, int axes) {
   const MemoryFormat format = suggested_format(weight);
-  return axes == 1 || format == MemoryFormat::ChannelsLast ? format : suggested_format(input);
+  const bool is_copied = axes == 1 && !input.is_contiguous();
+  return is_copied || format == MemoryFormat::ChannelsLast ? format : suggested_format(input);
 }
 
 // One value for every axis, or one for all. With one axis, the height gets `least`.

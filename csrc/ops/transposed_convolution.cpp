@@ -1,6 +1,8 @@
 // A transposed convolution is an ordinary one for each phase of its stride: along an axis, output
 // q * stride + phase is the sum over j of input[q - j] * weight[phase + j * stride]. Phases with
 // the same number of taps run together, as further output channels.
+#include <set>
+
 #include "ops/images.h"
 #include "ops/op.h"
 #include "ops/primitives.h"
@@ -10,17 +12,11 @@
 namespace rt::ops {
 namespace {
 
-// Along one axis, `count` phases from `first` on, each with `taps` taps.
+// Along one axis, `count` phases from `first` on. Each has `taps` taps, and is computed for
+// `positions` values of q from `start` on.
 struct Phases {
-  int64_t first, count, taps;
+  int64_t first, count, taps, start, positions;
 };
-
-std::vector<Phases> phases_of(int64_t taps, int64_t stride) {
-  const int64_t longer = taps % stride;
-  std::vector<Phases> kinds{{longer, stride - longer, taps / stride}};
-  if (longer > 0) kinds.push_back({0, longer, taps / stride + 1});
-  return kinds;
-}
 
 // `count` elements along `dim`, from `first` on and `step` apart.
 Tensor stepped(const Tensor& tensor, int dim, int64_t first, int64_t count, int64_t step) {
@@ -38,12 +34,30 @@ struct TransposedConvolution {
   AxisPair stride, padding;
   int64_t groups;
 
+  std::vector<Phases> phases_along(int axis) const {
+    // The padding cuts the earlier phases one position later than the rest. Run together, each
+    // phase computes one too many, which a short axis would feel.
+    constexpr int64_t kShortAxis = 32;
+    const int64_t step = stride[axis], taps = weight.size(1 + axis), pad = padding[axis];
+    const bool is_short = input.size(2 + axis) < kShortAxis;
+    const std::set<int64_t> ends{taps % step, is_short ? pad % step : 0, step};
+    std::vector<Phases> all;
+    int64_t first = 0;
+    for (int64_t end : ends) {
+      if (end == 0) continue;
+      const int64_t own_taps = ceil_div(taps - first, step);
+      const int64_t start = std::min(ceil_div(pad - (end - 1), step), own_taps - 1);
+      const int64_t stop = ceil_div(out.size(2 + axis) + pad - first, step);
+      if (stop > start) all.push_back({first, end - first, own_taps, start, stop - start});
+      first = end;
+    }
+    return all;
+  }
+
   void run(const Phases& ys, const Phases& xs) const {
     const int64_t filters = out.size(1), stacked = filters * ys.count * xs.count;
-    const auto positions = [&](int axis) {
-      return ceil_div(out.size(2 + axis) + padding[axis], stride[axis]);
-    };
-    const Tensor sums = empty({out.size(0), stacked, positions(0), positions(1)});
+
+    const Tensor sums = empty({out.size(0), stacked, ys.positions, xs.positions});
     Tensor biases;
     if (bias) {
       biases = empty({stacked});
@@ -54,14 +68,15 @@ struct TransposedConvolution {
                            filters_for(ys, xs),
                            bias ? &biases : nullptr,
                            {1, 1},
-                           {ys.taps - 1, xs.taps - 1},
+                           {ys.taps - 1 - ys.start, xs.taps - 1 - xs.start},
                            {1, 1},
                            groups});
     const Tensor by_phase =
-        sums.view({out.size(0), filters, ys.count, xs.count, positions(0), positions(1)});
+        sums.view({out.size(0), filters, ys.count, xs.count, ys.positions, xs.positions});
     for (int64_t y = 0; y < ys.count; ++y) {
       for (int64_t x = 0; x < xs.count; ++x)
-        interleave(by_phase.select(2, y).select(2, x), {ys.first + y, xs.first + x});
+        interleave(by_phase.select(2, y).select(2, x), {ys.first + y, xs.first + x},
+                   {ys.start, xs.start});
     }
   }
 
@@ -83,14 +98,14 @@ struct TransposedConvolution {
   }
 
   // Copies one phase's results to their places, without those that the padding cuts off.
-  void interleave(Tensor source, AxisPair phase) const {
+  void interleave(Tensor source, AxisPair phase, AxisPair start) const {
     Tensor target = out;
     for (int axis : {0, 1}) {
       const int64_t step = stride[axis], cut = ceil_div(padding[axis] - phase[axis], step);
       const int64_t first = cut * step + phase[axis] - padding[axis];
       const int64_t count = ceil_div(out.size(2 + axis) - first, step);
       if (count == 0) return;
-      source = source.narrow(2 + axis, cut, count);
+      source = source.narrow(2 + axis, cut - start[axis], count);
       target = stepped(target, 2 + axis, first, count, step);
     }
     launch(CopyTask{target, source});
@@ -139,8 +154,8 @@ Result transposed_convolution(const Call& call) {
       stride,
       padding,
       groups};
-  for (const Phases& ys : phases_of(weight.size(2), stride[0])) {
-    for (const Phases& xs : phases_of(weight.size(3), stride[1])) convolution.run(ys, xs);
+  for (const Phases& ys : convolution.phases_along(0)) {
+    for (const Phases& xs : convolution.phases_along(1)) convolution.run(ys, xs);
   }
   return like_original(convolution.out, call.tensor(0), Axes);
 }
