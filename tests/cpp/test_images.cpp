@@ -117,7 +117,16 @@ TEST(convolution_refuses_to_lay_out_an_image_that_is_nearly_all_padding) {
   }
 }
 
+TEST(convolution_depthwise_refuses_a_band_that_is_nearly_all_padding) {
+  const HeapTensor input = random_tensor({1, 16, 4, 4}, Float32), out({1, 16, 4, 4}, Float32);
+  const HeapTensor weight = random_tensor({16, 1, 3, 3}, Float32);
+  const AxisPair tall{1 << 29, 1};
+  CHECK_THROWS(Error, "dilation",
+               launch(ConvolutionTask{out, input, weight, nullptr, {1, 1}, tall, tall, 16}));
+}
+
 TEST(convolution_depthwise) {
+  check_every_filter({1, 17, 45, 67}, 17, 17);
   check_every_filter({2, 3, 7, 11}, 3, 3);
   check_every_filter({1, 37, 5, 13}, 37, 37);
   for (Layout layout : {Contiguous, ChannelsLast}) {

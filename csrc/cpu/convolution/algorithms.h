@@ -19,6 +19,11 @@ template <class T>
 void convolve_depthwise_channels_last(const ConvolutionTask& task, const T* bias,
                                       const Epilogue& epilogue);
 
+// One filter per channel, on a contiguous input and output. `bias` can be read in whole vectors.
+template <class T>
+void convolve_depthwise_planar(const ConvolutionTask& task, const T* bias,
+                               const Epilogue& epilogue);
+
 // All images are channels-last, and the epilogue's own bias is not read.
 void convolve_by_winograd(const PackedConvolutionTask& task, const float* bias);
 

@@ -1,6 +1,5 @@
 // Treats a band of the padded image as one long row, and drops the columns that wrap around.
 #include "core/parallel.h"
-#include "cpu/caches.h"
 #include "cpu/convolution/algorithms.h"
 #include "cpu/convolution/tap_planes.h"
 #include "cpu/scratch.h"
@@ -47,13 +46,11 @@ template <class T, int Filters, int Vectors>
 
 template <class T>
 void convolve_directly(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue) {
-  constexpr int64_t kOverrun = kMostVectors * Vec<T>::kLanes;
-  // A band's planes and sums stay in the L1 cache, beside the lines being read and written.
-  const int64_t band_elements = caches().l1_bytes / sizeof(T) / 4;
+  constexpr int64_t kBandElements = 16384, kOverrun = kMostVectors * Vec<T>::kLanes;
   const int64_t channels = task.weight.size(1), filters = task.out.size(1) / task.groups;
   const int64_t height = task.out.size(2), width = task.out.size(3);
   const int64_t row_elements = channels * width * task.stride[0] * task.stride[1];
-  const int64_t bands = ceil_div(height, std::max<int64_t>(band_elements / row_elements, 8));
+  const int64_t bands = ceil_div(height, std::max<int64_t>(kBandElements / row_elements, 8));
   const int64_t band_rows = ceil_div(height, bands);
   const TapPlanes layout(task, band_rows);
   const int64_t depth = layout.offsets.size(), jobs = task.out.size(0) * task.groups * bands;

@@ -1,5 +1,6 @@
 // Chooses a convolution's algorithm, and gives it the layout that it wants.
 #include "core/parallel.h"
+#include "cpu/caches.h"
 #include "cpu/convolution/algorithms.h"
 #include "cpu/kernels/staging.h"
 
@@ -61,12 +62,12 @@ bool is_better_direct(const ConvolutionTask& task) {
                           rows >= 16 * worker_count(task.out.numel() * depth, kProductGrain));
 }
 
-// Vectors would then be mostly padding. Along the channels they are full, which pays for two
-// copies.
+// A band of transposed planes is about four filters tall, and must stay in the cache.
 template <class T>
-bool has_small_planes(const ConvolutionTask& task) {
-  const int64_t positions = task.out.size(2) * task.out.size(3);
-  return positions > 1 && positions <= 256 && task.groups >= Vec<T>::kLanes;
+bool suits_vectors_of_channels(const ConvolutionTask& task) {
+  const int64_t line_bytes = (task.input.size(3) + 2 * task.padding[1]) * kVectorBytes;
+  const int64_t filter_lines = (task.weight.size(2) - 1) * task.dilation[0] + 1;
+  return task.groups >= Vec<T>::kLanes && 4 * filter_lines <= caches().l2_bytes / line_bytes;
 }
 
 template <class T>
@@ -77,12 +78,10 @@ void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
   const bool channels_last = !task.out.is_contiguous();
 
   const bool depthwise = filters == 1 && task.weight.size(1) == 1;
-  if (depthwise && !channels_last && !has_work(epilogue) && has_small_planes<T>(task)) {
-    const Tensor out =
-        Tensor::empty(input.device(), task.out.shape(),
-                      dense_strides(task.out.shape(), {1, 3, 2, 0}), task.out.dtype());
-    convolve<T>(with_tensors(task, out, input), epilogue);
-    return launch(CopyTask{task.out, out});
+  if (depthwise && !channels_last && suits_vectors_of_channels<T>(task)) {
+    return convolve_depthwise_planar(
+        with_tensors(task, task.out, input.is_contiguous() ? input : contiguous_copy(input)),
+        bias.data(), epilogue);
   }
   if (depthwise && channels_last) {
     const Dims strides = dense_strides(input.shape(), {1, 3, 2, 0});
