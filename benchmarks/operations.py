@@ -60,6 +60,7 @@ OPERANDS: dict[str, Callable[[torch.dtype], torch.Tensor]] = {
     "zeros": _between(0, 0),
     "mask": lambda dtype: torch.rand(SIDE, SIDE) < 0.5,
     "bags": lambda dtype: torch.randint(SIDE, (SIDE // 10, 10)),
+    "order": lambda dtype: torch.randperm(SIDE),
     "ids": lambda dtype: torch.randint(SIDE, (SIDE,)),
     "index": lambda dtype: torch.randint(SIDE, (SIDE, SIDE)),
 }
@@ -184,6 +185,7 @@ DATA_MOVEMENT = [
     *_each("torch.{}([x, y], dim=0)", "cat stack"),
     *_each("torch.{}([x, y], dim=-1)", "cat stack"),
     *_each("x.index_select({}, ids)", "0 1"),
+    "x.index_copy(0, order, y)",
     *_each("x.gather({}, index)", "0 1"),
 ]
 

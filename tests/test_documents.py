@@ -2,12 +2,15 @@
 
 import functools
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from offload.support import tiny_llama
 
 import remotetensor as rt
 from remotetensor.cli import main
@@ -121,6 +124,24 @@ def test_the_training_example_reaches_torchs_loss(python):
     assert plain < 0.1
     assert ours == pytest.approx(plain, rel=0.05)
     assert re.search(r"matmul +1500 +native", printed)
+
+
+@pytest.mark.pretrained
+def test_the_decoding_example_answers(python):
+    assert "The capital of France is Paris" in python(ROOT / "examples" / "decode.py")
+
+
+def test_the_decoding_example_gives_the_tokens_of_generate_without_a_fallback():
+    decoder_class = runpy.run_path(str(ROOT / "examples" / "decode.py"))["Decoder"]
+    model, prompts = tiny_llama(), [torch.tensor([[3, 1, 4, 1, 5]]), torch.tensor([[9, 2]])]
+    expected = [
+        model.generate(prompt, do_sample=False, max_new_tokens=9, eos_token_id=None)
+        for prompt in prompts
+    ]
+    decoder = decoder_class(rt.accelerate(model), longest_text=16)
+    with rt.strict():
+        actual = [decoder.generate(prompt, 9) for prompt in prompts]
+    assert [tokens.tolist() for tokens in actual] == [tokens.tolist() for tokens in expected]
 
 
 def test_the_porting_example_finds_both_bugs(python):

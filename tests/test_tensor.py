@@ -125,7 +125,7 @@ torch.ones(3,3)+x torch.ones(3,3)@x
 x.sort().values x.topk(2).indices x.kthvalue(2)[0] x.median() x.mode()[0] x.histc(4) x.nonzero()
 x.renorm(2,0,1) x.trace() x.tril() x.triu() x.diag() torch.cross(x,x.T,dim=1) x.masked_select(x>0)
 x.masked_scatter_(x>0,x*2) x.scatter_(1,index[None],x*2) x.scatter_add_(1,index[None],x*2)
-x.index_add_(0,index,x*2) x.index_copy_(0,index,x*2) x.index_fill_(0,index[:1],5) x.resize_(2,2)
+x.index_add_(0,index,x*2) x.index_fill_(0,index[:1],5) x.resize_(2,2)
 x+torch.eye(3).to_sparse() x.add_(torch.eye(3).to_sparse())
 linalg.solve(x,x.T) linalg.lstsq(x,x.T,driver="gels")[0] linalg.solve_triangular(x,x.T,upper=True)
 linalg.eig(x)[0] linalg.eigh(x)[0] linalg.svd(x).S linalg.inv(x) linalg.qr(x).Q linalg.lu(x).U

@@ -80,7 +80,7 @@ Among the operations that run in torch and give a RemoteTensor back:
 | Order and counts | `sort`, `topk`, `kthvalue`, `median`, `mode`, `histc`, `nonzero` |
 | Matrices | `renorm`, `trace`, `tril`, `triu`, `diag`, `cross`, adding a sparse tensor |
 | Selecting | `masked_select`, `masked_scatter_`, `scatter_`, `scatter_add_`, `resize_` |
-| Writing by index | `index_add_`, `index_copy_`, `index_fill_` |
+| Writing by index | `index_add_`, `index_fill_`, and `index_copy_` of small, scattered slices |
 | Recurrent layers | with gradients or active dropout, on packed sequences, or with `proj_size` |
 | `torch.linalg` solvers | `solve`, `lstsq`, `solve_triangular`, `inv` |
 | `torch.linalg` factors | `eig`, `eigh`, `svd`, `cholesky`, `qr`, `lu` |

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from benchmarks.models import BERT, RESNET, SMOLLM, VIT
-from benchmarks.peers.decoding import Decoding
+from benchmarks.peers.decoding import Decoding, compiled_generate, traced_step
 from benchmarks.peers.inference import Inference
 from benchmarks.peers.readiness import Readiness
 from benchmarks.suite import Section
@@ -30,14 +30,15 @@ def sections(options: argparse.Namespace) -> list[Section]:
         Section(
             "Decoding beside llama.cpp",
             [
-                decoding("SmolLM2-135M int8", "int8", "Q8_0", floor=0.8),
-                decoding("SmolLM2-135M int4", "int4", "Q4_0", floor=0.7),
-                decoding("SmolLM2-135M int4, guards skipped", "int4", "Q4_0", 0.7, guarded=False),
+                decoding("SmolLM2-135M int8, traced step", "int8", "Q8_0", traced_step, 1.0),
+                decoding("SmolLM2-135M int4, traced step", "int4", "Q4_0", traced_step, 1.0),
+                decoding("SmolLM2-135M int8, generate", "int8", "Q8_0", compiled_generate, 0.8),
+                decoding("SmolLM2-135M int4, generate", "int4", "Q4_0", compiled_generate, 0.7),
             ],
             seconds=20,
-            caption=f"Tokens a second, adding {NEW_TOKENS} greedy tokens to {PROMPT_TOKENS}. Ours "
-            "is transformers' `generate`, with `model.forward` compiled and not frozen. Guards "
-            "are skipped by torch's `skip_guard_eval_unsafe`, which assumes an unchanged model.",
+            caption=f"Tokens a second, adding {NEW_TOKENS} greedy tokens to {PROMPT_TOKENS}. The "
+            "traced step is the plain loop of examples/decode.py, like llama.cpp's. `generate` is "
+            "transformers' own, with `model.forward` compiled. Neither is frozen.",
         ),
         Section(
             "Time until ready",

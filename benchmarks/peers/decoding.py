@@ -1,7 +1,8 @@
-"""Greedy decoding with quantized weights: transformers' `generate` on a graph, and llama.cpp."""
+"""Greedy decoding with quantized weights, on our graphs and in llama.cpp."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,23 @@ from benchmarks.peers.gguf_file import write_quantized
 from benchmarks.peers.turns import import_peer, median_seconds_apart
 from benchmarks.suite import Row, below_floor
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, generation
+from remotetensor.cli.comparison import Workload
+
+Run = Callable[[], Any]
+
+
+def traced_step(workload: Workload) -> Run:
+    from examples.decode import Decoder  # It needs transformers, which other suites do not.
+
+    decoder = Decoder(workload.model, PROMPT_TOKENS + NEW_TOKENS)
+    return partial(decoder.generate, workload.inputs["input_ids"], NEW_TOKENS)
+
+
+def compiled_generate(workload: Workload) -> Run:
+    model: Any = workload.model
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend="remotetensor")
+    return workload.run
 
 
 @dataclass(frozen=True)
@@ -20,40 +38,30 @@ class Decoding:
     name: str
     weights: str
     peer_format: str
+    prepare: Callable[[Workload], Run]
     floor: float
-    guarded: bool = True
     model: str = field(kw_only=True)
     exports: Path = field(kw_only=True)
 
     def measure(self, seconds: float) -> Row:
         workload = generation(self.model)
-        model: Any = workload.model
         file = self.exports / f"{Path(self.model).name}-{self.peer_format}.gguf"
-        peer = _llama_cpp(model, self.peer_format, file, workload.inputs["input_ids"][0].tolist())
+        prompt = workload.inputs["input_ids"][0].tolist()
+        peer = _llama_cpp(workload.model, self.peer_format, file, prompt)
 
-        rt.accelerate(model, weights=self.weights)
+        rt.accelerate(workload.model, weights=self.weights)
         uncompiled: Any = workload.run()
-        graphs = []
-
-        def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
-            graphs.append(graph)
-            return rt.graph.compile_graph(graph, examples)
-
-        torch.compiler.reset()
-        model.forward = torch.compile(model.forward, backend=backend)
-        tokens: Any = workload.run()
-        with torch.compiler.set_stance(skip_guard_eval_unsafe=not self.guarded):
-            times = median_seconds_apart({"llama.cpp": peer, "Ours": workload.run}, seconds)
+        ours = self.prepare(workload)
+        agreeing = _agreeing(ours(), uncompiled)
+        times = median_seconds_apart({"llama.cpp": peer, "Ours": ours}, seconds)
 
         ratio = times["llama.cpp"] / times["Ours"]
         cells = {name: f"{NEW_TOKENS / time:.0f}" for name, time in times.items()} | {
             "Ratio": f"{ratio:.2f}x",
-            "Floor": f"{self.floor}x",
-            "Graphs compiled": str(len(graphs)),
-            "Tokens as uncompiled": f"{_agreeing(tokens, uncompiled)} of {NEW_TOKENS}",
+            "Tokens as uncompiled": f"{agreeing} of {NEW_TOKENS}",
         }
         # A near tie can go either way, and every later token follows from it.
-        return Row(cells, below_floor(ratio, self.floor), _agreeing(tokens, uncompiled) > 0)
+        return Row(cells, below_floor(ratio, self.floor), agreeing > 0)
 
 
 def _agreeing(tokens: torch.Tensor, expected: torch.Tensor) -> int:

@@ -92,6 +92,40 @@ Result gather_elements(const Call& call) {
   return gather(input, dim, index, index.shape());
 }
 
+// One copy for each run of consecutive indices: a cache of keys is written in a single run.
+Result index_copy(const Call& call) {
+  constexpr int64_t kFewRuns = 8, kWorthACopy = 256;
+  const Tensor &input = call.tensor(0), &index = call.tensor(2), &source = call.tensor(3);
+  require_on_cpu(input);
+  require_same_dtype({&input, &source});
+  require(index.dtype() == DType::Int64 && index.rank() == 1, "the index is not an int64 vector");
+  require(input.rank() > 0 && source.numel() > 0, "an operand is empty, or has no dimensions");
+  require(!call.in_place || (source.bytes() != input.bytes() && index.bytes() != input.bytes()),
+          "the output overlaps an input");
+  const int dim = wrap_dim(call.integer(1), input.rank());
+  Dims shape = input.shape();
+  shape[dim] = index.numel();
+  require(source.shape() == shape, "the shapes do not match");
+
+  const std::vector<int64_t> places = integers_in(index);
+  std::vector<int64_t> ends;
+  for (int64_t i = 0; i < shape[dim]; ++i) {
+    require(places[i] >= 0 && places[i] < input.size(dim), "an index is out of range");
+    if (i + 1 == shape[dim] || places[i + 1] != places[i] + 1) ends.push_back(i + 1);
+  }
+  require(std::ssize(ends) <= std::max(kFewRuns, source.numel() / kWorthACopy),
+          "the indices are scattered");
+  const Tensor out =
+      call.in_place ? input : copy_of(input, contiguous_strides(input.shape()), input.dtype());
+  int64_t start = 0;
+  for (int64_t end : ends) {
+    const int64_t count = end - start;
+    launch(CopyTask{out.narrow(dim, places[start], count), source.narrow(dim, start, count)});
+    start = end;
+  }
+  return out;
+}
+
 Result embedding(const Call& call) {
   const Tensor &index = call.tensor(0), &table = call.tensor(1);
   require(table.rank() == 2, "the weight is not a matrix");
@@ -108,12 +142,13 @@ OpList indexing_ops() {
       {"cat", kAnyDType, "tensors: tensors, dim: int = 0", cat},
       {"stack", kAnyDType, "tensors: tensors, dim: int = 0", stack},
       {"index_select", kAnyDType, "input: tensor, dim: int, index: tensor", index_select},
+      {"index_copy", kAnyDType, "input: tensor, dim: int, index: tensor, source: tensor",
+       index_copy},
       {"gather", kAnyDType, "input: tensor, dim: int, index: tensor, *, sparse_grad: bool = False",
        gather_elements},
       {"embedding", kAnyDType,
-       "input: tensor, weight: tensor, *, padding_idx: int|none, max_norm: none, norm_type: "
-       "number, "
-       "scale_grad_by_freq: bool, sparse: bool",
+       "input: tensor, weight: tensor, *, padding_idx: int|none, max_norm: none, "
+       "norm_type: number, scale_grad_by_freq: bool, sparse: bool",
        embedding},
   };
 }

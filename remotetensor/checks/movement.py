@@ -12,6 +12,7 @@ from remotetensor.checks.case import ALL_DTYPES, Case, Random, dtype_name
 from remotetensor.checks.comparison import BIT_EXACT
 
 _CASTS = ["float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"]
+_RUNS = torch.tensor([6, 7, 8, 0, 3])
 
 
 def _case(
@@ -79,6 +80,13 @@ FAMILIES = {
         _case("cat", "mixed dtypes", lambda r: ([r(3, 67), r(3, 2, dtype=torch.int32)], 1)),
         _case("stack", "first", lambda r: ([r(3, 67), r(3, 67)], 0)),
         _case("stack", "last", lambda r: ([r(3, 67), r(3, 67)], -1)),
+        _case("index_copy", "runs", lambda r: (r(9, 37).T, 0, _RUNS, r(5, 9))),
+        _case(
+            "index_copy",
+            "in place",
+            lambda r: (r(2, 9, 37), 1, _RUNS, r(2, 5, 37)),
+            Tensor.index_copy_,
+        ),
         _case("index_select", "rows", lambda r: (r(9, 37), 0, r.indices(20, below=9))),
         _case("index_select", "columns", lambda r: (r(9, 37), 1, r.indices(20, below=37))),
         _case("gather", "transposed", lambda r: (r(37, 9).T, 1, r.indices(7, 20, below=37))),

@@ -10,6 +10,7 @@ from remotetensor.graph.passes import (
     epilogues,
     folding,
     gelu,
+    grouped_heads,
     in_place,
     layouts,
     packing,
@@ -42,6 +43,7 @@ def compile_dag(
     rms_norm.recognize(dag)
     gelu.recognize(dag)
     rotary.recognize(dag)
+    grouped_heads.share(dag)
     batch_norm.split(dag)
     shared_inputs.merge_products(dag)
     if snapshot.device == "cpu":

@@ -1,5 +1,6 @@
 """Notices when the modules that a trace went through are changed."""
 
+import operator
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -20,13 +21,16 @@ class Watch:
         self._seen: set[nn.Module] = set()
         self._before: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._registries: list[dict[Any, Any]] = []
-        self._entries: list[tuple[dict[str, Any], str, Any]] = []
-        self._sizes: list[tuple[dict[Any, Any], int]] = []
+        self._sizes: list[int] = []
+        self._tables: tuple[dict[str, Any], ...] = ()
+        self._keys: tuple[str, ...] = ()
+        self._values: tuple[Any, ...] = ()
 
     def has_changed(self) -> bool:
-        return any(
-            table.get(key, table) is not value for table, key, value in self._entries
-        ) or any(len(table) != size for table, size in self._sizes)
+        """It runs in every call, over thousands of entries, so its loops are all in C."""
+        now = map(dict.get, self._tables, self._keys, self._tables)
+        is_replaced = any(map(operator.is_not, now, self._values))
+        return is_replaced or list(map(len, self._registries)) != self._sizes
 
     def add(self, root: nn.Module) -> None:
         for module in () if root in self._seen else set(root.modules()) - self._seen:
@@ -57,9 +61,9 @@ class Watch:
                     f"the traced code reads a module's `{key}` and then assigns to it, which a "
                     "graph cannot repeat: update it in place, or use torch.compile"
                 )
-        self._sizes = [(table, len(table)) for table in self._registries]
+        self._sizes = list(map(len, self._registries))
         registries = set(map(id, self._registries))
-        self._entries = [
+        entries = [
             (table, key, value)
             for table, _ in self._before
             for key, value in table.items()
@@ -67,6 +71,8 @@ class Watch:
             or key == "training"
             or isinstance(value, torch.Tensor | nn.Module)
         ]
+        if entries:
+            self._tables, self._keys, self._values = zip(*entries, strict=True)
         self._before, self._seen = [], set()
 
     def _undo_assignments(self) -> list[tuple[str, Any]]:

@@ -5,10 +5,11 @@ from remotetensor.npu.mode import device_mode
 from remotetensor.npu.settings import Settings, configure, settings
 
 # The CPU's native operations that the NPU lacks. It lacks all of them in float64.
-OPERATIONS_ON_HOST = frozenset(
-    {"cat", "stack", "embedding", "embedding_bag", "gather", "index_select", "double"}
-    | {"rnn_tanh", "rnn_relu", "gru", "lstm", "conv_transpose1d", "conv_transpose2d", "grouped_mm"}
-)
+_ON_HOST = """
+    cat stack embedding embedding_bag gather index_select index_copy double
+    rnn_tanh rnn_relu gru lstm conv_transpose1d conv_transpose2d grouped_mm
+"""
+OPERATIONS_ON_HOST = frozenset(_ON_HOST.split())
 
 __all__ = [
     "OPERATIONS_ON_HOST",

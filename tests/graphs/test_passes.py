@@ -292,6 +292,38 @@ def test_a_packed_convolutions_layout_does_not_leak_through_a_power(function):
     assert_like_torch(rt.trace(function, *inputs, freeze=True), function, *inputs)
 
 
+def repeated(x, copies, dim=2):
+    shape = [*x.shape[:dim], copies, *x.shape[dim:]]
+    return x.unsqueeze(dim).expand(shape).reshape(x.size(0), -1, *x.shape[2:])
+
+
+def attend_after_a_write(q, k, v):
+    keys, values = repeated(k, 3), repeated(v, 3)
+    k.mul_(2)
+    return F.scaled_dot_product_attention(q, keys, values)
+
+
+attend = F.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize(
+    ("function", "shares"),
+    [
+        (lambda q, k, v: attend(q, repeated(k, 3), repeated(v, 3), k[0, 0, :, :5].T > -1), True),
+        (lambda q, k, v: attend(q, repeated(k, 3), repeated(v, 3), scale=2, is_causal=True), True),
+        (lambda q, k, v: attend(q, repeated(k, 3, dim=1), repeated(v, 3, dim=1)), False),
+        (lambda q, k, v: attend(q, repeated(k, 3), repeated(v[:, :1], 6)), False),
+        (lambda q, k, v: attend(q[:, :1], repeated(k, 3), repeated(v, 3)), False),
+        (attend_after_a_write, False),
+    ],
+)
+def test_attention_reads_repeated_heads_where_they_lie(function, shares):
+    inputs = randn(2, 6, 5, 8), randn(2, 2, 7, 8, seed=1), randn(2, 2, 7, 8, seed=2)
+    run = rt.trace(function, *inputs)
+    assert ("enable_gqa=True" in str(run)) == shares
+    assert_like_torch(run, function, *inputs)
+
+
 def test_products_on_both_sides_of_a_write_do_not_merge():
     function = lambda x: (F.linear(x, W).sin(), F.linear(x.add_(1), V).cos())  # noqa: E731
     assert after([shared_inputs.merge_products], function, X, freeze=True).count("linear") == 2

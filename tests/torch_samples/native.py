@@ -28,7 +28,7 @@ _WITHOUT_KERNELS = (
 PARTLY_NATIVE = {
     **dict.fromkeys(["all", "any"], "an empty list of dimensions"),
     **dict.fromkeys(["cat", "stack", "std", "var", "group_norm", "rms_norm"], "empty inputs"),
-    **dict.fromkeys(["gather", "index_select"], "0-d inputs and empty indices"),
+    **dict.fromkeys(["gather", "index_select", "index_copy"], "0-d inputs and empty indices"),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d"], "dilation, and gaps between taps"),
     "add": "bools scaled by alpha",
     "addbmm": "in place, an input that torch resizes",

@@ -42,6 +42,7 @@ _CALLS = {
     "lerp": lambda x: [x.lerp(x, 0.3), x.addcmul(x, x), x.isclose(x)],
     "copy": lambda x: [x.clone(), x.double(), x.contiguous(), torch.ones_like(x)],
     "join": lambda x: [torch.cat([x, x], 1), torch.stack([x, x], 1), torch.stack([x, x], -1)],
+    "index_copy": lambda x: x.index_copy(0, torch.tensor([0]), x[:1]),
     "reduce": lambda x: [x.sum(0, True), x.mean(-1, True), x.amax(0, True), x.max(0, True)],
     "spread": lambda x: [x.var(0, False, True), x.norm(2, 0, True), x.any(0, True)],
     "along": lambda x: [x.cumsum(0), x.softmax(1), x.log_softmax(-1), F.normalize(x)],
