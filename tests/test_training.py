@@ -64,7 +64,8 @@ CASES = PRODUCTS | NETWORKS
 
 
 @pytest.fixture(autouse=True)
-def attention_of_any_size(monkeypatch):
+def formulas_at_small_sizes(monkeypatch):
+    monkeypatch.setattr("remotetensor.autograd.convolution.FEWEST_FILTERS", 3)
     monkeypatch.setattr("remotetensor.autograd.attention.SCORES_WORTH_IT", range(1, 1 << 21))
 
 

@@ -13,6 +13,8 @@ from remotetensor.torch_internals import is_legacy_batched
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.
 _MOST_PATCH_ELEMENTS = 1 << 23
+# Fewer do not pay back the copying of the patches, unless that spares a trip to the host.
+FEWEST_FILTERS = 128
 
 _Sizes = int | Sequence[int]
 
@@ -36,6 +38,8 @@ def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> T
     """The output's gradient times the input's patches, laid out channels-last to copy quickly."""
     positions = grad.numel() // len(weight)
     if positions * weight.shape[1:].numel() > _MOST_PATCH_ELEMENTS or is_legacy_batched(grad):
+        return None
+    if len(weight) < FEWEST_FILTERS and as_remote(input).remote_device == "cpu":
         return None
     source = as_remote(input).movedim(1, -1)
     sizes = list(zip(source.shape[1:-1], ctx.padding, strict=True))

@@ -1,5 +1,7 @@
 // The keys and values of a block are packed. Then a tile's rows of queries go through both
 // products and the softmax between them, while their scores stay in the L1 cache.
+#include <cstring>
+
 #include "core/parallel.h"
 #include "cpu/attention/algorithms.h"
 #include "cpu/caches.h"
@@ -151,10 +153,15 @@ class QueryBlock {
   [[gnu::flatten]] void apply_mask(const Strip& strip, const Tile& mask) {
     const bool boolean = mask.dtype == DType::Bool;
     const V scale = T(task_.scale);
+    // A mask of padding has equal rows, and bools are compared faster than they are converted.
+    const auto repeats = [&](int row) {
+      return mask.row_stride == 0 ||
+             (mask.has_rows_of<bool>() &&
+              std::memcmp(mask.at(row, 0).data, mask.at(row - 1, 0).data, strip.keys) == 0);
+    };
     const T* terms = nullptr;
     for (int row = 0; row < strip.rows; ++row) {
-      if (row == 0 || mask.row_stride != 0)
-        terms = row_of(mask.at(row, 0), strip.keys, mask_.data());
+      if (row == 0 || !repeats(row)) terms = row_of(mask.at(row, 0), strip.keys, mask_.data());
       T* const scores = &scores_[row * pitch_];
       const auto add = [&](int64_t i, V term) {
         fma(V::load(scores + i), scale, mask_term(term, boolean)).store(scores + i);
