@@ -1,6 +1,7 @@
 """Fixtures for every folder. Pytest puts this one on the path, so all can import `common`."""
 
 import pytest
+import torch
 
 from remotetensor import backend
 
@@ -11,3 +12,10 @@ def on_each_instruction_set(request):
     backend.select_instruction_set(request.param)
     yield
     backend.select_instruction_set(before)
+
+
+@pytest.fixture
+def keeps_thread_count():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)

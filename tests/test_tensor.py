@@ -35,7 +35,7 @@ def test_from_torch_copies_every_bit(dtype, step):
         randn(3, dtype=torch.complex64).conj(),
     ],
 )
-def test_from_torch_lays_out_its_copy_as_clone_does(x):
+def test_from_torch_lays_out_its_copy_of_clone_does(x):
     assert_close(remote(x), x.clone(), check_stride=True)
 
 

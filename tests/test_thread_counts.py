@@ -48,11 +48,8 @@ CALLS = {
 
 
 @pytest.fixture(params=[1, 3, 16])
-def threads(request):
-    before = torch.get_num_threads()
+def threads(request, keeps_thread_count):
     torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <limits>
 #include <thread>
+#include <utility>
 
 namespace rt {
 namespace {
@@ -77,10 +78,12 @@ void Team::lead(std::span<const Read> reads, size_t cache_bytes,
                                          led_team->run(count, body, context);
                                        }};
   struct Leadership {
-    explicit Leadership(Team& team) { led_team = &team; }
+    explicit Leadership(Team& team) : previous(std::exchange(led_team, &team)) {}
     ~Leadership() {
       for (Mailbox& mailbox : led_team->mailboxes_) mailbox.state = State::Dismissed;
+      led_team = previous;
     }
+    Team* const previous;
     const OwnPool pool{kLedTeam};
   };
 

@@ -6,12 +6,6 @@
 
 namespace rt::ops {
 
-Tensor copy_of(const Tensor& tensor, const Dims& strides, DType dtype) {
-  Tensor copy = Tensor::empty(tensor.device(), tensor.shape(), strides, dtype);
-  launch(CopyTask{copy, tensor});
-  return copy;
-}
-
 Tensor as_dtype(const Tensor& tensor, DType dtype) {
   return tensor.dtype() == dtype ? tensor : copy_of(tensor, strides_like(tensor), dtype);
 }

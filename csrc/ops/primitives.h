@@ -1,12 +1,10 @@
 // The steps that operations are composed of.
 #pragma once
 
-#include "common/kernels.h"
+#include "common/copy_of.h"
 #include "ops/value.h"
 
 namespace rt::ops {
-
-Tensor copy_of(const Tensor& tensor, const Dims& strides, DType dtype);
 
 // These three return the tensor itself, or a view, when they can.
 Tensor as_dtype(const Tensor& tensor, DType dtype);

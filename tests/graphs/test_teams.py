@@ -17,11 +17,8 @@ X = randn(2, 512, seed=2)
 
 
 @pytest.fixture(params=[1, 2, 5])
-def threads(request):
-    before = torch.get_num_threads()
+def threads(request, keeps_thread_count):
     torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
 
 
 def block(x, rows):

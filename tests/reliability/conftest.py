@@ -26,10 +26,3 @@ def usual_ctrl_c():
 def points(request):
     """How many different points to press Ctrl-C at."""
     return 6 if request.param == "few" else int(os.environ.get("INTERRUPT_POINTS", "30"))
-
-
-@pytest.fixture
-def keeps_thread_count():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)

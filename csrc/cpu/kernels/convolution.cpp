@@ -84,11 +84,11 @@ void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
         bias.data(), epilogue);
   }
   if (depthwise && channels_last) {
-    const Dims strides = dense_strides(input.shape(), {1, 3, 2, 0});
+    const Dims strides = channels_last_strides(input.shape());
     const bool ready =
         input.dtype() == dtype_of<T> && strides_match(input.shape(), input.strides(), strides);
     return convolve_depthwise_channels_last(
-        with_tensors(task, task.out, ready ? input : copy_as(input, strides, dtype_of<T>)),
+        with_tensors(task, task.out, ready ? input : copy_of(input, strides, dtype_of<T>)),
         bias.data(), epilogue);
   }
   const Tensor planar = input.stride(3) == 1 ? input : contiguous_copy(input);
@@ -116,7 +116,7 @@ void VectorKernels::run(const FusedConvolutionTask& task) const {
   if (epilogue.residual) {
     residual = *epilogue.residual;
     if (!try_as_positions(residual))
-      residual = copy_as(residual, task.out.strides(), residual.dtype());
+      residual = copy_of(residual, task.out.strides(), residual.dtype());
     epilogue.residual = &residual;
   }
   if (run_as_fused_matmul(task.convolution, epilogue)) return;

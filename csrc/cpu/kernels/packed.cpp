@@ -11,15 +11,13 @@ Tensor with_contiguous_rows(const Tensor& matrix) {
   return matrix.stride(1) == 1 ? matrix : contiguous_copy(matrix);
 }
 
-Dims channels_last_strides(const Dims& shape) { return dense_strides(shape, {1, 3, 2, 0}); }
-
 bool is_channels_last(const Tensor& images) {
   return strides_match(images.shape(), images.strides(), channels_last_strides(images.shape()));
 }
 
 Tensor as_channels_last(const Tensor& images) {
   if (is_channels_last(images)) return images;
-  return copy_as(images, channels_last_strides(images.shape()), images.dtype());
+  return copy_of(images, channels_last_strides(images.shape()), images.dtype());
 }
 
 // A channels-last copy with zeros around it, so that patches have no bounds to check.

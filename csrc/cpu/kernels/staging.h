@@ -1,20 +1,16 @@
 #pragma once
 
+#include "common/copy_of.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 #include "cpu/simd/vec.h"
 
 namespace rt::cpu::RT_LEVEL {
 
-// A copy of a whole tensor, in another layout or dtype.
-inline Tensor copy_as(const Tensor& tensor, const Dims& strides, DType dtype) {
-  Tensor copy = Tensor::empty(tensor.device(), tensor.shape(), strides, dtype);
-  launch(CopyTask{copy, tensor});
-  return copy;
-}
+inline Dims channels_last_strides(const Dims& shape) { return dense_strides(shape, {1, 3, 2, 0}); }
 
 inline Tensor contiguous_copy(const Tensor& tensor) {
-  return copy_as(tensor, contiguous_strides(tensor.shape()), tensor.dtype());
+  return copy_of(tensor, contiguous_strides(tensor.shape()), tensor.dtype());
 }
 
 // A vector of biases as an array of T that can be read in whole vectors. Null if there is none.
