@@ -42,7 +42,7 @@ bool fits(Scalar number, DType dtype) {
     } else {
       return dtype == DType::Bool || dtype == number.dtype() ||
              (value >= std::numeric_limits<T>::min() &&
-              value <= std::min<double>(std::numeric_limits<T>::max(), 0x1p62));
+              value <= std::min(double(std::numeric_limits<T>::max()), 0x1p62));
     }
   });
 }

@@ -34,7 +34,7 @@ RT_INLINE Words as_pairs(Words first, Words second) {
   }(std::make_integer_sequence<int, Words::kLanes>{});
 }
 
-RT_INLINE void store_bytes(int8_t* target, Words values) {
+[[maybe_unused]] RT_INLINE void store_bytes(int8_t* target, Words values) {
   const auto bytes = __builtin_convertvector(values.raw, RawVector<int8_t, Words::kLanes>);
   std::memcpy(target, &bytes, sizeof(bytes));
 }
