@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.autograd.support import as_output, without_autocast
-from remotetensor.tensor import as_remote
+from remotetensor.tensor import as_remote, remote_device_of
 from remotetensor.torch_internals import is_legacy_batched
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.
@@ -39,7 +39,7 @@ def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> T
     positions = grad.numel() // len(weight)
     if positions * weight.shape[1:].numel() > _MOST_PATCH_ELEMENTS or is_legacy_batched(grad):
         return None
-    if len(weight) < FEWEST_FILTERS and as_remote(input).remote_device == "cpu":
+    if len(weight) < FEWEST_FILTERS and remote_device_of(input) == "cpu":
         return None
     source = as_remote(input).movedim(1, -1)
     sizes = list(zip(source.shape[1:-1], ctx.padding, strict=True))

@@ -134,7 +134,8 @@ def fused_quantized_linear(
     activation: str | None = None,
 ) -> Tensor:
     """The products of several layers, side by side, and then the epilogue."""
-    layers = zip(packed, rows, biases or [None] * len(rows), strict=True)
+    each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
+    layers = zip(packed, rows, each_bias, strict=True)
     out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
     return _finish(out, [-1], None, None, residual, activation)
 
