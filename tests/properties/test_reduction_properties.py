@@ -137,6 +137,15 @@ def test_long_sums_keep_their_accuracy(total, terms):
     torch.testing.assert_close(result, torch.full_like(result, 0.1 * terms), rtol=3e-5, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(1_000_000,), (1_000_000, 8)])
+def test_long_products_of_factors_near_one_keep_their_accuracy(shape):
+    """Multiplied in short chains, these come out low by over 2e-4."""
+    x = torch.empty(shape).uniform_(0.999, 1.001, generator=torch.Generator().manual_seed(0))
+    with rt.strict():
+        result = rt.RemoteTensor.from_torch(x).prod(0).to_torch()
+    torch.testing.assert_close(result.double(), x.double().prod(0), rtol=2e-4, atol=0)
+
+
 @examples(10)
 def test_sums_do_not_depend_on_the_thread_count(draw):
     x = rt.RemoteTensor.from_torch(draw.tensor(draw.permutation([draw.size(9), 70001]), FLOATS[0]))

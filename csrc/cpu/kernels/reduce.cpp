@@ -76,7 +76,7 @@ class Reduction {
     const bool kept_is_inner = kept_[0].stride[kInput] < reduced_[0].stride[kInput];
     across_ = reduced_[0].size < 16 ? kept_[0].size > reduced_[0].size
                                     : kept_is_inner && kept_[0].size >= std::min(kLanes, 8);
-    block_ = std::min(reduced_[0].size, across_ ? kColumnBlock : kRowBlock);
+    block_ = std::min(reduced_[0].size, longest_block());
     blocks_per_run_ = ceil_div(reduced_[0].size, block_);
     const int64_t strip_elements =
         std::clamp(task.input.numel() / 16, kElementGrain, 8 * kElementGrain);
@@ -121,6 +121,16 @@ class Reduction {
     Tile input;  // A row per reduced element, a column per output.
     int64_t out_offset, width;
   };
+
+  // Short blocks help a sum, but harm a product: factors near 1 round downwards on average until
+  // their running product has drifted from 1. Only a row that is staged has to stay short.
+  int64_t longest_block() const {
+    if (task_.op != ReduceOp::Product) return across_ ? kColumnBlock : kRowBlock;
+    if (across_) return kRowBlock;
+    const bool in_place =
+        Tile::of(task_.input, 0, 0, reduced_[0].stride[kInput]).template has_rows_of<T>();
+    return in_place ? 4 * kLanes * kRowBlock : kRowBlock;
+  }
 
   Strip strip_at(int64_t index) const {
     const LoopNest::Offsets offsets = kept_.offsets(index / strips_per_run_, 1);
