@@ -5,15 +5,38 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import remotetensor as rt
 from benchmarks.models import GPT2, RESNET, SMOLLM
 from benchmarks.suite import Row, Section
-from benchmarks.workloads import MINILM, generation, pretrained
+from benchmarks.workloads import MINILM, PROMPT_TOKENS, generation, pretrained
 from remotetensor.cli.comparison import Workload, compare
 from remotetensor.cli.display import format_seconds
+from remotetensor.testing.agreement import plain_tensors, relative_error
 
 MOST_SLOWDOWN = 3
+
+
+def _scored_generation(name: str) -> Workload:
+    workload = generation(name)
+    model: Any = workload.model
+    model.generation_config.update(output_logits=True, return_dict_in_generate=True)
+    return replace(workload, error=_error_until_tokens_part)
+
+
+def _error_until_tokens_part(actual: Any, expected: Any) -> float:
+    """The worst step's error in log-probabilities, up to the first token that differs.
+
+    Half precision can turn a near tie, after which the two sides score different texts.
+    """
+    same = actual.sequences.cpu() == expected.sequences
+    steps = int(same[0, PROMPT_TOKENS:].cumprod(0).sum()) + 1
+    ours, theirs = (
+        [logits.log_softmax(-1) for logits in plain_tensors(side.logits[:steps])]
+        for side in (actual, expected)
+    )
+    return relative_error(ours, theirs)
 
 
 @dataclass(frozen=True)
@@ -46,8 +69,8 @@ def sections(options: argparse.Namespace) -> list[Section]:
         NpuBenchmark("resnet-50", partial(pretrained, RESNET)),
         NpuBenchmark("gpt2 1x128", partial(pretrained, GPT2, 1, 128)),
         NpuBenchmark("SmolLM2-135M 1x128", partial(pretrained, SMOLLM, 1, 128)),
-        NpuBenchmark("gpt2 generate", partial(generation, GPT2)),
-        NpuBenchmark("SmolLM2-135M generate", partial(generation, SMOLLM)),
+        NpuBenchmark("gpt2 generate", partial(_scored_generation, GPT2)),
+        NpuBenchmark("SmolLM2-135M generate", partial(_scored_generation, SMOLLM)),
     ]
     caption = (
         "float32 models with half-precision products. Wall time is measured, and is the cost of "
