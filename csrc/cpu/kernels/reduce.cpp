@@ -126,10 +126,11 @@ class Reduction {
   // their running product has drifted from 1. Only a row that is staged has to stay short.
   int64_t longest_block() const {
     if (task_.op != ReduceOp::Product) return across_ ? kColumnBlock : kRowBlock;
-    if (across_) return kRowBlock;
+    const int64_t shared = ceil_div(reduced_[0].size, 8);  // Leaves work for several threads.
+    if (across_) return std::clamp(shared, kColumnBlock, kRowBlock);
     const bool in_place =
         Tile::of(task_.input, 0, 0, reduced_[0].stride[kInput]).template has_rows_of<T>();
-    return in_place ? 4 * kLanes * kRowBlock : kRowBlock;
+    return in_place ? std::clamp(2 * shared, kRowBlock, 64 * kRowBlock) : kRowBlock;
   }
 
   Strip strip_at(int64_t index) const {
