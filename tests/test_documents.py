@@ -149,3 +149,15 @@ def test_the_porting_example_finds_both_bugs(python):
     assert "every result is within" in on_cpu
     assert "linear in mix: not finite" in on_npu
     assert "npu:0 and cpu! (in mul)" in placement
+
+
+def test_the_chart_and_the_readme_show_the_performance_pages_figures():
+    page = text_of("docs/performance.md")
+    models = page.partition("## Models")[2].partition("\n## ")[0]
+    speedups = dict(re.findall(r"^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+x) \|", models, re.MULTILINE))
+    chart = (ROOT / "docs" / "speed.svg").read_text()
+    drawn = {name: speedup for name, speedup in speedups.items() if "bfloat16" not in name}
+    assert len(drawn) > 10
+    assert [text for pair in drawn.items() for text in pair if f">{text}<" not in chart] == []
+    headlines = re.findall(r"\d\.\d\dx", text_of("README.md"))
+    assert [figure for figure in headlines if figure not in page] == []
