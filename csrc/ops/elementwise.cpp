@@ -119,6 +119,11 @@ Result clamp_one_side(const Call& call) {
 
 Result clamp(const Call& call) {
   require(call.has(1) || call.has(2), "clamp needs a bound");
+  if (call.has(1) != call.has(2)) {
+    const Operand bound = call.operand(call.has(1) ? 1 : 2);
+    require(bound.tensor || !std::isnan(bound.number.as<double>()),
+            "versions of torch disagree on a lone bound of NaN");
+  }
   if (!call.has(2)) return clamp_one_side<E::clamp_min>(call);
   if (!call.has(1)) return clamp_one_side<E::clamp_max, 2>(call);
   const Operand input = call.operand(0), low = call.operand(1), high = call.operand(2);

@@ -415,3 +415,12 @@ def test_weights_are_folded_only_when_frozen():
     function = lambda x: x @ (W.exp().mT * torch.arange(16).cumsum(0))  # noqa: E731
     assert native_calls(rt.trace(function, X, freeze=True), X) == {"linear": 1}
     assert native_calls(rt.trace(function, X), X) == {"exp": 1, "mul": 1, "linear": 1}
+
+
+@pytest.mark.parametrize("bound", ["min", "max"])
+def test_a_lone_bound_of_nan_gives_what_this_torch_gives(bound):
+    def function(x):
+        return (x * 2).clamp(**{bound: math.nan}) + 1
+
+    x = torch.randn(4, 8)
+    torch.testing.assert_close(rt.trace(function, x)(x), function(x), equal_nan=True)

@@ -1,5 +1,6 @@
 """How each operation that can be fused is written in a row program."""
 
+import math
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ def is_fusible(node: Node) -> bool:
         return False
     if arguments.get("rounding_mode") or arguments.get("memory_format"):
         return False
+    if node.op == "clamp" and any(type(x) is float and math.isnan(x) for x in arguments.values()):
+        return False  # Versions of torch disagree on it.
     if node.op in CASTS and len(node.operands) > 1:
         return False
     if node.op in ("min", "max"):
