@@ -128,7 +128,7 @@ def test_native_forms(checker, code):
     x.new_zeros(-1); x.copy_(s); F.conv2d(image, image[:, :3]); F.max_pool2d(image, 2, padding=2)
     F.avg_pool2d(image, 7); F.gelu(x, approximate="erf"); x.div(y, rounding_mode="up"); x.fill_(v)
     F.elu(x, 1e300); torch.linalg.norm(v, "fro"); torch.linalg.norm(image, 2); i.round(decimals=1)
-    F.embedding_bag(i + 9, s); F.embedding_bag(i[0], s); F.embedding_bag(i[0], s, i[0])
+    F.embedding_bag(i[:1] + 9, s); F.embedding_bag(i[0], s); F.embedding_bag(i[0], s, i[0])
     F.embedding_bag(i, s, mode="min"); F.embedding_bag(i, s, per_sample_weights=x); F.pad(v, (1,))
     F.conv_transpose2d(image, image); F.conv_transpose2d(image, s[..., None, None], padding=4)
     F.conv_transpose2d(image, s[..., None, None], output_padding=1); F.max_pool2d(image, (None, 2))
@@ -146,6 +146,7 @@ def test_rejected_as_in_torch(checker, code):
     i.masked_fill(m, 2.7); i.masked_fill(m, torch.tensor(2.7))
     i.int().masked_fill(m, torch.tensor(2**40)); i.fill_(2.7); m.fill_(2); i.fill_(float("nan"))
     i.fill_(torch.tensor(float("nan"))); x.half().fill_(torch.tensor(1e9)); x.clamp(float("nan"))
+    x.clamp(max=float("nan")); x.clamp(float("nan"), 1)
     x.clamp(2, 1); i.round(); i.round_(); torch.sum(i, 0, out=v); torch.mean(x, 0, out=v.double())
     torch.any(m, 0, out=v); torch.eq(x, y, out=i); torch.cumsum(i, 0, out=x); torch.mm(s, s, out=s)
     torch.softmax(x, 0, out=x); torch.mv(s, v, out=v); torch.outer(v, v, out=s)
@@ -189,6 +190,8 @@ def test_corner_cases(checker, code):
     x.sum_to_size(3, 4)
 """)
 def test_views_and_metadata_are_not_reported(code):
+    if "const_data_ptr" in code and not hasattr(torch.Tensor, "const_data_ptr"):
+        pytest.skip("torch 2.11 does not have it")
     operands = remote_copy(_operands())
     with rt.profile() as profile:
         _as_function(code)(**operands)
