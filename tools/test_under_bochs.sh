@@ -16,9 +16,17 @@ cmake -S . -B build/bochs -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Releas
 cmake --build build/bochs --target backend_tests standalone
 cd build/bochs
 rm -f serial.txt
-mkdir -p root/tmp disc
+mkdir -p root/{proc,tmp} disc
 cp backend_tests standalone /bin/busybox root
-printf '#!/busybox sh\n/standalone\n/backend_tests\necho The end\n/busybox sleep 1d\n' >root/init
+cat >root/init <<'END'
+#!/busybox sh
+/busybox mount -t proc proc /proc
+/busybox grep -o avx512_vnni /proc/cpuinfo
+/standalone
+/backend_tests
+echo The end
+/busybox sleep 1d
+END
 chmod +x root/init
 (cd root && find . | cpio --create --format=newc --quiet) >disc/initrd
 cp "$kernel" disc/linux
@@ -42,6 +50,7 @@ cat serial.txt
 # Bochs 2.7 rounds float16's ties away from zero, so these fail already with AVX2.
 misjudged='^(every_float16_|copy_converts_between|copy_splits_large|dequantizing_gives)'
 grep -q "on the avx512 kernels" serial.txt
+grep -q avx512_vnni serial.txt
 grep -q " passed, " serial.txt
 if grep -a FAILED serial.txt | grep -Ev "$misjudged"; then exit 1; fi
 echo "== passed in $SECONDS s"
