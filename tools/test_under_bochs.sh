@@ -38,8 +38,10 @@ xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -no-emul-boot -boot-load-
   -boot-info-table disc
 
 echo continue >debugger.txt
-TERM=xterm timeout --signal=KILL 1h bochs-bin -q -f /dev/null -rc debugger.txt 'megs: 1024' \
-  'cpu: model=corei7_icelake_u, ips=200000000' 'display_library: term' 'log: /dev/null' \
+# Nobody reads its screen, so a blinking cursor or a speed display would fill it and block.
+TERM=vt100 timeout --signal=KILL 1h bochs-bin -q -f /dev/null -rc debugger.txt 'megs: 1024' \
+  'cpu: model=corei7_icelake_u, ips=200000000' 'log: /dev/null' \
+  'display_library: term, options=hideIPS' \
   'ata0-master: type=cdrom, path=boot.iso, status=inserted' 'boot: cdrom' \
   'com1: enabled=1, mode=file, dev=serial.txt' </dev/null >screen.txt 2>&1 &
 emulator=$!
