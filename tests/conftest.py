@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import remotetensor as rt
 from remotetensor import backend
 
 
@@ -19,3 +20,17 @@ def keeps_thread_count():
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def implements():
+    """rt.implements, for implementations that decline once the test is over."""
+    over = []
+
+    def register(function):
+        return lambda implementation: rt.implements(function)(
+            lambda *args, **kwargs: NotImplemented if over else implementation(*args, **kwargs)
+        )
+
+    yield register
+    over.append(True)

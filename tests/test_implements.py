@@ -8,20 +8,6 @@ from common import assert_close, remote
 import remotetensor as rt
 
 
-@pytest.fixture
-def implements():
-    """rt.implements, for implementations that decline once the test is over."""
-    over = []
-
-    def register(function):
-        return lambda implementation: rt.implements(function)(
-            lambda *args, **kwargs: NotImplemented if over else implementation(*args, **kwargs)
-        )
-
-    yield register
-    over.append(True)
-
-
 def test_it_runs_for_remote_tensors_only_and_counts_as_native(implements):
     implements(torch.flip)(lambda x, dims: torch.full((1,), 7))
     x = rt.arange(2)

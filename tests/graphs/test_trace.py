@@ -207,11 +207,8 @@ def test_modes_inside_and_outside_are_honoured():
         assert_close(rt.trace(model, x.clone(), freeze=True)(x), model(x))
 
 
-def test_an_implementation_of_the_users_is_called():
-    @rt.implements(torch.Tensor.lgamma)
-    def lgamma(x):
-        return x + 100 if x.shape == (13, 1) else NotImplemented
-
+def test_an_implementation_of_the_users_is_called(implements):
+    implements(torch.Tensor.lgamma)(lambda x: x + 100)
     assert_close(rt.trace(lambda x: (x * 0).lgamma(), x := randn(13, 1))(x), x * 0 + 100)
 
 

@@ -66,8 +66,8 @@ def test_compare(points):
     interrupt_everywhere(lambda: (check, check), points)
 
 
-def test_a_users_implementation_is_not_left_bypassed(points):
-    rt.implements(torch.special.airy_ai)(lambda x: x * 0 + 7)
+def test_a_users_implementation_is_not_left_bypassed(implements, points):
+    implements(torch.special.airy_ai)(lambda x: x * 0 + 7)
     x = remote(randn(3))
 
     def check():
