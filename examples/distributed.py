@@ -8,7 +8,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-# Left to torch's lazy import, it would keep the process group, whose threads can then abort at exit.
+# Imported lazily, this would keep the process group, whose threads can then abort at exit.
 import torch.distributed.nn
 import torch.nn.functional as F
 from torch import nn
