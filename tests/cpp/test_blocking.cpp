@@ -50,7 +50,8 @@ double busy_share(int64_t tasks, int workers) { return double(tasks) / round_up(
 
 TEST(blocking_fits_the_cache_and_keeps_every_worker_busy) {
   on_every_machine([](const ProductShape& shape, RegisterTile tile, int workers) {
-    for (Contiguous b : {Contiguous::Nothing, Contiguous::Rows, Contiguous::Columns}) {
+    for (cpu::Contiguous b :
+         {cpu::Contiguous::Nothing, cpu::Contiguous::Rows, cpu::Contiguous::Columns}) {
       const Blocking blocking = choose_blocking(shape, tile, workers, b);
       CHECK(blocking.cols % tile.cols == 0);
       CHECK(blocking.cols * blocking.depth * tile.element_bytes <= caches().l2_bytes * 3 / 4);
@@ -80,7 +81,7 @@ TEST(blocks_grow_with_the_cache) {
   const auto widths = [](int64_t l2_bytes) {
     const UseCaches caches({32 << 10, l2_bytes});
     const ProductShape shape{1, 4096, 4096, 768};
-    return std::pair{choose_blocking(shape, kTiles[0], 2, Contiguous::Nothing).cols,
+    return std::pair{choose_blocking(shape, kTiles[0], 2, cpu::Contiguous::Nothing).cols,
                      choose_packed_blocking(shape, kTiles[0], 2).cols};
   };
   const auto small = widths(512 << 10), large = widths(2 << 20);
