@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Before any process group exists, or it keeps that alive until exit.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

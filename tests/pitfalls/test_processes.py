@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.nn  # Before any process group exists, or it keeps that alive until exit.
 from common import assert_close, gradients, mlp, randn, remote
 from torch import distributed
 from torch.utils.data import DataLoader
