@@ -10,7 +10,7 @@ from typing import Any
 import remotetensor as rt
 from benchmarks.models import GPT2, RESNET, SMOLLM
 from benchmarks.suite import Row, Section
-from benchmarks.workloads import MINILM, PROMPT_TOKENS, generation, pretrained
+from benchmarks.workloads import MINILM, agreeing_tokens, generation, pretrained
 from remotetensor.cli.comparison import Workload, compare
 from remotetensor.cli.display import format_seconds
 from remotetensor.testing.agreement import plain_tensors, relative_error
@@ -30,8 +30,7 @@ def _error_until_tokens_part(actual: Any, expected: Any) -> float:
 
     Half precision can turn a near tie, after which the two sides score different texts.
     """
-    same = actual.sequences.cpu() == expected.sequences
-    steps = int(same[0, PROMPT_TOKENS:].cumprod(0).sum()) + 1
+    steps = agreeing_tokens(actual.sequences.cpu(), expected.sequences) + 1
     ours, theirs = (
         [logits.log_softmax(-1) for logits in plain_tensors(side.logits[:steps])]
         for side in (actual, expected)

@@ -49,6 +49,11 @@ def generation(name: str) -> Workload:
     return Workload(model, dict(prompt), generate_greedily)
 
 
+def agreeing_tokens(tokens: torch.Tensor, expected: torch.Tensor) -> int:
+    """How many new tokens come before the first difference."""
+    return int((tokens == expected)[0, PROMPT_TOKENS:].cumprod(0).sum())
+
+
 def generate_greedily(model: Any, inputs: Inputs) -> object:
     with torch.inference_mode():
         return model.generate(

@@ -13,7 +13,7 @@ import remotetensor as rt
 from benchmarks.peers.gguf_file import write_quantized
 from benchmarks.peers.turns import import_peer, median_seconds_apart
 from benchmarks.suite import Row, below_floor
-from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, generation
+from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, agreeing_tokens, generation
 from remotetensor.cli.comparison import Workload
 
 Run = Callable[[], Any]
@@ -52,7 +52,7 @@ class Decoding:
         rt.accelerate(workload.model, weights=self.weights)
         uncompiled: Any = workload.run()
         ours = self.prepare(workload)
-        agreeing = _agreeing(ours(), uncompiled)
+        agreeing = agreeing_tokens(ours(), uncompiled)
         times = median_seconds_apart({"llama.cpp": peer, "Ours": ours}, seconds)
 
         ratio = times["llama.cpp"] / times["Ours"]
@@ -62,11 +62,6 @@ class Decoding:
         }
         # A near tie can go either way, and every later token follows from it.
         return Row(cells, below_floor(ratio, self.floor), agreeing > 0)
-
-
-def _agreeing(tokens: torch.Tensor, expected: torch.Tensor) -> int:
-    """How many new tokens come before the first difference."""
-    return int((tokens == expected)[0, PROMPT_TOKENS:].cumprod(0).sum())
 
 
 def _llama_cpp(model: Any, format: str, file: Path, prompt: list[int]) -> Callable[[], list[int]]:
