@@ -64,6 +64,9 @@ void define_devices(nb::module_& module) {
     const nb::gil_scoped_release released;
     return cpu::read_file(descriptor, offset, {bytes.bytes(), size_t(bytes.distinct_bytes())});
   });
+  module.def("map_file", cpu::map_file);
+  module.def("unmap_file", cpu::unmap_file);
+  module.def("punch_hole", cpu::punch_hole, nb::call_guard<nb::gil_scoped_release>());
   module.def("trim_heap", cpu::trim_heap);
 }
 
