@@ -185,6 +185,11 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in slots.items() if tensor is not None}
 
 
+def put_own_tensor(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    """As `setattr` on one of `own_tensors`, without its checks and its hooks."""
+    (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+
+
 def is_persistent(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 

@@ -2,6 +2,7 @@
 
 from remotetensor.offload import calls
 from remotetensor.offload.checkpoints import attach_checkpoint, holds_checkpoint
+from remotetensor.offload.files import require_folder
 from remotetensor.offload.models import arrange_weights, streamer_of
 from remotetensor.offload.plan import BudgetError
 from remotetensor.offload.weight import OffloadedWeight
@@ -14,5 +15,6 @@ __all__ = [
     "arrange_weights",
     "attach_checkpoint",
     "holds_checkpoint",
+    "require_folder",
     "streamer_of",
 ]

@@ -102,7 +102,16 @@ def _streaming(function: Function) -> Function:
     return serve
 
 
+def _share_memory(weight: OffloadedWeight) -> Tensor:
+    weight.streamer.share(weight.stored)
+    return weight
+
+
 def install() -> None:
     products = {function: _streaming(function) for function in _PRODUCTS}
     OffloadedView.FUNCTIONS = products
-    OffloadedWeight.FUNCTIONS = products | {F.embedding: look_up}
+    OffloadedWeight.FUNCTIONS = products | {
+        F.embedding: look_up,
+        Tensor.share_memory_: _share_memory,
+        Tensor.is_shared: lambda weight: weight.stored.source.is_shared(),
+    }

@@ -1,124 +1,226 @@
 """Files that hold weights. They are read with pread, because a mapped file that shrinks would
 crash the process."""
 
-import errno
+import bisect
+import collections
+import contextlib
 import mmap
 import os
+import stat
 import tempfile
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from remotetensor import interrupts
 from remotetensor.backend import native
+from remotetensor.offload import forks
+from remotetensor.offload.folders import default_folder
+from remotetensor.offload.mappings import Mapping
+
+
+def require_folder(folder: Path | None) -> None:
+    """Raises OSError unless a `SpillFile` can be made there. It leaves nothing behind."""
+    if folder is None:
+        default_folder()
+        return
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            folder.stat()  # A name may be too long.
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _unwritable(error, folder) from None
+
+
+def _unwritable(error: OSError, folder: Path) -> OSError:
+    return OSError(error.errno, f"cannot write offloaded weights: {error.strerror}", str(folder))
 
 
 class WeightFile:
-    """A checkpoint, which is only ever read. It stays open, so deleting it loses no weight."""
+    """It stays open, so it does not matter what becomes of its name."""
 
-    _ACCESS = mmap.ACCESS_COPY
-
-    def __init__(self, path: Path, descriptor: int | None = None) -> None:
-        self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY) if descriptor is None else descriptor
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._as_opened = os.fstat(self._descriptor)
-        self._mapping: weakref.ref[mmap.mmap] | None = None
-        self._mapped_offsets: set[int] = set()
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self.path, self.descriptor = path, descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
 
     def read(self, offset: int, target: Tensor) -> None:
         """Fills a contiguous tensor that the host can address."""
-        self._require_unchanged()
-        if failure := native.read_file(self._descriptor, offset, target):
+        if failure := native.read_file(self.descriptor, offset, target):
             raise OSError(
                 failure, f"cannot read offloaded weights: {os.strerror(failure)}", str(self.path)
             )
 
     def read_ahead(self, offset: int, size: int) -> None:
         """Has the system fetch a range from the disk while we compute."""
-        os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        os.posix_fadvise(self.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+
+class CheckpointFile(WeightFile):
+    """It is only ever read."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # A pipe would block.
+        opened = os.fstat(self.descriptor)
+        if not stat.S_ISREG(opened.st_mode):
+            raise ValueError(f"{path} is not a regular file, so no weights can stream from it")
+        self.size, self._modified = opened.st_size, opened.st_mtime_ns
+        self._mapping: weakref.ref[Mapping] | None = None
+        self._mapped_offsets: set[int] = set()
+
+    def read(self, offset: int, target: Tensor) -> None:
+        try:
+            super().read(offset, target)
+        finally:
+            self._require_unchanged()  # Afterwards, to notice a write during the read too.
 
     def mapped(self, offset: int, size: int) -> Tensor:
-        """Bytes that take no memory until they are read."""
+        """A snapshot. Those of one state_dict share a mapping, since a process has few."""
         self._require_unchanged()
         mapping = self._mapping() if self._mapping else None
         # A private mapping keeps what was written to it, which the file's next reader must not see.
-        is_used = self._ACCESS == mmap.ACCESS_COPY and offset in self._mapped_offsets
-        if mapping is None or is_used or len(mapping) < offset + size:
-            mapping = mmap.mmap(self._descriptor, 0, access=self._ACCESS)
+        if mapping is None or offset in self._mapped_offsets:
+            mapping = Mapping(self.descriptor, 0, self.size, shared=False)
             self._mapping, self._mapped_offsets = weakref.ref(mapping), set()
         self._mapped_offsets.add(offset)
-        return torch.frombuffer(mapping, dtype=torch.uint8, offset=offset, count=size)
-
-    def require_present(self) -> None:
-        if not self.is_present():
-            raise FileNotFoundError(
-                errno.ENOENT,
-                "the file of this model's offloaded weights was deleted or replaced. No weight is "
-                "lost: rt.accelerate, rt.restore and state_dict can still read them all",
-                str(self.path),
-            )
-
-    def is_present(self) -> bool:
-        return os.fstat(self._descriptor).st_nlink > 0
-
-    def _is_unchanged(self, now: os.stat_result) -> bool:
-        return (now.st_size, now.st_mtime_ns) == (
-            self._as_opened.st_size,
-            self._as_opened.st_mtime_ns,
-        )
+        return mapping.tensor(offset, size)
 
     def _require_unchanged(self) -> None:
-        if not self._is_unchanged(os.fstat(self._descriptor)):
+        now = os.fstat(self.descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
             raise OSError(
                 f"{self.path} was overwritten or cut short while a model's offloaded weights were "
                 "in it: load the model again"
-            )
+            ) from None
+
+
+class _Dead(NamedTuple):
+    start: int
+    end: int
+    forks: range
+    """Those that happened while it lived."""
 
 
 class SpillFile(WeightFile):
-    """Our own file. It is removed with the last weight in it, or when the process ends."""
+    """Our own file. It has no name, so it goes with its last extent or its last process.
 
-    _ACCESS = mmap.ACCESS_WRITE
+    Its `path` is its folder. Only the process that made it hands out its space and takes it back.
+    """
 
     def __init__(self, folder: Path | None) -> None:
-        if folder:
+        folder = folder or default_folder()
+        try:
             folder.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(".weights", "remotetensor-", folder)
-        super().__init__(Path(name), descriptor)
+            with tempfile.TemporaryFile(prefix="remotetensor-", dir=folder) as file:
+                super().__init__(folder, os.dup(file.fileno()))
+        except OSError as error:
+            raise _unwritable(error, folder) from None
         self._process = os.getpid()
-        self.remove = weakref.finalize(self, _remove, self.path, self._process)
-        self._size = 0
+        self._end = 0
+        self._gaps: list[tuple[int, int]] = []  # In order, and apart from each other and the end.
+        self._dead: collections.deque[_Dead] = collections.deque()
+        self._lent: list[_Dead] = []
+        self._lent_to: list[int] = []
         self._lock = threading.Lock()
+        with forks.lock:
+            forks.owned.add(self)
 
     def is_ours(self) -> bool:
-        """False in a forked child, whose writes must not reach its parent's weights."""
-        return os.getpid() == self._process
+        # A server written in C may fork without telling Python, and a process id may be reused.
+        return os.getpid() == self._process and self in forks.owned
 
-    def append(self, data: Tensor) -> int:
-        """Returns the offset of the bytes, which start a page."""
-        with self._lock:
-            offset = -(-self._size // mmap.PAGESIZE) * mmap.PAGESIZE
-            self.write(offset, data)
-            self._size = offset + len(data)
-        return offset
+    def read(self, offset: int, target: Tensor) -> None:
+        if self._lent and self.is_ours():
+            self._reclaim()  # Nothing tells us when a child exits.
+        super().read(offset, target)
 
-    def write(self, offset: int, data: Tensor) -> None:
-        unwritten = data.numpy().data
+    def store(self, data: memoryview) -> "Extent":
+        with interrupts.held():
+            self._reclaim()
+            with forks.lock:
+                extent = Extent(self, self._allocate(_whole_pages(len(data))), len(data))
+            try:
+                self.write(extent.offset, data)
+            except OSError:
+                extent.release()  # The traceback would keep it, on a disk that is full.
+                raise
+        return extent
+
+    def write(self, offset: int, data: memoryview) -> None:
         try:
-            while unwritten:
-                count = os.pwrite(self._descriptor, unwritten, offset)
-                unwritten, offset = unwritten[count:], offset + count
+            while data:
+                count = os.pwrite(self.descriptor, data, offset)
+                data, offset = data[count:], offset + count
         except OSError as error:
-            problem = f"cannot write offloaded weights: {error.strerror}"
-            raise OSError(error.errno, problem, str(self.path)) from None
+            raise _unwritable(error, self.path) from None
 
-    def _is_unchanged(self, now: os.stat_result) -> bool:
-        return now.st_size >= self._size
+    def release(self, offset: int, size: int, born: int) -> None:
+        if self.is_ours():
+            self._dead.append(_Dead(offset, offset + _whole_pages(size), range(born, forks.count)))
+            self._reclaim()
+
+    def _allocate(self, size: int) -> int:
+        with self._lock:
+            for index, (start, end) in enumerate(self._gaps):
+                if end - start >= size:
+                    self._gaps[index : index + 1] = [(start + size, end)] * (start + size < end)
+                    return start
+            self._end += size
+            return self._end - size
+
+    def _reclaim(self) -> None:
+        """Never waits: the garbage collector may get here in a thread that holds the lock."""
+        with interrupts.held():
+            while self._lock.acquire(blocking=False):
+                try:
+                    self._free_the_dead()
+                finally:
+                    self._lock.release()
+                if not self._dead:
+                    break
+
+    def _free_the_dead(self) -> None:
+        dead = [self._dead.popleft() for _ in range(len(self._dead))]
+        children = forks.living_children()
+        if children != self._lent_to:
+            dead, self._lent, self._lent_to = dead + self._lent, [], children
+        for extent in dead:
+            if any(child in extent.forks for child in children):
+                self._lent.append(extent)
+            else:
+                self._free(extent.start, extent.end)
+
+    def _free(self, start: int, end: int) -> None:
+        freed = start, end - start
+        first = last = bisect.bisect(self._gaps, (start, end))
+        if first > 0 and self._gaps[first - 1][1] == start:
+            start = self._gaps[first := first - 1][0]
+        if last < len(self._gaps) and self._gaps[last][0] == end:
+            end, last = self._gaps[last][1], last + 1
+        if end < self._end:
+            self._gaps[first:last] = [(start, end)]
+            native.punch_hole(self.descriptor, *freed)
+        else:
+            self._gaps[first:], self._end = [], start
+            with contextlib.suppress(OSError):  # The space is reused all the same.
+                os.ftruncate(self.descriptor, start)
 
 
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        path.unlink(missing_ok=True)
+def _whole_pages(size: int) -> int:
+    return max(-(-size // mmap.PAGESIZE), 1) * mmap.PAGESIZE
+
+
+class Extent:
+    """A range of a `SpillFile` that starts a page. It is freed with this object."""
+
+    def __init__(self, file: SpillFile, offset: int, size: int) -> None:
+        self.file, self.offset, self.size, self._born = file, offset, size, forks.count
+        self.release = weakref.finalize(self, file.release, offset, size, self._born)
+        self.release.atexit = False
+
+    def is_ours_alone(self) -> bool:
+        """Whether no other process can read it. Hold `forks.lock` for as long as that matters."""
+        return self.file.is_ours() and all(n < self._born for n in forks.living_children())

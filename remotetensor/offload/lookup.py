@@ -63,7 +63,6 @@ def _gathered(weight: OffloadedWeight, wanted: list[int], step: int) -> Tensor:
     """A table of the wanted runs of `step` rows, on the host."""
     size = weight.stored.size // -(-len(weight) // step)
     data = torch.empty(len(wanted), size, dtype=torch.uint8, device="cpu")
-    weight.stored.source.require_present()
     for run, target in zip(wanted, data, strict=True):
         weight.stored.source.part(run * size, size).read_into(target)
     if not weight.packing:

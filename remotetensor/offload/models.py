@@ -82,7 +82,7 @@ def _may_stay_where_it_waits(weight: OffloadedWeight, streamer: Streamer) -> boo
     if not isinstance(source, InFile):
         return (earlier.device, earlier.folder) == (streamer.device, streamer.folder)
     is_checkpoint = not isinstance(source.file, SpillFile)
-    return source.file.is_present() and (is_checkpoint or earlier.folder == streamer.folder)
+    return is_checkpoint or earlier.folder == streamer.folder
 
 
 def _size(tensor: Tensor) -> int:

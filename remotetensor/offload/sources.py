@@ -5,43 +5,65 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from remotetensor.offload.files import SpillFile, WeightFile
+from remotetensor.offload import forks
+from remotetensor.offload.files import CheckpointFile, WeightFile
+from remotetensor.offload.spill import Spilled
+
+_GRAIN = 32768  # Torch copies up to this many elements on the calling thread.
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """A forked child would wait for ever for torch's threads, which it did not inherit."""
+    if forks.is_child and target.is_cpu:
+        for piece, values in zip(target.split(_GRAIN), source.split(_GRAIN), strict=True):
+            piece.copy_(values)
+    else:
+        target.copy_(source, non_blocking=True)
 
 
 class InMemory(NamedTuple):
     data: Tensor
 
     def read_into(self, target: Tensor) -> None:
-        target.copy_(self.data, non_blocking=True)
+        _copy(target, self.data)
 
     def part(self, start: int, size: int) -> "InMemory":
         return InMemory(self.data[start : start + size])
-
-    def require_present(self) -> None:
-        """Memory cannot vanish."""
 
     def alias(self) -> Tensor:
         return self.data
 
     def overwrite(self, data: Tensor) -> bool:
-        self.data.copy_(data)
+        if fits := len(data) == len(self.data):
+            _copy(self.data, data)
+        return fits
+
+    def share(self) -> bool:
+        self.data.share_memory_()
         return True
+
+    def is_shared(self) -> bool:
+        return self.data.is_shared()
 
 
 class InFile(NamedTuple):
-    file: WeightFile
+    contents: CheckpointFile | Spilled
     offset: int
     size: int
     conversion: tuple[torch.dtype, torch.dtype] | None = None
     """From a checkpoint's dtype to the model's. `size` is in the file."""
 
+    @property
+    def file(self) -> WeightFile:
+        return self.contents.file if isinstance(self.contents, Spilled) else self.contents
+
     def read_into(self, target: Tensor) -> None:
         if target.is_cpu and not self.conversion:
-            return self.file.read(self.offset, target)
+            return self.contents.read(self.offset, target)
         staged = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
-        self.file.read(self.offset, staged)
+        self.contents.read(self.offset, staged)
         stored, wanted = self.conversion or (torch.uint8, torch.uint8)
-        target.view(wanted).copy_(staged.view(stored), non_blocking=True)
+        _copy(target.view(wanted), staged.view(stored))
 
     def part(self, start: int, size: int) -> "InFile":
         """The range is that of the converted bytes."""
@@ -50,17 +72,24 @@ class InFile(NamedTuple):
             offset=self.offset + start * stored // wanted, size=size * stored // wanted
         )
 
-    def require_present(self) -> None:
-        self.file.require_present()
-
     def alias(self) -> Tensor | None:
-        return None if self.conversion else self.file.mapped(self.offset, self.size)
+        return None if self.conversion else self.contents.mapped(self.offset, self.size)
 
     def overwrite(self, data: Tensor) -> bool:
-        """False if the file is not ours to write to."""
-        if writable := isinstance(self.file, SpillFile) and self.file.is_ours():
-            self.file.write(self.offset, data)
-        return writable
+        """Of a whole weight. False if it is in a checkpoint. If this raises, nothing changed."""
+        if not isinstance(self.contents, Spilled) or len(data) != self.size:
+            return False
+        self.contents.overwrite(data)
+        return True
+
+    def share(self) -> bool:
+        """False if it is in a checkpoint."""
+        if isinstance(self.contents, Spilled):
+            self.contents.share()
+        return self.is_shared()
+
+    def is_shared(self) -> bool:
+        return isinstance(self.contents, Spilled) and self.contents.is_shared
 
 
 Source = InMemory | InFile

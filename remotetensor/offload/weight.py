@@ -111,7 +111,7 @@ class OffloadedWeight(WrappedWeight):
     def aliased(self) -> Tensor | None:
         """Its floats where they wait, if they are there as they stand. Dispatch is off."""
         with inference_mode(False):
-            data = None if self.packing else self.stored.source.alias()
+            data = None if self.packing else self.streamer.alias(self.stored)
             return None if data is None else self._on(data)
 
     def to_torch(self) -> Tensor:

@@ -33,10 +33,10 @@ def _requires_grad(weight: WrappedWeight, requires_grad: bool = True) -> Tensor:
     return weight
 
 
-def _share_memory(weight: WrappedWeight) -> Tensor:
+def _share_memory(weight: WrappedWeight) -> Any:
     for part in weight.PARTS:
         getattr(weight, part).share_memory_()
-    return weight
+    return weight if weight.PARTS else NotImplemented
 
 
 def _as_array(function: Callable[..., Any]) -> Callable[..., Any]:

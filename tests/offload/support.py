@@ -1,4 +1,8 @@
+import contextlib
 import gc
+import os
+import resource
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -29,6 +33,38 @@ def tiny_llama(**settings):
         **{"tie_word_embeddings": True} | settings,
     )
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def on_meta(build):
+    with torch.device("meta"):
+        return build()
+
+
+def files_in(folder, process="self"):
+    """Links to the unnamed files that a process has open in a folder."""
+    found = []
+    for link in Path(f"/proc/{process}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if link.readlink().parent == folder and link.stat().st_nlink == 0:
+                found.append(link)
+    return found
+
+
+def disk_used(folder):
+    """By our files, in whole layers."""
+    gc.collect()
+    return sum(512 * os.stat(link).st_blocks for link in files_in(folder)) // LAYER
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """As a disk that is full past this many bytes of a file."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def offloaded(model):

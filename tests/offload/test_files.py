@@ -1,227 +1,217 @@
+"""Our own file: where it is, how much room it takes, and what happens when there is none."""
+
 import copy
 import gc
-import multiprocessing
 import os
+import random
 import resource
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import safetensors.torch
 import torch
 
 import remotetensor as rt
+from remotetensor.offload import folders, mounts
+from remotetensor.offload.files import require_folder
+from remotetensor.offload.streamer import Stored, Streamer
 
-from .support import LAYER, WIDTH, assert_close, offloaded, stack, tiny_llama
-
-PROMPT = torch.tensor([[5, 17, 3]])
-
-
-def on_meta(build):
-    with torch.device("meta"):
-        return build()
+from .support import LAYER, WIDTH, assert_close, disk_used, files_in, offloaded, room_for, stack
 
 
-def contents(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+@pytest.fixture
+def model(tmp_path):
+    return rt.accelerate(stack(), max_memory=3 * LAYER, offload_dir=tmp_path).requires_grad_(False)
 
 
-@pytest.mark.parametrize("device", ["cpu", "npu"])
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
-def test_a_meta_model_streams_from_its_checkpoint(tmp_path, device, stored, shard_size):
-    tiny_llama().to(stored).save_pretrained(tmp_path, max_shard_size=shard_size)
-    plain, files = (
-        type(tiny_llama()).from_pretrained(tmp_path, dtype=torch.float32),
-        contents(tmp_path),
-    )
-    model = rt.accelerate(on_meta(tiny_llama), device, max_memory="64KiB", checkpoint=tmp_path)
-    assert {str(tmp_path) in repr(weight) for weight in offloaded(model)} == {True}
-    with torch.no_grad():
-        assert_close(model(PROMPT).logits, plain(PROMPT).logits)
-        for network in (model, plain):
-            network.lm_head.weight.mul_(2)
-        assert_close(model(PROMPT).logits, plain(PROMPT).logits)
-    torch.testing.assert_close(rt.restore(model).state_dict(), plain.state_dict())
-    assert contents(tmp_path) == files
+def test_a_file_has_no_name_and_goes_with_its_model(tmp_path):
+    models = [rt.accelerate(stack(), max_memory=3 * LAYER, offload_dir=tmp_path) for _ in range(2)]
+    assert len(files_in(tmp_path)) == 2 and not any(tmp_path.iterdir())
+    del models
+    gc.collect()
+    assert not files_in(tmp_path)
 
 
-@torch.no_grad()
-def test_a_checkpoint_may_have_a_head_be_quantized_or_be_the_offload_dir(tmp_path):
-    tiny_llama().save_pretrained(tmp_path)
-    expected = rt.accelerate(tiny_llama().model, weights="int8")(PROMPT)[0]
-    model = on_meta(tiny_llama).model
-    rt.accelerate(model, weights="int8", max_memory="32KiB", offload_dir=tmp_path)
-    assert {weight.format for weight in offloaded(model)} == {"int8"}
-    assert_close(model(PROMPT)[0], expected)
+def test_a_killed_process_leaves_no_file(tmp_path):
+    code = f"""
+import torch, remotetensor as rt
+model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, False) for _ in range(4)))
+rt.accelerate(model, max_memory={2 * LAYER}, offload_dir={str(tmp_path)!r})
+print(flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
+        process.stdout.readline()
+        held = files_in(tmp_path, process.pid)
+        process.kill()
+    assert held and not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("damage", "error", "message"),
-    [
-        (
-            lambda f: os.truncate(f, 5000),
-            ValueError,
-            "truncated, damaged or not a safetensors file",
-        ),
-        (lambda f: f.write_text("weights"), ValueError, "not a safetensors file"),
-        (lambda f: f.unlink(), FileNotFoundError, "has no safetensors file"),
-        (
-            lambda f: safetensors.torch.save_file(stack(3).state_dict(), f),
-            ValueError,
-            "has no 3.weight",
-        ),
-        (
-            lambda f: safetensors.torch.save_file({"0.weight": torch.ones(2)}, f),
-            ValueError,
-            r"0.weight is \(2,\) in the file",
-        ),
-        (
-            lambda f: f.with_name("b.safetensors").write_bytes(f.read_bytes()),
-            ValueError,
-            "is in both",
-        ),
-        (
-            lambda f: f.with_name("model.safetensors.index.json").write_text("[]"),
-            ValueError,
-            "not the index",
-        ),
-    ],
-)
-def test_a_bad_checkpoint_leaves_the_model_as_it_was(tmp_path, damage, error, message):
-    safetensors.torch.save_file(stack(4).state_dict(), tmp_path / "a.safetensors")
-    damage(tmp_path / "a.safetensors")
-    model = on_meta(lambda: stack(4))
-    with pytest.raises(error, match=message):
-        rt.accelerate(model, max_memory=2 * LAYER, checkpoint=tmp_path)
-    assert all(p.is_meta for p in model.parameters())
+def test_the_folder_may_be_removed(tmp_path, model):
+    tmp_path.rmdir()
+    x, plain = torch.randn(WIDTH), stack().requires_grad_(False)
+    for network in (model, plain):
+        network[-1].weight.mul_(2)
+    assert_close(model(x), plain(x))
 
 
-@pytest.fixture(params=["our file", "a checkpoint"])
-def streaming(request, tmp_path):
-    """A model, and the one file that it streams from."""
-    if request.param == "our file":
-        model = rt.accelerate(stack(), max_memory=3 * LAYER, offload_dir=tmp_path)
-    else:
-        safetensors.torch.save_file(stack().state_dict(), tmp_path / "model.safetensors")
-        model = rt.accelerate(on_meta(stack), max_memory=3 * LAYER, checkpoint=tmp_path)
-    (file,) = tmp_path.iterdir()
-    return model.requires_grad_(False), file
+def test_dead_weights_give_their_room_back(tmp_path, model):
+    count, x = len(offloaded(model)), torch.randn(WIDTH)
+    for _ in range(5):
+        for weight in offloaded(model):
+            weight.data = torch.eye(WIDTH)
+            weight.mul_(2)
+        assert_close(copy.deepcopy(model)(x), model(x))
+    assert disk_used(tmp_path) == count
+    (file,) = files_in(tmp_path)
+    assert file.stat().st_size <= 7 * count * LAYER
+    del weight, model[5:15]
+    assert disk_used(tmp_path) == count - 10
 
 
-def test_a_vanished_file_is_an_error_that_loses_no_weight(streaming):
-    (model, file), x = streaming, torch.randn(WIDTH)
-    file.unlink()
-    with pytest.raises(FileNotFoundError, match=f"deleted or replaced.*{file.name}"):
-        model(x)
-    torch.testing.assert_close(model.state_dict(), stack().state_dict())
-    assert_close(rt.accelerate(model)(x), stack()(x))
+def test_an_entry_outlives_its_weight(tmp_path):
+    model = rt.accelerate(stack(), max_memory=3 * LAYER, offload_dir=tmp_path)
+    entry = model.state_dict()["10.weight"]
+    del model
+    assert disk_used(tmp_path) == 1
+    assert torch.equal(entry, stack()[10].weight)
+    del entry
+    assert not files_in(tmp_path)
 
 
-def test_a_file_cut_short_is_an_error(streaming):
-    model, file = streaming
-    os.truncate(file, 100)
-    for use in (lambda: model(torch.ones(WIDTH)), model.state_dict):
-        with pytest.raises(OSError, match="overwritten or cut short"):
-            use()
+def test_entries_follow_writes_and_cost_no_descriptors(model):
+    before = len(os.listdir("/proc/self/fd"))
+    first, second = model.state_dict(), model.state_dict()
+    assert len(os.listdir("/proc/self/fd")) <= before
+    model[-1].weight.fill_(2)
+    first["19.weight"].add_(1)
+    for values in (first["19.weight"], second["19.weight"], model[-1].weight.to_torch()):
+        assert values.unique().tolist() == [3]
+
+
+def test_weights_of_any_size_come_and_go_on_several_threads(tmp_path):
+    streamer = Streamer("cpu", None, tmp_path)
+    first = streamer.keep(torch.zeros(1, dtype=torch.uint8))
+
+    def churn(seed):
+        chance, kept = random.Random(seed), {}
+        for step in range(300):
+            data = torch.full((chance.randint(1, 30_000),), step % 251 + seed, dtype=torch.uint8)
+            kept[chance.randrange(8)] = streamer.keep(data), data
+            source, expected = chance.choice(list(kept.values()))
+            source.read_into(actual := torch.empty_like(expected))
+            assert torch.equal(actual, expected)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(churn, range(3)))
+    assert first.overwrite(torch.ones(1, dtype=torch.uint8))
+    assert files_in(tmp_path)[0].stat().st_size <= 2 * resource.getpagesize()
+
+
+def test_the_order_of_use_does_not_remember_dead_weights(tmp_path):
+    streamer = Streamer("cpu", None, tmp_path)
+
+    def stored():
+        return Stored(streamer.keep(torch.zeros(8, dtype=torch.uint8)), 8)
+
+    lasting = [stored() for _ in range(3)]
+    for _ in range(20):
+        for weight in (lasting[0], stored(), *lasting[1:]):
+            streamer.fetch(weight)
+    assert sum(len(weight.successors) for weight in lasting) == 1
 
 
 def test_a_full_disk_leaves_the_model_as_it_was(tmp_path):
-    model, limits = stack(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5 * LAYER + 100, limits[1]))
-    try:
-        with pytest.raises(OSError, match=f"cannot write offloaded weights.*{tmp_path.name}"):
-            rt.accelerate(model, max_memory=3 * LAYER, offload_dir=tmp_path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    model = stack()
+    with room_for(5 * LAYER + 100), pytest.raises(OSError, match="cannot write") as failure:
+        rt.accelerate(model, max_memory=3 * LAYER, offload_dir=tmp_path)
+    assert failure.value.filename == str(tmp_path)
     assert {type(p) for p in model.parameters()} == {torch.nn.Parameter}
     torch.testing.assert_close(model.state_dict(), stack().state_dict())
-    assert not any(tmp_path.iterdir())
+    assert disk_used(tmp_path) == 0
 
 
-def test_our_file_goes_with_its_model_and_spares_its_neighbours(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    models = [rt.accelerate(stack(), max_memory=3 * LAYER, offload_dir=tmp_path) for _ in range(2)]
-    assert len(list(tmp_path.iterdir())) == 3
-    del models
-    gc.collect()
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+@pytest.mark.parametrize("layers", [-0.5, 0.5])
+@pytest.mark.parametrize(
+    "write", [torch.Tensor.zero_, lambda w: setattr(w, "data", torch.eye(WIDTH)), copy.deepcopy]
+)
+def test_a_write_that_fails_half_way_changes_nothing(tmp_path, model, write, layers):
+    count, state = len(offloaded(model)), model.state_dict()
+    with room_for(int((count + layers) * LAYER)), pytest.raises(OSError, match="cannot write"):
+        write(model[-1].weight)
+    for values in (state["19.weight"], model[-1].weight.to_torch()):
+        assert torch.equal(values, stack()[-1].weight)
+    assert files_in(tmp_path)[0].stat().st_size == count * LAYER
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_leaves_its_parents_weights_alone(tmp_path):
-    model = rt.accelerate(stack(), max_memory=3 * LAYER, offload_dir=tmp_path).requires_grad_(False)
-    expected = copy.deepcopy(model(torch.ones(WIDTH)))
-
-    def zero_and_restore():
-        torch.set_num_threads(1)
-        model[-1].weight.zero_()
-        sys.exit(int(rt.restore(model)[-1].weight.any()))
-
-    child = multiprocessing.get_context("fork").Process(target=zero_and_restore)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
-    assert_close(model(torch.ones(WIDTH)), expected)
+@pytest.fixture
+def places(tmp_path, monkeypatch):
+    """The usual folders, in the order in which they are tried."""
+    found = [tmp_path / name for name in ("tmp", "var", "home/.cache", "home")]
+    for folder in found:
+        folder.mkdir(parents=True, exist_ok=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(found[0]))
+    monkeypatch.setattr(folders, "_LARGE_TEMPORARY_FILES", found[1])
+    monkeypatch.setenv("HOME", str(found[3]))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    return found
 
 
-@pytest.mark.slow
-def test_a_checkpoint_is_never_whole_in_memory_and_our_file_goes_at_exit(tmp_path):
-    state = {f"{i}.weight": torch.eye(1024) for i in range(100)}
-    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
-    code = f"""
-import re, torch, remotetensor as rt
-def peak():
-    return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) // 1024
-model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, False, "meta") for _ in range(100)))
-before = peak()
-rt.accelerate(model, max_memory="40MiB", offload_dir={str(tmp_path)!r})
-with torch.no_grad():
-    model[-1].weight.mul_(2)
-    print(model(torch.ones(1024)).sum().item(), peak() - before)
-"""
-    printed = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    total, growth = printed.stdout.split()
-    assert float(total) == 2048
-    assert int(growth) < 200
-    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+@pytest.fixture
+def mount_as(tmp_path, monkeypatch):
+    """Says what kind of file system the test's folder is on."""
+
+    def mount_as(description):
+        (tmp_path / "proc/self").mkdir(parents=True, exist_ok=True)
+        device = tmp_path.stat().st_dev
+        line = f"1 0 {os.major(device)}:{os.minor(device)} / / rw shared:1 - {description}\n"
+        (tmp_path / "proc/self/mountinfo").write_text(line)
+        monkeypatch.setattr(mounts, "PROC", tmp_path / "proc")
+
+    return mount_as
 
 
-@pytest.mark.pretrained
-@pytest.mark.parametrize("device", ["cpu", "npu"])
-def test_smollm_generates_torchs_tokens_in_160_mib(device):
-    from remotetensor.cli.pretrained import load_pretrained
-
-    model = load_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", torch.float32)
-    prompt = torch.tensor([[504, 3575, 282, 4649, 314]])
-    expected = model.generate(prompt, max_new_tokens=6, do_sample=False)
-    gc.collect()
-    with rt.npu.configure(memory="160MiB", precision="float32"):
-        rt.accelerate(model, device, max_memory="160MiB" if device == "cpu" else None)
-        assert (
-            model.generate(prompt, max_new_tokens=6, do_sample=False).tolist() == expected.tolist()
-        )
-    assert len(offloaded(model)) > 150
+@pytest.mark.parametrize("missing", range(4))
+def test_the_default_folder_is_the_first_usual_one(places, mount_as, missing):
+    mount_as("ext4 /dev/sda1 rw")
+    for folder in places[:missing]:
+        folder.rmdir()
+    model = rt.accelerate(stack(), max_memory=3 * LAYER)
+    assert disk_used(places[missing]) == len(offloaded(model))
 
 
-def test_a_write_to_one_snapshot_is_not_in_the_next(tmp_path):
-    safetensors.torch.save_file(stack().state_dict(), tmp_path / "model.safetensors")
-    model = rt.accelerate(stack().to("meta"), max_memory=3 * LAYER, checkpoint=tmp_path)
-    first = model.state_dict()
-    first["19.weight"].zero_()
-    assert torch.equal(model.state_dict()["19.weight"], stack()[19].weight)
+@pytest.mark.parametrize("kind", ["tmpfs tmpfs rw", "ramfs none rw", "ext4 /dev/zram1 rw"])
+def test_without_a_disk_the_folder_must_be_named(places, mount_as, kind):
+    mount_as(kind)
+    model = stack()
+    for action in (
+        lambda: require_folder(None),
+        lambda: rt.accelerate(model, max_memory=3 * LAYER),
+    ):
+        with pytest.raises(OSError, match=f"`offload_dir`.*{places[0]}: In RAM"):
+            action()
+    assert not offloaded(rt.accelerate(model, max_memory=30 * LAYER))
+    rt.accelerate(model, max_memory=3 * LAYER, offload_dir=places[0])
+    assert disk_used(places[0]) == len(offloaded(model))
 
 
-def test_a_checkpoint_may_have_the_names_of_an_earlier_transformers(tmp_path):
-    import transformers
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
+def test_a_temporary_folder_in_ram_is_passed_over(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        weight = rt.accelerate(stack(), max_memory=3 * LAYER)[-1].weight
+        assert weight.stored.source.file.path.stat().st_dev != os.stat(folder).st_dev
 
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "image_size": 8, "patch_size": 4}
-    config = transformers.ViTConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
-    plain, x = transformers.ViTForImageClassification(config), torch.randn(1, 3, 8, 8)
-    plain.save_pretrained(tmp_path)
-    model = on_meta(lambda: type(plain)(config))
-    rt.accelerate(model, max_memory="32KiB", checkpoint=tmp_path)
-    with torch.no_grad():
-        assert_close(model(x).logits, plain(x).logits)
+
+def test_checking_a_folder_leaves_nothing_behind(tmp_path):
+    require_folder(tmp_path)
+    require_folder(tmp_path / "not/there/yet")
+    assert not any(tmp_path.iterdir()) and not files_in(tmp_path)
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to("nowhere")
+    for name in ("file", "file/below", "link", "x" * 300):
+        with pytest.raises(OSError, match=f"cannot write offloaded weights.*{name}"):
+            require_folder(tmp_path / name)

@@ -8,7 +8,7 @@ from torch import nn
 
 import remotetensor as rt
 
-from .support import LAYER, WIDTH, allocated, assert_close, offloaded, stack, tiny_llama
+from .support import LAYER, WIDTH, allocated, assert_close, files_in, offloaded, stack, tiny_llama
 
 PROMPT = torch.tensor([[5, 17, 3]])
 
@@ -67,7 +67,7 @@ def test_restore_gives_back_everything(route):
         assert type(ours) is nn.Parameter and ours.requires_grad
         assert ours.is_cpu and torch.equal(ours, theirs)
     assert allocated(route["device"]) == before
-    assert not (route["offload_dir"] and any(route["offload_dir"].iterdir()))
+    assert not files_in(route["offload_dir"])
 
 
 def test_copies_are_independent(route):

@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 from common import assert_equal, plain
+from offload.support import files_in
 from quantization.support import TOKENS, assert_near, dequantized, formats, network
 
 import remotetensor as rt
@@ -86,7 +87,7 @@ def test_offloading_leaves_no_file_behind(tmp_path, points):
 
     interrupt_everywhere(prepare, points)
     gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and not files_in(tmp_path)
 
 
 def test_save_leaves_the_old_file_or_the_new(tmp_path, points):
