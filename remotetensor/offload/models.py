@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from remotetensor import backend, interrupts, storage
 from remotetensor.model_tensors import Ties, is_partly_frozen, overlapping, ties_in
 from remotetensor.offload.files import SpillFile
+from remotetensor.offload.host_memory import available_memory, held_memory
 from remotetensor.offload.plan import Item, least_budget, plan
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Streamer
@@ -40,8 +41,6 @@ def arrange_weights(
     Those are left on the host. If this raises, the model is as it was. Dispatch is off.
     """
     earlier = streamer_of(model)
-    if device == "cpu" and max_memory is None and not earlier:
-        return  # The weights are in the host's memory already.
     if earlier:
         earlier.drop_prefetched()
     ties = ties_in(model)
@@ -117,13 +116,24 @@ def _budget(items: list[Item], ties: Ties, device: str, max_memory: int | None) 
         held = tensor.packed if isinstance(tensor, QuantizedWeight) else tensor
         return not isinstance(held, WrappedWeight) and storage.device_of(held) == device
 
+    there = sum(item.size for item in items if is_there(ties[item.name][0]))
     stats = backend.memory_stats(device)
-    free = stats.capacity - (stats.allocated if device == "cpu" else stats.reserved)
-    if device.startswith("cuda"):
+    if device == "cpu":
+        # Weights that are mapped from a file are not in memory yet, and may not fit it.
+        free = (
+            available_memory()
+            + stats.reserved
+            - stats.allocated
+            + min(there, held_memory() or there)
+        )
+        if sum(item.size for item in items) == there <= min(free, max_memory or free):
+            return there  # A model that is in memory already stays there.
+    elif device.startswith("cuda"):
         torch.cuda.empty_cache()  # The driver counts what is cached as in use.
         backend.empty_cache(device)
-        free = torch.cuda.mem_get_info(device)[0]
-    free += sum(item.size for item in items if is_there(ties[item.name][0]))
+        free = torch.cuda.mem_get_info(device)[0] + there
+    else:
+        free = stats.capacity - stats.reserved + there
     if max_memory is not None and max_memory <= free:
         return max_memory
     return max(int(free * (1 - _ACTIVATIONS)), min(least_budget(items), free), 0)
