@@ -4,7 +4,6 @@ Files of every version must open forever. So the layout here is plain rows, and 
 the layout in memory, which is free to change.
 """
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import interrupts
+from remotetensor.files.model_index import Index, Quantized, Unreadable, checksum
 from remotetensor.quantization import QuantizedWeight, packing
 from remotetensor.tensor import RemoteTensor
 
-VERSION = 1
-
 _KEY = "remotetensor"
 _BLOCK = 32
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class Contents(NamedTuple):
@@ -38,26 +35,18 @@ def write(path: Path, contents: Contents) -> None:
     for name, tensor in interrupts.between(contents.tensors.items()):
         if isinstance(tensor, QuantizedWeight):
             entries |= _encode(name, tensor)
-            quantized[name] = {
-                "format": tensor.format,
-                "shape": list(tensor.shape),
-                "dtype": str(tensor.dtype).removeprefix("torch."),
-                "transposed": tensor.transposed,
-            }
+            shape = tuple(tensor.shape)
+            quantized[name] = Quantized(tensor.format, shape, tensor.dtype, tensor.transposed)
             continue
         plain = tensor.to_torch() if isinstance(tensor, RemoteTensor) else tensor
         plain = plain.detach().cpu().resolve_conj().resolve_neg().contiguous()
         # safetensors refuses tensors that share a storage, even if they do not overlap.
         entries[name] = plain.clone() if plain.untyped_storage() in storages else plain
         storages.add(plain.untyped_storage())
-    index = {
-        "version": VERSION,
-        "quantized": quantized,
-        "ties": contents.ties,
-        "transient": contents.transient,
-    }
+    checksums = {name: checksum(x) for name, x in interrupts.between(entries.items())}
+    index = Index(quantized, contents.ties, contents.transient, checksums)
     try:
-        safetensors.torch.save_file(entries, path, {_KEY: json.dumps(index, separators=(",", ":"))})
+        safetensors.torch.save_file(entries, path, {_KEY: index.dumps()})
     except safetensors.SafetensorError as error:
         raise OSError(f"the file could not be written: {error}") from None
 
@@ -83,10 +72,8 @@ def read(path: Path) -> Contents:
             return _read_version_1(file, _index(file))
     except safetensors.SafetensorError as error:
         problem = f"it is truncated, damaged or not a safetensors file ({error})"
-    except _Unreadable as error:
+    except Unreadable as error:
         problem = str(error)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        problem = f"its index is damaged ({type(error).__name__}: {error})"
     raise ValueError(f"cannot load {path}: {problem}")
 
 
@@ -97,57 +84,56 @@ def require_match(path: object, problems: list[str]) -> None:
         raise ValueError(f"{path} does not match this model: {'; '.join(problems[:5])}{more}")
 
 
-class _Unreadable(Exception):
-    pass
-
-
-def _index(file: Any) -> Any:
+def _index(file: Any) -> Index:
     text = (file.metadata() or {}).get(_KEY)
     if text is None:
-        raise _Unreadable("it is a safetensors file, but rt.save did not write it")
-    index = json.loads(text)
-    if index["version"] != VERSION:
-        raise _Unreadable(
-            f"its format version is {index['version']!r}, and this release of remotetensor reads "
-            f"version {VERSION}"
-        )
-    return index
+        raise Unreadable("it is a safetensors file, but rt.save did not write it")
+    return Index.loads(text)
 
 
-def _read_version_1(file: Any, index: Any) -> Contents:
+def _read_version_1(file: Any, index: Index) -> Contents:
     unread = set(file.keys())
+    if index.checksums is not None and (odd := unread ^ index.checksums.keys()):
+        raise Unreadable(f"it is damaged: its entries and its index disagree about {min(odd)}")
 
-    def take(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
+    def take(name: str) -> Tensor:
+        if name not in unread:
+            raise Unreadable(f"it is damaged: it has no {name}")
         unread.remove(name)
-        tensor: Tensor = file.get_tensor(name)
+        tensor: Tensor = file.get_tensor(name).clone()
+        if index.checksums is not None and checksum(tensor) != index.checksums[name]:
+            raise Unreadable(f"it is damaged: the checksum of {name} does not match its data")
+        return tensor
+
+    def take_part(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
+        tensor = take(name)
         if (tensor.dtype, tensor.shape) != (dtype, shape):
-            raise _Unreadable(f"it is damaged: {name} is not {dtype} of the shape {shape}")
+            raise Unreadable(f"it is damaged: {name} is not {dtype} of the shape {shape}")
         if tensor.is_floating_point() and not tensor.isfinite().all():
-            raise _Unreadable(f"it is damaged: {name} is not finite")
+            raise Unreadable(f"it is damaged: {name} is not finite")
+        if dtype == torch.int8 and tensor.min() < packing.CODES["int8"][0]:
+            raise Unreadable(f"it is damaged: {name} holds the code -128")
         return tensor
 
     tensors: dict[str, Tensor] = {}
-    for name, entry in interrupts.between(index["quantized"].items()):
-        shape, transposed = tuple(entry["shape"]), bool(entry["transposed"])
+    for name, (format, shape, dtype, transposed) in interrupts.between(index.quantized.items()):
         rows, cols = shape[::-1] if transposed else shape
-        if not all(type(size) is int and size > 0 for size in shape):
-            raise _Unreadable(f"it is damaged: {name} has the shape {shape}")
         factors = (torch.bfloat16, (rows, -(-cols // _BLOCK)))
-        if entry["format"] == "int8":
-            codes, offsets = take(f"{name}.codes", torch.int8, (rows, cols)), None
-        elif entry["format"] == "int4":
-            pairs = take(f"{name}.codes", torch.uint8, (rows, -(-cols // 2)))
-            codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, :cols]
-            offsets = take(f"{name}.offsets", *factors)
+        if format == "int8":
+            codes, offsets = take_part(f"{name}.codes", torch.int8, (rows, cols)), None
         else:
-            raise _Unreadable(f"it is damaged: {name} has the format {entry['format']!r}")
-        blocks = packing.Blocks(codes.view(torch.int8), take(f"{name}.scales", *factors), offsets)
-        dtype = _DTYPES[entry["dtype"]]
-        tensors[name] = QuantizedWeight.of_packed(
-            packing.pack(blocks), shape, dtype, transposed, "cpu"
-        )
-    tensors |= {name: file.get_tensor(name).clone() for name in interrupts.between(unread)}
-    for name, first in index["ties"].items():
+            pairs = take_part(f"{name}.codes", torch.uint8, (rows, -(-cols // 2)))
+            codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, :cols]
+            offsets = take_part(f"{name}.offsets", *factors)
+        scales = take_part(f"{name}.scales", *factors)
+        packed = packing.pack(packing.Blocks(codes.view(torch.int8), scales, offsets))
+        tensors[name] = QuantizedWeight.of_packed(packed, shape, dtype, transposed, "cpu")
+    if twice := unread & tensors.keys():
+        raise Unreadable(f"it is damaged: {min(twice)} is stored both quantized and not")
+    tensors |= {name: take(name) for name in interrupts.between(sorted(unread))}
+    for name, first in index.ties.items():
         if name in tensors or first not in tensors:
-            raise _Unreadable(f"it is damaged: {name} cannot be tied to {first}")
-    return Contents(tensors, index["ties"], list(index["transient"]))
+            raise Unreadable(f"it is damaged: {name} cannot be tied to {first}")
+    if unknown := set(index.transient) - tensors.keys() - index.ties.keys():
+        raise Unreadable(f"its index is damaged: there is no transient buffer {min(unknown)}")
+    return Contents(tensors, index.ties, index.transient)

@@ -9,6 +9,7 @@ from torch import Tensor
 PANEL_ROWS = 16
 BLOCK_COLS = 32
 BITS = {"int8": 8, "int4": 4}
+CODES = {"int8": (-127, 127), "int4": (0, 15)}
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 _INT4_BLOCK_BYTES = 320
@@ -24,6 +25,41 @@ class Blocks(NamedTuple):
     """bfloat16."""
     offsets: Tensor | None
     """bfloat16. Only int4 has them."""
+
+    @property
+    def format(self) -> str:
+        return "int8" if self.offsets is None else "int4"
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        values = self.codes * self._per_weight(self.scales.float())
+        if self.offsets is not None:
+            values = values + self._per_weight(self.offsets)
+        largest = torch.finfo(dtype).max
+        return values.clamp(-largest, largest).to(dtype).contiguous()
+
+    def steps(self, values: Tensor) -> Tensor:
+        """The codes that would give the values, unrounded. They are 0 where a scale is."""
+        if self.offsets is not None:
+            values = values.float() - self._per_weight(self.offsets)
+        return (values / self._per_weight(self.scales.float())).nan_to_num(0, 0, 0)
+
+    def nearest_codes(self, values: Tensor) -> Tensor:
+        return self.steps(values).round().clamp(*CODES[self.format]).to(torch.int8)
+
+    def rows(self, rows: slice) -> "Blocks":
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return Blocks(self.codes[rows], self.scales[rows], offsets)
+
+    def where(self, blocks: Tensor, other: "Blocks") -> "Blocks":
+        """As torch.where, with a condition for each block."""
+        offsets = self.offsets
+        if offsets is not None and other.offsets is not None:
+            offsets = offsets.where(blocks, other.offsets)
+        codes = self.codes.where(self._per_weight(blocks), other.codes)
+        return Blocks(codes, self.scales.where(blocks, other.scales), offsets)
+
+    def _per_weight(self, factors: Tensor) -> Tensor:
+        return factors.repeat_interleave(BLOCK_COLS, dim=1)[:, : self.codes.size(1)]
 
 
 def format_of(packed: Tensor) -> str:
@@ -56,16 +92,6 @@ def pack(matrix: Blocks) -> Tensor:
     return torch.cat([piece.reshape(panels, blocks, -1) for piece in pieces], dim=2)
 
 
-def per_weight(factors: Tensor, cols: int) -> Tensor:
-    """Repeats what each block has one of, for each of its weights."""
-    return factors.repeat_interleave(BLOCK_COLS, dim=1)[:, :cols]
-
-
 def dequantize(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     """What the kernel of this name computes, for where that cannot run."""
-    codes, scales, offsets = unpack(packed, rows, cols)
-    values = codes * per_weight(scales.float(), cols)
-    if offsets is not None:
-        values = values + per_weight(offsets, cols)
-    largest = torch.finfo(dtype).max
-    return values.clamp(-largest, largest).to(dtype).contiguous()
+    return unpack(packed, rows, cols).values(dtype)
