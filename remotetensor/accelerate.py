@@ -1,6 +1,5 @@
 """Puts a model on one of our devices, and takes it back."""
 
-import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,14 +7,20 @@ from typing import TypeVar
 
 import torch
 
-from remotetensor import backend, interrupts, offload, storage
-from remotetensor.model_tensors import named_tensors, require_module
-from remotetensor.quantization import Widths, quantize_model
+from remotetensor import backend, encoder_padding, interrupts, offload
+from remotetensor.model_tensors import (
+    attribute_tensors,
+    named_tensors,
+    require_filled,
+    require_module,
+)
+from remotetensor.placement import Placement, is_plain_and_movable
+from remotetensor.quantization import Widths, check_widths, quantize_model
 from remotetensor.rehousing import rehouse
-from remotetensor.sizes import Size, parse_size
-from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, make_remote
+from remotetensor.sizes import Size
+from remotetensor.tensor import RemoteTensor
 from remotetensor.torch_internals import dispatch_off, inference_mode
-from remotetensor.wrapped import replace_weights, unwrap_weights, wrapped_weights
+from remotetensor.wrapped import Transaction, WrappedWeight, is_trainable, wrapped_weights
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -41,27 +46,20 @@ def accelerate(
     Weights past `max_memory`, or past three quarters of the device's free memory, are streamed:
     from host memory, or from a file in `offload_dir`. A model on the meta device takes its weights
     from `checkpoint`, a safetensors file or a folder of them, and streams them from there.
+
+    If it raises, the model is as it was.
     """
     require_module(model)
-    name = home_of(model) if device is None else backend.resolve_device(device)
-    budget = None if max_memory is None else parse_size(max_memory, "max_memory")
-    folder = None if offload_dir is None else Path(offload_dir).resolve()
-    with interrupts.held(), dispatch_off():
-        if (earlier := offload.streamer_of(model)) and earlier.device == name:
-            budget, folder = budget or earlier.max_memory, folder or earlier.folder
-        _fill_from_checkpoint(model, checkpoint, folder)
-        for label, tensor in named_tensors(model):
-            if _is_plain_and_movable(tensor) and not (tensor.is_cpu or tensor.is_cuda):
-                raise ValueError(
-                    f"{label} is on the {tensor.device} device: load the model's weights into "
-                    "host memory before accelerating it, or name a `checkpoint`"
-                )
+    placement = Placement.of(model, device, max_memory, offload_dir)
+    if weights is not None:
+        check_widths(model, weights)
+    with interrupts.held(), dispatch_off(), Transaction(model) as transaction:
+        _fill_from_checkpoint(transaction, checkpoint, placement.folder)
+        _require_values(model)
         if weights is not None:
-            quantize_model(model, weights)  # On the host: only then is it known how much fits.
-        offload.arrange_weights(model, name, budget, folder)
-        elsewhere = [w for w in wrapped_weights(model) if w.remote_device != name]
-        replace_weights(model, [(weight, weight.copied(name)) for weight in elsewhere])
-        _move_floats(model, name, remote_ones_too=device is not None)
+            quantize_model(transaction, weights)  # On the host: only then is it known what fits.
+        placement.apply(transaction)
+    placement.finish(model)
     return model
 
 
@@ -69,28 +67,27 @@ def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model."""
     require_module(model)
     with interrupts.held(), dispatch_off():
-        tensors, streamer = named_tensors(model), offload.streamer_of(model)
-        unwrap_weights(model)
-        _move_back(tensor for _, tensor in tensors)
+        streamer = offload.streamer_of(model)
+        with Transaction(model) as transaction, inference_mode(False):
+            weights = interrupts.between(wrapped_weights(model))
+            transaction.replace([(w, _as_floats(w)) for w in weights])
+        _move_back(tensor for _, tensor in named_tensors(model))
         # Results that modules kept from earlier calls would make later results RemoteTensors.
-        values = (value for module in model.modules() for value in vars(module).values())
-        _move_back({id(value): value for value in values}.values())
+        _move_back(tensor for _, _, tensor in attribute_tensors(model))
+        encoder_padding.leave_padding_to_torch(model)
         if streamer and streamer.device.startswith("cuda"):
             model.cpu()  # The streamed weights are there, and might not fit the GPU.
     return model
 
 
-def home_of(model: torch.nn.Module) -> str:
-    """The device that a model was accelerated on, or the GPU that it is on, or the CPU."""
-    tensors = [tensor for _, tensor in named_tensors(model)]
-    remote = (tensor.remote_device for tensor in tensors if isinstance(tensor, RemoteTensor))
-    gpus = (backend.resolve_device(tensor.device) for tensor in tensors if tensor.is_cuda)
-    return next(itertools.chain(remote, gpus), "cpu")
+def _as_floats(weight: WrappedWeight) -> torch.Tensor:
+    return weight.copy_of_values().requires_grad_(is_trainable(weight))
 
 
 def _fill_from_checkpoint(
-    model: torch.nn.Module, checkpoint: str | os.PathLike[str] | None, folder: Path | None
+    transaction: Transaction, checkpoint: str | os.PathLike[str] | None, folder: Path | None
 ) -> None:
+    model = transaction.model
     if not any(tensor.is_meta for _, tensor in named_tensors(model)):
         if checkpoint is not None and not offload.streamer_of(model):
             raise ValueError("`checkpoint` is for a model on the meta device: this one has weights")
@@ -98,37 +95,21 @@ def _fill_from_checkpoint(
     if checkpoint is None and folder and offload.holds_checkpoint(folder):
         checkpoint = folder
     if checkpoint is not None:
+        require_filled(model)
         with inference_mode(False):
-            replace_weights(model, offload.attach_checkpoint(model, Path(checkpoint).resolve()))
+            transaction.replace(offload.attach_checkpoint(model, Path(checkpoint).resolve()))
 
 
-def _move_floats(model: torch.nn.Module, device: str, remote_ones_too: bool) -> None:
-    tensors = [tensor for _, tensor in named_tensors(model)]
-    remote = [tensor for tensor in tensors if type(tensor) is RemoteTensor]
-    plain = list(filter(_is_plain_and_movable, tensors))
-    # A tensor tied to one that has already moved must stay with it.
-    arrived = {t.untyped_storage() for t in remote if t.remote_device == device}
-    tied = [tensor for tensor in plain if tensor.untyped_storage() in arrived]
-    loose = [tensor for tensor in plain if tensor.untyped_storage() not in arrived]
-    elsewhere = [t for t in remote if remote_ones_too and t.remote_device != device]
-    try:
-        rehouse([*loose, *elsewhere], device)
-    except BaseException:
-        _move_back(loose)
-        raise
-    for tensor in tied:
-        make_remote(tensor)
+def _require_values(model: torch.nn.Module) -> None:
+    for label, tensor in named_tensors(model):
+        if is_plain_and_movable(tensor) and not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(
+                f"{label} is on the {tensor.device} device: load the model's weights into "
+                "host memory before accelerating it, or name a `checkpoint`"
+            )
 
 
-def _is_plain_and_movable(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) in PLAIN_TYPES
-        and storage.has_ordinary_memory(tensor)
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def _move_back(values: Iterable[object]) -> None:
+def _move_back(values: Iterable[torch.Tensor]) -> None:
     remote = [value for value in values if type(value) is RemoteTensor]
     devices = {tensor.remote_device for tensor in remote}
     rehouse(remote, None)

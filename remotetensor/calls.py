@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from remotetensor import storage
-from remotetensor.torch_internals import tree_leaves, tree_map_only
+from remotetensor.torch_internals import tree_leaves, tree_map_only, written_arguments
 
 Function = Callable[..., Any]
 
@@ -39,6 +39,13 @@ def is_in_place(function: Function, kwargs: dict[str, Any]) -> bool:
 
 def written_by(function: Function, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return tensors_in(args[:1] if is_in_place(function, kwargs) else (), kwargs.get("out"))
+
+
+def written_by_operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The same for an ATen operator. A collective's schema does not say that it writes."""
+    if operator.namespace == "c10d" and operator.overloadpacket.__name__.endswith("_"):
+        return tree_leaves(args[0])
+    return tree_leaves(written_arguments(operator, args, kwargs))
 
 
 def map_new_tensors(convert: Callable[[torch.Tensor], Any], result: Any, operands: Any) -> Any:

@@ -181,6 +181,7 @@ def install() -> None:
         handle(function, opened(function))
     handle(torch.autograd.grad, special_calls.giving_remote_gradients(opened(torch.autograd.grad)))
     handle(Tensor.cpu, special_calls.to_host)
+    handle(Tensor.requires_grad_, special_calls.before_requires_grad)
     handle(Tensor.addbmm_, resizing.before_addbmm)
     aten = torch.ops.aten
     for function in (Tensor.resize_, aten.resize_, aten.resize_.default):

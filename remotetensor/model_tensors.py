@@ -1,16 +1,18 @@
 """A model's parameters and buffers: their names, and which of them share memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from torch import Tensor, nn
 
 from remotetensor import storage
 from remotetensor.tensor import ORDINARY_TYPES, RemoteTensor
-from remotetensor.torch_internals import dispatch_off, is_wrapper
+from remotetensor.torch_internals import dispatch_off, is_wrapper, own_tensors
 
 Ties = dict[str, list[Tensor]]
 """Sets of tensors that are one weight, by the name of the first."""
+
+_HOLDERS = (Tensor, dict, list, tuple)
 
 
 def require_module(model: object) -> None:
@@ -48,14 +50,47 @@ def ties_in(model: nn.Module) -> Ties:
     return ties
 
 
-def overlapping(ties: Ties) -> set[str]:
-    """Those that share memory with another in some other layout, as a transpose or a slice does.
+def attribute_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """The tensors that modules hold beside parameters and buffers, in containers too."""
+    seen = {id(tensor) for _, tensor in named_tensors(model)}
+    for prefix, module in model.named_modules():
+        pending = [(f"{prefix}.{key}".lstrip("."), x) for key, x in vars(module).items()]
+        while pending:
+            name, value = pending.pop()
+            if not isinstance(value, _HOLDERS) or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, Tensor):
+                yield name, module, value
+            elif isinstance(value, dict | list | tuple):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                pending += [(f"{name}[{key!r}]", x) for key, x in items if isinstance(x, _HOLDERS)]
+
+
+def require_filled(model: nn.Module) -> None:
+    """For a model that a file has filled: torch computes garbage from a tensor left on meta."""
+    for name, module, tensor in attribute_tensors(model):
+        attribute = name.rpartition(".")[2]
+        # Pruning, weight_norm and spectral_norm compute the attribute again before each call.
+        is_derived = own_tensors(module).keys() & {f"{attribute}_orig", f"{attribute}_v"}
+        if tensor.is_meta and not is_derived:
+            raise ValueError(
+                f"{name} is on the meta device, and no file can fill it since it is neither a "
+                "parameter nor a buffer. Assign it its values first"
+            )
+
+
+def overlapping(model: nn.Module, ties: Ties) -> set[str]:
+    """Those that share memory with another in some other layout, as a transpose or a slice does,
+    or with an attribute of a module.
 
     Storing one of them in another form would part them. Dispatch is off.
     """
-    dense = {name: tensor for name, (tensor, *_) in ties.items() if _has_address(tensor)}
+    tensors = {name: tensor for name, (tensor, *_) in ties.items()}
+    tensors |= {name: tensor for name, _, tensor in attribute_tensors(model)}
+    dense = [item for item in tensors.items() if _has_address(item[1])]
     found, end, holder = set(), 0, ""
-    for name, tensor in sorted(dense.items(), key=lambda item: item[1].data_ptr()):
+    for name, tensor in sorted(dense, key=lambda item: item[1].data_ptr()):
         if tensor.data_ptr() < end:
             found |= {name, holder}
         end, holder = max((end, holder), (tensor.data_ptr() + storage.span_bytes(tensor), name))

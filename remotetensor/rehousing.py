@@ -1,23 +1,28 @@
 """Moves a model's tensors to other memory, in place: storage first, and then class.
 
-So ties, hooks, optimizers and anything else that holds a parameter are unaffected. Unlike
-`storage.relocate`, which serves single calls, it copies only the bytes in use, and all or nothing.
+So ties, hooks, optimizers and anything else that holds a parameter or a view of it are unaffected.
+Unlike `storage.relocate`, which serves single calls, it copies only the bytes in use.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 
-from remotetensor import backend, interrupts, profiler, storage
-from remotetensor.tensor import make_plain, make_remote
+from remotetensor import backend, interrupts, profiler, storage, views
+from remotetensor.tensor import RemoteTensor, make_plain, make_remote
 from remotetensor.torch_internals import is_shared_between_processes
+
+_BORROWED = "is_borrowed"
 
 
 def rehouse(tensors: Sequence[torch.Tensor], device: str | None) -> None:
     """To one of our devices, or with None to torch's own memory. Dispatch is off."""
-    staying = {id(t): t for t in tensors if device in ("cpu", None) and _stays_on_host(t)}
-    spans = _spans(tensor for tensor in tensors if id(tensor) not in staying)
+    staying = {id(t): t for t in (_staying_on_host(tensors) if device in ("cpu", None) else ())}
+    moving = {id(tensor): tensor for tensor in tensors if id(tensor) not in staying}
+    followers = views.other_views(list(moving.values()))
+    spans = _spans([*moving.values(), *followers])
+    spans = [span for span in spans if any(id(tensor) in moving for tensor in span.tensors)]
     # All memory is claimed first, so running out changes nothing. Its pages are touched only as
     # the old ones are let go, so the process does not hold the model twice.
     # Within a GPU, where that would hold it twice, each span claims its memory in turn.
@@ -26,10 +31,11 @@ def rehouse(tensors: Sequence[torch.Tensor], device: str | None) -> None:
     for span, claimed in interrupts.between(zip(spans, targets, strict=True)):
         source = storage.device_of(span.tensors[0])
         target = span.claim(device) if claimed is None else claimed
-        span.move_to(target)
+        span.move_to(target, moving)
         profiler.record_transfer(source, device or "cpu", target.nbytes())
         for tensor in span.tensors:
-            set_class(tensor)
+            if id(tensor) in moving:
+                set_class(tensor)
     for tensor in staying.values():
         set_class(tensor)
     backend.native.trim_heap()
@@ -37,11 +43,28 @@ def rehouse(tensors: Sequence[torch.Tensor], device: str | None) -> None:
         backend.synchronize(device)  # Any stream may read the weights from now on.
 
 
-def _stays_on_host(tensor: torch.Tensor) -> bool:
-    """Moving shared memory would cut a tensor off from the other processes that write to it."""
-    return storage.device_of(tensor) == "cpu" and (
-        tensor.numel() == 0 or is_shared_between_processes(tensor.untyped_storage())
-    )
+def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that a move would cut off from a view, an array or a process that uses their memory.
+
+    One that is mapped from a checkpoint does move, since that file may be overwritten.
+    """
+    on_host = [tensor for tensor in tensors if storage.device_of(tensor) == "cpu"]
+    in_use, files = views.storages_used_elsewhere(on_host), views.private_file_mappings()
+
+    def stays(tensor: torch.Tensor) -> bool:
+        memory = tensor.untyped_storage()
+        if tensor.numel() == 0 or is_shared_between_processes(memory):
+            return True
+        if memory.resizable():
+            return memory in in_use
+        address = memory.data_ptr()
+        if address % tensor.element_size() or any(address in file for file in files):
+            return False
+        if not isinstance(tensor, RemoteTensor):  # As from `from_numpy`. `restore` must know too.
+            vars(memory)[_BORROWED] = True
+        return memory in in_use or _BORROWED in vars(memory)
+
+    return list(filter(stays, on_host))
 
 
 @dataclasses.dataclass
@@ -62,12 +85,14 @@ class _Span:
             return backend.allocate(device, size)
         return torch.UntypedStorage(size, device=self.tensors[0].device)
 
-    def move_to(self, target: torch.UntypedStorage) -> None:
-        size = self.end - self.start
-        source = storage.bytes_of(self.tensors[0].untyped_storage(), self.start, size)
-        storage.copy(storage.bytes_of(target, 0, size), source)
+    def move_to(self, target: torch.UntypedStorage, known: Container[int]) -> None:
+        size, old = self.end - self.start, self.tensors[0].untyped_storage()
+        storage.copy(storage.bytes_of(target, 0, size), storage.bytes_of(old, self.start, size))
         for tensor in self.tensors:
-            storage.put_on(tensor, target, self.start)
+            if id(tensor) in known:
+                storage.put_on(tensor, target, self.start)
+            else:
+                storage.follow(tensor, target, old, self.start)
             if tensor.is_leaf and tensor.grad is not None and tensor.grad.device != tensor.device:
                 tensor.grad = tensor.grad.to(tensor.device)
 

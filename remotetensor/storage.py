@@ -1,10 +1,11 @@
 """Puts tensors on storage of a chosen kind. Call these with dispatch off."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from remotetensor import backend, interrupts, torch_internals
+from remotetensor import backend, interrupts, torch_internals, views
 
 
 def span_bytes(tensor: torch.Tensor) -> int:
@@ -79,7 +80,7 @@ def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) 
         tensor.data = view_like(tensor, storage, start)
 
 
-def relocate(tensors: Iterable[torch.Tensor], device: str, at_least: int = 0) -> int:
+def relocate(tensors: Iterable[torch.Tensor], device: str) -> int:
     """Moves the tensors' whole storages to a device, and returns the bytes copied.
 
     The tensors keep their identity, their layout, their history and their ties to one another.
@@ -92,7 +93,7 @@ def relocate(tensors: Iterable[torch.Tensor], device: str, at_least: int = 0) ->
             source = tensor.untyped_storage()
             if source not in copies:
                 size = source.nbytes()
-                copies[source] = backend.allocate(device, max(size, at_least))
+                copies[source] = backend.allocate(device, size)
                 bytes_of(copies[source], 0, size).copy_(bytes_of(source, 0, size))
             put_on(tensor, copies[source])
     return sum(source.nbytes() for source in copies)
@@ -102,4 +103,21 @@ def make_growable(tensor: torch.Tensor) -> None:
     """Moves a tensor to torch's own memory if its storage is borrowed, and so cannot be resized."""
     storage = tensor.untyped_storage()
     if not storage.resizable():
-        put_on(tensor, storage.clone())
+        grow(tensor, storage.clone())
+
+
+def grow(tensor: torch.Tensor, larger: torch.UntypedStorage) -> None:
+    """Puts a tensor and its views on a copy of their storage, as growing does in torch."""
+    old = tensor.untyped_storage()
+    for view in views.other_views([tensor]):
+        follow(view, larger, old)
+    put_on(tensor, larger)
+
+
+def follow(
+    view: torch.Tensor, new: torch.UntypedStorage, old: torch.UntypedStorage, start: int = 0
+) -> None:
+    """As `put_on`, for a tensor that we only found."""
+    put_on(view, new, start)
+    if not old.resizable():  # It may be the base of a NumPy array, which cannot follow.
+        weakref.finalize(view, id, old).atexit = False

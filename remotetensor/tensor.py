@@ -37,6 +37,10 @@ _PYTHON_METHODS = tuple(
 )
 
 
+TRAINABLE_FLAG = "was_trainable"
+"""The attribute of a weight that is frozen only because it is, or was, quantized."""
+
+
 def _run_in_torch(
     cls: type,
     func: Callable[..., Any],
@@ -70,6 +74,20 @@ class RemoteTensor(torch.Tensor):
     """A tensor on one of `rt.devices()`. It can be used wherever a torch.Tensor can."""
 
     __torch_function__ = TracedAsPython(backend.native.torch_function)
+
+    def __new__(cls, *args: Any, requires_grad: bool | None = None, **kwargs: Any) -> Any:
+        """Libraries remake a parameter as `type(parameter)(data, requires_grad=...)`."""
+        if requires_grad is None:
+            return super().__new__(cls, *args, **kwargs)
+        return torch.nn.Parameter(*args, requires_grad=requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            vars(self).pop(TRAINABLE_FLAG, None)
+        super().__setattr__(name, value)
 
     @staticmethod
     def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":
@@ -146,8 +164,9 @@ class RemoteTensor(torch.Tensor):
         with dispatch_off():
             plain = self.detach()
         attributes = dict(vars(self))
+        was_trainable = attributes.pop(TRAINABLE_FLAG, False)
         if attributes.pop(PARAMETER_FLAG, False):
-            plain = torch.nn.Parameter(plain, self.requires_grad)
+            plain = torch.nn.Parameter(plain, self.requires_grad or was_trainable)
         else:
             plain.requires_grad_(self.requires_grad)
         vars(plain).update(attributes)
@@ -235,6 +254,8 @@ def make_plain(tensor: torch.Tensor) -> None:
     """Undoes `make_remote`."""
     is_parameter = vars(tensor).pop(PARAMETER_FLAG, False)
     tensor.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
+    if vars(tensor).pop(TRAINABLE_FLAG, False):
+        tensor.requires_grad_(tensor.is_floating_point())
     if tensor.is_leaf and isinstance(tensor.grad, RemoteTensor):
         with dispatch_off():
             tensor.grad = tensor.grad.clone()

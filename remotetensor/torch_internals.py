@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -69,7 +70,13 @@ GRAD_MODE_CALLS = (
 )
 log_api_usage = torch._C._log_api_usage_once
 
+# What nn.TransformerEncoder's source calls, under the names that it uses.
+_detect_is_causal_mask = torch.nn.modules.transformer._detect_is_causal_mask
+_get_seq_len = torch.nn.modules.transformer._get_seq_len
+
 make_subclass = torch.Tensor._make_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+operators_unhandled = torch._C._DisableTorchDispatch
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -145,10 +152,48 @@ def make_wrapper(
 ) -> _Tensor:
     """A tensor without memory."""
     tensor: _Tensor = torch.Tensor._make_wrapper_subclass(
-        subclass, shape, strides, offset, dtype=dtype, device=device
+        subclass, shape, strides, offset, dtype=dtype, device=device, storage_size=0
     )
+    # Its storage claims to be on the device, at the address 0, and TorchScript's writer reads that.
+    # Resizing asks the storage's allocator, which is the meta device's, and torch refuses those.
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    with torch._C.DisableTorchFunction():
+        tensor.untyped_storage().resize_((offset + last + 1) * dtype.itemsize)
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or `to_dlpack` would export a null address.
     return tensor
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """As torch.utils.swap_tensors, which refuses if a view or an autograd graph holds either one.
+
+    Such holders keep the old contents. No operator on the two may be running.
+    """
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    for name in ("__class__", "__dict__"):
+        firsts, seconds = getattr(first, name), getattr(second, name)
+        object.__setattr__(first, name, seconds)
+        object.__setattr__(second, name, firsts)
+    with dispatch_off():
+        if first.requires_grad and first.is_leaf:  # Assigning registers them with the new contents.
+            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if hooks := getattr(first, name):
+                    object.__setattr__(first, name, hooks)
+
+
+def set_requires_grad(tensor: torch.Tensor, requires_grad: bool) -> None:
+    """Past a subclass's own `__setattr__`."""
+    with dispatch_off():
+        object.__setattr__(tensor, "requires_grad", requires_grad)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors are on it, those that only C++ holds included."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_held_natively(tensor: torch.Tensor) -> bool:
+    """As by its views, an autograd graph or a DLPack capsule."""
+    return tensor._use_count() > 1
 
 
 @functools.cache
@@ -284,6 +329,12 @@ def compiling() -> Iterator[None]:
 def is_being_compiled() -> bool:
     """In torch 2.11, `is_compiling` is false in the code that Dynamo itself runs."""
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_being_exported() -> bool:
+    """torch.export takes weights apart before it sets its flag, and again to decompose."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return torch.compiler.is_exporting() or any(x.startswith("torch.export.") for x in callers)
 
 
 def admit_to_compiled_graphs(subclass: type) -> None:

@@ -125,8 +125,8 @@ def test_weights_mapped_from_a_file_move_to_our_buffers(tmp_path):
     torch.save(mlp(seed=1).state_dict(), tmp_path / "state.pt")
     model = mlp()
     model.load_state_dict(torch.load(tmp_path / "state.pt", mmap=True), assign=True)
-    mapped = model[0].weight.detach()
-    assert rt.accelerate(model)[0].weight.data_ptr() != mapped.data_ptr()
+    mapped = model[0].weight.data_ptr()
+    assert rt.accelerate(model)[0].weight.data_ptr() != mapped
 
 
 def test_the_old_weights_are_let_go():

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from remotetensor import storage
+from remotetensor import backend, storage
 from remotetensor.backend import native
 from remotetensor.calls import Function
 from remotetensor.tensor import RemoteTensor
@@ -24,8 +24,10 @@ def with_outputs(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     except RuntimeError as error:
         if not borrowed or "not resizable" not in str(error):
             raise
-    for tensor, before in borrowed:
+    while borrowed:
+        tensor, before = borrowed.pop()
         tensor.data = before  # A failed resize leaves the larger shape on the small buffer.
+        del before  # Or there would be a view to look for.
         storage.make_growable(tensor)
     return function(*args, **kwargs)
 
@@ -37,7 +39,9 @@ def before_resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         needed = (count + tensor.storage_offset()) * tensor.element_size()
         if needed > tensor.untyped_storage().nbytes() and not tensor.requires_grad:
             if device := native.npu_holding(tensor):
-                storage.relocate([tensor], device, at_least=int(needed))
+                old, larger = tensor.untyped_storage(), backend.allocate(device, int(needed))
+                storage.bytes_of(larger, 0, len(old)).copy_(storage.bytes_of(old, 0, len(old)))
+                storage.grow(tensor, larger)
             else:
                 storage.make_growable(tensor)
     return NotImplemented

@@ -8,7 +8,7 @@ from remotetensor.backend import native
 from remotetensor.calls import Function
 from remotetensor.fallback.npu import gradient_beside
 from remotetensor.overrides import run_handlers
-from remotetensor.tensor import RemoteTensor, as_remote
+from remotetensor.tensor import TRAINABLE_FLAG, RemoteTensor, as_remote
 
 
 def with_foreign_operands(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -36,6 +36,12 @@ def with_foreign_operands(function: Function, args: Any, kwargs: dict[str, Any])
 
 def to_host(tensor: RemoteTensor, **options: Any) -> torch.Tensor:
     return tensor.to_torch().cpu(**options)
+
+
+def before_requires_grad(tensor: torch.Tensor, *_: Any, **__: Any) -> Any:
+    """From now on it is the user who decides whether the tensor is trained."""
+    vars(tensor).pop(TRAINABLE_FLAG, None)
+    return NotImplemented
 
 
 def giving_remote_gradients(grad: Function) -> Function:

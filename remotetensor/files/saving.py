@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -10,18 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor import backend, interrupts, storage
-from remotetensor.accelerate import accelerate, home_of
 from remotetensor.files import model_format
-from remotetensor.model_tensors import require_module, tie_key
-from remotetensor.offload import OffloadedWeight, streamer_of
+from remotetensor.model_tensors import require_filled, require_module, tie_key
+from remotetensor.offload import OffloadedWeight
+from remotetensor.placement import Placement
 from remotetensor.quantization import QuantizedWeight
-from remotetensor.sizes import Size, parse_size
-from remotetensor.torch_internals import inference_mode, is_persistent, own_tensors
+from remotetensor.sizes import Size
+from remotetensor.torch_internals import dispatch_off, inference_mode, is_persistent, own_tensors
 from remotetensor.wrapped import (
+    Transaction,
     WrappedWeight,
     is_trainable,
-    replace_weights,
     set_trainable,
+    wrapped_weights,
 )
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -84,31 +84,31 @@ def load(
     """Fills a model from a file that `save` wrote, accelerates it, and returns it.
 
     The model may be on the meta device, and then takes the file's dtypes. A file that is damaged
-    or made for another model raises ValueError, and leaves the model as it was.
+    or made for another model raises ValueError. Whatever the error, the model is as it was.
     `max_memory` and `offload_dir` are `accelerate`'s.
     """
     require_module(model)
-    backend.resolve_device(device)
-    if max_memory is not None:
-        parse_size(max_memory, "max_memory")
-    if (earlier := streamer_of(model)) and device is None:  # Its weights are about to be replaced.
-        device, offload_dir = earlier.device, offload_dir or earlier.folder
-        max_memory = max_memory or earlier.max_memory
-    slots = _slots(model)
-    device = home_of(model) if device is None else device  # The file's weights arrive on the CPU.
-    with interrupts.held(), inference_mode(False), torch.no_grad():
-        contents = model_format.read(Path(path))
-        sources = _match(slots, contents, path)
-        replacements, writes = _plan(slots, sources)
-        for tensor, source in writes:
-            with inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.copy_(source)
-        replace_weights(model, replacements)
-    _warn_of_meta_attributes(model)
-    return accelerate(model, device, max_memory=max_memory, offload_dir=offload_dir)
+    placement = Placement.of(model, device, max_memory, offload_dir)._replace(is_named=True)
+    if any(tensor.is_meta for tensor, _ in _slots(model).values()):
+        require_filled(model)
+    with interrupts.held(), dispatch_off(), Transaction(model) as transaction:
+        with inference_mode(False), torch.no_grad():
+            _fill(transaction, Path(path))
+        placement.apply(transaction)
+    placement.finish(model)
+    return model
+
+
+def _fill(transaction: Transaction, path: Path) -> None:
+    slots = _slots(transaction.model)
+    replacements, writes = _plan(slots, _match(slots, model_format.read(path), path))
+    while writes:  # The file's values are let go as the old ones are set aside.
+        transaction.write(*writes.pop())
+    transaction.replace(replacements)
 
 
 def _slots(model: nn.Module) -> dict[str, _Slot]:
+    wrapped_weights(model)  # They catch up with their updates.
     slots = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         if type(module).get_extra_state is not nn.Module.get_extra_state:
@@ -191,14 +191,3 @@ def _plan(slots: dict[str, _Slot], sources: dict[str, Tensor]) -> tuple[_Pairs, 
         set_trainable(new, is_trainable(tensor))
         replacements.append((tensor, new))
     return replacements, writes
-
-
-def _warn_of_meta_attributes(model: nn.Module) -> None:
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and value.is_meta:
-                warnings.warn(
-                    f"{f'{prefix}.{name}'.lstrip('.')} is still on the meta device: only "
-                    "parameters and buffers are saved",
-                    stacklevel=3,
-                )

@@ -1,20 +1,17 @@
 """The calls for which an offloaded weight is streamed to its device. Others read it on the host."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor import factories, torch_internals
-from remotetensor.autograd.support import as_output
+from remotetensor import torch_internals
 from remotetensor.calls import Function
+from remotetensor.offload.gradients import StreamedProduct, streamed
 from remotetensor.offload.lookup import look_up
 from remotetensor.offload.weight import OffloadedView, OffloadedWeight
-from remotetensor.tensor import RemoteTensor, as_remote
-from remotetensor.torch_internals import dispatch_off, dispatch_on
+from remotetensor.torch_internals import dispatch_on
 
 _OFFLOADED = (OffloadedWeight, OffloadedView)
 
@@ -23,39 +20,6 @@ _PRODUCTS = (
     *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.mv),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.addmm, Tensor.mv),
 )
-
-
-class _Refetching(torch.autograd.Function):
-    """Autograd would keep every weight on the device until the backward pass. This makes the call
-    again there. It is linear in its other operands, so zeros can stand for them, and none is kept.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: Function, weight: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        kind = weight.device.type
-        ctx.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        ctx.call, ctx.zeros = call, [_zeros_like(x) for x in inputs]
-        return as_output(call(*inputs))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # It raises if the weight has been written to since.
-        is_differentiated = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(*ctx.autocast):
-            inputs = [zeros(requires_grad=True) for zeros in ctx.zeros]
-            result = ctx.call(*inputs)
-        return (
-            None,
-            None,
-            *torch.autograd.grad(result, inputs, as_remote(grad), create_graph=is_differentiated),
-        )
-
-
-def _zeros_like(x: Tensor) -> Callable[..., Tensor]:
-    if isinstance(x, RemoteTensor):
-        return partial(factories.zeros, x.shape, dtype=x.dtype, device=x.remote_device)
-    return partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
 
 
 def _is_a_factor(function: Function, place: int | str) -> bool:
@@ -74,30 +38,24 @@ def _streaming(function: Function) -> Function:
             return NotImplemented
         if not _is_a_factor(function, places[0]):
             return NotImplemented
-        weight = operands[places[0]]
-        owner = weight.whole()
-        learning = torch.is_grad_enabled()
-        trained = [
+        weight = operands.pop(places[0])
+        keys = [
             key
-            for key, value in operands.items()
-            if learning and getattr(value, "requires_grad", False)
+            for key, x in operands.items()
+            if torch.is_grad_enabled()
+            and isinstance(x, Tensor)
+            and (weight.requires_grad or x.requires_grad)
         ]
+        # The product must not keep them alive.
+        inputs, count = [operands.pop(key) for key in keys], len(args)
 
-        def call(*inputs: Tensor) -> Any:
-            given = operands | dict(zip(trained, inputs, strict=True))
-            with owner.streamer.lock:
-                with dispatch_off():
-                    given[places[0]] = weight.on_device()
-                positional = [given.pop(index) for index in range(len(args))]
-                with dispatch_on():
-                    return function(*positional, **given)
+        def product(*tensors: Tensor) -> Tensor:
+            given = operands | dict(zip([*places, *keys], tensors, strict=True))
+            positional = [given.pop(index) for index in range(count)]
+            with dispatch_on():
+                return function(*positional, **given)  # type: ignore[no-any-return]
 
-        owner.warn_if_trained()
-        if not trained:
-            return call()
-        inputs = [operands[key] for key in trained]
-        operands |= dict.fromkeys(trained)  # Or `call` would keep them alive.
-        return _Refetching.apply(call, weight, *inputs)
+        return (StreamedProduct.apply if keys else streamed)(product, weight, *inputs)
 
     return serve
 
@@ -107,11 +65,20 @@ def _share_memory(weight: OffloadedWeight) -> Tensor:
     return weight
 
 
+def _address(weight: OffloadedWeight) -> Any:
+    """Libraries tell tied weights by it. It is that of the bytes where they wait."""
+    stored = weight.stored
+    if stored.addressed is None:
+        stored.addressed = weight.streamer.alias(stored)
+    return NotImplemented if stored.addressed is None else stored.addressed.data_ptr()
+
+
 def install() -> None:
     products = {function: _streaming(function) for function in _PRODUCTS}
     OffloadedView.FUNCTIONS = products
     OffloadedWeight.FUNCTIONS = products | {
         F.embedding: look_up,
+        Tensor.data_ptr: _address,
         Tensor.share_memory_: _share_memory,
         Tensor.is_shared: lambda weight: weight.stored.source.is_shared(),
     }

@@ -206,7 +206,7 @@ def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer, stays: bool) -
         streamer=streamer,
         packing=None,
     )
-    weight.was_trainable = tensor.requires_grad
+    weight.requires_grad = tensor.requires_grad
     return (
         weight.on_host().requires_grad_(tensor.requires_grad)
         if stays or tensor.dim() < 2

@@ -1,5 +1,6 @@
 """Embedding look-ups, which read only the rows of an offloaded table that are asked for."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from remotetensor import profiler, torch_internals
 from remotetensor.fallback.npu import require_one_npu
+from remotetensor.offload.gradients import LookUp
 from remotetensor.offload.weight import OffloadedWeight
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.quantization.packing import PANEL_ROWS
@@ -19,8 +21,9 @@ def look_up(
     weight: Any,
     padding_idx: int | None = None,
     max_norm: float | None = None,
-    *_: Any,
-    **__: Any,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Any:
     if (
         max_norm is not None
@@ -29,7 +32,14 @@ def look_up(
     ):
         return NotImplemented
     require_one_npu(F.embedding, [input, weight])
-    weight.warn_if_trained()
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return _rows(input, weight)
+    unlearnt = -1 if padding_idx is None else padding_idx % len(weight)
+    rows = functools.partial(_rows, input, weight)
+    return LookUp.apply(rows, weight, input, unlearnt, scale_grad_by_freq, sparse)
+
+
+def _rows(input: Tensor, weight: OffloadedWeight) -> Tensor:
     step = PANEL_ROWS if weight.packing else 1
     index = input.cpu()
     wanted, places = (index // step).unique(return_inverse=True)

@@ -16,9 +16,9 @@ from remotetensor.offload.weight import OffloadedWeight, torch_device
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.wrapped import (
     Layout,
+    Transaction,
     WrappedWeight,
     is_trainable,
-    replace_weights,
     set_trainable,
     wrapped_weights,
 )
@@ -34,12 +34,13 @@ def streamer_of(model: nn.Module) -> Streamer | None:
 
 
 def arrange_weights(
-    model: nn.Module, device: str, max_memory: int | None, folder: Path | None
+    transaction: Transaction, device: str, max_memory: int | None, folder: Path | None
 ) -> None:
     """Offloads what does not fit the device, and reads in the offloaded weights that now do.
 
-    Those are left on the host. If this raises, the model is as it was. Dispatch is off.
+    Those are left on the host.
     """
+    model = transaction.model
     earlier = streamer_of(model)
     if earlier:
         earlier.drop_prefetched()
@@ -49,24 +50,21 @@ def arrange_weights(
     streamer = Streamer(device, max_memory, folder)
     streamer.window, streamer.names = chosen.window, frozenset(ties)
 
+    transaction.on_failure(streamer.remove_files)
+
     replacements = []
-    try:
-        for name, tensors in interrupts.between(ties.items()):
-            if name in chosen.streamed:
-                new = _offloaded(tensors[0], streamer)
-            elif isinstance(tensors[0], OffloadedWeight):
-                new = tensors[0].on_host()
-            else:
-                continue
-            set_trainable(new, any(map(is_trainable, tensors)))
-            replacements += [(tensor, new) for tensor in tensors]
-    except BaseException:
-        streamer.remove_files()
-        raise
-    if replacements:
-        replace_weights(model, replacements)
-        del replacements, ties
-        backend.empty_cache("cpu")
+    for name, tensors in interrupts.between(ties.items()):
+        if name in chosen.streamed:
+            new = _offloaded(tensors[0], streamer)
+        elif isinstance(tensors[0], OffloadedWeight):
+            new = tensors[0].on_host()
+        else:
+            continue
+        set_trainable(new, any(map(is_trainable, tensors)))
+        if new.requires_grad and (grad := tensors[0].grad) is not None:
+            new.grad = grad.to(new.device, copy=True)
+        replacements += [(tensor, new) for tensor in tensors]
+    transaction.replace(replacements)
 
 
 def _offloaded(weight: Tensor, streamer: Streamer) -> Tensor:
@@ -93,10 +91,11 @@ def _size(tensor: Tensor) -> int:
 
 
 def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]:
-    entangled, partly_frozen = overlapping(ties), is_partly_frozen(model, is_trainable)
+    entangled, partly_frozen = overlapping(model, ties), is_partly_frozen(model, is_trainable)
 
     def may_stream(name: str, tensor: Tensor) -> bool:
-        is_added = earlier is not None and name not in earlier.names  # Such as an adapter.
+        is_known = earlier is None or name in earlier.names or isinstance(tensor, OffloadedWeight)
+        is_added = not is_known  # Such as an adapter.
         return (
             isinstance(tensor, nn.Parameter)
             and tensor.dim() >= 2

@@ -27,6 +27,8 @@ class Stored:
         default_factory=weakref.WeakKeyDictionary
     )
     """What is used next, by what was used before: that tells a backward pass from a forward one."""
+    addressed: Tensor | None = None
+    """An alias that is kept since its address has been given out."""
 
     def part(self, start: int, size: int) -> "Stored":
         """The same object each time, so that its place in the order of use can be learned."""

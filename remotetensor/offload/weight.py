@@ -1,6 +1,5 @@
 """A weight that is on its device only while an operation uses it."""
 
-import warnings
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -8,11 +7,12 @@ from torch import Tensor
 
 from remotetensor import backend, interrupts, storage
 from remotetensor.offload.sources import InFile
+from remotetensor.offload.spill import Spilled
 from remotetensor.offload.streamer import Stored, Streamer
 from remotetensor.quantization import QuantizedWeight
 from remotetensor.tensor import RemoteTensor, adopt
 from remotetensor.torch_internals import dispatch_off, inference_mode, modes_off
-from remotetensor.wrapped import Layout, WrappedWeight
+from remotetensor.wrapped import Layout, Snapshot, WrappedWeight, Write
 from remotetensor.wrapped.weight import WeightView
 
 
@@ -86,14 +86,8 @@ class OffloadedWeight(WrappedWeight):
             layout, data.device, packed=packed, format=format, transposed=transposed
         )
 
-    def warn_if_trained(self) -> None:
-        if self.was_trainable and torch.is_grad_enabled():
-            warnings.warn(
-                "offloaded weights are frozen, and get no gradient. For inference use "
-                "torch.no_grad(); to train a part of the model, freeze the rest before "
-                "rt.accelerate",
-                stacklevel=1,
-            )
+    def can_train(self) -> bool:
+        return not self.packing
 
     def on_device(self) -> Tensor:
         """Streams it in. Dispatch is off, and the streamer's lock is held."""
@@ -106,7 +100,7 @@ class OffloadedWeight(WrappedWeight):
         with interrupts.held(), modes_off(), inference_mode(False):
             data = torch.empty(self.stored.size, dtype=torch.uint8, device="cpu")
             self.stored.source.read_into(data)
-            return self._on(data)
+            return self._on(data) if self.packing else self._on(data).detach()
 
     def aliased(self) -> Tensor | None:
         """Its floats where they wait, if they are there as they stand. Dispatch is off."""
@@ -114,43 +108,55 @@ class OffloadedWeight(WrappedWeight):
             data = None if self.packing else self.streamer.alias(self.stored)
             return None if data is None else self._on(data)
 
-    def to_torch(self) -> Tensor:
+    def copy_of_values(self) -> Tensor:
+        if self.shared.successor is not None:
+            return super().copy_of_values()
         with dispatch_off():
             values = self.on_host()
             return values.to_torch() if isinstance(values, QuantizedWeight) else values
 
-    as_plain = to_torch
-
     def state_entry(self) -> Tensor:
         with dispatch_off():
             values = self.aliased()
-        return self.to_torch() if values is None else values
+        if values is None:
+            return super().state_entry()
+        source = self.stored.source
+        is_in_checkpoint = isinstance(source, InFile) and not isinstance(source.contents, Spilled)
+        return Snapshot.of(self, values) if is_in_checkpoint else values
 
     def for_saving(self) -> Tensor:
         """A plain tensor, or a quantized weight."""
         with dispatch_off():
-            return self.on_host() if self.packing else self.state_entry()
+            values = self.aliased()
+            return self.on_host() if values is None else values
 
     def read_values(self) -> Tensor:
-        return self.to_torch().to(self.device)
+        return self.copy_of_values().to(self.device)
 
-    def write_values(self, values: Tensor) -> None:
+    def write_values(self, values: Tensor, write: Write) -> None:
         with self.streamer.lock, interrupts.held(), inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
             backend.synchronize(self.remote_device)  # A GPU may still be copying the old values.
-            weight = self.on_host()
-            if isinstance(weight, QuantizedWeight):
-                weight.write_values(values.cpu())
-                data = bytes_and_layout(weight.packed)[0]
-            else:
-                data = bytes_and_layout(weight.copy_(values))[0]
+            new = self.on_host()
+            new = (
+                new.updated(values, write)
+                if isinstance(new, QuantizedWeight)
+                else new.copy_(values)
+            )
+            if getattr(new, "format", None) != self.format:
+                return self.widen(OffloadedWeight.of(new, self.streamer))
+            data = bytes_and_layout(new.packed if isinstance(new, QuantizedWeight) else new)[0]
             if not self.stored.source.overwrite(data):
                 self.stored.source = self.streamer.keep(data)
                 self.stored.parts.clear()
 
     def holding(self, values: Tensor) -> "OffloadedWeight | None":
         with dispatch_off():
-            weight = self.on_host().holding(values.cpu()) if self.packing else values.clone()  # type: ignore[attr-defined]
+            old = self.on_host() if self.packing else None
+            if isinstance(old, QuantizedWeight):
+                weight = self.hand_on(old).holding(values.cpu())
+            else:
+                weight = values.clone()
             if weight is None or weight.dim() < 2 or not weight.numel():
                 return None
             return self.hand_on(OffloadedWeight.of(weight, self.streamer))
@@ -166,10 +172,10 @@ class OffloadedWeight(WrappedWeight):
             return self.hand_on(weight.copied(name))
         return RemoteTensor.from_torch(weight, name)
 
-    def __tensor_flatten__(self) -> NoReturn:
+    def flattened(self) -> NoReturn:
         raise RuntimeError(
-            "torch.compile and torch.export cannot take offloaded weights, which have no memory "
-            "to compile against. Call the model as it is, or use rt.trace"
+            "torch.compile cannot take offloaded weights, which have no memory to compile "
+            "against. Call the model as it is, or use rt.trace"
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -183,7 +189,7 @@ class OffloadedWeight(WrappedWeight):
     def viewed(self, layout: Layout) -> WrappedWeight:
         if layout == Layout.of(self) or layout.dtype != self.dtype:
             return super().viewed(layout)
-        return OffloadedView.make(layout, self.device, source=self.twin())
+        return OffloadedView.make(layout, self.device, source=self.alias())
 
     def fallback_reason(self) -> str:
         return "an offloaded weight is read on the host"

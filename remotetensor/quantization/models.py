@@ -17,7 +17,7 @@ from remotetensor.quantization.weight import (
 )
 from remotetensor.tensor import ORDINARY_TYPES
 from remotetensor.torch_internals import own_tensors
-from remotetensor.wrapped import WrappedWeight, is_trainable, replace_weights
+from remotetensor.wrapped import Transaction, WrappedWeight, is_trainable
 
 Widths = str | Mapping[str, str | None]
 """A format for the whole model, or formats by patterns of module names. None means float."""
@@ -97,15 +97,20 @@ def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str])
     return "int8" if general and use.label in sensitive else general
 
 
-def quantize_model(model: nn.Module, widths: Widths) -> None:
-    """In place, onto the CPU. If it raises, the model is as it was. Dispatch is off."""
+def check_widths(model: nn.Module, widths: Widths) -> None:
+    _rules(model, widths)
+
+
+def quantize_model(transaction: Transaction, widths: Widths) -> None:
+    """Onto the CPU."""
+    model = transaction.model
     rules, ties = _rules(model, widths), ties_in(model)
     first_names = {id(tensor): name for name, tensors in ties.items() for tensor in tensors}
     groups: dict[str, list[_Use]] = {}
     for use in _uses(model):
         groups.setdefault(first_names[id(use.weight)], []).append(use)
     sensitive, partly_frozen = _sensitive(list(groups.values())), is_partly_frozen(model)
-    entangled = overlapping(ties)
+    entangled = overlapping(model, ties)
 
     replacements, kept_float = [], []
     for name, uses in interrupts.between(groups.items()):
@@ -122,13 +127,13 @@ def quantize_model(model: nn.Module, widths: Widths) -> None:
         new = quantize(first.weight, format, "cpu", transposed=first.transposed, label=first.label)
         new.was_trainable = any(map(is_trainable, ties[name]))
         replacements += [(tensor, new) for tensor in ties[name]]
-    replace_weights(model, replacements)
+    transaction.replace(replacements)
 
     if kept_float:
         warnings.warn(
-            f"{', '.join(kept_float)}: not quantized, since a buffer or a weight in another layout "
-            "shares the memory, and the tie would be lost. Clone one of them to untie it, or give "
-            "its module None in `weights`",
+            f"{', '.join(kept_float)}: not quantized, since a buffer, an attribute or a weight in "
+            "another layout shares the memory, and the tie would be lost. Clone one of them to "
+            "untie it, or give its module None in `weights`",
             stacklevel=3,
         )
     elif any(rules.values()) and not any(getattr(x.weight, "format", None) for x in _uses(model)):

@@ -5,22 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import backend, interrupts, profiler, storage
+from remotetensor import backend, profiler, storage
 from remotetensor.quantization import kernels, packing
-from remotetensor.quantization.packing import BITS, BLOCK_COLS, FLOATS, PANEL_ROWS
+from remotetensor.quantization.fitting import fit
+from remotetensor.quantization.packing import BITS, FLOATS, PANEL_ROWS
+from remotetensor.quantization.updates import requantize
 from remotetensor.tensor import RemoteTensor, adopt
 from remotetensor.torch_internals import (
-    autocast_off,
     dispatch_off,
     increment_versions,
     inference_mode,
-    modes_off,
     views_tracked,
 )
-from remotetensor.wrapped import Layout, WrappedWeight
-
-# The span of a block must be a float32 too.
-_LARGEST = 1e37
+from remotetensor.wrapped import Layout, WrappedWeight, Write
 
 
 class QuantizedWeight(WrappedWeight):
@@ -42,6 +39,10 @@ class QuantizedWeight(WrappedWeight):
     def make(cls, layout: Layout, device: torch.device, **fields: Any) -> "QuantizedWeight":
         shape = layout.shape[::-1] if fields["transposed"] else layout.shape
         return super().make(layout, device, **fields | {"matrix": (*shape, layout.dtype)})
+
+    @classmethod
+    def own_names(cls) -> tuple[str, ...]:
+        return (*super().own_names(), "matrix")
 
     def fields(self) -> dict[str, Any]:
         return super().fields() | {"matrix": self.matrix}
@@ -72,37 +73,50 @@ class QuantizedWeight(WrappedWeight):
         values = values.t() if self.transposed else values
         return values.contiguous() if self.is_contiguous() else values
 
-    def write_values(self, values: Tensor) -> None:
-        # Blocks that still hold their values keep their bytes, so no rounding builds up in them.
-        changed = values != self.read_values()
-        if self.transposed:
-            values, changed = values.t(), changed.t()
-        rows, cols = self.matrix_size()
-        changed = torch.nn.functional.pad(changed, (0, -cols % BLOCK_COLS))
-        changed = changed.reshape(rows, -1, BLOCK_COLS).any(2)
-        if not changed.any():
-            return
-        fresh = _packed(values, self.format, "the value written to a quantized weight")
-        new = packing.unpack(fresh.to(self.device), rows, cols)
-        old = packing.unpack(self.packed, rows, cols)
-        codes = new.codes.where(packing.per_weight(changed, cols), old.codes)
-        scales = new.scales.where(changed, old.scales)
-        offsets = None
-        if new.offsets is not None and old.offsets is not None:
-            offsets = new.offsets.where(changed, old.offsets)
-        self.packed.copy_(packing.pack(packing.Blocks(codes, scales, offsets)))
-        increment_versions([self.packed])
-        profiler.record_transfer("cpu", self.remote_device, self.packed.nbytes)
+    def updated(self, values: Tensor, write: Write) -> Tensor:
+        """A new weight on the host, of its layout and as wide as the values need. Dispatch is off.
 
-    def holding(self, values: Tensor) -> "QuantizedWeight | None":
+        A float one is a plain tensor, which may be `values` itself.
+        """
+        old = packing.unpack(self.packed.detach().cpu(), *self.matrix_size())
+        values = values.detach().cpu()
+        new = requantize(old, values.t() if self.transposed else values, write)
+        if new is None:
+            return Layout.of(self).holding(values)
+        with inference_mode(False):
+            packed = RemoteTensor.from_torch(packing.pack(new), "cpu")
+            return self.twin(packed=packed, format=new.format)
+
+    def write_values(self, values: Tensor, write: Write) -> None:
+        new = self.updated(values, write)
+        if isinstance(new, QuantizedWeight) and new.format == self.format:
+            self.packed.copy_(new.packed)
+            profiler.record_transfer("cpu", self.remote_device, self.packed.nbytes)
+        else:
+            self.widen(self._beside(new))
+            # Whatever took these bytes, such as a graph, must fail and not give the old values.
+            self.packed.data = self.packed.new_empty(0, 0, 0)
+        increment_versions([self.packed])
+
+    def holding(self, values: Tensor) -> Tensor | None:
         if why_not_quantizable(values):
             return None
-        if values.shape != self.shape or values.dtype != self.dtype:
-            return quantize(values, self.format, self.remote_device, transposed=self.transposed)
-        twin = self.copied()
+        if values.shape != self.shape:
+            new = quantize(values, self.format, self.remote_device, transposed=self.transposed)
+            return self.hand_on(new)
         with dispatch_off():
-            twin.write_values(values.to(self.device))
-        return twin
+            converted = self.twin(Layout.of(self)._replace(offset=0, dtype=values.dtype))
+            updated = self._beside(converted.updated(values, Write.OVERWRITE))
+        if getattr(updated, "format", None) != self.format:
+            self.shared.notice.give()
+        return self.hand_on(updated) if isinstance(updated, QuantizedWeight) else updated
+
+    def _beside(self, weight: Tensor) -> Tensor:
+        """A copy on its device."""
+        if isinstance(weight, QuantizedWeight):
+            return weight.copied(self.remote_device)
+        with inference_mode(False):
+            return RemoteTensor.from_torch(weight, self.remote_device)
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         own = Layout.of(self)
@@ -145,23 +159,6 @@ def check_format(format: object) -> None:
         raise ValueError(f"the format of weights is 'int8' or 'int4', not {format!r}")
 
 
-def _packed(matrix: Tensor, format: str, label: str) -> Tensor:
-    """Quantizes on the CPU, so that every device gets the same bytes."""
-    with interrupts.held(), dispatch_off(), modes_off(), autocast_off(), inference_mode(False):
-        matrix = matrix.detach().cpu().resolve_neg()
-        # GPT-2's mapped checkpoints are misaligned, and a plain tensor may be in an NPU's memory.
-        if matrix.data_ptr() % matrix.element_size() or backend.native.npu_holding(matrix):
-            matrix = matrix.clone()
-        if not all(abs(float(extreme)) <= _LARGEST for extreme in matrix.aminmax()):
-            raise ValueError(
-                f"cannot quantize {label}: it holds NaN or infinity, or a value beyond {_LARGEST}"
-            )
-        packed: Tensor = kernels.quantize_rows(matrix, BITS[format])
-    if packed is NotImplemented:
-        raise RuntimeError(f"cannot quantize {label} inside a tracer or a torch.func transform")
-    return packed
-
-
 def quantize(
     x: Tensor,
     format: str,
@@ -184,5 +181,5 @@ def quantize(
         device = x.remote_device if isinstance(x, RemoteTensor) else x.device
     name = backend.resolve_device(device)
     values = x.to_torch() if isinstance(x, RemoteTensor) else x
-    packed = _packed(values.t() if transposed else values, format, label)
+    packed = fit(values.t() if transposed else values, format, label)
     return QuantizedWeight.of_packed(packed, x.shape, x.dtype, transposed, name)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from remotetensor import backend, interrupts
-from remotetensor.accelerate import accelerate, home_of, restore
+from remotetensor.accelerate import accelerate, restore
 from remotetensor.model_tensors import require_module
 from remotetensor.npu.mode import unchecked_placement
+from remotetensor.placement import home_of
 from remotetensor.quantization import Widths
 from remotetensor.tensor import RemoteTensor
 from remotetensor.testing.agreement import (
@@ -21,7 +22,7 @@ from remotetensor.testing.agreement import (
 )
 from remotetensor.testing.recording import Place, Recorder
 from remotetensor.torch_internals import tree_map_only
-from remotetensor.wrapped.weight import standing_in
+from remotetensor.wrapped.identity import standing_in
 
 # Relative errors that sound models stay within, in every operation.
 _BFLOAT16_TOLERANCE = 1e-1

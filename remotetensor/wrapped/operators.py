@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from remotetensor import backend, interrupts, profiler, storage, torch_internals
-from remotetensor.calls import name_of
+from remotetensor.calls import name_of, written_by_operator
 from remotetensor.fallback.npu import charge_fallback
 from remotetensor.torch_internals import dispatch_off, inference_mode, tree_leaves, tree_map_only
-from remotetensor.wrapped.weight import Layout, WrappedWeight
+from remotetensor.wrapped.layout import Layout
+from remotetensor.wrapped.weight import WrappedWeight
+from remotetensor.wrapped.writes import Write
 
 aten = torch.ops.aten
 
@@ -29,7 +31,7 @@ def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -
         views = func(memory.as_strided(*layout[:3]), *args, **kwargs)
     # A view shares its base's version counter, which an inference tensor does not have.
     with inference_mode(weight.is_inference()):
-        return tree_map_only(Tensor, lambda view: weight.viewed(Layout.of(view)), views)
+        return tree_map_only(Tensor, lambda view: weight.alias(Layout.of(view)), views)
 
 
 def _is_plain_view(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -42,8 +44,6 @@ def _note_use(func: Any, args: Any, kwargs: dict[str, Any], weights: list[Wrappe
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if len(tensors) == len(weights) or torch_internals.is_watched():
         return
-    for weight in weights:
-        weight.whole().warn_if_trained()
     if profiler.is_open() and weights[0].remote_device.startswith("npu"):
         resident = [tensor for tensor in tensors if backend.native.npu_holding(tensor)]
         charge_fallback(func.overloadpacket, args, kwargs, resident, 0)
@@ -52,28 +52,33 @@ def _note_use(func: Any, args: Any, kwargs: dict[str, Any], weights: list[Wrappe
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     weights = {id(weight): weight for weight in weights_in((args, kwargs))}
     first = next(iter(weights.values()))
-    # A collective writes to its first argument, though its schema does not say so.
-    is_collective = func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_")
-    written = weights_in(
-        args[0] if is_collective else torch_internals.written_arguments(func, args, kwargs)
-    )
+    written = weights_in(written_by_operator(func, args, kwargs))
     if written and torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
     profiler.record_fallback(name_of(func.overloadpacket), first.fallback_reason())
     if not written:
         _note_use(func, args, kwargs, list(weights.values()))
 
+    is_load = func is aten.copy_.default and first.shared.loading == id(args[1])
+    first.shared.loading = None
     values = {key: weight.read_values() for key, weight in weights.items()}
     args, kwargs = tree_map_only(WrappedWeight, lambda weight: values[id(weight)], (args, kwargs))
     result = func(*args, **kwargs)
-    if is_collective and written:
+    if written and func.namespace == "c10d":
         tree_leaves(result)[-1].wait()
     for weight in written:
         if values[id(weight)].shape != weight.shape:
             raise RuntimeError(f"{func} cannot resize a {type(weight).__name__}")
-        weight.write_values(values[id(weight)])
+        weight.write(values[id(weight)], Write.LOAD if is_load else Write.by(func))
     originals = {id(values[id(weight)]): weight for weight in written}
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _on_successors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For weights that have not caught up, such as those that TorchScript holds."""
+    args, kwargs = tree_map_only(WrappedWeight, WrappedWeight.current, (args, kwargs))
+    with torch_internals.views_tracked():
+        return func(*args, **kwargs)
 
 
 # These read only the shape and the dtype.
@@ -89,6 +94,8 @@ def torch_dispatch(
 ) -> Any:
     kwargs = kwargs or {}
     with dispatch_off():
+        if any(weight.shared.successor is not None for weight in weights_in((args, kwargs))):
+            return _on_successors(func, args, kwargs)
         for weight in weights_in(args):
             serve = weight.whole().OPERATORS.get(func)
             if serve and (result := serve(*args, **kwargs)) is not NotImplemented:

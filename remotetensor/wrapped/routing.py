@@ -28,6 +28,12 @@ def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
     return moved.to(moved.device, *args[1:], **kwargs)
 
 
+def _cpu(weight: WrappedWeight, **options: Any) -> Any:
+    """On the host torch gives the tensor itself, so a write to the result must reach it."""
+    is_same = weight.remote_device == "cpu" and not options and not torch_internals.is_watched()
+    return weight.state_entry() if is_same else NotImplemented
+
+
 def _requires_grad(weight: WrappedWeight, requires_grad: bool = True) -> Tensor:
     weight.requires_grad = requires_grad
     return weight
@@ -69,10 +75,11 @@ def _refuse_export(weight: WrappedWeight, **_: Any) -> None:
 # These reach for the storage, or mean something else here, without calling an operator.
 _METHODS: dict[Any, Callable[..., Any]] = {
     Tensor.to: _to,
+    Tensor.cpu: _cpu,
     Tensor.requires_grad_: _requires_grad,
     Tensor.share_memory_: _share_memory,
     **{method: _by_element(method) for method in (Tensor.apply_, Tensor.map_, Tensor.map2_)},
-    Tensor.tolist: lambda weight: weight.to_torch().tolist(),
+    Tensor.tolist: lambda weight: weight.copy_of_values().tolist(),
     Tensor.numpy: _as_array(Tensor.numpy),
     Tensor.__array__: _as_array(Tensor.__array__),
     Tensor.__dlpack__: _refuse_export,
@@ -84,10 +91,11 @@ _METHODS: dict[Any, Callable[..., Any]] = {
 }
 
 
-# Models ask for these in every call. They have no other operand, and give no tensor.
+# Models ask for these in every call. They have no other operand, and make no tensor.
 _METADATA = {
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
     *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "requires_grad")),
+    Tensor.grad.__get__,  # type: ignore[union-attr]  # It must not be copied to the device.
 }
 
 
@@ -115,10 +123,27 @@ def _in_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
 
 
+def _catch_up(args: Any, kwargs: dict[str, Any]) -> None:
+    if not torch_internals.is_watched():
+        for weight in weights_in((args, kwargs)):
+            WrappedWeight.catch_up(weight)
+
+
+def _on_superseded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _catch_up(args, kwargs)
+    if all(weight.shared.successor is None for weight in weights_in((args, kwargs))):
+        return func(*args, **kwargs)
+    with dispatch_off():
+        return func(*args, **kwargs)
+
+
 def _torch_function(
     cls: type[WrappedWeight], func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     kwargs = kwargs or {}
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, WrappedWeight) and value.shared.successor is not None:
+            return _on_superseded(func, args, kwargs)
     if func in _METHODS and (result := _METHODS[func](*args, **kwargs)) is not NotImplemented:
         return result
     if (result := run_handlers(func, args, kwargs)) is not NotImplemented:
@@ -131,7 +156,9 @@ def _torch_function(
             return func(*args, **kwargs)
         require_one_npu(func, tensors_in(*args, *kwargs.values()))
         if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
-            return _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
+            result = _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
+            _catch_up(args, kwargs)
+            return result
     return NotImplemented  # Another subclass's turn: it reaches the operators too.
 
 

@@ -1,37 +1,43 @@
 """The base of every weight that has a float shape and dtype, but no float storage."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
 
 from remotetensor import backend, interrupts, torch_internals
-from remotetensor.tensor import RemoteTensor, remote_device_of
+from remotetensor.tensor import TRAINABLE_FLAG, RemoteTensor, adopt, remote_device_of
 from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off, inference_mode
+from remotetensor.wrapped.identity import become, standing_in, user_attributes
+from remotetensor.wrapped.layout import Layout
+from remotetensor.wrapped.snapshot import Snapshot
+from remotetensor.wrapped.writes import WideningNotice, Write
 
 _Weight = TypeVar("_Weight", bound="WrappedWeight")
 
 
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
+@dataclasses.dataclass
+class Shared:
+    """What a weight has in common with its aliases, as plain tensors have their storage."""
 
-    @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        with dispatch_off():
-            offset = int(tensor.storage_offset())
-            return Layout(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
+    notice: WideningNotice = dataclasses.field(default_factory=WideningNotice)
+    successor: Tensor | None = None
+    """Where its values are, once they have left for another format or device."""
+    loading: int | None = None
+    """The id of the tensor that `load_state_dict` is about to copy into it."""
 
 
 class WrappedWeight(RemoteTensor):
-    """A frozen weight whose values are worked out when something needs them.
+    """A weight whose values are worked out when something needs them.
 
     A subclass names its attributes, reads and writes its values, and lists the calls that it can
     serve without reading them. Every other call is dealt with in routing.py.
+
+    When the values move to a successor, each alias turns into the same view of that: at once if
+    the write came through it, and otherwise at its next use.
     """
 
     PARTS: ClassVar[tuple[str, ...]] = ()
@@ -44,6 +50,12 @@ class WrappedWeight(RemoteTensor):
     OPERATORS: ClassVar[dict[Any, Callable[..., Any]]] = {}
     """The same for ATen operators, which is what tracers, autocast and autograd call."""
 
+    shared: Shared
+    source: "WrappedWeight | None" = None
+    """The whole weight, if this is a part of it or has another layout."""
+    parent: "WrappedWeight | None" = None
+    """The object that it was taken from. A weak reference from that would keep `Module.to` from
+    swapping it."""
     was_trainable = False
     """Whether `restore` should make it require a gradient again."""
     last_state_entry: tuple[str, Callable[[], Tensor | None]] = ("", lambda: None)
@@ -53,43 +65,110 @@ class WrappedWeight(RemoteTensor):
     def make(cls: type[_Weight], layout: Layout, device: torch.device, **fields: Any) -> _Weight:
         torch_internals.refuse_as_data(WrappedWeight)
         weight = torch_internals.make_wrapper(cls, *layout, device)
-        vars(weight).update(fields)
+        vars(weight).update(fields, shared=Shared())
         return weight
+
+    @classmethod
+    def own_names(cls) -> tuple[str, ...]:
+        """Of the attributes that its users did not give it."""
+        return (*cls.PARTS, *cls.SETTINGS, "shared", "source", "parent", "last_state_entry")
 
     def read_values(self) -> Tensor:
         """A new plain tensor with its values, in any layout. Dispatch is off."""
         raise NotImplementedError
 
-    def write_values(self, values: Tensor) -> None:
+    def write_values(self, values: Tensor, write: Write) -> None:
         """Stores values of its shape and dtype, for all its aliases too, or raises."""
         raise NotImplementedError
 
-    def holding(self, values: Tensor) -> "WrappedWeight | None":
-        """A new weight of this kind with those values, if there can be one."""
+    def holding(self, values: Tensor) -> Tensor | None:
+        """A new weight with those values, if one of this kind can have their shape and dtype."""
         return None
 
     def viewed(self, layout: Layout) -> "WrappedWeight":
-        """The view of it that has this layout."""
+        """The view of it that has this layout, for `alias` to link."""
         if layout == Layout.of(self):
             return self.hand_on(self.twin())
-        return WeightView.make(layout, self.device, source=self.twin())
-
-    def whole(self) -> "WrappedWeight":
-        """The weight that it is a view of, or itself."""
-        return self
+        return WeightView.make(layout, self.device, source=self.whole().alias())
 
     def fallback_reason(self) -> str:
         """What a profile says when torch is given its values."""
         raise NotImplementedError
 
-    def warn_if_trained(self) -> None:
-        """Called when it is an operand, in case the user expects it to get a gradient."""
+    def can_train(self) -> bool:
+        """Whether it may require a gradient. Otherwise asking for one makes it a float tensor."""
+        return False
 
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self.PARTS, *self.SETTINGS)}
 
+    def whole(self) -> "WrappedWeight":
+        """The weight that it is a view of, or itself."""
+        return self if self.source is None else self.source
+
+    def alias(self, layout: Layout | None = None) -> "WrappedWeight":
+        """A view that shares its fate."""
+        view = self.viewed(layout or Layout.of(self))
+        vars(view).update(shared=self.shared, parent=self)
+        if view.source is None and Layout.of(view) != Layout.of(self.whole()):
+            view.source = self.whole().alias()
+        return view
+
+    def supersede(self, successor: Tensor) -> None:
+        """Has its aliases use a tensor of the whole weight's layout from now on."""
+        with dispatch_off():
+            is_wrapped = isinstance(successor, WrappedWeight)
+            self.shared.successor = successor.alias() if is_wrapped else successor.detach()  # type: ignore[attr-defined]
+
+    def widen(self, wider: Tensor) -> None:
+        """Supersedes it for the sake of an update."""
+        self.shared.notice.give()
+        if isinstance(wider, WrappedWeight):
+            wider.shared.notice = self.shared.notice
+        self.supersede(wider)
+
+    def current(self) -> Tensor:
+        """Itself, or the same view of its successor. Dispatch is off."""
+        successor = self.shared.successor
+        if successor is None:
+            return self
+        with inference_mode(False):
+            if isinstance(successor, WrappedWeight):
+                return successor.alias(Layout.of(self)).current()
+            with torch_internals.views_tracked():
+                return adopt(Layout.of(self).view_of(successor).detach())
+
+    def catch_up(self) -> None:
+        """Turns it, and what it was taken from, into `current()`. No operator may be running."""
+        weight: Tensor | None = self
+        with interrupts.held(), dispatch_off():
+            while isinstance(weight, WrappedWeight) and weight.shared.successor is not None:
+                stale, weight = weight, weight.parent
+                if stale.grad_fn is None:  # Otherwise it would lose its history.
+                    become(stale, stale._with_history(stale.current()))
+
+    def _with_history(self, new: Tensor) -> Tensor:
+        if self.requires_grad and isinstance(self, torch.nn.Parameter):
+            return new.requires_grad_(new.is_floating_point() or new.is_complex())
+        if self.was_trainable and (isinstance(new, WrappedWeight) or self.is_held_frozen()):
+            setattr(new, TRAINABLE_FLAG, True)
+        return new
+
+    def write(self, values: Tensor, write: Write) -> None:
+        """As `write_values`, for a view or a superseded weight too. Dispatch is off."""
+        target = self.current()
+        if not isinstance(target, WrappedWeight):
+            torch_internals.increment_versions([target.copy_(values)])
+        elif target.source is None:
+            target.write_values(values, write)
+        else:
+            whole = Layout.of(target.source).holding(target.source.read_values())
+            Layout.of(self).view_of(whole).copy_(values)
+            covers = values.nbytes == whole.nbytes
+            target.source.write_values(whole, write if covers else Write.UPDATE)
+
     def twin(self: _Weight, layout: Layout | None = None, **changes: Any) -> _Weight:
-        """A weight that shares the parts of this one, except for `changes`."""
+        """A weight that has the parts of this one, except for `changes`."""
         fields = self.fields() | changes
         with dispatch_off():
             device = fields[self.PARTS[0]].device if self.PARTS else self.device
@@ -102,7 +181,8 @@ class WrappedWeight(RemoteTensor):
 
         `Module.to` converts and detaches a wrapper, and keeps only the attributes of the result.
         """
-        vars(new).update(_own_attributes(self), was_trainable=self.was_trainable)
+        vars(new).update(user_attributes(self), was_trainable=self.was_trainable)
+        new.shared.notice = self.shared.notice
         return new
 
     def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
@@ -116,66 +196,87 @@ class WrappedWeight(RemoteTensor):
 
         with inference_mode(False):
             parts = {part: copy_of(getattr(self, part)) for part in self.PARTS}
-            return self.hand_on(self.twin(None, **parts))
+            new = self.twin(None, **parts)
+        if new.source is not None:
+            new.shared = new.source.shared
+        return self.hand_on(new)
 
     def to_torch(self) -> Tensor:
         """Its values as a new plain tensor. Writing to that does not change the weight."""
         if torch.compiler.is_dynamo_compiling():
             return self.clone()
         with dispatch_off():
-            return self.read_values().clone(memory_format=torch.contiguous_format)
+            if self.requires_grad and torch.is_grad_enabled():
+                return self.clone(memory_format=torch.contiguous_format)
+        return self.copy_of_values()
 
     as_plain = to_torch
 
+    def copy_of_values(self) -> Tensor:
+        """As `to_torch`, outside autograd."""
+        with dispatch_off():
+            return values_of(self).clone(memory_format=torch.contiguous_format)
+
     def state_entry(self) -> Tensor:
-        """The plain tensor that a state_dict holds for it."""
-        return self.to_torch()
+        """The tensor that a state_dict holds for it."""
+        with inference_mode(False):
+            return Snapshot.of(self, self.copy_of_values())
 
     @property
     def remote_device(self) -> str:
         return remote_device_of(getattr(self, self.PARTS[0]))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
-            with interrupts.held():
-                self._rebind(value)
-        elif name == "requires_grad":
-            with interrupts.held():
-                self._set_trainable(value)
-        else:
+        if name not in ("data", "requires_grad"):
+            if name == PARAMETER_FLAG:
+                self.parent = None  # `Module.to` is about to swap it with that one.
             super().__setattr__(name, value)
+        elif self.shared.successor is not None and self.grad_fn is None:
+            self.catch_up()
+            setattr(self, name, value)
+        else:
+            with interrupts.held():
+                (self._rebind if name == "data" else self._set_trainable)(value)
 
     def _rebind(self, values: Tensor) -> None:
         if not isinstance(values, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
+        if isinstance(values, WrappedWeight):
+            values.catch_up()
         new: Tensor | None
         if type(values) is type(self):
-            new = values.twin()
+            new = values.alias()
+            new.parent = None
         else:
-            plain = values.to_torch() if isinstance(values, RemoteTensor) else values
-            new = self.holding(plain.detach())
+            plain = values.detach().to_torch() if isinstance(values, RemoteTensor) else values
+            plain = plain.plain() if isinstance(plain, Snapshot) else plain.detach()
+            new = self.holding(plain)
             # A resident weight goes where its data is, as a float one does in `Module.cpu`.
             device = remote_device_of(values) if self.PARTS else self.remote_device
             if new is None:
-                new = self._as_floats(plain.detach(), device)
-            elif new.remote_device != device:
-                new = new.copied(device)
+                return become(self, self._as_floats(plain, device))
+            if remote_device_of(new) != device:
+                new = new.to(device)
         if isinstance(new, WrappedWeight):
             if (type(new), Layout.of(new), new.device) == (
                 type(self),
                 Layout.of(self),
                 self.device,
             ):
-                return vars(self).update(new.fields())
-            new.was_trainable = self.was_trainable
-        torch.utils.swap_tensors(self, standing_in(new, self))
+                links = {"shared": new.shared, "source": new.source, "parent": None}
+                return vars(self).update(new.fields(), **links)
+            new.was_trainable = False
+        become(self, self._with_history(new))
 
     def _as_floats(self, values: Tensor, device: str) -> Tensor:
         """It was frozen only for being wrapped, so as floats it is trainable again."""
         with inference_mode(False):
             floats = RemoteTensor.from_torch(values, device)
         can_train = floats.is_floating_point() or floats.is_complex()
-        return floats.requires_grad_(can_train and self.is_held_frozen())
+        return floats.requires_grad_(can_train and self._trains_as_floats())
+
+    def _trains_as_floats(self) -> bool:
+        return self.is_held_frozen() or (self.requires_grad and self.is_leaf)
 
     def is_held_frozen(self) -> bool:
         """Whether it is a parameter that would be trainable if it were not wrapped."""
@@ -183,28 +284,52 @@ class WrappedWeight(RemoteTensor):
 
     def _set_trainable(self, trainable: bool) -> None:
         is_parameter = isinstance(self, torch.nn.Parameter)
-        if not trainable:
+        if self.whole().can_train():
+            torch_internals.set_requires_grad(self, trainable)
+        elif not trainable:
             self.was_trainable &= not is_parameter
         elif is_parameter:
-            floats = self._as_floats(self.to_torch(), self.remote_device)
-            torch.utils.swap_tensors(self, standing_in(floats.requires_grad_(), self))
+            self.give_way_to(
+                self._as_floats(self.copy_of_values(), self.remote_device).requires_grad_()
+            )
         else:
             raise RuntimeError(
                 f"a {type(self).__name__} is frozen, and cannot require a gradient: pass "
                 "requires_grad=False, or train `weight.to_torch()`"
             )
 
+    def give_way_to(self, new: Tensor) -> None:
+        """Becomes the same weight in another form, and has its views follow."""
+        follows = self.source is None and Layout.of(new) == Layout.of(self)
+        become(self, new)
+        if follows:
+            new.supersede(self)  # type: ignore[attr-defined]  # They have changed places.
+
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         raise RuntimeError(f"a {type(self).__name__} has no storage to set: assign to `.data`")
 
+    @property
+    def floats(self) -> Tensor:
+        """Its one part in an exported program, which has to run without our kernels."""
+        with torch_internals.modes_off():
+            return self.copy_of_values()
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if torch_internals.is_being_exported():
+            return ["floats"], None
+        return self.flattened()
+
+    def flattened(self) -> tuple[list[str], Any]:
+        """For torch.compile: the names of its parts, and all else that it takes to remake it."""
         settings = tuple(getattr(self, name) for name in self.SETTINGS)
         return list(self.PARTS), (*Layout.of(self)[2:], settings)
 
     @classmethod
     def __tensor_unflatten__(
         cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
-    ) -> "WrappedWeight":
+    ) -> Tensor:
+        if context is None:
+            return parts["floats"]
         # Its parts are RemoteTensors, and may be the only ones in a graph.
         torch_internals.admit_to_compiled_graphs(RemoteTensor)
         offset, dtype, settings = context
@@ -222,12 +347,12 @@ class WrappedWeight(RemoteTensor):
             part._stable_hash_for_caching() if isinstance(part, WrappedWeight) else Layout.of(part)
             for part in parts
         ]
-        return repr(
-            (type(self), Layout.of(self), self.device, self.__tensor_flatten__(), described)
-        )
+        return repr((type(self), Layout.of(self), self.device, self.flattened(), described))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         facts = {"shape": tuple(self.shape), "dtype": self.dtype}
+        if not isinstance(self, WrappedWeight):  # It has just caught up.
+            return repr(self)  # type: ignore[unreachable]
         facts |= {name: getattr(self, name) for name in self.SETTINGS}
         if all(isinstance(getattr(self, part), RemoteTensor) for part in self.PARTS):
             facts["remote_device"] = self.remote_device
@@ -236,7 +361,7 @@ class WrappedWeight(RemoteTensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles as its values, so the file opens without remotetensor."""
-        values = self.to_torch().requires_grad_(self.is_held_frozen())
+        values = self.copy_of_values().requires_grad_(self._trains_as_floats())
         return standing_in(values, self).__reduce_ex__(protocol)
 
     def __copy__(self) -> "WrappedWeight":
@@ -244,10 +369,17 @@ class WrappedWeight(RemoteTensor):
         vars(twin).update(vars(self))
         return twin
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> "WrappedWeight":
+    def __deepcopy__(self, memo: dict[Any, Any]) -> RemoteTensor:
+        if self.shared.successor is not None:
+            with dispatch_off():
+                current = standing_in(self._with_history(self.current()), self)
+            return copy.deepcopy(current, memo)  # type: ignore[return-value]
         twin = memo[id(self)] = self.copied()
         standing_in(twin, self)
-        vars(twin).update(copy.deepcopy(_own_attributes(self), memo))
+        if self.requires_grad and self.can_train():
+            twin.requires_grad = True
+        twin.shared.notice = copy.deepcopy(self.shared.notice, memo)
+        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
         return twin
 
 
@@ -257,50 +389,17 @@ class WeightView(WrappedWeight):
     PARTS = ("source",)
     source: WrappedWeight
 
-    def _read_both(self) -> tuple[Tensor, Tensor]:
-        whole, part = Layout.of(self.source), Layout.of(self)
-        values = self.source.read_values()
-        if values.stride() != whole.strides:
-            values = values.new_empty_strided(whole.shape, whole.strides).copy_(values)
-        offset = part.offset - whole.offset * whole.dtype.itemsize // part.dtype.itemsize
-        memory = values
-        if part.dtype != whole.dtype:
-            spare = values.nbytes % part.dtype.itemsize // whole.dtype.itemsize
-            memory = values.as_strided((values.numel() - spare,), (1,)).view(part.dtype)
-        return values, memory.as_strided(part.shape, part.strides, offset)
-
     def read_values(self) -> Tensor:
-        return self._read_both()[1]
-
-    def write_values(self, values: Tensor) -> None:
-        whole, part = self._read_both()
-        part.copy_(values)
-        self.source.write_values(whole)
+        return Layout.of(self).view_of(Layout.of(self.source).holding(self.source.read_values()))
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         return self.source.viewed(layout)
-
-    def whole(self) -> WrappedWeight:
-        return self.source
 
     def fallback_reason(self) -> str:
         return self.source.fallback_reason()
 
 
-def _own_attributes(tensor: Tensor) -> dict[str, Any]:
-    """Those that its users gave it."""
-    ours = tensor.fields() if isinstance(tensor, WrappedWeight) else ()
-    skipped = {*ours, PARAMETER_FLAG, "was_trainable", "last_state_entry"}
-    return {name: value for name, value in vars(tensor).items() if name not in skipped}
-
-
-def standing_in(new: Tensor, old: Tensor) -> Tensor:
-    """Gives a tensor that nobody else holds the attributes of `old`, and makes it a Parameter if
-    that is one."""
-    if isinstance(old, torch.nn.Parameter):
-        if type(new) is Tensor:
-            new.__class__ = torch.nn.Parameter
-        elif type(new) is not torch.nn.Parameter:
-            setattr(new, PARAMETER_FLAG, True)
-    vars(new).update(_own_attributes(old))
-    return new
+def values_of(weight: WrappedWeight) -> Tensor:
+    """As `read_values`, but a weight that floats have superseded gives those. Dispatch is off."""
+    current = weight.current()
+    return current.read_values() if isinstance(current, WrappedWeight) else current.detach()

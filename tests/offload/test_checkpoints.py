@@ -365,12 +365,15 @@ def test_smollm_generates_torchs_tokens_in_160_mib(device):
     assert len(offloaded(model)) > 150
 
 
-def test_a_write_to_one_snapshot_is_not_in_the_next(tmp_path):
+def test_a_write_to_an_entry_reaches_the_weight_and_not_the_checkpoint(tmp_path):
     safetensors.torch.save_file(stack().state_dict(), tmp_path / "model.safetensors")
     model = rt.accelerate(stack().to("meta"), max_memory=3 * LAYER, checkpoint=tmp_path)
     first = model.state_dict()
     first["19.weight"].zero_()
-    assert torch.equal(model.state_dict()["19.weight"], stack()[19].weight)
+    assert not model.state_dict()["19.weight"].any()
+    assert torch.equal(model[19](torch.ones(64)), stack()[19].bias)
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert torch.equal(stored["19.weight"], stack()[19].weight)
 
 
 def test_a_checkpoint_may_have_the_names_of_an_earlier_transformers(tmp_path):

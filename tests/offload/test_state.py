@@ -50,7 +50,7 @@ def test_a_write_reaches_a_weight_that_was_prefetched():
     model = rt.accelerate(copy.deepcopy(plain), "npu", max_memory=5 * LAYER)
     run(model, x)
     hidden = run(model[:-1], x)
-    model[-1].weight.zero_()
+    model[-1].weight.data.zero_()
     assert_close(run(model[-1:], hidden), plain[-1].bias.expand(2, -1))
 
 
@@ -76,7 +76,7 @@ def test_copies_are_independent(route):
     file = io.BytesIO()
     torch.save(model.state_dict(), file)
     twin = copy.deepcopy(model)
-    model[-1].weight.zero_()
+    model[-1].weight.data.zero_()
     assert_close(run(twin, x), run(plain, x))
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cpu")
     torch.testing.assert_close(saved, plain.state_dict())

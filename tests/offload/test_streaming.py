@@ -1,5 +1,4 @@
 import copy
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -177,15 +176,6 @@ def test_gradients_reach_the_inputs_within_the_budget(route):
     torch.testing.assert_close(derivatives(model).cpu(), derivatives(plain), rtol=1e-3, atol=1e-2)
 
 
-def test_training_every_weight_is_warned_against():
-    model = rt.accelerate(stack(), "npu", max_memory=4 * LAYER)
-    with pytest.warns(UserWarning, match="offloaded weights are frozen"):
-        model(torch.ones(WIDTH))
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("error")
-        model(torch.ones(WIDTH))
-
-
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", rt.graph.compile_graph])
 def test_compiling(backend):
     torch.compiler.reset()
@@ -246,17 +236,6 @@ def test_a_weight_may_be_the_term_added_to_a_product():
     x = torch.ones(WIDTH, WIDTH, requires_grad=True)
     torch.addmm(weight, x, x).sum().backward()
     assert_close(x.grad, torch.full_like(x, 2 * WIDTH))
-
-
-@pytest.mark.parametrize(
-    "use",
-    [lambda w: torch.ones(WIDTH) * w, lambda w: F.embedding(torch.tensor([1]), w)],
-    ids=["fallback", "look-up"],
-)
-def test_any_use_of_a_weight_that_was_trainable_is_warned_against(use):
-    weight = rt.accelerate(stack(), max_memory=3 * LAYER)[-1].weight
-    with pytest.warns(UserWarning, match="frozen"):
-        use(weight)
 
 
 def test_a_product_on_the_host_is_in_the_profile():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,14 @@ def test_foreign_files(path):
         (lambda index, _: index.update(version=2), "version is 2"),
         (lambda index, _: index.pop("ties"), "damaged"),
         (lambda index, _: index.update(quantized=[1]), "damaged"),
+        (lambda index, _: index.update(more=1), "list of keys"),
+        (lambda index, _: index.update(version=True), "damaged"),
+        (lambda index, _: index.update(transient="gain"), "transient is 'gain'"),
+        (lambda index, _: index.update(transient=["absent"]), "no transient buffer absent"),
+        (lambda index, _: index["quantized"]["up.weight"].update(transposed="no"), "transposed"),
+        (lambda index, _: index["quantized"]["up.weight"].update(dtype=[]), "dtype of up.weight"),
+        (lambda _, entries: entries["embed.weight.codes"].fill_(-128), "code -128"),
+        (lambda _, entries: entries.update({"up.weight": torch.ones(1)}), "quantized and not"),
         (lambda index, _: index["ties"].update(a="b"), "damaged"),
         (lambda index, _: index["quantized"]["up.weight"].update(format="int2"), "'int2'"),
         (lambda index, _: index["quantized"]["up.weight"].update(shape=[75, 1 << 40]), "damaged"),
@@ -164,9 +173,70 @@ def test_foreign_files(path):
         (lambda _, entries: entries.update(steps=torch.tensor(1.5)), "steps is torch.float32"),
     ],
 )
-def test_a_damaged_or_mismatched_file(path, change, complaint):
+def test_a_damaged_or_mismatched_file_without_checksums(path, change, complaint):
+    rewrite(path, lambda index, _: (index.pop("checksums"), index.pop("index_checksum")))
     rewrite(path, change)
     assert_refused(network(1), path, complaint)
+
+
+def test_any_flipped_bit_is_refused_or_changes_nothing(path):
+    whole, expected = path.read_bytes(), rt.load(network(1), path).state_dict()
+    header, chance = 8 + int.from_bytes(whole[:8], "little"), random.Random(0)
+    places = chance.sample(range(header), 300) + chance.sample(range(header, len(whole)), 100)
+    for place in places:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << chance.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            state = rt.load(network(1), path).state_dict()
+        except ValueError as error:
+            assert str(path) in str(error)
+        else:
+            assert place < header
+            assert_equal(state, expected)
+
+
+def test_data_that_was_never_written_names_its_tensor(path):
+    rewrite(path, lambda _, entries: entries["up.weight.codes"].zero_())
+    assert_refused(network(1), path, "checksum of up.weight.codes")
+
+
+@pytest.mark.parametrize(
+    "text", ["[" * 100_000, "[]", '{"version": "1"}', '{"version": 1, "version": 1}', "9" * 9000]
+)
+def test_an_index_that_is_junk(path, text):
+    safetensors.torch.save_file({}, path, {"remotetensor": text})
+    assert_refused(network(1), path, "index is damaged")
+
+
+@pytest.mark.parametrize("how", ["load", "checkpoint"])
+@pytest.mark.parametrize(
+    ("hold", "name"),
+    [(lambda x: x, "up.basis is"), (lambda x: {"a": [1, x]}, r"up.basis\['a'\]\[1\] is")],
+)
+def test_an_attribute_that_no_file_can_fill_is_named(path, how, hold, name):
+    rt.save(network(), path)
+    model = on_meta()
+    model.up.basis = hold(torch.eye(2, device="meta"))
+
+    def fill():
+        return rt.load(model, path) if how == "load" else rt.accelerate(model, checkpoint=path)
+
+    with pytest.raises(ValueError, match=f"{name} on the meta device"):
+        fill()
+    assert model.up.weight.is_meta
+    model.up.basis = hold(torch.eye(2))
+    assert_near(fill()(TOKENS), network()(TOKENS))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("derive", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_an_attribute_that_a_hook_computes_need_not_be_filled(path, derive):
+    model = derive(nn.Linear(4, 4)).eval()
+    rt.save(model, path)
+    with torch.device("meta"):
+        empty = derive(nn.Linear(4, 4)).eval()
+    assert_near(rt.load(empty, path)(torch.ones(4)), model(torch.ones(4)))
 
 
 def test_another_models_file(path):

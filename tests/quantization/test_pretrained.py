@@ -69,3 +69,30 @@ def test_other_architectures(hf, name, kind):
     assert len(formats(model)) > 20
     assert not {"linear", "addmm", "mm", "embedding"} & set(profile.fallback)
     assert relative_error(result, expected) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:a quantized weight was given an update")
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_its_own_checkpoint_leaves_a_model_quantized_and_a_merged_adapter_is_kept(hf, format):
+    import peft
+
+    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    original, text = model.state_dict(), tokens(hf, SMOLLM, 16)
+    widths = formats(rt.accelerate(model, weights=format))
+    model.load_state_dict(original)
+    assert formats(model) == widths
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(lora_alpha=16, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 3e-4)
+    untrained = model(text, labels=text).loss.item()
+    with torch.enable_grad():
+        for _ in range(10):
+            optimizer.zero_grad()
+            model(text, labels=text).loss.backward()
+            optimizer.step()
+    trained = model(text, labels=text).loss.item()
+    assert trained < untrained - 1
+    assert model.merge_and_unload()(text, labels=text).loss.item() == pytest.approx(
+        trained, abs=0.02
+    )

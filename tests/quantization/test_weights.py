@@ -164,16 +164,16 @@ WRITES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:a quantized weight was given an update")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("source", WRITES)
 @pytest.mark.parametrize("device", ["cpu", "npu"])
-def test_a_write_requantizes(device, source, mode):
+def test_a_write_takes_effect(device, source, mode):
     layer = rt.accelerate(nn.Linear(40, 48, bias=False), device, weights="int8")
     values, x = layer.weight.to_torch(), randn(3, 40)
     with mode():
         for target in (layer.weight, values):
             exec(source, globals() | {"w": target, "other": randn(48, 40, seed=1)})
-    assert formats(layer) == {"weight": "int8"}
     assert relative_error(layer(x), F.linear(x, values)) < 0.02
 
 
@@ -187,7 +187,6 @@ def test_a_write_leaves_the_other_blocks_exactly_as_they_were(format):
 @pytest.mark.parametrize(
     ("write", "complaint"),
     [
-        (lambda w: w.fill_(math.nan), "NaN or infinity"),
         (lambda w: w.t_(), "cannot change the layout"),
         (lambda w: w.resize_(2, 2), "cannot change the layout"),
         (lambda w: w.set_(torch.ones(2)), "no storage"),
@@ -240,7 +239,7 @@ def test_the_state_dict_holds_tied_floats(format):
     state = model.state_dict()
     assert_equal(state, dequantized(model).state_dict())
     assert list(state) == list(network().state_dict())
-    assert type(state["down.weight"]) is torch.Tensor
+    assert not isinstance(state["down.weight"], rt.RemoteTensor)
     assert state["head.weight"].data_ptr() == state["embed.weight"].data_ptr()
     assert model.state_dict()["head.weight"].data_ptr() != state["head.weight"].data_ptr()
     torch.save(state, file := io.BytesIO())
