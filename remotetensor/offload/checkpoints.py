@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import errno
+import functools
+import itertools
 import json
 import os
 import sys
@@ -21,7 +23,10 @@ from remotetensor.offload.safetensors_header import LONGEST_HEADER, Entry, read_
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Stored, Streamer
 from remotetensor.offload.weight import OffloadedWeight
+from remotetensor.tensor import PLAIN_TYPES
 from remotetensor.wrapped import Layout
+
+_COMPARED_AT_ONCE = 1 << 22
 
 
 def holds_checkpoint(folder: Path) -> bool:
@@ -69,43 +74,115 @@ def _entries(path: Path) -> dict[str, Entry]:
     return entries
 
 
+class _Checkpoint:
+    """Its entries, as a model's names find them."""
+
+    def __init__(self, model: nn.Module, path: Path) -> None:
+        self.entries = _entries(path)
+        renamed = zip(_current_names(model, self.entries), self.entries, strict=False)
+        self._keys = dict(renamed) | {key: key for key in self.entries}
+        # transformers' checkpoints may have been saved with a head, or without one.
+        self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        unused = sorted(self.entries.keys() - self.keys_of(_by_name(model)))
+        self._unused = {key.rpartition(".")[0]: key for key in unused}
+        self._same_values = functools.cache(_same_values)
+
+    def keys_of(self, names: Iterable[str]) -> list[str]:
+        """Those that it has."""
+        forms = ((name, self._prefix + name, name.removeprefix(self._prefix)) for name in names)
+        found = (next((form for form in some if form in self._keys), None) for some in forms)
+        return [self._keys[form] for form in found if form is not None]
+
+    def conflict(self, names: list[str]) -> str | None:
+        """Why the names cannot be one tensor."""
+        for one, other in itertools.pairwise(dict.fromkeys(self.keys_of(names))):
+            if not self._same_values(self.entries[one], self.entries[other]):
+                return (
+                    f"{one} and {other} differ in the file, but are tied in the model: give one "
+                    "of them a tensor of its own"
+                )
+        return None
+
+    def missing_scale(self, key: str) -> str | None:
+        """Float8 weights are often stored beside scales, without which they mean nothing."""
+        entry = self.entries[key]
+        is_narrow = entry.dtype and entry.dtype.is_floating_point and entry.dtype.itemsize == 1
+        extra = self._unused.get(key.rpartition(".")[0]) or self._unused.get(key)
+        if is_narrow and extra:
+            return f"{key} is {entry.dtype_name} and comes with {extra}, which the model lacks"
+        return None
+
+
 def attach_checkpoint(model: nn.Module, path: Path) -> list[tuple[Tensor, Tensor]]:
-    """The replacements for a model's meta tensors. The model is left as it is.
+    """The replacements for a model's tensors. The model is left as it is.
 
     Matrices stay in the files. Dispatch is off.
     """
-    stored = _entries(path)
-    keys = dict(zip(_current_names(model, stored), stored, strict=False)) | {k: k for k in stored}
-    # transformers' checkpoints may have been saved with a head, or without one.
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-
-    def keys_of(names: Iterable[str]) -> list[str]:
-        forms = (key for name in names for key in (name, prefix + name, name.removeprefix(prefix)))
-        return [keys[form] for form in forms if form in keys]
-
-    held = _by_name(model)
-    unused = {key.rpartition(".")[0]: key for key in sorted(stored.keys() - keys_of(held))}
+    checkpoint, held = _Checkpoint(model, path), _by_name(model)
     streamer, partly_frozen = Streamer("cpu", None, None), is_partly_frozen(model)
-    replacements, problems = [], []
-    for tensor, names in interrupts.between(_ties(model)):
+    replacements, problems = [], _extra_states(model, checkpoint)
+    for tensor, names in interrupts.between(_ties(model, checkpoint)):
         tied = {id(old): old for old in (tensor, *(held[name] for name in names))}.values()
+        key = next(iter(checkpoint.keys_of(names)), "")
+        entry = checkpoint.entries[key] if key else None
         new: Tensor | None = None
-        if not tensor.is_meta:
+        if _keeps_its_values(model, names[0], tensor, entry):
             new = tensor if len(tied) > 1 else None
-        elif not (found := keys_of(names)):
+        elif entry is None:
             if (new := _recomputed(model, names[0])) is None:
                 problems.append(f"the checkpoint has no {names[0]}")
-        elif problem := _mismatch(names[0], tensor, stored[found[0]]) or _unscaled(
-            found[0], stored[found[0]], unused
+        elif problem := (
+            _mismatch(names[0], tensor, entry)
+            or checkpoint.missing_scale(key)
+            or checkpoint.conflict(names)
         ):
             problems.append(problem)
         else:
             stays = not isinstance(tensor, nn.Parameter) or (tensor.requires_grad and partly_frozen)
-            new = _from_entry(tensor, stored[found[0]], streamer, stays)
+            new = _from_entry(tensor, entry, streamer, stays)
         if new is not None:
             replacements += [(old, new) for old in tied]
     require_match(path, problems)
     return replacements
+
+
+def _keeps_its_values(model: nn.Module, name: str, tensor: Tensor, entry: Entry | None) -> bool:
+    """Most that have values are loaded too: `init_empty_weights` gives buffers initial ones."""
+    if tensor.is_meta:
+        return False
+    if entry is None or type(tensor) not in PLAIN_TYPES or not storage.has_ordinary_memory(tensor):
+        return True
+    if isinstance(tensor, nn.Parameter):
+        return tensor.shape != entry.shape  # Such as a new head.
+    path, _, attribute = name.rpartition(".")
+    return not torch_internals.is_persistent(model.get_submodule(path), attribute)
+
+
+def _extra_states(model: nn.Module, checkpoint: _Checkpoint) -> list[str]:
+    """`set_extra_state` may do anything, so a failure could not undo it."""
+    names = (
+        f"{path}._extra_state".lstrip(".")
+        for path, module in model.named_modules()
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+    )
+    return [f"only load_state_dict can load {key}" for key in checkpoint.keys_of(names)]
+
+
+def _same_values(one: Entry, other: Entry) -> bool:
+    if one.dtype is None or other.dtype is None or one.shape != other.shape:
+        return False
+    if _kind(one.dtype) != _kind(other.dtype):
+        return False
+    one, other = sorted((one, other), key=lambda entry: -entry.size)
+    sources = _source(one, one.dtype), _source(other, one.dtype)
+    for start in interrupts.between(range(0, one.size, _COMPARED_AT_ONCE)):
+        size = min(_COMPARED_AT_ONCE, one.size - start)
+        pieces = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in sources]
+        for source, piece in zip(sources, pieces, strict=True):
+            source.part(start, size).read_into(piece)
+        if not torch.equal(*pieces):
+            return False
+    return True
 
 
 def _by_name(model: nn.Module) -> dict[str, Tensor]:
@@ -143,18 +220,27 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
 
-def _ties(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
-    """Each tensor with its names. Some ways of building on the meta device lose ties."""
+def _ties(model: nn.Module, checkpoint: _Checkpoint) -> Iterator[tuple[Tensor, list[str]]]:
+    """Each tensor with its names. Some ways of building on the meta device lose ties, so they are
+    made again, unless the checkpoint tells the tensors apart."""
     held = tied = _by_name(model)
     if callable(tie_weights := getattr(model, "tie_weights", None)):
         with _on_stand_ins(model) as originals:
             tie_weights()
             now = _by_name(model)
             tied = {name: originals.get(id(now.get(name)), old) for name, old in held.items()}
+    for tensor, names in _grouped(tied):
+        if checkpoint.conflict(names):
+            yield from _grouped({name: held[name] for name in names})
+        else:
+            yield tensor, names
+
+
+def _grouped(tensors: dict[str, Tensor]) -> Iterable[tuple[Tensor, list[str]]]:
     found: dict[int, tuple[Tensor, list[str]]] = {}
-    for name, tensor in tied.items():
+    for name, tensor in tensors.items():
         found.setdefault(id(tensor), (tensor, []))[1].append(name)
-    return list(found.values())
+    return found.values()
 
 
 def _current_names(model: nn.Module, keys: Iterable[str]) -> list[str]:
@@ -184,25 +270,19 @@ def _kind(dtype: torch.dtype) -> tuple[bool, ...]:
     return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
 
 
-def _unscaled(key: str, entry: Entry, unused: dict[str, str]) -> str | None:
-    """Float8 weights are often stored beside scales, without which their values mean nothing."""
-    is_narrow = entry.dtype and entry.dtype.is_floating_point and entry.dtype.itemsize == 1
-    if is_narrow and (extra := unused.get(key.rpartition(".")[0]) or unused.get(key)):
-        return f"{key} is {entry.dtype_name} and comes with {extra}, which the model does not have"
-    return None
+def _source(entry: Entry, dtype: torch.dtype | None) -> InFile:
+    conversion = (entry.dtype, dtype) if entry.dtype and dtype and entry.dtype != dtype else None
+    return InFile(entry.file, entry.offset, entry.size, conversion)
 
 
 def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer, stays: bool) -> Tensor:
     if not tensor.numel():
         return torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
-    source = InFile(entry.file, entry.offset, entry.size)
-    if entry.dtype and entry.dtype != tensor.dtype:
-        source = source._replace(conversion=(entry.dtype, tensor.dtype))
     layout = Layout.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     weight = OffloadedWeight.make(
         layout,
         torch.device("cpu"),
-        stored=Stored(source, tensor.nbytes),
+        stored=Stored(_source(entry, tensor.dtype), tensor.nbytes),
         streamer=streamer,
         packing=None,
     )

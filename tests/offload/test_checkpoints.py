@@ -250,7 +250,7 @@ def test_float8_weights_are_not_parted_from_their_scales(tmp_path):
     state = {"0.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "0.weight_scale": torch.ones(1)}
     safetensors.torch.save_file(state, tmp_path / "a.safetensors")
     model = nn.Sequential(nn.Linear(2, 2, False, "meta"))
-    with pytest.raises(ValueError, match=r"comes with 0.weight_scale, which the model does not"):
+    with pytest.raises(ValueError, match=r"comes with 0.weight_scale, which the model lacks"):
         rt.accelerate(model, checkpoint=tmp_path)
     model[0].register_buffer("weight_scale", torch.empty(1, device="meta"))
     assert rt.accelerate(model, checkpoint=tmp_path)[0].weight.sum() == 4
@@ -279,11 +279,77 @@ def test_reading_a_checkpoint_changes_nothing_until_its_weights_are_put_in(tmp_p
 
 def test_a_meta_weight_is_tied_to_one_that_has_values(tmp_path):
     tiny_llama().save_pretrained(tmp_path)
-    model, table = on_meta(tiny_llama), torch.randn(200, 64)
+    model, table = on_meta(tiny_llama), torch.randn(210, 64)
     model.model.embed_tokens.weight = nn.Parameter(table.clone())
     rt.accelerate(model, checkpoint=tmp_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert torch.equal(model.lm_head.weight, table)
+
+
+@torch.no_grad()
+def test_tensors_with_initial_values_are_loaded_too(tmp_path):
+    import accelerate
+
+    def build():
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8))
+        model.register_buffer("cache", torch.zeros(2), persistent=False)
+        return model
+
+    plain, x = build(), torch.randn(4, 8)
+    plain(x * 3 + 1)
+    state = plain.eval().state_dict() | {"cache": torch.ones(2)}
+    safetensors.torch.save_file(state, tmp_path / "a.safetensors")
+    with accelerate.init_empty_weights(include_buffers=False):
+        model = build().eval()
+    model[2] = nn.Linear(8, 8)
+    rt.accelerate(model, checkpoint=tmp_path)
+    assert_close(model(x), plain(x))
+    assert not model.cache.any()
+
+    model[2].weight.zero_()
+    model[0] = nn.Linear(8, 8, device="meta")
+    assert not rt.accelerate(model, checkpoint=tmp_path)[2].weight.any()
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_tied_weights_must_agree_in_the_file(tmp_path, stored):
+    def build():
+        model = nn.Sequential(*(nn.Linear(1100, 1100, False, "meta") for _ in range(2)))
+        model[1].weight = model[0].weight
+        return model
+
+    table = torch.randn(1100, 1100).bfloat16()
+    state = {"0.weight": table.to(stored, copy=True), "1.weight": table.float()}
+    safetensors.torch.save_file(state, tmp_path / "a.safetensors")
+    model = rt.accelerate(build(), checkpoint=tmp_path)
+    assert model[1].weight is model[0].weight and torch.equal(model[0].weight, table.float())
+    state["1.weight"][-1, -1] += 1e-3
+    safetensors.torch.save_file(state, tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match=r"0.weight and 1.weight differ in the file, but are tied"):
+        rt.accelerate(build(), checkpoint=tmp_path)
+
+
+@torch.no_grad()
+def test_weights_that_differ_in_the_file_are_not_tied_again(tmp_path):
+    plain, model = tiny_llama(), on_meta(tiny_llama)
+    for network in (plain, model):
+        network.lm_head.weight = nn.Parameter(torch.randn_like(network.lm_head.weight))
+    safetensors.torch.save_file(plain.state_dict(), tmp_path / "a.safetensors")
+    rt.accelerate(model, max_memory="64KiB", checkpoint=tmp_path)
+    assert_close(model(PROMPT).logits, plain(PROMPT).logits)
+
+
+def test_extra_state_is_not_dropped(tmp_path):
+    class Scaled(nn.Linear):
+        def get_extra_state(self):
+            return torch.tensor(2.0)
+
+        def set_extra_state(self, state):
+            self.scale = state
+
+    safetensors.torch.save_file(Scaled(2, 2).state_dict(), tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match="only load_state_dict can load _extra_state"):
+        rt.accelerate(Scaled(2, 2, device="meta"), checkpoint=tmp_path)
 
 
 @pytest.fixture
