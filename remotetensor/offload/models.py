@@ -116,16 +116,14 @@ def _budget(items: list[Item], ties: Ties, device: str, max_memory: int | None) 
         held = tensor.packed if isinstance(tensor, QuantizedWeight) else tensor
         return not isinstance(held, WrappedWeight) and storage.device_of(held) == device
 
-    there = sum(item.size for item in items if is_there(ties[item.name][0]))
+    present = [item for item in items if is_there(ties[item.name][0])]
+    there = sum(item.size for item in present)
     stats = backend.memory_stats(device)
     if device == "cpu":
         # Weights that are mapped from a file are not in memory yet, and may not fit it.
-        free = (
-            available_memory()
-            + stats.reserved
-            - stats.allocated
-            + min(there, held_memory() or there)
-        )
+        movable = sum(item.size for item in present if not item.must_stay)
+        mapped = max(movable - (held_memory() or movable), 0)
+        free = available_memory() + stats.reserved - stats.allocated + there - mapped
         if sum(item.size for item in items) == there <= min(free, max_memory or free):
             return there  # A model that is in memory already stays there.
     elif device.startswith("cuda"):

@@ -123,3 +123,12 @@ def test_a_mapped_model_that_does_not_fit_streams(machine, tmp_path):
     model.load_state_dict(torch.load(tmp_path / "model.pt", mmap=True), assign=True)
     machine(available=7 * LAYER, held=LAYER)
     assert len(offloaded(rt.accelerate(model))) == 15
+
+
+def test_views_of_one_tensor_need_no_room_of_their_own(machine):
+    model, whole = torch.nn.Module(), torch.zeros(LAYER)
+    for start in range(50):
+        model.register_buffer(f"from{start}", whole[start:])
+    machine(available=whole.nbytes, held=whole.nbytes)
+    rt.accelerate(model).from0.fill_(1)
+    assert model.from49.all()
