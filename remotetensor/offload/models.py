@@ -14,6 +14,8 @@ from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Streamer
 from remotetensor.offload.weight import OffloadedWeight, torch_device
 from remotetensor.quantization import QuantizedWeight
+from remotetensor.tensor import adopt
+from remotetensor.torch_internals import inference_mode
 from remotetensor.wrapped import (
     Layout,
     WrappedWeight,
@@ -55,7 +57,7 @@ def arrange_weights(
             if name in chosen.streamed:
                 new = _offloaded(tensors[0], streamer)
             elif isinstance(tensors[0], OffloadedWeight):
-                new = tensors[0].on_host()
+                new = _read_in(tensors[0], device)
             else:
                 continue
             set_trainable(new, any(map(is_trainable, tensors)))
@@ -67,6 +69,14 @@ def arrange_weights(
         replace_weights(model, replacements)
         del replacements, ties
         backend.empty_cache("cpu")
+
+
+def _read_in(weight: OffloadedWeight, device: str) -> Tensor:
+    if weight.packing or not device == weight.remote_device == "cpu":
+        return weight.on_host()
+    # Straight into the device's memory: there may be no room for a copy on the way.
+    with weight.streamer.lock, inference_mode(False):
+        return adopt(weight.on_device().detach())
 
 
 def _offloaded(weight: Tensor, streamer: Streamer) -> Tensor:

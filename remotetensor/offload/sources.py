@@ -9,6 +9,7 @@ from remotetensor.offload import forks
 from remotetensor.offload.files import CheckpointFile, WeightFile
 from remotetensor.offload.spill import Spilled
 
+_STAGED_AT_ONCE = 1 << 22
 _GRAIN = 32768  # Torch copies up to this many elements on the calling thread.
 
 
@@ -43,7 +44,7 @@ class InMemory(NamedTuple):
         return True
 
     def is_shared(self) -> bool:
-        return self.data.is_shared()
+        return bool(self.data.is_shared())
 
 
 class InFile(NamedTuple):
@@ -60,10 +61,14 @@ class InFile(NamedTuple):
     def read_into(self, target: Tensor) -> None:
         if target.is_cpu and not self.conversion:
             return self.contents.read(self.offset, target)
-        staged = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
-        self.contents.read(self.offset, staged)
         stored, wanted = self.conversion or (torch.uint8, torch.uint8)
-        _copy(target.view(wanted), staged.view(stored))
+        # A GPU copies later, so its staging memory cannot be used twice.
+        room = min(self.size, _STAGED_AT_ONCE) if target.is_cpu else self.size
+        staging = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
+        for index, piece in enumerate(target.view(wanted).split(room // stored.itemsize)):
+            staged = staging[: len(piece) * stored.itemsize]
+            self.contents.read(self.offset + index * room, staged)
+            _copy(piece, staged.view(stored))
 
     def part(self, start: int, size: int) -> "InFile":
         """The range is that of the converted bytes."""

@@ -167,6 +167,34 @@ def test_a_file_larger_than_memory(tmp_path, device):
     assert model.state_dict()[f"{count - 1}.weight"][-1, -2:].tolist() == [0, 3]
 
 
+def test_a_large_weight_is_converted_in_pieces(tmp_path):
+    state = {key: torch.randn(1500, 1501).bfloat16() for key in "abc"}
+    safetensors.torch.save_file(state, tmp_path / "a.safetensors")
+    model = rt.accelerate(holding(torch.float32, (1500, 1501)), checkpoint=tmp_path)
+    assert all(torch.equal(model.state_dict()[key], state[key].float()) for key in state)
+
+
+@pytest.mark.slow
+def test_a_process_keeps_within_its_limit_unasked(tmp_path):
+    size = 2 * 4096**2
+    header = {
+        f"{i}.weight": entry("BF16", [4096, 4096], [i * size, (i + 1) * size]) for i in range(12)
+    }
+    path = write_raw(tmp_path / "a.safetensors", header, 12 * size)
+    code = f"""
+import re, resource, torch, remotetensor as rt
+torch.set_num_threads(1)
+model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, False, "meta") for _ in range(12)))
+used = int(re.search(r"VmData:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+resource.setrlimit(resource.RLIMIT_DATA, (used + (600 << 20), -1))
+rt.accelerate(model, checkpoint={str(path)!r})
+with torch.no_grad():
+    assert not model(torch.ones(4096)).any()
+print(sum(isinstance(weight, rt.OffloadedWeight) for weight in model.parameters()))
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", code])) in (6, 7)
+
+
 def test_converted_entries_wait_on_disk(tmp_path):
     safetensors.torch.save_file(stack().bfloat16().state_dict(), tmp_path / "a.safetensors")
     model = rt.accelerate(on_meta(stack), max_memory=3 * LAYER, offload_dir=tmp_path)
