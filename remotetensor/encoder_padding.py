@@ -96,7 +96,8 @@ def _original(kind: type) -> type:
 def keep_padding(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and not isinstance(module, _ZeroingPadding):
-            module.__class__ = _zeroing(type(module))
+            kind: type = type(module)
+            module.__class__ = _zeroing(kind)
 
 
 def leave_padding_to_torch(model: nn.Module) -> None:

@@ -79,7 +79,7 @@ class RemoteTensor(torch.Tensor):
         """Libraries remake a parameter as `type(parameter)(data, requires_grad=...)`."""
         if requires_grad is None:
             return super().__new__(cls, *args, **kwargs)
-        return torch.nn.Parameter(*args, requires_grad=requires_grad)
+        return torch.nn.Parameter(args[0], requires_grad)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -121,6 +121,16 @@ def is_watched() -> bool:
     return bool(dispatch_mode_count() or functorch_active() or jit_tracing())
 
 
+@contextlib.contextmanager
+def jit_tracing_off() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def checkpoint_is_asking() -> bool:
     """In a mode's `__torch_function__`: whether checkpointing is checking a recomputed tensor."""
     return sys._getframe(2).f_code.co_name == "_default_meta_extractor"
@@ -168,7 +178,7 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 
     Such holders keep the old contents. No operator on the two may be running.
     """
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
     for name in ("__class__", "__dict__"):
         firsts, seconds = getattr(first, name), getattr(second, name)
         object.__setattr__(first, name, seconds)
@@ -193,7 +203,7 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 def is_held_natively(tensor: torch.Tensor) -> bool:
     """As by its views, an autograd graph or a DLPack capsule."""
-    return tensor._use_count() > 1
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 @functools.cache

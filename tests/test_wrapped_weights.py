@@ -6,6 +6,8 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from common import assert_equal, randn, relative_error
+from quantization.support import TOKENS, network
 from torch import nn
 
 import remotetensor as rt
@@ -115,3 +117,29 @@ def test_a_copy_may_cross_between_npus(wrap):
     weight, x = wrap("npu:0").weight, rt.ones(32, 32, device="npu:1")
     assert torch.equal(x.copy_(weight).cpu(), weight.to_torch())
     assert not weight.copy_(x.zero_()).to_torch().any()
+
+
+def test_a_lazy_conjugate_of_an_offloaded_weight():
+    plain = nn.ParameterList(randn(32, 32, seed=i, dtype=torch.complex64) for i in range(4))
+    weight = rt.accelerate(copy.deepcopy(plain), max_memory=10_000)[-1]
+    assert type(weight) is rt.OffloadedWeight
+    for tensor in (weight, plain[-1]):
+        (tensor.conj() * 1j + tensor.mH.imag[3]).real.sum().backward()
+        tensor.data.conj().add_(1j)
+    assert_equal([weight.grad, weight.conj() + 0], [plain[-1].grad, plain[-1].conj() + 0])
+
+
+def test_cpu_brings_streamed_weights_along_with_the_others():
+    model = rt.accelerate(network(), "npu", max_memory=16_000).cpu()
+    assert {parameter.remote_device for parameter in model.parameters()} == {"cpu"}
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert relative_error(model(TOKENS), network()(TOKENS)) < 1e-6
+
+
+@pytest.mark.parametrize("options", [{"weights": "int8"}, {"max_memory": 16_000}], ids=str)
+def test_a_model_can_be_sent_to_a_spawned_process(options):
+    layers = rt.accelerate(nn.Sequential(*(nn.Linear(48, 48) for _ in range(4))), **options)
+    child = torch.multiprocessing.get_context("spawn").Process(target=layers, args=(randn(48),))
+    child.start()
+    child.join()
+    assert child.exitcode == 0

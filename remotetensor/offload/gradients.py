@@ -90,4 +90,4 @@ def _zeros_like(x: Tensor) -> Callable[[], Tensor]:
     options = {"dtype": x.dtype, "requires_grad": x.requires_grad}
     if isinstance(x, RemoteTensor):
         return partial(factories.zeros, x.shape, device=x.remote_device, **options)
-    return partial(torch.zeros, x.shape, device=x.device, **options)  # type: ignore[arg-type]
+    return partial(torch.zeros, x.shape, device=x.device, **options)

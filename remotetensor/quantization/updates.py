@@ -48,7 +48,7 @@ def _fit(values: Tensor, format: str) -> Blocks:
 
 
 def _by_block(matrix: Tensor) -> Tensor:
-    return F.pad(matrix, (0, -matrix.size(1) % BLOCK_COLS)).unflatten(1, (-1, BLOCK_COLS))
+    return F.pad(matrix, (0, -matrix.size(1) % BLOCK_COLS)).reshape(len(matrix), -1, BLOCK_COLS)
 
 
 def _keeps_update(before: Tensor, values: Tensor, rounded: Blocks) -> bool:

@@ -29,6 +29,9 @@ def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -
         span = layout.offset + storage.span_bytes(weight) // weight.element_size()
         memory = torch.empty(span, dtype=layout.dtype, device="meta")
         views = func(memory.as_strided(*layout[:3]), *args, **kwargs)
+    if isinstance(views, Tensor) and (views.is_conj() or views.is_neg()):
+        values = weight.state_entry()  # A layout cannot hold the sign.
+        return func(values, *args, **kwargs)
     # A view shares its base's version counter, which an inference tensor does not have.
     with inference_mode(weight.is_inference()):
         return tree_map_only(Tensor, lambda view: weight.alias(Layout.of(view)), views)

@@ -1,8 +1,10 @@
 """Where torch functions on wrapped weights go. Those that run in torch return to operators.py."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from remotetensor import backend, torch_internals
@@ -29,9 +31,16 @@ def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _cpu(weight: WrappedWeight, **options: Any) -> Any:
-    """On the host torch gives the tensor itself, so a write to the result must reach it."""
-    is_same = weight.remote_device == "cpu" and not options and not torch_internals.is_watched()
-    return weight.state_entry() if is_same else NotImplemented
+    if options or torch_internals.is_watched():
+        return NotImplemented
+    if weight.remote_device != "cpu":
+        values = weight.to_torch().cpu()
+        weight.shared.fetched = weakref.ref(values)
+        return values
+    # Here torch gives the tensor itself, so a write to the result must reach it.
+    return (
+        NotImplemented if weight.requires_grad and torch.is_grad_enabled() else weight.state_entry()
+    )
 
 
 def _requires_grad(weight: WrappedWeight, requires_grad: bool = True) -> Tensor:
@@ -137,6 +146,12 @@ def _on_superseded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
+def _as_constant(weight: WrappedWeight) -> Tensor:
+    """TorchScript's ONNX exporter reads the memory of the tensors that its trace has used."""
+    with torch_internals.jit_tracing_off():
+        return weight.copy_of_values()
+
+
 def _torch_function(
     cls: type[WrappedWeight], func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
@@ -144,6 +159,9 @@ def _torch_function(
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, WrappedWeight) and value.shared.successor is not None:
             return _on_superseded(func, args, kwargs)
+    if torch_internals.jit_tracing() and torch.onnx.is_in_onnx_export():
+        args, kwargs = tree_map_only(WrappedWeight, _as_constant, (args, kwargs))
+        return func(*args, **kwargs)
     if func in _METHODS and (result := _METHODS[func](*args, **kwargs)) is not NotImplemented:
         return result
     if (result := run_handlers(func, args, kwargs)) is not NotImplemented:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import multiprocessing.context
 from collections.abc import Callable
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from remotetensor import backend, interrupts, torch_internals
 from remotetensor.tensor import TRAINABLE_FLAG, RemoteTensor, adopt, remote_device_of
 from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off, inference_mode
+from remotetensor.wrapped.composite import Composite
 from remotetensor.wrapped.identity import become, standing_in, user_attributes
 from remotetensor.wrapped.layout import Layout
 from remotetensor.wrapped.snapshot import Snapshot
@@ -28,9 +30,11 @@ class Shared:
     """Where its values are, once they have left for another format or device."""
     loading: int | None = None
     """The id of the tensor that `load_state_dict` is about to copy into it."""
+    fetched: Callable[[], Tensor | None] = lambda: None
+    """A weak reference to what `cpu()` last gave."""
 
 
-class WrappedWeight(RemoteTensor):
+class WrappedWeight(Composite):
     """A weight whose values are worked out when something needs them.
 
     A subclass names its attributes, reads and writes its values, and lists the calls that it can
@@ -40,10 +44,6 @@ class WrappedWeight(RemoteTensor):
     the write came through it, and otherwise at its next use.
     """
 
-    PARTS: ClassVar[tuple[str, ...]] = ()
-    """The attributes that hold tensors."""
-    SETTINGS: ClassVar[tuple[str, ...]] = ()
-    """The attributes that hold constants."""
     FUNCTIONS: ClassVar[dict[Any, Callable[..., Any]]] = {}
     """Implementations of torch functions. They run with dispatch off, and may decline with
     NotImplemented."""
@@ -248,11 +248,14 @@ class WrappedWeight(RemoteTensor):
             new = values.alias()
             new.parent = None
         else:
-            plain = values.detach().to_torch() if isinstance(values, RemoteTensor) else values
+            with torch.no_grad():
+                plain = values.to_torch() if isinstance(values, RemoteTensor) else values
             plain = plain.plain() if isinstance(plain, Snapshot) else plain.detach()
             new = self.holding(plain)
-            # A resident weight goes where its data is, as a float one does in `Module.cpu`.
-            device = remote_device_of(values) if self.PARTS else self.remote_device
+            # A resident weight goes where its data is, as a float one does. A streamed one waits
+            # on the host anyway, and goes there only for `Module.cpu`.
+            follows = self.PARTS or self.shared.fetched() is values
+            device = remote_device_of(values) if follows else self.remote_device
             if new is None:
                 return become(self, self._as_floats(plain, device))
             if remote_device_of(new) != device:
@@ -308,51 +311,10 @@ class WrappedWeight(RemoteTensor):
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         raise RuntimeError(f"a {type(self).__name__} has no storage to set: assign to `.data`")
 
-    @property
-    def floats(self) -> Tensor:
-        """Its one part in an exported program, which has to run without our kernels."""
-        with torch_internals.modes_off():
-            return self.copy_of_values()
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        if torch_internals.is_being_exported():
-            return ["floats"], None
-        return self.flattened()
-
-    def flattened(self) -> tuple[list[str], Any]:
-        """For torch.compile: the names of its parts, and all else that it takes to remake it."""
-        settings = tuple(getattr(self, name) for name in self.SETTINGS)
-        return list(self.PARTS), (*Layout.of(self)[2:], settings)
-
-    @classmethod
-    def __tensor_unflatten__(
-        cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
-    ) -> Tensor:
-        if context is None:
-            return parts["floats"]
-        # Its parts are RemoteTensors, and may be the only ones in a graph.
-        torch_internals.admit_to_compiled_graphs(RemoteTensor)
-        offset, dtype, settings = context
-        return cls.make(
-            Layout(tuple(shape), tuple(strides), offset, dtype),
-            parts[cls.PARTS[0]].device,
-            **parts,
-            **dict(zip(cls.SETTINGS, settings, strict=True)),
-        )
-
-    def _stable_hash_for_caching(self) -> str:
-        """torch.compile's cache asks for this: all that a compiled graph may depend on."""
-        parts = [getattr(self, part) for part in self.PARTS]
-        described = [
-            part._stable_hash_for_caching() if isinstance(part, WrappedWeight) else Layout.of(part)
-            for part in parts
-        ]
-        return repr((type(self), Layout.of(self), self.device, self.flattened(), described))
-
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         facts = {"shape": tuple(self.shape), "dtype": self.dtype}
         if not isinstance(self, WrappedWeight):  # It has just caught up.
-            return repr(self)  # type: ignore[unreachable]
+            return repr(self)
         facts |= {name: getattr(self, name) for name in self.SETTINGS}
         if all(isinstance(getattr(self, part), RemoteTensor) for part in self.PARTS):
             facts["remote_device"] = self.remote_device
@@ -362,6 +324,9 @@ class WrappedWeight(RemoteTensor):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles as its values, so the file opens without remotetensor."""
         values = self.copy_of_values().requires_grad_(self._trains_as_floats())
+        if child := multiprocessing.context.get_spawning_popen():
+            # Its memory is sent by descriptor, which must stay open until the child has started.
+            vars(child).setdefault("weights", []).append(values)
         return standing_in(values, self).__reduce_ex__(protocol)
 
     def __copy__(self) -> "WrappedWeight":

@@ -59,3 +59,21 @@ def test_the_storage_still_tells_its_size_and_names_the_way_out(weight):
 def test_a_symbolic_tensor_cannot_be_exported():
     with pytest.raises(RuntimeError, match="data pointer"):
         rt.trace(to_dlpack, torch.ones(3))
+
+
+WRITERS = {
+    "trace": lambda model: torch.jit.save(torch.jit.trace(model, torch.ones(48)), io.BytesIO()),
+    "script": lambda model: torch.jit.save(torch.jit.script(model), io.BytesIO()),
+    "frozen": lambda model: torch.jit.freeze(torch.jit.script(model)).save_to_buffer(),
+    "lite": lambda model: torch.jit.script(model)._save_to_buffer_for_lite_interpreter(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("options", [{"weights": "int8"}, {"max_memory": 16_000}], ids=str)
+@pytest.mark.parametrize("name", WRITERS)
+def test_torchscript_refuses_to_save_it_until_it_is_restored(name, options):
+    model = torch.nn.Sequential(*(torch.nn.Linear(48, 48) for _ in range(4))).eval()
+    with pytest.raises(RuntimeError, match="storage"):
+        WRITERS[name](rt.accelerate(model, **options))
+    WRITERS[name](rt.restore(model))
