@@ -87,7 +87,13 @@ class RemoteTensor(torch.Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":
             vars(self).pop(TRAINABLE_FLAG, None)
+        elif name == "data" and isinstance(value, RemoteTensor):
+            value = value._current()
         super().__setattr__(name, value)
+
+    def _current(self) -> torch.Tensor:
+        """Itself, unless it is a wrapped weight whose values have moved."""
+        return self
 
     @staticmethod
     def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":

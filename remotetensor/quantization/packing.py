@@ -31,20 +31,21 @@ class Blocks(NamedTuple):
         return "int8" if self.offsets is None else "int4"
 
     def values(self, dtype: torch.dtype) -> Tensor:
-        values = self.codes * self._per_weight(self.scales.float())
+        values = by_block(self.codes) * self.scales.float().unsqueeze(2)
         if self.offsets is not None:
-            values = values + self._per_weight(self.offsets)
+            values += self.offsets.unsqueeze(2)
         largest = torch.finfo(dtype).max
-        return values.clamp(-largest, largest).to(dtype).contiguous()
+        return self._as_matrix(values).clamp(-largest, largest).to(dtype).contiguous()
 
     def steps(self, values: Tensor) -> Tensor:
         """The codes that would give the values, unrounded. They are 0 where a scale is."""
+        values = by_block(values.float())
         if self.offsets is not None:
-            values = values.float() - self._per_weight(self.offsets)
-        return (values / self._per_weight(self.scales.float())).nan_to_num(0, 0, 0)
+            values = values - self.offsets.unsqueeze(2)
+        return self._as_matrix((values / self.scales.unsqueeze(2)).nan_to_num_(0, 0, 0))
 
     def nearest_codes(self, values: Tensor) -> Tensor:
-        return self.steps(values).round().clamp(*CODES[self.format]).to(torch.int8)
+        return self.steps(values).round_().clamp_(*CODES[self.format]).to(torch.int8)
 
     def rows(self, rows: slice) -> "Blocks":
         offsets = None if self.offsets is None else self.offsets[rows]
@@ -55,11 +56,18 @@ class Blocks(NamedTuple):
         offsets = self.offsets
         if offsets is not None and other.offsets is not None:
             offsets = offsets.where(blocks, other.offsets)
-        codes = self.codes.where(self._per_weight(blocks), other.codes)
-        return Blocks(codes, self.scales.where(blocks, other.scales), offsets)
+        codes = by_block(self.codes).where(blocks.unsqueeze(2), by_block(other.codes))
+        return Blocks(self._as_matrix(codes), self.scales.where(blocks, other.scales), offsets)
 
-    def _per_weight(self, factors: Tensor) -> Tensor:
-        return factors.repeat_interleave(BLOCK_COLS, dim=1)[:, : self.codes.size(1)]
+    def _as_matrix(self, blocks: Tensor) -> Tensor:
+        return blocks.flatten(1)[:, : self.codes.size(1)]
+
+
+def by_block(matrix: Tensor) -> Tensor:
+    """[rows, blocks, 32], with zeros after the last column."""
+    rows, cols = matrix.shape
+    padded = F.pad(matrix, (0, -cols % BLOCK_COLS)) if cols % BLOCK_COLS else matrix
+    return padded.reshape(rows, -(-cols // BLOCK_COLS), BLOCK_COLS)
 
 
 def format_of(packed: Tensor) -> str:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from remotetensor.quantization import packing
 from remotetensor.quantization.fitting import fit, is_in_range
-from remotetensor.quantization.packing import BLOCK_COLS, Blocks
+from remotetensor.quantization.packing import Blocks, by_block
 from remotetensor.wrapped import Write
 
 # Each block keeps its update to within this share.
 _TOLERANCE = 0.05
-# Values that are further from the old ones than this share of their size are another weight.
+# Values that are further from the old ones than this share of their size may be another weight.
 _UNRELATED = 0.25
 # Enough for the statistics of `_shows_the_grid` to be within 0.01.
 _SAMPLED_WEIGHTS = 1 << 18
@@ -28,15 +28,18 @@ def requantize(old: Blocks, values: Tensor, write: Write) -> Blocks | None:
     if not is_in_range(values):
         return None
     before = old.values(values.dtype)
+    if torch.equal(values, before):
+        return old
     # Blocks that their old scales still serve keep them, so no rounding builds up there.
     recoded = old._replace(codes=old.codes.where(values == before, old.nearest_codes(values)))
-    exact = ~_by_block(recoded.values(values.dtype) != values).any(2)
+    exact = ~by_block(recoded.values(values.dtype) != values).any(2)
     if exact.all():
         return recoded
-    rounded = recoded.where(exact, _fit(values, old.format))
-    if _is_new_weight(old, before, values, rounded, write) or _keeps_update(
-        before, values, rounded
-    ):
+    rounded = _fit(values, old.format)
+    rounded = recoded.where(exact, rounded) if exact.any() else rounded
+    if _is_new_weight(old, before, values, rounded, write):
+        return rounded
+    if _keeps_update(before, values, rounded):
         return rounded
     if old.format == "int4" and _keeps_update(before, values, finer := _fit(values, "int8")):
         return finer
@@ -47,17 +50,13 @@ def _fit(values: Tensor, format: str) -> Blocks:
     return packing.unpack(fit(values, format, "the written value").detach(), *values.shape)
 
 
-def _by_block(matrix: Tensor) -> Tensor:
-    return F.pad(matrix, (0, -matrix.size(1) % BLOCK_COLS)).reshape(len(matrix), -1, BLOCK_COLS)
-
-
 def _keeps_update(before: Tensor, values: Tensor, rounded: Blocks) -> bool:
     """And leaves what was not written exactly as it was."""
     change = values.float() - before
     error = values.float() - rounded.values(values.dtype)
     if error[change == 0].any():
         return False
-    errors, changes = (_by_block(x).abs().sum(2) for x in (error, change))
+    errors, changes = (by_block(x).abs().sum(2) for x in (error, change))
     return bool((errors <= _TOLERANCE * changes).all())
 
 
@@ -66,12 +65,20 @@ def _is_new_weight(
 ) -> bool:
     if write is Write.UPDATE:
         return False
-    margin = (values.float() - before).abs() - _UNRELATED * values.abs()
-    if (margin.sum(1) >= 0).all() and (margin >= 0).sum() > margin.numel() / 2:
-        return True
     # Outside a checkpoint, the only nearby values that owe nothing to the old are their original.
     may_be_new = write is Write.LOAD or torch.equal(rounded.codes, old.codes)
-    return may_be_new and not _shows_the_grid(old, values)
+    if may_be_new and not _shows_the_grid(old, values):
+        return True
+    return _is_unrelated(before.float(), values.float())
+
+
+def _is_unrelated(before: Tensor, values: Tensor) -> bool:
+    """Far from the old values in every row, and not correlated with them as a large update is."""
+    margin = (values - before).abs() - _UNRELATED * values.abs()
+    if not ((margin.sum(1) >= 0).all() and (margin >= 0).sum() > margin.numel() / 2):
+        return False
+    correlation = F.cosine_similarity(*((x - x.mean()).flatten() for x in (before, values)), dim=0)
+    return bool(correlation.abs() < _TOLERANCE + 4 / math.sqrt(values.numel()))
 
 
 def _shows_the_grid(old: Blocks, values: Tensor) -> bool:

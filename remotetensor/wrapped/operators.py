@@ -79,7 +79,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _on_successors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For weights that have not caught up, such as those that TorchScript holds."""
-    args, kwargs = tree_map_only(WrappedWeight, WrappedWeight.current, (args, kwargs))
+    args, kwargs = tree_map_only(WrappedWeight, WrappedWeight._current, (args, kwargs))
     with torch_internals.views_tracked():
         return func(*args, **kwargs)
 

@@ -127,25 +127,25 @@ class WrappedWeight(Composite):
             wider.shared.notice = self.shared.notice
         self.supersede(wider)
 
-    def current(self) -> Tensor:
-        """Itself, or the same view of its successor. Dispatch is off."""
+    def _current(self) -> Tensor:
+        """Itself, or the same view of its successor."""
         successor = self.shared.successor
         if successor is None:
             return self
-        with inference_mode(False):
+        with dispatch_off(), inference_mode(False):
             if isinstance(successor, WrappedWeight):
-                return successor.alias(Layout.of(self)).current()
+                return successor.alias(Layout.of(self))._current()
             with torch_internals.views_tracked():
                 return adopt(Layout.of(self).view_of(successor).detach())
 
     def catch_up(self) -> None:
-        """Turns it, and what it was taken from, into `current()`. No operator may be running."""
+        """Turns it, and what it was taken from, into `_current()`. No operator may be running."""
         weight: Tensor | None = self
         with interrupts.held(), dispatch_off():
             while isinstance(weight, WrappedWeight) and weight.shared.successor is not None:
                 stale, weight = weight, weight.parent
                 if stale.grad_fn is None:  # Otherwise it would lose its history.
-                    become(stale, stale._with_history(stale.current()))
+                    become(stale, stale._with_history(stale._current()))
 
     def _with_history(self, new: Tensor) -> Tensor:
         if self.requires_grad and isinstance(self, torch.nn.Parameter):
@@ -156,7 +156,7 @@ class WrappedWeight(Composite):
 
     def write(self, values: Tensor, write: Write) -> None:
         """As `write_values`, for a view or a superseded weight too. Dispatch is off."""
-        target = self.current()
+        target = self._current()
         if not isinstance(target, WrappedWeight):
             torch_internals.increment_versions([target.copy_(values)])
         elif target.source is None:
@@ -242,7 +242,7 @@ class WrappedWeight(Composite):
         if not isinstance(values, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
         if isinstance(values, WrappedWeight):
-            values.catch_up()
+            values = values._current()
         new: Tensor | None
         if type(values) is type(self):
             new = values.alias()
@@ -337,7 +337,7 @@ class WrappedWeight(Composite):
     def __deepcopy__(self, memo: dict[Any, Any]) -> RemoteTensor:
         if self.shared.successor is not None:
             with dispatch_off():
-                current = standing_in(self._with_history(self.current()), self)
+                current = standing_in(self._with_history(self._current()), self)
             return copy.deepcopy(current, memo)  # type: ignore[return-value]
         twin = memo[id(self)] = self.copied()
         standing_in(twin, self)
@@ -366,5 +366,5 @@ class WeightView(WrappedWeight):
 
 def values_of(weight: WrappedWeight) -> Tensor:
     """As `read_values`, but a weight that floats have superseded gives those. Dispatch is off."""
-    current = weight.current()
+    current = weight._current()
     return current.read_values() if isinstance(current, WrappedWeight) else current.detach()

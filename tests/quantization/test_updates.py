@@ -217,18 +217,22 @@ def test_a_widened_model_is_saved_and_loaded_whole(format, tmp_path):
 
 
 @each_format
+@each_place
 @pytest.mark.parametrize("safe_merge", [False, True])
-@torch.no_grad()
-def test_merging_an_adapter_keeps_what_it_learnt(format, safe_merge):
+@pytest.mark.parametrize("size", [0.03, 1])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_merging_an_adapter_keeps_what_it_learnt(format, place, safe_merge, size, mode):
     import peft
 
     config = peft.LoraConfig(r=8, init_lora_weights=False, target_modules=["0"])
-    model, x = peft.get_peft_model(layers(format)[:1], config).eval(), randn(16, 128)
-    layer = model.base_model.model[0]
-    layer.lora_B["default"].weight.mul_(0.03)
+    model = peft.get_peft_model(nn.Sequential(layers(format, place)[-1]), config).eval()
+    layer, x = model.base_model.model[0], randn(16, 128)
+    layer.lora_B["default"].weight.data.mul_(size)
     base, tuned = layer.base_layer(x), model(x)
-    merged = model.merge_and_unload(safe_merge=safe_merge)(x)
-    assert relative_error(merged - base, tuned - base) < 0.06
+    with mode():
+        merged = model.merge_and_unload(safe_merge=safe_merge)
+    assert relative_error(merged(x) - base, tuned - base) < 0.06
+    assert merged[0].weight.is_leaf and not merged[0].weight.requires_grad
 
 
 @each_format
