@@ -3,10 +3,12 @@ import re
 
 import pytest
 import torch
+from common import randn
 
 import remotetensor as rt
 
 TABLE = [[1.5, -2.0, 300.0], [4.0, 0.25, 6.0]]
+DOUBLINGS = [[1, 0.1], [2, 0.2], [4, 0.4]]
 NAN = math.nan
 
 
@@ -59,6 +61,16 @@ def test_every_spelling_gives_the_same_tensor(read, text, delimiter, newline):
         ("1,5;2,125\n3;4,0\n", [[1.5, 2.125], [3, 4]]),
         ("1.125;0.125\n", [[1.125, 0.125]]),
         ("1.125\t2.125\n", [[1.125, 2.125]]),
+        ("980,1\n1.250,2\n", [[980, 1], [1.25, 2]]),
+        ("1980\n1.250\n", [[1980], [1.25]]),
+        ("6.02e23,1700000000.0,16777216.5\n", [[6.02e23, 1.7e9, 16777216]]),
+        ("3.3\n3.3000000000000003\n", [[3.3], [3.3]]),
+        ("0.999999991\n0.999999992\n", [[1], [1]]),
+        ("1990,2005\n1987,2011\n", [[1990, 2005], [1987, 2011]]),
+        ("0,1,2,3\n4,5,6,7\n", [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        ("0,0,0,0\n4,1,6,7\n", [[0, 0, 0, 0], [4, 1, 6, 7]]),
+        ("0,0\n0,1\n1,0\n1,1\n", [[0, 0], [0, 1], [1, 0], [1, 1]]),
+        ("1,2\n2,4\n3,6\n", [[1, 2], [2, 4], [3, 6]]),
         ("nan,-inf\n1,Infinity\n", [[NAN, -math.inf], [1, math.inf]]),
     ],
 )
@@ -82,6 +94,8 @@ AMBIGUOUS = [
     ("7;1 234,5\n", "line 1, column 2: '1 234,5'", {"thousands": " "}, [[7, 1234.5]]),
     ("1,2x\n3,4\n", "line 1: '2x'", {"skip_lines": 1}, [[3, 4]]),
     ("a,b\n1,oops\n3,4\n", "line 2: 'oops'", {"skip_lines": 2}, [[3, 4]]),
+    ("x\n#DIV/0!\n3\n", "line 2: '#DIV/0!'", {"skip_lines": 2}, [[3]]),
+    ("x\nabout 1.5\n3\n", "line 2: 'about 1.5'", {"skip_lines": 2}, [[3]]),
     ("O.5\n3\n", "line 1: 'O.5'", {"skip_lines": 1}, [[3]]),
     ("1;2\n3,4\n5,6\n", "line 1: '1;2'", {"skip_lines": 1}, [[3, 4], [5, 6]]),
     ("1,\n3,4\n", "line 1, column 2: ''", {"missing": NAN}, [[1, NAN], [3, 4]]),
@@ -99,6 +113,24 @@ AMBIGUOUS = [
     ('x\n1\n""\n', "line 3: every cell", {"missing": NAN}, [[1], [NAN]]),
     ("16777217\n", "line 1, column 1: '16777217'", {"dtype": torch.int64}, [[16777217]]),
     ("16777217\n", "line 1, column 1: '16777217'", {"dtype": torch.float32}, [[16777216]]),
+    ("1700000001.0\n", "line 1, .*become 1700000000", {"dtype": torch.int64}, [[1700000001]]),
+    ("1.700000001000e+09\n", "become 1700000000", {"dtype": torch.int64}, [[1700000001]]),
+    ("1700000001,5;1\n", "become 1700000000", {"dtype": torch.float64}, [[1700000001.5, 1]]),
+    (
+        "1,2460000.51\n2,2460000.52\n",
+        "line 2, column 2: .*equal the 2460000.51 above",
+        {"dtype": torch.float64},
+        [[1, 2460000.51], [2, 2460000.52]],
+    ),
+    ("1.70000001e12\n1.70000002e12\n", "line 2", {"dtype": torch.float32}, [[1.7e12], [1.7e12]]),
+    ("980\t1\n1.250\t2\n", "line 2, .*'1.250'", {"thousands": "."}, [[980, 1], [1250, 2]]),
+    ("980\n1.250\n", "line 2, .*'1.250'", {"decimal": "."}, [[980], [1.25]]),
+    ("2019,2021\n7,8\n", "line 1: .*years", {"skip_lines": 1}, [[7, 8]]),
+    ("2019,2021\n7,8\n", "line 1: .*years", {"skip_lines": 0}, [[2019, 2021], [7, 8]]),
+    ("0,1,2,3\n7,1,8,2\n", "line 1: .*evenly", {"skip_lines": 1}, [[7, 1, 8, 2]]),
+    ("40;45;50;55\n0,5;1;8;2\n", "line 1: .*evenly", {"skip_lines": 1}, [[0.5, 1, 8, 2]]),
+    ("1,.1\n2,.2\n4,.4\n7,.7\n", "line 4: .*totals", {"skip_footer": 1}, DOUBLINGS),
+    ("1,.1\n2,.2\n4,.4\n7,.7\n", "line 4: .*totals", {"skip_footer": 0}, [*DOUBLINGS, [7, 0.7]]),
     ("1\n1e39\n", "line 2, column 1: '1e39'", {"dtype": torch.float64}, [[1], [1e39]]),
     ("1e-60\n", "line 1, column 1: '1e-60'", {"dtype": torch.float64}, [[1e-60]]),
     ("°C\n1\n".encode("cp1252"), "not utf-8", {"encoding": "cp1252"}, [[1]]),
@@ -163,6 +195,13 @@ def test_dtypes(read, dtype):
 def test_integers_keep_every_digit(read):
     limits = [2**63 - 1, -(2**63), 2**53 + 1]
     assert read(";".join(map(str, limits)), dtype=torch.int64).tolist() == [limits]
+
+
+def test_measurements_in_full_precision_are_rounded(read):
+    """Hundreds of them become equal to another, as in any long column."""
+    values = 300 + randn(20_000, 1, dtype=torch.float64)
+    assert len(values.float().unique()) < 19_900
+    assert_holds(read("\n".join(map(repr, values.flatten().tolist()))), values.tolist())
 
 
 def test_columns_aligned_with_spaces(read):

@@ -57,7 +57,7 @@ def to_tensor(
     target = dtype or torch.get_default_dtype()
     try:
         if target.is_floating_point:
-            values = _floats(texts, target, may_round=dtype is not None)
+            values = _floats(texts, len(rows[0].cells), target, may_round=dtype is not None)
         else:
             values = _integers(texts, target)
     except _DoesNotFit as error:
@@ -87,7 +87,11 @@ def _find_decimal_mark(rows: list[Row], delimiter: str, thousands: str | None) -
                     return mark
                 marked[mark].append((row, column))
     # Semicolons are the custom of the countries that write a thousand as 1.000.
-    for mark in ",." if delimiter == ";" else ",":
+    # Elsewhere the sign is a column such as 980 and 1.250, whose small numbers have no decimals.
+    columns = {column for _, column in marked["."]} if delimiter != "," else set()
+    whole = [row.cells[i].lstrip("-") for row in rows for i in columns if "." not in row.cells[i]]
+    sizes = [len(cell) for cell in whole if cell.isdigit()]
+    for mark in ",." if delimiter == ";" or (sizes and max(sizes) <= 3) else ",":
         for row, column in marked[mark]:
             raise ValueError(
                 f"{_place(row, column)}: the {mark!r} in {row.cells[column]!r} could mark decimals "
@@ -133,7 +137,7 @@ class _DoesNotFit(Exception):
     """Its arguments are the number's index and the fix."""
 
 
-def _floats(texts: list[str], dtype: torch.dtype, may_round: bool) -> torch.Tensor:
+def _floats(texts: list[str], width: int, dtype: torch.dtype, may_round: bool) -> torch.Tensor:
     wide = torch.tensor([float(text) for text in texts], dtype=torch.float64, device="cpu")
     values = wide.to(dtype)
     kept = values.double()
@@ -147,11 +151,32 @@ def _floats(texts: list[str], dtype: torch.dtype, may_round: bool) -> torch.Tens
     allow = f"or dtype={dtype} to round it"
     whole_and_exact = 2 / torch.finfo(dtype).eps
     for index in (wide.abs() >= whole_and_exact).nonzero().flatten().tolist():
-        if texts[index].lstrip("+-").isdigit() and int(texts[index]) != kept[index].item():
-            raise _DoesNotFit(index, f"pass dtype=torch.int64 or dtype=torch.float64, {allow}")
+        number, rounded = Decimal(texts[index]), Decimal(kept[index].item())
+        shows_units = number.is_finite() and int(number.as_tuple().exponent) <= 0  # Unlike 6e23.
+        if shows_units and abs(number - rounded) >= 1:
+            exact = "dtype=torch.int64 or " if number == int(number) else ""
+            raise _DoesNotFit(
+                index, f"it would become {rounded}, so pass {exact}dtype=torch.float64, {allow}"
+            )
     for index in ((kept == 0) & (wide != 0)).nonzero().flatten().tolist():
         raise _DoesNotFit(index, f"it would become 0, so {wider}, {allow}")
+    for index in _lost_steps(wide.view(-1, width), kept.view(-1, width))[:1]:
+        raise _DoesNotFit(
+            index, f"it would equal the {texts[index - width]} above it, so {wider}, {allow}"
+        )
     return values
+
+
+def _lost_steps(exact: torch.Tensor, rounded: torch.Tensor) -> list[int]:
+    """The cells that rounding makes equal to the one above, in columns where that is common.
+
+    It happens by chance in any long column, and to probabilities as they approach 1.
+    """
+    sizes = exact[1:].abs()
+    steps = exact.diff(dim=0).abs() > 1e-14 * sizes  # Not the noise of 0.1 + 0.2.
+    lost = steps & (rounded.diff(dim=0) == 0) & (sizes > 1)
+    lost &= lost.sum(0) > steps.sum(0) / 10
+    return (lost.flatten().nonzero().flatten() + exact.shape[1]).tolist()
 
 
 def _integers(texts: list[str], dtype: torch.dtype) -> torch.Tensor:

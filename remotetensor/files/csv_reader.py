@@ -14,8 +14,9 @@ from remotetensor.tensor import RemoteTensor
 
 _DELIMITERS = "\t;,"  # A tie goes to the first, since a comma may be part of a number.
 _LINES_SAMPLED = 1000
-# "1.2x", "$5", "2024-01-31" or "O.5", but not "x1" or "2024 results".
-_DAMAGED_NUMBER = re.compile(r"(?!.*[^\W\d]{3})(\W*|[lIOo][.,])\d.*", re.DOTALL)
+_YEARS = range(1800, 2200)
+# "1.2x", "$5", "2024-01-31", "O.5" or a spreadsheet's "#DIV/0!", but not "x1" or "2024 results".
+_DAMAGED_NUMBER = re.compile(r"(?!.*[^\W\d]{3})(\W*|[lIOo][.,])\d.*|#[A-Z/0]+[!?]", re.DOTALL)
 
 
 def from_csv(
@@ -28,7 +29,7 @@ def from_csv(
     thousands: str | None = None,
     missing: float | None = None,
     skip_lines: int | None = None,
-    skip_footer: int = 0,
+    skip_footer: int | None = None,
     skip_empty_rows: bool = False,
     encoding: str = "utf-8",
 ) -> RemoteTensor:
@@ -44,7 +45,8 @@ def from_csv(
         thousands: the character that groups digits.
         missing: the value for empty cells and for marks such as "NA".
         skip_lines: exactly how many lines precede the numbers. No header is then looked for.
-        skip_footer: how many rows to leave out at the end, not counting empty ones.
+        skip_footer: how many rows to leave out at the end, not counting empty ones. No row of
+            totals is then looked for.
         skip_empty_rows: whether to leave out rows of nothing but delimiters.
     """
     device = resolve_device(device)
@@ -64,20 +66,22 @@ def from_csv(
         separator = delimiter or _find_delimiter(
             lines[skipped:][:_LINES_SAMPLED], (decimal, thousands)
         )
-        rows = _without_footer(list(_split(lines, separator, skipped)), skip_footer)
+        rows = _without_footer(list(_split(lines, separator, skipped)), skip_footer or 0)
         headings = rows[: _count_headings(rows)] if skip_lines is None else []
         header = next((row for row in reversed(headings) if any(row.cells)), None)
         rows = [row for row in rows[len(headings) :] if any(row.cells) or not skip_empty_rows]
         if not any(any(row.cells) for row in rows):
             raise ValueError("there are no rows of numbers")
         if skip_lines is None and header is None:
-            _reject_numbered_columns(rows)
+            _reject_numeric_header(rows)
         if separator == "," and delimiter is None:
             _reject_split_numbers(rows, header)
         _check_shape(rows, separator, allow_empty=missing is not None)
         if header or missing is None:
             rows = _without_margins(rows, header)
         values = to_tensor(rows, dtype, separator, decimal, thousands, missing)
+        if skip_footer is None:
+            _reject_totals(values, rows[-1])
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     return RemoteTensor.from_torch(values, device)
@@ -89,7 +93,7 @@ def _check_options(
     decimal: str | None,
     thousands: str | None,
     skip_lines: int | None,
-    skip_footer: int,
+    skip_footer: int | None,
 ) -> None:
     if dtype is not None and (not isinstance(dtype, torch.dtype) or dtype.is_complex):
         raise TypeError(f"dtype must be a real torch dtype, such as torch.float64, not {dtype!r}")
@@ -164,6 +168,8 @@ def _count_headings(rows: list[Row]) -> int:
     if above[-1] not in doubtful and sum(map(bool, above[-1].cells)) >= width:
         # Above a full header, a short line such as "Year,2024" is a title.
         doubtful = [row for row in doubtful if sum(map(bool, row.cells)) >= width]
+    if width == 1 < len(above) and any(map(looks_numeric, " ".join(above[-1].cells).split())):
+        doubtful.append(above[-1])  # Under a header, "about 1.5" has no neighbour to give it away.
     if doubtful:
         row = doubtful[0]
         cell = next(cell for cell in row.cells if cell and not looks_numeric(cell))
@@ -178,18 +184,47 @@ def _count_headings(rows: list[Row]) -> int:
     return first if is_title else rows.index(above[-1]) + 1
 
 
-def _reject_numbered_columns(rows: list[Row]) -> None:
-    """pandas heads unnamed columns 0, 1, 2 and so on."""
-    first = rows[0]
-    counts_up = len(first.cells) > 1 and first.cells == [str(i) for i in range(len(first.cells))]
-    if (
-        counts_up
-        and len(rows) > 1
-        and not all(cell.lstrip("-").isdigit() for cell in rows[1].cells)
-    ):
+def _whole_numbers(row: Row) -> list[int]:
+    """Empty unless the row holds nothing else."""
+    cells = [cell for cell in row.cells if cell]
+    return list(map(int, cells)) if all(re.fullmatch(r"-?[0-9]{1,30}", c) for c in cells) else []
+
+
+def _reject_numeric_header(rows: list[Row]) -> None:
+    """Looks for a first row that has a pattern which the second lacks."""
+    if len(rows) < 2:
+        return
+    first, second = map(_whole_numbers, rows[:2])
+
+    def steps(numbers: list[int]) -> set[int]:
+        return {b - a for a, b in pairwise(numbers)}
+
+    def are_years(numbers: list[int]) -> bool:
+        return len(numbers) > 1 and all(number in _YEARS for number in numbers)
+
+    if len(first) > 1 and first == list(range(len(first))) and not second:
+        kind = "column numbers"  # As pandas heads unnamed columns.
+    elif are_years(first) and len(set(first)) == len(first) and not are_years(second):
+        kind = "a header of years"
+    elif len(first) > 3 and len(steps(first)) == 1 != len(steps(second)) and first[0] != first[1]:
+        kind = "a header of evenly spaced numbers"
+    else:
+        return
+    raise ValueError(
+        f"line {rows[0].line}: {rows[0]} could be {kind}: pass "
+        f"skip_lines={rows[0].last_line} if so, or skip_lines={rows[0].line - 1} if it is data"
+    )
+
+
+def _reject_totals(values: torch.Tensor, last: Row) -> None:
+    """Looks for a last row that sums every column, with too many terms for that to be chance."""
+    terms, totals = values[:-1].double(), values[-1].double()
+    adds_up = torch.isclose(terms.nansum(0), totals, rtol=1e-6, atol=0)
+    counts = (terms.nan_to_num() != 0).sum(0) * (totals != 0)
+    if adds_up.all() and totals.isfinite().all() and counts.max() > 1 and counts.sum() > 4:
         raise ValueError(
-            f"line {first.line}: {first} could be column numbers: pass "
-            f"skip_lines={first.last_line} if so, or skip_lines={first.line - 1} if it is data"
+            f"line {last.line}: {last} could be the totals of the rows above: pass skip_footer=1 "
+            "if so, or skip_footer=0 if it is data"
         )
 
 
