@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
+from common import run_script
 from mpmath import mp  # type: ignore[import-untyped, unused-ignore]
 
 import remotetensor as rt
@@ -198,3 +199,21 @@ def test_gelu_error_is_small_next_to_its_input(dtype: torch.dtype) -> None:
 def test_gelu_is_relu_in_the_far_tails(dtype: torch.dtype) -> None:
     x = torch.tensor([-1e30, -100, -9, 9, 100, 1e30, math.nan], dtype=dtype)
     torch.testing.assert_close(run_natively(F.gelu, x), x.relu(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.skipif("baseline" not in rt.backend.instruction_sets(), reason="needs x86")
+def test_without_fused_multiply_add_steps_overflow_where_torchs_do() -> None:
+    run_script("""
+        import os
+        os.environ.update(ATEN_CPU_CAPABILITY="default", REMOTETENSOR_ISA="baseline")
+        import torch
+        import remotetensor as rt
+
+        def results(x):
+            return [(-x).add(x, alpha=2), (-x).addcmul(x, x * 0 + 2), x.lerp(x / 2, 4.0)]
+
+        x = torch.tensor([3e38, 1.0] * 20)
+        with rt.strict():
+            ours = [y.tolist() for y in results(rt.RemoteTensor.from_torch(x))]
+        assert ours == [y.tolist() for y in results(x)]
+    """)

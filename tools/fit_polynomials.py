@@ -273,6 +273,17 @@ def declaration(name: str, comment: str, tables: Sequence[list[Real]]) -> str:
     )
 
 
+def bits_of_two_over_pi() -> str:
+    count = 20  # Enough to reduce the largest double.
+    with mp.workprec(64 * (count + 1)):
+        bits = int(mp.ldexp(2 / mp.pi, 64 * (count - 1)))
+    words = ", ".join(f"{bits >> 64 * i & 2**64 - 1:#018x}" for i in reversed(range(count)))
+    return (
+        "// 2 / pi, whose binary point follows the first word.\n"
+        f"inline constexpr uint64_t kTwoOverPiBits[] = {{{words}}};\n"
+    )
+
+
 def constant_declarations() -> list[str]:
     def parts(value: Real, fraction_bits: Callable[[Precision], list[int]]) -> list[list[Real]]:
         return [split(value, fraction_bits(precision), precision) for precision in PRECISIONS]
@@ -294,6 +305,7 @@ def constant_declarations() -> list[str]:
             "pi / 2 as a sum; all parts but the last fill only half a significand.",
             parts(mp.pi / 2, lambda p: [(p.bits - 1) // 2, p.bits - 1, 3 * (p.bits - 1) // 2 + 1]),
         ),
+        bits_of_two_over_pi(),
     ]
 
 

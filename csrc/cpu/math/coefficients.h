@@ -33,6 +33,14 @@ inline constexpr auto kHalfPiShortParts =
                     std::array{1.570796325802803, 9.920935184482005e-10, 6.123233932053594e-17,
                                6.36831716351095e-25});
 
+// 2 / pi, whose binary point follows the first word.
+inline constexpr uint64_t kTwoOverPiBits[] = {
+    0x0000000000000000, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041,
+    0xfe5163abdebbc561, 0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e,
+    0xe88235f52ebb4484, 0xe99c7026b45f7e41, 0x3991d639835339f4, 0x9c845f8bbdf9283b,
+    0x1ff897ffde05980f, 0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7, 0x4f463f669e5fea2d,
+    0x7527bac7ebe5f17b, 0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab};
+
 // exp(x) = 1 + x + x^2 P(x). Errors: 0.23, 0.17.
 template <class T>
 inline constexpr auto kExp = by_precision<T>(

@@ -1,13 +1,11 @@
 // pow.
 #pragma once
 
-#include <cmath>
 #include <numbers>
 #include <type_traits>
 
 #include "cpu/math/exponential.h"
 #include "cpu/math/logarithm.h"
-#include "cpu/math/rare_lanes.h"
 #include "cpu/math/wide.h"
 
 namespace rt::cpu::RT_LEVEL::math {
@@ -39,19 +37,35 @@ RT_INLINE Vec<T> pow_of_nonnegative(Vec<T> base, Vec<T> y) {
   return select((base == 0) & (y != 0), of_zero, exp_of_sum(product.high, correction));
 }
 
+// Also for infinities, NaN and huge exponents, which cost a few more steps.
+template <class T>
+__attribute__((noinline)) Vec<T> pow_of_any(Vec<T> x, Vec<T> y) {
+  // From here on, even the neighbours of 1 overflow or vanish.
+  constexpr T kSaturating = 4096 / kEpsilon<T>;
+  const Vec<T> bounded = copysign(min(abs(y), kSaturating), y);
+  // Infinity is 1 / 0.
+  const auto is_finite = abs(x) < kInfinity<T>;
+  const Vec<T> size =
+      pow_of_nonnegative(zero_where(!is_finite, abs(x)), select(is_finite, bounded, -bounded));
+  const auto is_whole = rint(y) == y;
+  const auto is_odd = is_whole & (rint(y * 0.5) != y * 0.5);
+  const auto is_undefined =
+      (is_nan(x) & (y != 0)) | (is_nan(y) & (x != 1)) | ((x < 0) & is_finite & !is_whole);
+  return nan_where(is_undefined, flip_sign(size, zero_where(!is_odd, x)));
+}
+
 template <class T>
 Vec<T> pow(Vec<T> x, std::type_identity_t<Vec<T>> y) {
   // Adding this to a smaller |y| rounds it to an integer, whose parity is the sum's last bit.
   constexpr T kShift = 1 / kEpsilon<T>;
+  const auto is_ordinary = (abs(x) < kInfinity<T>)&(abs(y) < kShift);
+  if (any(!is_ordinary)) [[unlikely]] {
+    return pow_of_any(x, y);
+  }
   const Vec<T> shifted = abs(y) + kShift;
   const auto is_fractional = shifted - kShift != abs(y);
   const Vec<T> sign = zero_where(is_fractional | !has_sign_bit(x), bit_as_sign<0>(shifted));
-  const Vec<T> result =
-      nan_where((x < 0) & is_fractional, flip_sign(pow_of_nonnegative(abs(x), y), sign));
-
-  const auto is_ordinary = (abs(x) < kInfinity<T>)&(abs(y) < kShift);
-  const auto scalar = [](T base, T exponent) { return std::pow(base, exponent); };
-  return with_rare_lanes(!is_ordinary, result, scalar, x, y);
+  return nan_where((x < 0) & is_fractional, flip_sign(pow_of_nonnegative(abs(x), y), sign));
 }
 
 }  // namespace rt::cpu::RT_LEVEL::math

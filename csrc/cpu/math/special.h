@@ -6,6 +6,7 @@
 #include "cpu/math/exponential.h"
 #include "cpu/math/logarithm.h"
 #include "cpu/math/rare_lanes.h"
+#include "cpu/math/trigonometric.h"
 
 namespace rt::cpu::RT_LEVEL::math {
 
@@ -43,7 +44,7 @@ RT_INLINE Vec<T> lgamma_of_large(Vec<T> x, Vec<T> log_x) {
 // Below Stirling's range, x = n + t with |t| <= 1/2, and gamma(x + 1) = x gamma(x) leads to
 // gamma(1 + t) for n <= 1 and to gamma(2 + t) for the other n.
 template <class T>
-Vec<T> lgamma(Vec<T> x) {
+Vec<T> lgamma_from_minus_two(Vec<T> x) {
   constexpr int kFirstStirlingInteger = 8;
   const Vec<T> n = nearest_integer(x);
   const Vec<T> t = x - n;
@@ -60,15 +61,47 @@ Vec<T> lgamma(Vec<T> x) {
   // Unlike negation, subtraction from 0 makes lgamma(1) a positive zero.
   const Vec<T> from_one = fma(fma(t, t, -t), polynomial(t, kLgammaNearOne<T>), 0 - logarithm);
   const Vec<T> from_two = fma(fma(t, t, t), polynomial(t, kLgammaNearTwo<T>), logarithm);
-  const Vec<T> result =
-      select(is_large, lgamma_of_large(x, logarithm), select(n <= 1, from_one, from_two));
+  return select(is_large, lgamma_of_large(x, logarithm), select(n <= 1, from_one, from_two));
+}
 
-  // Below -2 lie zeros at which the terms cancel. std::lgamma would race on the global signgam.
-  const auto scalar = [](T lane) {
+// For negative x, by gamma(x) gamma(-x) = -pi / (x sin(pi x)). The two logarithms cancel near the
+// zeros of lgamma, where only a float's worth of a double's digits is left.
+template <class T>
+RT_INLINE Vec<double> reflected_lgamma(Vec<double> x, Vec<double>::Mask wanted) {
+  using V = Vec<double>;
+  const V whole = rint(x), mirrored = lgamma_from_minus_two(-x);
+  const V sum = mirrored + log(abs(x * std::numbers::inv_pi * sin((x - whole) * std::numbers::pi)));
+  const V result = select(x == whole, V(kInfinity<double>), -sum);
+  if constexpr (sizeof(T) == 4) return result;
+  // std::lgamma would race on the global signgam.
+  const auto scalar = [](double lane) {
     int sign;
-    return static_cast<T>(::lgamma_r(lane, &sign));
+    return ::lgamma_r(lane, &sign);
   };
-  return with_rare_lanes(x < -2, result, scalar, x);
+  return with_rare_lanes(wanted & (abs(result) < max(0.75 * mirrored, 1)), result, scalar, x);
+}
+
+template <class T>
+__attribute__((noinline)) Vec<T> lgamma_below_minus_two(Vec<T> x) {
+  constexpr int kLanes = Vec<double>::kLanes;
+#pragma GCC unroll 2
+  for (int first = 0; first < Vec<T>::kLanes; first += kLanes) {
+    Vec<double> wide{};
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes; ++i) wide.raw[i] = x[first + i];
+    if (any(wide < -2)) wide = reflected_lgamma<T>(wide, wide < -2);
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes; ++i) x.raw[first + i] = wide[i];
+  }
+  return x;
+}
+
+template <class T>
+Vec<T> lgamma(Vec<T> x) {
+  const auto is_far = x < -2;
+  if (!any(is_far)) return lgamma_from_minus_two(x);
+  const Vec<T> reflected = lgamma_below_minus_two(x);
+  return any(!is_far) ? select(is_far, reflected, lgamma_from_minus_two(x)) : reflected;
 }
 
 }  // namespace rt::cpu::RT_LEVEL::math
