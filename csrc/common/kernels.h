@@ -46,7 +46,8 @@ struct ReduceTask {
   DType compute;
   const Tensor& out;
   const Tensor& input;
-  const Tensor* center = nullptr;  // SquareSum subtracts it first. Like `out`, of dtype `compute`.
+  // SquareSum, and a Sum in float64, subtract it first. Like `out`, of dtype `compute`.
+  const Tensor* center = nullptr;
   double divisor = 1;
   bool square_root = false;  // Taken after the division.
 };
@@ -75,6 +76,8 @@ struct SoftmaxTask {
 // Scales each row of a contiguous [rows, n] to unit mean square, after centering it if asked.
 // The weight and the bias are null, or contiguous [n]. Except on a GPU they may instead be
 // [groups, channels]: the rows take the groups in turn, and split evenly into their channels.
+// There the tensors may also be [images, positions, groups, channels], with each group of an image
+// centered and scaled as a whole.
 struct NormTask {
   const Tensor& out;
   const Tensor& input;

@@ -143,15 +143,26 @@ Result group_norm(const Call& call) {
   const Tensor *weight = call.get_if<Tensor>(2), *bias = call.get_if<Tensor>(3);
   check_parameters(input, {input.size(1)}, {weight, bias});
 
-  const Dims rows{input.size(0) * groups, input.numel() / input.size(0) / groups};
   const auto by_group = [&](const Tensor* vector) {
     return vector ? as_contiguous(*vector).view({groups, input.size(1) / groups}) : Tensor();
   };
   const Tensor weights = by_group(weight), biases = by_group(bias);
-  const Tensor out = Tensor::empty(input.device(), input.shape(), input.dtype());
-  launch(NormTask{out.view(rows), as_contiguous(input).view(rows), weight ? &weights : nullptr,
-                  bias ? &biases : nullptr, call.real(4), true});
-  return as_contiguous(out, suggested_format(input));
+  // Channels are read where they lie if there are enough of them to fill vectors.
+  const int64_t channels = input.size(1), positions = input.numel() / input.size(0) / channels;
+  const MemoryFormat wanted = suggested_format(input);
+  const bool channels_last =
+      channels >= 16 && (wanted != MemoryFormat::Contiguous || positions == 1);
+  const MemoryFormat format = channels_last ? wanted : MemoryFormat::Contiguous;
+  const Dims shape = channels_last ? Dims{input.size(0), positions, groups, channels / groups}
+                                   : Dims{input.size(0) * groups, channels / groups * positions};
+  const auto as_stored = [&](const Tensor& dense) {
+    return dense.as_strided(shape, contiguous_strides(shape));
+  };
+  const Tensor out = Tensor::empty(input.device(), input.shape(),
+                                   format_strides(input.shape(), format), input.dtype());
+  launch(NormTask{as_stored(out), as_stored(as_contiguous(input, format)),
+                  weight ? &weights : nullptr, bias ? &biases : nullptr, call.real(4), true});
+  return as_contiguous(out, wanted);
 }
 
 }  // namespace

@@ -131,6 +131,19 @@ Result truth(const Call& call) {
   return reduce(Op, as_dtype(call.tensor(0), DType::Bool), Axes(call, 1));
 }
 
+// In double. A sum of doubles rounds, and can overflow, so those are measured from the first:
+// equal elements then have exactly their own mean.
+Tensor precise_mean(const Tensor& input, const Axes& axes) {
+  const Tensor mean = Tensor::empty(input.device(), axes.kept, DType::Float64);
+  const bool shifts = input.dtype() == DType::Float64;
+  const Tensor first =
+      shifts ? as_contiguous(input.as_strided(axes.kept, input.strides())) : Tensor();
+  launch(ReduceTask{ReduceOp::Sum, DType::Float64, mean, input, shifts ? &first : nullptr,
+                    double(axes.count)});
+  if (shifts) apply_into(mean, E::add, {mean, first, 1.0});
+  return mean;
+}
+
 // In double and in two passes, so that neither a large mean nor a large spread spoils it.
 Tensor variance(const Tensor& input, const Axes& axes, double correction, bool square_root) {
   require(axes.count > correction, "there are no degrees of freedom");
@@ -140,8 +153,7 @@ Tensor variance(const Tensor& input, const Axes& axes, double correction, bool s
                                       input, nullptr, axes.count - correction, square_root});
     return out;
   }
-  const Tensor center =
-      reduce(ReduceOp::Sum, input, axes, DType::Float64, DType::Float64, {double(axes.count)});
+  const Tensor center = precise_mean(input, axes);
   return reduce(ReduceOp::SquareSum, input, axes, DType::Float64, input.dtype(),
                 {axes.count - correction, square_root, &center});
 }

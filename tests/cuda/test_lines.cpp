@@ -48,6 +48,17 @@ TEST(every_reduction_agrees) {
   }
 }
 
+TEST(a_product_in_range_never_overflows_on_the_way) {
+  for (const Dims& shape : {Dims{80}, Dims{17'000}, Dims{2100, 8}}) {
+    const HeapTensor x = sixteenths(shape, Float32);
+    Values factors(x.numel());
+    const int64_t width = x.numel() / shape[0];
+    for (int64_t i = 0; i < x.numel(); ++i) factors[i] = i / width % 2 ? 0x1p100 : 0x1p-100;
+    assign(x, factors);
+    expect_same("prod", {x, Dims{0}}, kExact);
+  }
+}
+
 TEST(extremes_are_located_at_their_first_place_and_nan_wins) {
   for (const auto& [shape, dims] : kReductions) {
     for (DType dtype : {Float32, DType::BFloat16}) {

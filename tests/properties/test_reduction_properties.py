@@ -10,7 +10,7 @@ from operands import assert_as_torch, examples, special_values
 
 import remotetensor as rt
 from remotetensor.checks.case import FLOATS, NUMBERS, NUMBERS_AND_BOOL
-from remotetensor.checks.comparison import EQUAL, Tolerance
+from remotetensor.checks.comparison import EQUAL, Tolerance, remote_with_layout
 
 SPECIALS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40]
 
@@ -110,6 +110,19 @@ def test_batch_norm_and_group_norm(draw):
         assert_as_torch(F.group_norm, [x, groups, weight, bias], Tolerance(64, floor=1))
 
 
+@examples(30)
+def test_group_norm_of_channels_last_images(draw):
+    groups, dtype = draw.size(33), draw.choice(FLOATS)
+    channels = groups * (1 + draw.size(17))
+    shape = [draw.integer(1, 3), *draw.shape(draw.integer(2, 3), 100_000 // channels), channels]
+    steps = 3 * (torch.arange(channels) % 2)
+    x = draw.sprinkled(draw.random(dtype)(*shape, low=0, high=1) + steps, torch.tensor([math.nan]))
+    weight, bias = (draw.tensor([channels], dtype) for _ in range(2))
+    arguments = [x.movedim(-1, 1), groups, *([weight, bias] if draw.flag() else [])]
+    # torch's kernel for this layout takes the variance from a sum of squares, which rounds more.
+    assert_as_torch(F.group_norm, arguments, Tolerance(1024, floor=1))
+
+
 LONG = 2**21
 
 
@@ -137,13 +150,67 @@ def test_long_sums_keep_their_accuracy(total, terms):
     torch.testing.assert_close(result, torch.full_like(result, 0.1 * terms), rtol=3e-5, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(1_000_000,), (1_000_000, 8)])
-def test_long_products_of_factors_near_one_keep_their_accuracy(shape):
-    """Multiplied in short chains, these come out low by over 2e-4."""
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("shape", [(1_000_000,), (500_000, 8)])
+def test_long_products_of_factors_near_one_keep_their_accuracy(shape, step):
+    """Multiplied in short chains of float32, these come out low by 2e-4."""
     x = torch.empty(shape).uniform_(0.999, 1.001, generator=torch.Generator().manual_seed(0))
     with rt.strict():
-        result = rt.RemoteTensor.from_torch(x).prod(0).to_torch()
-    torch.testing.assert_close(result.double(), x.double().prod(0), rtol=2e-4, atol=0)
+        result = rt.RemoteTensor.from_torch(x)[::step].prod(0).to_torch()
+    torch.testing.assert_close(result.double(), x[::step].double().prod(0), rtol=2e-7, atol=0)
+
+
+def exact_powers_of_two(draw, dtype):
+    """Exponents in the whole range of the dtype, whose sum along dimension 0 is small."""
+    largest = int(math.log2(torch.finfo(dtype).max)) - 1
+    shape = [draw.size(8193), *draw.shape(draw.integer(0, 2), 33)]
+    random = draw.random(torch.int64)
+    exponents = random.indices(*shape, below=largest)
+    pairs = torch.stack([exponents, -exponents], dim=1).flatten(0, 1)
+    return torch.cat([pairs, random.indices(1, *shape[1:], below=9) - 4])
+
+
+@examples(40)
+def test_a_product_in_range_never_overflows_on_the_way(draw):
+    dtype = draw.choice(FLOATS)
+    exponents = exact_powers_of_two(draw, dtype)
+    x = draw.laid_out(-exponents.double().exp2().to(dtype), ["dense", "permuted", "stepped"])
+    with rt.strict():
+        result = remote_with_layout(x).prod(0).to_torch()
+    assert torch.equal(result, -exponents.sum(0).double().exp2().to(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_products_of_special_values(dtype):
+    values = special_values(dtype)
+    pairs = torch.cartesian_prod(values, values)
+    for x in (pairs, F.pad(pairs, (20, 30), value=1)):
+        assert_as_torch(torch.prod, [x, 1], Tolerance(1, signed_zeros=True))
+        assert_as_torch(torch.prod, [x.T.contiguous(), 0], Tolerance(1, signed_zeros=True))
+
+
+@examples(30)
+def test_a_sum_in_range_never_overflows_on_the_way(draw):
+    dtype, count = draw.choice([torch.float32, torch.float64]), draw.size(8193)
+    huge = 2.0 ** (127 if dtype == torch.float32 else 1023)
+    column = torch.tensor([huge, -huge] * count + [huge], dtype=dtype)
+    tiny = torch.full_like(column, torch.finfo(dtype).tiny)
+    x = torch.stack([column, tiny, column.abs(), tiny - math.inf] * draw.size(9), dim=1)
+    with rt.strict():
+        result = remote_with_layout(draw.laid_out(x, ["dense", "permuted", "stepped"])).sum(0)
+    expected = [huge, tiny[0].item() * len(x), math.inf, -math.inf]
+    assert result.tolist() == expected * (x.shape[1] // 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("share", [1e-30, 1e-20, 0.7])
+def test_equal_elements_have_no_variance(dtype, share):
+    """Even where their sum rounds by much, or overflows."""
+    x = rt.full([2, 32, 5, 7], share * torch.finfo(dtype).max, dtype=dtype)
+    images = x.contiguous(memory_format=torch.channels_last)
+    with rt.strict():
+        results = [x.var(), x.std(1), F.layer_norm(x, [5, 7]), F.group_norm(images, 4)]
+    assert [result.to_torch().count_nonzero() for result in results] == [0] * 4
 
 
 @examples(10)

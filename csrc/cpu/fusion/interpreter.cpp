@@ -23,7 +23,7 @@ template <class T>
       case Action::Min: V(fold_row<ReduceOp::Min>(x, count)).store(y); break;
       case Action::Sum:
       case Action::Mean:
-        V(sum_long_row<ReduceOp::Sum>(x, count) / (action == Action::Mean ? count : 1)).store(y);
+        V(divided_sum(x, count, action == Action::Mean ? count : 1)).store(y);
         break;
       case Action::RotateHalf:
         if (count % V::kLanes) V(1).store(y + count / V::kLanes * V::kLanes);

@@ -1,5 +1,6 @@
 #include "core/parallel.h"
 #include "cpu/kernels/fold.h"
+#include "cpu/kernels/moments.h"
 #include "cpu/kernels/row_pieces.h"
 
 namespace rt::cpu::RT_LEVEL {
@@ -65,17 +66,6 @@ class Rescaler {
   int64_t groups_ = 1, channels_ = 0, positions_ = 1;
 };
 
-struct Moments {
-  double count = 0, mean = 0, squared_deviations = 0;
-
-  void merge(const Moments& other) {
-    const double distance = other.mean - mean, share = other.count / (count + other.count);
-    squared_deviations += other.squared_deviations + distance * distance * count * share;
-    mean += distance * share;
-    count += other.count;
-  }
-};
-
 template <class T>
 void normalize(const NormTask& task) {
   const RowPieces<T> pieces(task.input, kElementGrain);
@@ -87,19 +77,19 @@ void normalize(const NormTask& task) {
     });
   }
   const std::vector<Moments> rows = pieces.summarize([&](const T* x, int64_t count) {
-    const T mean = task.centered ? sum_long_row<ReduceOp::Sum>(x, count) / count : 0;
-    return Moments{double(count), mean, sum_long_row<ReduceOp::SquareSum>(x, count, mean)};
+    const auto [mean, squares] = row_moments(x, count, task.centered);
+    return Moments{double(count), mean, squares};
   });
   pieces.map(task.out, [&](T* y, const T* x, const RowPiece& piece) {
     const Moments& row = rows[piece.row];
-    rescale(y, x, piece, row.mean,
-            1 / std::sqrt(row.squared_deviations / row.count + task.epsilon));
+    rescale(y, x, piece, row.mean, row.scale(task.epsilon));
   });
 }
 
 }  // namespace
 
 void VectorKernels::run(const NormTask& task) const {
+  if (task.input.rank() == 4) return normalize_channels_last(task);
   with_float_type(task.out.dtype(), [&]<class T> { normalize<T>(task); });
 }
 

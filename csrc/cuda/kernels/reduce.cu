@@ -26,6 +26,31 @@ struct Plain {
   }
 };
 
+// With an exponent of its own, no partial product leaves the range, whatever the order.
+struct ScaledProduct {
+  struct Total {
+    double fraction;
+    int64_t exponent;
+  };
+
+  static RT_DEVICE Total identity() { return {1, 0}; }
+  static RT_DEVICE Total add(Total total, float x, float, uint32_t) {
+    return combine(total, {x, 0});
+  }
+  static RT_DEVICE Total combine(Total a, Total b) {
+    int exponent = 0;
+    const double fraction = std::frexp(a.fraction * b.fraction, &exponent);
+    return {fraction, a.exponent + b.exponent + exponent};
+  }
+  static RT_DEVICE void finish(Total total, const FoldOutput& out, uint32_t offset) {
+    constexpr int kFar = 1000;  // Outside a float's range, and inside a double's.
+    const int exponent = total.exponent < -kFar  ? -kFar
+                         : total.exponent > kFar ? kFar
+                                                 : int(total.exponent);
+    store_scaled(std::ldexp(total.fraction, exponent), out, offset);
+  }
+};
+
 template <bool Largest>
 struct Extreme {
   struct Total {
@@ -92,7 +117,7 @@ void reduce_floats(const ReduceTask& task) {
   require(task.compute == DType::Float32 && !task.center, "no CUDA kernel for this dtype");
   switch (task.op) {
     case Sum: return reduce<Plain<Sum>, T>(task);
-    case Product: return reduce<Plain<Product>, T>(task);
+    case Product: return reduce<ScaledProduct, T>(task);
     case Min: return reduce<Plain<Min>, T>(task);
     case Max: return reduce<Plain<Max>, T>(task);
     case AbsSum: return reduce<Plain<AbsSum>, T>(task);
