@@ -51,6 +51,19 @@ def test_matmul_broadcasts(draw):
     assert_as_torch(torch.matmul, operands, for_depth(depth))
 
 
+@examples(80)
+def test_many_small_products(draw):
+    dtype, batch = draw.choice(FLOATS), draw.shape(draw.integer(1, 2), 2049)
+    rows, depth, cols = (draw.integer(1, 8) for _ in range(3))
+    left = factor(draw, [*draw.broadcast_from(batch), rows, depth], dtype, SPECIALS)
+    if draw.flag():
+        right = factor(draw, [*draw.broadcast_from(batch), depth, cols], dtype)
+        assert_as_torch(torch.matmul, [left, right], for_depth(depth))
+    else:
+        parameters = [factor(draw, [cols, depth], dtype), factor(draw, [cols], dtype)]
+        assert_as_torch(F.linear, [left, *parameters], for_depth(depth))
+
+
 @examples(40)
 def test_scaled_products(draw):
     dtype, batch = draw.choice(FLOATS), draw.shape(draw.integer(0, 1), 3)

@@ -92,10 +92,9 @@ template <class S, int Columns, int Vectors>
   }
   for (; row < rows; ++row) {
     for (int v = 0; v < Vectors; ++v) {
-      for (int k = first; k < first + Columns; ++k) {
-        out[v * out_stride + row] +=
-            T(a[(k - first) * stride + row]) * product.x[v * product.x_stride + k];
-      }
+      T sum = 0;
+      for (int k = 0; k < Columns; ++k) sum += T(a[k * stride + row]) * factors[v][k][0];
+      out[v * out_stride + row] += sum;
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "cpu/fusion/epilogue.h"
 #include "cpu/gemm/few_vectors.h"
 #include "cpu/gemm/gemm.h"
+#include "cpu/gemm/small_matrices.h"
 
 #include "cpu/kernels/staging.h"
 
@@ -143,9 +144,56 @@ void multiply_by_few_columns(const Problem<T>& problem) {
   });
 }
 
+// Takes a batch of small matrices, or the rows of a tall matrix by a tiny one, and tells if it did.
+template <class T>
+bool multiply_if_small(Problem<T>& problem) {
+  using Small = SmallProducts<T>;
+  using P = Problem<T>;
+  const int64_t batches = problem.shape.batches, cols = problem.shape.cols,
+                depth = problem.shape.depth;
+  int64_t rows = problem.shape.rows;
+  if (problem.fused || batches * rows < Small::kAtOnce) return false;
+  LoopNest& nest = problem.batches;
+  for (int level = 1; level < nest.depth(); ++level) {
+    if (nest[0].size < Small::kAtOnce && nest[level].size > nest[0].size) nest.swap(0, level);
+  }
+  int64_t length = nest[0].size;
+  LoopNest::Offsets step = nest[0].stride;
+  if (problem.swapped) std::swap(step[P::kA], step[P::kB]);
+  const bool by_rows = rows >= Small::kAtOnce && cols <= kFewVectors && depth <= 8 &&
+                       problem.a.col_stride == 1 &&
+                       !(problem.bias.data && problem.bias.one_per_row);
+  if (by_rows) {
+    length = std::exchange(rows, 1);
+    step = {problem.out.row_stride, problem.a.row_stride, 0};
+  }
+  const int64_t elements = rows * depth + depth * cols + rows * cols;
+  if (length < Small::kAtOnce / 2 || elements > Small::kMostElements) return false;
+
+  const int64_t runs = by_rows ? batches : batches / length;
+  const int64_t pieces = ceil_div(length, Small::kAtOnce);
+  const int64_t grain = ceil_div(kElementGrain, elements * Small::kAtOnce);
+  parallel_for(runs * pieces, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin / pieces; run * pieces < end; ++run) {
+      const auto [out, a, b] = problem.batch(by_rows ? run : run * length);
+      multiply_small_matrices<T>({{out, step[P::kOut]},
+                                  {a, step[P::kA]},
+                                  {b, step[P::kB]},
+                                  problem.bias,
+                                  rows,
+                                  cols,
+                                  depth},
+                                 std::max<int64_t>(begin - run * pieces, 0) * Small::kAtOnce,
+                                 std::min((end - run * pieces) * Small::kAtOnce, length));
+    }
+  });
+  return true;
+}
+
 template <class T>
 void multiply(Problem<T>& problem) {
   const ProductShape& shape = problem.shape;
+  if (multiply_if_small(problem)) return;
   if (std::min(shape.rows, shape.cols) <= kFewVectors) {
     if (shape.cols > shape.rows) problem.transpose();
     if (shape.rows == 1 && problem.a.col_stride != 1) problem.a.row_stride = 1;
