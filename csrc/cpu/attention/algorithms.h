@@ -28,11 +28,11 @@ RT_INLINE Vec<T> mask_term(Vec<T> mask, bool boolean) {
   return boolean ? select(mask == 0, Vec<T>(kMasked<T>), Vec<T>(0)) : mask;
 }
 
-// exp(scale * (score - largest)). Weights too small to matter become 0, since products with
-// subnormal numbers are slow. While every score is masked, `largest` is -infinity and they are 0.
+// exp(scale * (score - largest)). Subnormal weights, whose products are slow, become 0 as in
+// torch's fused kernel. While every score is masked, `largest` is -infinity and they are 0.
 template <class T>
 RT_INLINE Vec<T> softmax_weight(Vec<T> score, Vec<T> largest, T scale = 1) {
-  constexpr T kNegligible = sizeof(T) == 4 ? -100 : -860;
+  constexpr T kNegligible = std::numeric_limits<T>::min_exponent - 1;
   const Vec<T> top = select(largest == kMasked<T>, Vec<T>(0), largest);
   const Vec<T> power = (score - top) * (scale * std::numbers::log2e_v<T>);
   return math::zero_where(power < kNegligible, math::rough_exp2(max(Vec<T>(kNegligible), power)));
