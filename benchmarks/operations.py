@@ -63,6 +63,17 @@ OPERANDS: dict[str, Callable[[torch.dtype], torch.Tensor]] = {
     "order": lambda dtype: torch.randperm(SIDE),
     "ids": lambda dtype: torch.randint(SIDE, (SIDE,)),
     "index": lambda dtype: torch.randint(SIDE, (SIDE, SIDE)),
+    # Operands that are awkward for vectors.
+    "timestamps": _between(1.7e9, 1.701e9),
+    "negative": _between(-30, -2),
+    "with_infinities": lambda dtype: _values(SIDE, SIDE)(dtype) / (torch.rand(SIDE, SIDE) < 0.9),
+    "m3": _values(100_000, 3, 3),
+    "m4": _values(60_000, 4, 4),
+    "points": _values(300_000, 3),
+    "narrow": _values(10_000, 4),
+    "many_ids": lambda dtype: torch.randint(10_000, (25_000, 10)),
+    "few_ids": lambda dtype: torch.tensor([2, 0]),
+    "pixels": _values(4, 62, 62, 64),
 }
 
 
@@ -188,6 +199,26 @@ DATA_MOVEMENT = [
     "x.index_copy(0, order, y)",
     *_each("x.gather({}, index)", "0 1"),
 ]
+AWKWARD_VALUES = [
+    *_each("timestamps.{}(60)", "remainder fmod floor_divide"),
+    *_each("timestamps.{}()", "sin cos tan"),
+    "negative.lgamma()",
+    "with_infinities.pow(positive)",
+    "positive.pow(-2)",
+]
+AWKWARD_SHAPES = [
+    "m3 @ m3",
+    "m4 @ m4",
+    "m4 @ m4[..., :1]",
+    "points @ m3[0]",
+    "F.embedding(many_ids, narrow)",
+    "F.embedding_bag(many_ids, narrow)",
+    *_each("{}.index_select(-1, few_ids)", "points m4"),
+    "F.group_norm(pixels.permute(0, 3, 1, 2), 32, channels, channels)",
+    "near_one[:, ::2].prod(dim=1)",
+    *_each("points.{}(dim=0)", "sum argmax cumsum"),
+    "points.cumsum(dim=1)",
+]
 
 
 def sections(options: argparse.Namespace) -> list[Section]:
@@ -216,4 +247,6 @@ def sections(options: argparse.Namespace) -> list[Section]:
         section("Normalization", NORMALIZATION),
         section("Products", PRODUCTS),
         section("Networks", NETWORKS),
+        section("Awkward values", AWKWARD_VALUES),
+        section("Awkward shapes", AWKWARD_SHAPES),
     ]

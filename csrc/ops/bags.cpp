@@ -11,7 +11,9 @@ std::vector<int64_t> bounds_of(const Tensor& index, const Tensor* offsets, bool 
   require(index.rank() == (offsets ? 1 : 2), "the index has the wrong rank");
   std::vector<int64_t> bounds;
   if (!offsets) {
-    for (int64_t bag = 0; bag <= index.size(0); ++bag) bounds.push_back(bag * index.size(1));
+    bounds.resize(index.size(0) + 1);
+    const int64_t length = index.size(1);
+    for (int64_t bag = 0; bag < std::ssize(bounds); ++bag) bounds[bag] = bag * length;
     return bounds;
   }
   require(offsets->rank() == 1, "the offsets are not a vector");
@@ -33,6 +35,7 @@ Result embedding_bag(const Call& call) {
   const Tensor* given_factors = call.get_if<Tensor>(8);
   const BagTask::Mode mode = mode_named(call.get<std::string_view>(6));
   require_on_cpu(table);
+  require_on_cpu(index);
   require(table.rank() == 2 && is_float(table.dtype()), "the weight is not a float matrix");
   require(index.numel() > 0 && table.numel() > 0, "an operand is empty");
   require(mode != BagTask::Max || !(call.flag(5) || call.flag(7)), "max takes neither option");
@@ -40,10 +43,13 @@ Result embedding_bag(const Call& call) {
           "per_sample_weights do not suit the call");
   require_same_dtype({&table, given_factors});
 
-  const std::vector<int64_t> rows = integers_in(index);
+  require(index.dtype() == DType::Int64 || index.dtype() == DType::Int32,
+          "an index is not an integer");
+  const Tensor indices = as_contiguous(as_dtype(index, DType::Int64));
+  const std::span<const int64_t> rows(indices.data<int64_t>(), indices.numel());
   const std::vector<int64_t> bounds = bounds_of(index, call.get_if<Tensor>(2), call.flag(9));
-  const auto [lowest, highest] = std::ranges::minmax(rows);
-  require(lowest >= 0 && highest < table.size(0), "an index is out of range");
+  const auto is_in_range = [limit = uint64_t(table.size(0))](uint64_t row) { return row < limit; };
+  require(std::ranges::all_of(rows, is_in_range), "an index is out of range");
   require(table.size(0) <= INT32_MAX, "the weight has too many rows");
   const int64_t skipped = call.has(10) ? wrap_dim(call.integer(10), table.size(0)) : -1;
   const Tensor factors =

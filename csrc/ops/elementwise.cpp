@@ -107,6 +107,12 @@ Result power(const Call& call) {
   if (exponent == -1) return as(E::reciprocal, inputs[0]);
   if (exponent == 0.5 && has_shortcuts) return as(E::sqrt, inputs[0]);
   if (exponent == -0.5 && has_shortcuts) return as(E::rsqrt, inputs[0]);
+  if (exponent == -2 && has_shortcuts) {
+    const Tensor squares = as(E::square, inputs[0]);
+    apply_into(squares, E::reciprocal, {squares});
+    return squares;
+  }
+  if (exponent == 0 && is_float(plan.common)) return plan.fill(call, 1.0);
   if (exponent == 1) return with_numbers(call, E::mul, {inputs[0], inputs[1]});
   return plan.run(call);
 }

@@ -75,18 +75,34 @@ Tensor ElementwisePlan::run() {
   return out;
 }
 
-Tensor ElementwisePlan::run(const Call& call) {
+Tensor ElementwisePlan::output(const Call& call) const {
   const Tensor& out = call.destination;
-  if (!out.defined()) return run();
+  if (!out.defined()) return Tensor::empty(*device_, shape_, result_strides(), result_dtype());
   require(out.shape() == shape_, "the output has another shape than the result");
   require(call.in_place ? can_store(result_dtype(), out.dtype()) : result_dtype() == out.dtype(),
           "the output has another dtype than the result");
+  return out;
+}
+
+Tensor ElementwisePlan::run(const Call& call) {
+  Tensor out = output(call);
   launch_into(out);
+  return out;
+}
+
+Tensor ElementwisePlan::fill(const Call& call, Scalar value) {
+  Tensor out = output(call);
+  launch(CopyTask{out, value});
   return out;
 }
 
 void ElementwisePlan::launch_into(const Tensor& out) {
   const DTypeRule rule = rule_of(op_);
+  if (common == DType::Bool && (op_ == ElementwiseOp::eq || op_ == ElementwiseOp::ne)) {
+    apply_into(out, ElementwiseOp::bitwise_xor, {inputs_[0], inputs_[1]});
+    if (op_ == ElementwiseOp::eq) apply_into(out, ElementwiseOp::bitwise_not, {out});
+    return;
+  }
   const bool only_compares = rule == DTypeRule::Comparison || op_ == ElementwiseOp::where;
   const DType compute = common == DType::Bool && only_compares ? DType::Int32 : widened(common);
   if (compute == DType::Bool && rule == DTypeRule::Arithmetic) {

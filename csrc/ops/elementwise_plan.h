@@ -17,6 +17,8 @@ class ElementwisePlan {
   // Into a new tensor, or into the call's destination if it has one.
   Tensor run();
   Tensor run(const Call& call);
+  // The same, for a result that is known to hold this value throughout.
+  Tensor fill(const Call& call, Scalar value);
 
   // These may be changed before running.
   DType common;        // What the inputs are converted to.
@@ -26,6 +28,7 @@ class ElementwisePlan {
  private:
   DType result_dtype() const;
   Dims result_strides() const;
+  Tensor output(const Call& call) const;
   void launch_into(const Tensor& out);
 
   const ElementwiseOp op_;

@@ -113,7 +113,9 @@ Result index_copy(const Call& call) {
     require(places[i] >= 0 && places[i] < input.size(dim), "an index is out of range");
     if (i + 1 == shape[dim] || places[i + 1] != places[i] + 1) ends.push_back(i + 1);
   }
-  require(std::ssize(ends) <= std::max(kFewRuns, source.numel() / kWorthACopy),
+  // Narrow slices would each pass over all of the cache lines.
+  const bool is_wide = shape_around(shape, dim)[2] >= 16;
+  require(std::ssize(ends) <= std::max(kFewRuns, is_wide ? source.numel() / kWorthACopy : 0),
           "the indices are scattered");
   const Tensor out =
       call.in_place ? input : copy_of(input, contiguous_strides(input.shape()), input.dtype());

@@ -88,6 +88,8 @@ ROWS = {
         Row("reciprocal", tolerance=BIT_EXACT),
         Row("pow", [ANY, Domain(-3, 4)], NUMBERS),
         Row("pow", ONE, NUMBERS, ROUNDED, lambda x: x**3, "cube"),
+        Row("pow", ONE, FLOATS, ROUNDED, lambda x: x**-2, "inverse square"),
+        Row("pow", ONE, NUMBERS, ROUNDED, lambda x: x**0, "zeroth"),
         Row("pow", [POSITIVE], NUMBERS_AND_BOOL, ROUNDED, lambda x: x**1.75, "number"),
         Row("pow", ONE, NUMBERS_AND_BOOL, ROUNDED, lambda x: 2**x, "of a number"),
         Row("maximum", TWO, NUMBERS_AND_BOOL, EQUAL),

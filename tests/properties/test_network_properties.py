@@ -107,6 +107,14 @@ class TestAttentionNumerics:
         call = partial(F.scaled_dot_product_attention, scale=1e9)
         assert_as_torch(call, operands, Tolerance(64, floor=1))
 
+    def test_the_smallest_normal_weights_count(self, operands, queries, dtype):
+        mask = torch.zeros(queries, 700, dtype=dtype)
+        mask[:, 5] = -700 if dtype == torch.float64 else -80
+        operands[2][:, :, 5, 0] = math.inf
+        with rt.strict():
+            out = F.scaled_dot_product_attention(*map(rt.RemoteTensor.from_torch, operands), mask)
+        assert (out.to_torch()[..., 0] == math.inf).all()
+
     @pytest.mark.parametrize("poisoned", range(3))
     def test_nan_reaches_the_outputs_that_depend_on_it(self, operands, poisoned):
         operands[poisoned][0, 1, 1, 3] = math.nan
@@ -134,6 +142,16 @@ def test_embedding(draw):
     table = draw.tensor(draw.shape(2, 20_000), draw.choice(ALL_DTYPES), SPECIALS)
     index = draw.random(torch.int64).indices(*draw.shape(draw.integer(0, 2), 33), below=len(table))
     assert_as_torch(F.embedding, [draw.laid_out(index), table], BIT_EXACT)
+
+
+@examples(60)
+def test_embedding_bag(draw):
+    table = draw.tensor([draw.size(33), draw.size(97)], draw.choice(FLOATS[:2]), SPECIALS)
+    index = draw.random(torch.int64).indices(draw.size(513), below=len(table))
+    starts = draw.random(torch.int64).indices(draw.size(257), below=len(index)).sort().values
+    mode, skipped = draw.choice(["sum", "mean", "max"]), draw.choice([None, 0])
+    call = partial(F.embedding_bag, mode=mode, padding_idx=skipped)
+    assert_as_torch(call, [index, table, starts - starts[0]], Tolerance(64, floor=len(index)))
 
 
 @examples(50)

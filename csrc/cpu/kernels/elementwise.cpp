@@ -108,9 +108,32 @@ class Elementwise {
   alignas(64) T constants_[kMaxOperands][kLanes];
 };
 
+// `neg` and `abs` only touch the sign bit, so a dense half type need not be widened. Tells if the
+// task was one of those.
+bool change_signs_of_halves(const ElementwiseTask& task) {
+  using V = Vec<int16_t>;
+  const bool negates = task.op == ElementwiseOp::neg;
+  if ((!negates && task.op != ElementwiseOp::abs) || !is_half(task.out.dtype())) return false;
+  const Tensor* const input = task.inputs[0].tensor;
+  if (!input || input->dtype() != task.out.dtype() || input->shape() != task.out.shape() ||
+      input->strides() != task.out.strides() || !input->is_dense()) {
+    return false;
+  }
+  parallel_for(task.out.numel(), 4 * kElementGrain, [&](int64_t begin, int64_t end) {
+    const int16_t* const x = reinterpret_cast<int16_t*>(input->bytes());
+    int16_t* const y = reinterpret_cast<int16_t*>(task.out.bytes());
+    const int16_t kept = negates ? -1 : INT16_MAX, flipped = negates ? INT16_MIN : 0;
+    int64_t i = begin;
+    for (; i + V::kLanes <= end; i += V::kLanes) ((V::load(x + i) & kept) ^ flipped).store(y + i);
+    for (; i < end; ++i) y[i] = (x[i] & kept) ^ flipped;
+  });
+  return true;
+}
+
 }  // namespace
 
 void VectorKernels::run(const ElementwiseTask& task) const {
+  if (change_signs_of_halves(task)) return;
   with_lane_type(task.compute, [&]<class T> {
     Elementwise<T>(task).run(is_costly(task.op) ? kElementGrain / 2 : 2 * kElementGrain);
   });

@@ -33,14 +33,21 @@ void locate_in_columns(const Tile& out, const Tile& input, int64_t rows, int64_t
                        const T* values) {
   using V = Vec<T>;
   using Indices = typename V::Integers;
-  alignas(64) T staging[kBlock];
+  alignas(64) T staging[4 * kBlock];
   alignas(64) IntegerOf<T> found[kBlock] = {};
-  for (int64_t row = rows - 1; row >= 0; --row) {
-    const T* x = row_of(input.at(row, 0), cols, staging);
+  const int64_t at_once = std::size(staging) / cols;
+  for (int64_t end = rows; end > 0; end -= at_once) {
+    const int64_t first = std::max<int64_t>(end - at_once, 0);
+    const Tile x = rows_of(input.at(first, 0), end - first, cols, staging);
     for (int64_t i = 0; i < cols; i += V::kLanes) {
-      const V lanes = i + V::kLanes <= cols ? V::load(x + i) : load_partial(x + i, cols - i, 0);
-      const auto match = (lanes == V::load(values + i)) | is_nan(lanes);
-      select(match, Indices(row), Indices::load(found + i)).store(found + i);
+      const V value = V::load(values + i);
+      Indices best = Indices::load(found + i), place = end - 1;
+      for (int64_t row = end - first - 1; row >= 0; --row, place = place - 1) {
+        const T* const at = x.as<T>() + row * x.row_stride + i;
+        const V lanes = i + V::kLanes <= cols ? V::load(at) : load_partial(at, cols - i, 0);
+        best = select((lanes == value) | is_nan(lanes), place, best);
+      }
+      best.store(found + i);
     }
   }
   copy_tile(out, Tile::of(found), 1, cols);

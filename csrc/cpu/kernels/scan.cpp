@@ -38,32 +38,63 @@ template <class T, class Combine>
 void scan_columns(const Tile& out, const Tile& input, int64_t rows, int64_t cols, T identity) {
   using V = Vec<T>;
   alignas(64) T totals[kBlock], x[kBlock];
-  const int64_t padded = round_up(cols, V::kLanes);
+  const int64_t padded = round_up(cols, V::kLanes), at_once = std::min(rows, kBlock / padded);
   std::fill_n(totals, padded, identity);
-  std::fill(x + cols, x + padded, identity);
-  for (int64_t row = 0; row < rows; ++row) {
-    copy_tile(Tile::of(x), input.at(row, 0), 1, cols);
+  if (cols < padded) std::fill_n(x, at_once * padded, identity);
+  for (int64_t row = 0; row < rows; row += at_once) {
+    const int64_t count = std::min(at_once, rows - row);
+    copy_tile(Tile::of(x, padded), input.at(row, 0), count, cols);
     for (int64_t i = 0; i < cols; i += V::kLanes) {
-      Combine{}(V::load(totals + i), V::load(x + i)).store(totals + i);
+      V total = V::load(totals + i);
+      for (T* at = x + i; at < x + count * padded; at += padded) {
+        (total = Combine{}(total, V::load(at))).store(at);
+      }
+      total.store(totals + i);
     }
-    copy_tile(out.at(row, 0), Tile::of(totals), 1, cols);
+    copy_tile(out.at(row, 0), Tile::of(x, padded), count, cols);
   }
+}
+
+// For [n, inner] matrices so small that several are staged at once.
+template <class T, class Combine>
+void scan_small(const ScanTask& task, T identity) {
+  const int64_t inner = task.input.size(2), size = task.input.size(1) * inner;
+  const int64_t at_once = kBlock / size;
+  parallel_for(task.input.size(0), kElementGrain / size,
+               [&, inner, size](int64_t begin, int64_t end) {
+                 alignas(64) T x[kBlock];
+                 for (; begin < end; begin += at_once) {
+                   const int64_t length = std::min(at_once, end - begin) * size;
+                   copy_tile(Tile::of(x), Tile::of(task.input, begin * size, 0, 1), 1, length);
+                   // A short row's steps are taken for all rows in turn, and none waits for the one
+                   // before.
+                   for (int64_t i = 0; i < size; ++i) {
+                     if (i < inner) {
+                       for (T* at = x + i; at < x + length; at += size)
+                         *at = Combine{}(identity, *at);
+                     } else {
+#pragma GCC unroll 4
+                       for (T* at = x + i; at < x + length; at += size)
+                         *at = Combine{}(at[-inner], *at);
+                     }
+                   }
+                   copy_tile(Tile::of(task.out, begin * size, 0, 1), Tile::of(x), 1, length);
+                 }
+               });
 }
 
 template <class T, class Combine>
 void scan(const ScanTask& task, T identity) {
   const int64_t count = task.input.size(1);
-  // Short rows are scanned side by side, like columns.
-  const int side = task.input.size(2) > 1 || count >= 16 ? 2 : 0;
-  const int64_t width = task.input.size(side), groups = task.input.numel() / count / width;
-  const int64_t strip = width < 8 ? 1 : strip_width(groups, count, width, kBlock / 4);
+  if (count * task.input.size(2) <= kBlock / 8) return scan_small<T, Combine>(task, identity);
+  const int64_t width = task.input.size(2), groups = task.input.size(0);
+  const int64_t strip = width < 3 ? 1 : strip_width(groups, count, width, kBlock / 4);
   const int64_t strips = ceil_div(width, strip);
   parallel_for(groups * strips, kElementGrain / (count * strip), [&](int64_t begin, int64_t end) {
     for (int64_t job = begin; job < end; ++job) {
       const int64_t first = job % strips * strip;
       const auto tile = [&](const Tensor& tensor) {
-        return Tile::of(tensor, job / strips * tensor.stride(0), tensor.stride(1),
-                        tensor.stride(side))
+        return Tile::of(tensor, job / strips * tensor.stride(0), tensor.stride(1), tensor.stride(2))
             .at(0, first);
       };
       if (strip == 1) {

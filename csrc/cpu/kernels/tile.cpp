@@ -77,6 +77,7 @@ RT_INLINE void move_row(T* __restrict to, const T* __restrict from, int64_t stri
   } else if (stride == 2) {
     for (int64_t i = 0; i < count; ++i) to[i] = from[2 * i];
   } else {
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
   }
 }
@@ -110,6 +111,7 @@ void move_tile(const Tile& target, const Tile& source, int64_t rows, int64_t col
     move_tile<T>(target.transposed(), source.transposed(), cols, rows);
   } else {
     for (int64_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
       for (int64_t j = 0; j < cols; ++j)
         to[i * to_row + j * to_col] = from[i * from_row + j * from_col];
     }

@@ -15,16 +15,16 @@ class TileWalk {
         nest_(LoopNest::over(operands[0]->shape(), operands.data(), operands.size())) {
     nest_.simplify(0);
     int64_t widest = capacity;
-    if (const int across = transposed_level()) {
+    const int across = transposed_level();
+    if (across) nest_.swap(1, across);
+    for (int level = 2; level < nest_.depth(); ++level) {
+      const bool tiny = nest_[0].size * nest_[1].size < (across ? 64 : 128);
+      if (tiny && nest_[level].size > nest_[1].size) nest_.swap(1, level);
+    }
+    if (across) {
       // Square tiles use whole cache lines of both layouts.
-      nest_.swap(1, across);
       widest = std::max<int64_t>(64, capacity / std::bit_ceil<uint64_t>(nest_[1].size));
       widest = std::min(widest, capacity);
-    } else {
-      for (int level = 2; level < nest_.depth(); ++level) {
-        const bool tiny = nest_[0].size * nest_[1].size < 128;
-        if (tiny && nest_[level].size > nest_[1].size) nest_.swap(1, level);
-      }
     }
     set_tile(capacity, widest);
   }
