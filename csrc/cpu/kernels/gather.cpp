@@ -75,6 +75,13 @@ template <class T>
       for (int64_t i = 0; i < count; ++i) to[i] = from[checked(index[i], limit)];
     });
   }
+  if (index_step == 0) {
+    return block.for_each_run([&](T* to, const T* from, const int64_t* index) {
+      from += checked(*index, limit) * indexed_stride;
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < count; ++i) to[i * out_step] = from[i * input_step];
+    });
+  }
   block.for_each_run([&](T* to, const T* from, const int64_t* index) {
 #pragma GCC unroll 2
     for (int64_t i = count; i > 0; --i, to += out_step, from += input_step, index += index_step) {
