@@ -1,6 +1,7 @@
 // Quantizing, dequantizing and multiplying, against the scalar definition of the formats.
 #include <cstring>
 
+#include "common/fused_tasks.h"
 #include "common/quantized.h"
 #include "cpu/caches.h"
 #include "tensors.h"
@@ -84,7 +85,8 @@ void check_product(int64_t count, int64_t rows, int64_t cols, int64_t block_byte
   const HeapTensor packed =
       packed_from(random_tensor({rows, cols}, Float32, Contiguous, 0.01), block_bytes);
   const HeapTensor input = random_tensor({count, cols}, dtype, Layout(random_below(2)), 32000, 1);
-  const HeapTensor bias = random_tensor({rows}, dtype), out({count, rows}, dtype);
+  const HeapTensor bias = random_tensor({rows}, dtype, random_below(2) ? Contiguous : Spaced),
+                   out({count, rows}, dtype);
   Values x = values_of(input);
   for (int64_t i = 0; i < count; ++i) x[i * cols + random_below(cols)] = i % 2 ? 32512 : -32512;
   assign(input, x);
@@ -99,8 +101,9 @@ void check_product(int64_t count, int64_t rows, int64_t cols, int64_t block_byte
     }
     expected.add(sum, scale);
   }
-  expect_output(message(describe(input), describe(packed)),
-                QuantizedMatmulTask{out, input, packed, has_bias ? &bias : nullptr}, expected);
+  const QuantizedLayer layer{&packed, has_bias ? &bias : nullptr, rows};
+  expect_output(message(describe(input), describe(packed), describe(bias)),
+                FusedQuantizedMatmulTask{out, input, {&layer, 1}, nullptr, nullptr}, expected);
 }
 
 TEST(quantized_products_are_exact_on_integers) {

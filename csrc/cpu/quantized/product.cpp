@@ -173,7 +173,7 @@ class Product {
     };
     float bias[kStripWidth] = {}, added[kStripWidth] = {};
     if (const Tensor* given = job.layer.bias) {
-      copy_tile(Tile::of(bias), Tile::of(*given, column, 0, given->stride(0)), 1, width);
+      copy_tile(Tile::of(bias), Tile::of(*given, 0, 0, given->stride(0)).at(0, column), 1, width);
     }
     const int64_t at_column = job.first_column + column;
     const Tile out = out_.at(job.first_row, at_column), staged = Tile::of(totals, kStripWidth);
