@@ -208,7 +208,8 @@ void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObjec
 }
 
 nb::object keep_beside(PyObject* source, nb::object result) {
-  const Device* npu = is_tensor(result.ptr()) ? npu_holding(source) : nullptr;
+  // A tracer's mode answers with a tensor of its own, which has no memory to move.
+  const Device* npu = is_ordinary_tensor(result.ptr()) ? npu_holding(source) : nullptr;
   if (!npu || npu == npu_holding(result.ptr())) return result;
   return call(hooks.keep_on_npu, nb::make_tuple(nb::handle(source), result).ptr());
 }
