@@ -85,11 +85,20 @@ Tensor transform_filters(const Tensor& weight) {
   const Tensor taps =
       pack_matrices(reshape(weight, {weight.size(0), weight.size(1), 9}).permute({2, 0, 1}));
   Dims shape = taps.shape();
-  shape[0] = kPoints;
-  const Tensor points = Tensor::empty(device, shape, DType::Float32);
+  shape[0] = kPoints + 9;
+  const Tensor packed = Tensor::empty(device, shape, DType::Float32);
   const int64_t count = taps.numel() / 9;
-  launch(MatmulTask{points.view({kPoints, count}), factors, taps.view({9, count}), nullptr});
-  return points;
+  launch(MatmulTask{packed.narrow(0, 0, kPoints).view({kPoints, count}), factors,
+                    taps.view({9, count}), nullptr});
+  const Tensor by_panel = taps.transpose(0, 1);
+  launch(CopyTask{packed.narrow(0, kPoints, 9).view(by_panel.shape()), by_panel});
+  return packed;
+}
+
+// The transform mixes a filter's taps, so one that is huge or not finite would spoil the others.
+bool can_be_transformed(const Tensor& weight) {
+  constexpr double kLargestTap = 1 << 15;
+  return all_true(apply(ElementwiseOp::lt, {apply(ElementwiseOp::abs, {weight}), kLargestTap}));
 }
 
 Result pack_conv2d(const Call& call) {
@@ -105,7 +114,9 @@ Result pack_conv2d(const Call& call) {
       axis_pair(call.get<Dims>(2), 2, 1) == kOnes && axis_pair(call.get<Dims>(3), 2, 1) == kOnes &&
       filters % kPackedCols == 0 && channels % kPackedCols == 0) {
     const int side = cheapest_square(out, channels);
-    if (side > 1) return side == 2 ? transform_filters<2>(weight) : transform_filters<4>(weight);
+    if (side > 1 && can_be_transformed(weight)) {
+      return side == 2 ? transform_filters<2>(weight) : transform_filters<4>(weight);
+    }
   }
   const Dims grouped{groups, filters / groups, channels, weight.size(2), weight.size(3)};
   return pack_matrices(weight.view(grouped).permute({0, 1, 3, 4, 2}));
@@ -115,8 +126,8 @@ Result packed_conv2d(const Call& call) {
   const Tensor &input = call.tensor(0), &packed = call.tensor(1);
   require(input.rank() == 4 && input.numel() > 0, "the input is empty, or has the wrong rank");
   const bool winograd = packed.rank() == 4;
-  require(packed.numel() > 0 &&
-              (winograd ? packed.size(0) == 16 || packed.size(0) == 36 : packed.rank() == 6),
+  require(packed.numel() > 0 && (winograd ? packed.size(0) == 16 + 9 || packed.size(0) == 36 + 9
+                                          : packed.rank() == 6),
           "the weight is not a packed convolution's");
   const int64_t filters = call.integer(2), groups = winograd ? 1 : packed.size(0);
   check_packed(packed, packed.size(1), filters / groups);

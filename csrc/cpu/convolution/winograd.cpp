@@ -1,5 +1,8 @@
 // Squares of the image are transformed into points, each point is one packed product over the
 // channels, and the results are transformed back. A vector's lanes are always channels.
+//
+// The transform mixes all of a square's pixels into each of its results, and so their rounding
+// errors, infinities and NaNs too. A square in which that would show is computed the direct way.
 #include "common/winograd.h"
 
 #include "core/parallel.h"
@@ -15,10 +18,15 @@ namespace {
 
 using V = Vec<float>;
 
+// How many times the sum of squares of one result's 3x3 window that of the whole square may be.
+// Even pixels give up to 4, so a result's rounding error is at most 32 times the usual.
+constexpr float kMostEnergyRatio = 4 * 32 * 32;
+
 template <int Outputs>
 class Squares {
   static constexpr int kSide = Outputs + 2, kPoints = kSide * kSide;
   using Line = std::array<V, kSide>;
+  using Pixels = const float* [kSide][kSide];
 
  public:
   Squares(const PackedConvolutionTask& task, const float* bias)
@@ -65,6 +73,24 @@ class Squares {
            x * strides[3];
   }
 
+  void find_pixels(const Corner& at, Pixels& pixels) const {
+    for (int y = 0; y < kSide; ++y) {
+      for (int x = 0; x < kSide; ++x) {
+        const float* inside =
+            pixel(task_.input, at.image, at.y + y - task_.padding[0], at.x + x - task_.padding[1]);
+        pixels[y][x] = inside ? inside : zeros_.data();
+      }
+    }
+  }
+
+  // A square at the edge has fewer results.
+  int height_of(const Corner& at) const {
+    return std::min<int64_t>(Outputs, task_.out.size(2) - at.y);
+  }
+  int width_of(const Corner& at) const {
+    return std::min<int64_t>(Outputs, task_.out.size(3) - at.x);
+  }
+
   void run_block(int64_t first, int64_t count, bool shared) const {
     // An odd number of cache lines apart, the points of a square fall into different sets.
     const int64_t plane = (count * zeros_.size() / kPackedCols | 1) * kPackedCols;
@@ -81,7 +107,10 @@ class Squares {
         for (int64_t i = begin; i < end; ++i) body(i);
       });
     };
-    each_square([&](int64_t i) { from_input(corner(first + i), points + i * channels_, plane); });
+    const Scratch<bool> is_even(count);
+    each_square([&](int64_t i) {
+      is_even[i] = from_input(corner(first + i), points + i * channels_, plane);
+    });
     const PackedGemm gemm{.batches = kPoints,
                           .rows = count,
                           .cols = filters_,
@@ -95,23 +124,25 @@ class Squares {
                           .out_stride = filters_,
                           .out_batch_stride = plane};
     gemm.run(shared ? gemm.workers() : 1);
-    each_square([&](int64_t i) { to_output(corner(first + i), products + i * filters_, plane); });
+    each_square([&](int64_t i) {
+      const Corner at = corner(first + i);
+      is_even[i] ? to_output(at, products + i * filters_, plane) : compute_directly(at);
+    });
   }
 
-  [[gnu::flatten, gnu::noinline]] void from_input(const Corner& at, float* points,
+  // Returns whether the square's pixels are even enough for its points to be used.
+  [[gnu::flatten, gnu::noinline]] bool from_input(const Corner& at, float* points,
                                                   int64_t plane) const {
-    const float* pixels[kSide][kSide];
-    for (int y = 0; y < kSide; ++y) {
-      for (int x = 0; x < kSide; ++x) {
-        const float* inside =
-            pixel(task_.input, at.image, at.y + y - task_.padding[0], at.x + x - task_.padding[1]);
-        pixels[y][x] = inside ? inside : zeros_.data();
-      }
-    }
+    Pixels pixels;
+    find_pixels(at, pixels);
+    V energy = 0;
     for (int64_t c = 0; c < channels_; c += V::kLanes) {
       Line rows[kSide], line;
       for (int y = 0; y < kSide; ++y) {
         unrolled<kSide>([&](int x) { line[x] = V::load(pixels[y][x] + c); });
+        V squares = line[0] * line[0];
+        unrolled<kSide - 1>([&](int x) { squares = fma(line[x + 1], line[x + 1], squares); });
+        energy = energy + squares;
         line = Winograd<Outputs>::from_input(line);
         unrolled<kSide>([&](int x) { rows[y][x] = line[x]; });
       }
@@ -121,13 +152,92 @@ class Squares {
         unrolled<kSide>([&](int y) { line[y].store(points + (y * kSide + x) * plane + c); });
       }
     }
+    const float least = sum_lanes(energy) / kMostEnergyRatio;
+    return std::isfinite(least) &&
+           (middle_reaches(pixels, least) || windows_reach(at, pixels, least));
+  }
+
+  // The sums of squares of some pixels' channels.
+  template <size_t Count>
+  std::array<float, Count> energies_of(const std::array<const float*, Count>& pixels) const {
+    std::array<V, Count> sums;
+    sums.fill(0);
+    for (int64_t c = 0; c < channels_; c += V::kLanes) {
+      unrolled<Count>([&](int i) {
+        const V x = V::load(pixels[i] + c);
+        sums[i] = fma(x, x, sums[i]);
+      });
+    }
+    std::array<float, Count> energies;
+    unrolled<Count>([&](int i) { energies[i] = sum_lanes(sums[i]); });
+    return energies;
+  }
+
+  // Every window holds one of the four middle pixels, so these usually settle it.
+  bool middle_reaches(const Pixels& pixels, float least) const {
+    const auto *above = pixels[kSide / 2 - 1] + kSide / 2, *below = pixels[kSide / 2] + kSide / 2;
+    return std::ranges::min(energies_of(std::array{above[-1], above[0], below[-1], below[0]})) >=
+           least;
+  }
+
+  bool windows_reach(const Corner& at, const Pixels& pixels, float least) const {
+    const int height = height_of(at), width = width_of(at);
+    std::array<float, kSide> rows[kSide];
+    for (int y = 0; y < height + 2; ++y) rows[y] = energies_of(std::to_array(pixels[y]));
+    for (int y = 0; y < height; ++y) {
+      for (int x = 0; x < width; ++x) {
+        float window = 0;
+        for (int tap = 0; tap < 9; ++tap) window += rows[y + tap / 3][x + tap % 3];
+        if (window < least) return false;
+      }
+    }
+    return true;
+  }
+
+  [[gnu::noinline]] void compute_directly(const Corner& at) const {
+    Pixels pixels;
+    find_pixels(at, pixels);
+    const int64_t line = kSide * channels_, segments[] = {0, line, 2 * line};
+    const int height = height_of(at), width = width_of(at);
+    const Scratch<float> patch(kSide * line), sums(height * width * filters_);
+    for (int i = 0; i < kPoints; ++i) {
+      std::copy_n(pixels[i / kSide][i % kSide], channels_, &patch[i * channels_]);
+    }
+    PackedGemm{.rows = height * width,
+               .cols = filters_,
+               .a = patch.data(),
+               .grid = {channels_, width, line, height},
+               .segments = segments,
+               .segment_length = 3 * channels_,
+               .b = task_.packed.data<float>() + kPoints * channels_ * filters_,
+               .out = sums.data(),
+               .out_stride = filters_,
+               .bias = bias_}
+        .run(1);
+    const int64_t length = width * filters_;
+    const Tensor* const added = task_.epilogue.residual;
+    for (int y = 0; y < height; ++y) {
+      float* const out = pixel(task_.out, at.image, at.y + y, at.x);
+      const float* const residual = added ? pixel(*added, at.image, at.y + y, at.x) : nullptr;
+      for (int64_t i = 0; i < length; i += V::kLanes) {
+        const V sum = V::load(&sums[y * length + i]);
+        (residual ? sum + V::load(residual + i) : sum).store(out + i);
+      }
+    }
+    if (task_.epilogue.activation) activate(at);
+  }
+
+  void activate(const Corner& at) const {
+    for (int y = 0; y < height_of(at); ++y) {
+      finish_block({nullptr, nullptr, nullptr, task_.epilogue.activation}, task_.out, at.image,
+                   {(at.y + y) * task_.out.size(3) + at.x, width_of(at), 0, filters_});
+    }
   }
 
   [[gnu::flatten, gnu::noinline]] void to_output(const Corner& at, const float* products,
                                                  int64_t plane) const {
     const Epilogue& epilogue = task_.epilogue;
-    const int height = std::min<int64_t>(Outputs, task_.out.size(2) - at.y);
-    const int width = std::min<int64_t>(Outputs, task_.out.size(3) - at.x);
+    const int height = height_of(at), width = width_of(at);
     float* const out = pixel(task_.out, at.image, at.y, at.x);
     const float* const residual =
         epilogue.residual ? pixel(*epilogue.residual, at.image, at.y, at.x) : nullptr;
@@ -152,10 +262,7 @@ class Squares {
         });
       }
     }
-    for (int y = 0; epilogue.activation && !relu && y < height; ++y) {
-      finish_block({nullptr, nullptr, nullptr, epilogue.activation}, task_.out, at.image,
-                   {(at.y + y) * task_.out.size(3) + at.x, width, 0, filters});
-    }
+    if (epilogue.activation && !relu) activate(at);
   }
 
   const PackedConvolutionTask& task_;
@@ -167,7 +274,7 @@ class Squares {
 }  // namespace
 
 void convolve_by_winograd(const PackedConvolutionTask& task, const float* bias) {
-  task.packed.size(0) == 16 ? Squares<2>(task, bias).run() : Squares<4>(task, bias).run();
+  task.packed.size(0) == 16 + 9 ? Squares<2>(task, bias).run() : Squares<4>(task, bias).run();
 }
 
 }  // namespace rt::cpu::RT_LEVEL
