@@ -17,11 +17,12 @@ struct RowProgramTask {
   DType compute;
 };
 
-// out = activation(sum * scale + bias + residual). Any of the four may be null.
+// out = activation((sum + inner_bias) * scale + bias + residual). Any of the five may be null.
 struct Epilogue {
-  const Tensor *bias, *scale;  // Float vectors, with one value for each column or filter.
-  const Tensor* residual;      // Of the output's shape.
-  const Program* activation;   // Elementwise, with one input and one output.
+  const Tensor *bias, *scale;          // Float vectors, with one value for each column or filter.
+  const Tensor* residual;              // Of the output's shape.
+  const Program* activation;           // Elementwise, with one input and one output.
+  const Tensor* inner_bias = nullptr;  // Like the bias. Null unless there is a scale.
 };
 
 // out[m, n] = epilogue(a[m, k] @ b[k, n]), with k > 0.
@@ -71,7 +72,8 @@ struct PackedMatmulTask {
 // `out` and the input are [batch, channels, height, width], best channels-last. The filters are
 // one packed matrix for each group: [groups, panels, height, width, channels, kPackedCols]. Or
 // they are 3x3, with one group, stride and dilation, and transformed as common/winograd.h
-// describes: one packed matrix for each point, [points, panels, channels, kPackedCols].
+// describes: [points + 9, panels, channels, kPackedCols] is one packed matrix for each point, and
+// then the filters as they are packed without the transform.
 struct PackedConvolutionTask {
   const Tensor& out;
   const Tensor& input;

@@ -73,9 +73,9 @@ Work convolve(const ConvolutionTask& task, const Tensor* bias) {
                   bytes_of(&task.out) + bytes_of(bias)});
 }
 
-// The bias joins the sums, as it would without fusion, unless a scale comes between them.
+// The bias that no scale precedes joins the sums, as it would without fusion.
 const Tensor* bias_of_sums(const Epilogue& epilogue) {
-  return epilogue.scale ? nullptr : epilogue.bias;
+  return epilogue.scale ? epilogue.inner_bias : epilogue.bias;
 }
 
 // The rest of an epilogue is the vector unit's, so it keeps its dtype. It works on chip.

@@ -20,10 +20,12 @@ Tensor graph_output(const Call& call, const Dims& shape, const Dims& strides, DT
 }
 
 EpilogueArguments::EpilogueArguments(const Call& call, int bias, int scale, int residual,
-                                     int activation)
+                                     int activation, int inner_bias)
     : bias_(bias < 0 ? nullptr : call.get_if<Tensor>(bias)),
       scale_(scale < 0 ? nullptr : call.get_if<Tensor>(scale)),
+      inner_bias_(inner_bias < 0 ? nullptr : call.get_if<Tensor>(inner_bias)),
       residual_(call.get_or(residual, Tensor())) {
+  require(scale_ || !inner_bias_, "an inner bias needs a scale");
   if (!call.has(activation)) return;
   activation_ = Program::parse(call.get<std::string_view>(activation));
   require(activation_->inputs == 1 && activation_->outputs.size() == 1 && !activation_->spans_rows,
@@ -31,12 +33,13 @@ EpilogueArguments::EpilogueArguments(const Call& call, int bias, int scale, int 
 }
 
 Epilogue EpilogueArguments::over(const Dims& shape, const Dims& viewed) {
-  for (const Tensor* vector : {bias_, scale_}) {
+  for (const Tensor* vector : {bias_, scale_, inner_bias_}) {
     require(!vector || vector->shape() == Dims{viewed[1]},
             "the bias or the scale does not have one value for each channel");
   }
   if (residual_.defined()) residual_ = reshape(residual_.expand(shape), viewed);
-  return {bias_, scale_, residual_.defined() ? &residual_ : nullptr, activation_.get()};
+  return {bias_, scale_, residual_.defined() ? &residual_ : nullptr, activation_.get(),
+          inner_bias_};
 }
 
 Tensor linear_with(const Call& call, int64_t features, int64_t depth, EpilogueArguments epilogue,

@@ -14,13 +14,14 @@ Tensor graph_output(const Call& call, const Dims& shape, const Dims& strides, DT
 // Checks and holds the arguments of an epilogue, given by their numbers; -1 for none.
 class EpilogueArguments {
  public:
-  EpilogueArguments(const Call& call, int bias, int scale, int residual, int activation);
+  EpilogueArguments(const Call& call, int bias, int scale, int residual, int activation,
+                    int inner_bias = -1);
 
   // For an output of `shape`, which the task sees as `viewed`.
   Epilogue over(const Dims& shape, const Dims& viewed);
 
  private:
-  const Tensor *bias_, *scale_;
+  const Tensor *bias_, *scale_, *inner_bias_;
   Tensor residual_;
   std::shared_ptr<const Program> activation_;
 };

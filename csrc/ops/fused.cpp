@@ -72,7 +72,7 @@ Result fused_linear(const Call& call) {
   const Tensor& weight = call.tensor(1);
   require(weight.rank() == 2, "the weight is not a matrix");
   require_same_dtype({&call.tensor(0), &weight});
-  return linear_with(call, weight.size(0), weight.size(1), {call, 2, 3, 4, 5}, -1,
+  return linear_with(call, weight.size(0), weight.size(1), {call, 2, 3, 4, 5, 6}, -1,
                      [&](const Tensor& out, const Tensor& a, const Epilogue& epilogue) {
                        launch(FusedMatmulTask{out, a, weight.transpose(0, 1), epilogue});
                      });
@@ -97,7 +97,7 @@ Result fused_conv2d(const Call& call) {
   if (!strides_match(shape, out.strides(), format_strides(shape, suggested_format(out)))) {
     out = Tensor::empty(input.device(), shape, strides, input.dtype());  // Op::run copies it.
   }
-  EpilogueArguments epilogue(call, 2, 3, 4, 5);
+  EpilogueArguments epilogue(call, 2, 3, 4, 5, 10);
   const Tensor dense_weight = as_contiguous(weight, suggested_format(weight));
   launch(
       FusedConvolutionTask{out,
@@ -112,8 +112,8 @@ OpList fused_ops() {
   // clang-format off
   return {
     {"fused_rows", kAnyDType, "inputs: tensors, program: str, more_outputs: tensors|none = None", fused_rows},
-    {"fused_linear", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None", fused_linear},
-    {"fused_conv2d", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None, stride: ints = 1, padding: ints = 0, dilation: ints = 1, groups: int = 1", fused_conv2d},
+    {"fused_linear", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None, inner_bias: tensor|none = None", fused_linear},
+    {"fused_conv2d", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None, stride: ints = 1, padding: ints = 0, dilation: ints = 1, groups: int = 1, inner_bias: tensor|none = None", fused_conv2d},
   };
   // clang-format on
 }

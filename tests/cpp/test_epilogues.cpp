@@ -20,18 +20,24 @@ const Activation kActivations[] = {
     {"sigmoid x0; mul t0 x0", [](double x) { return x / (1 + std::exp(-x)); }},
 };
 
+HeapTensor random_vector(int64_t size, DType dtype) {
+  return random_tensor({size}, dtype, random_below(3) ? Contiguous : Spaced);
+}
+
 // An epilogue with parts chosen at random, and what it makes of each sum.
 class RandomEpilogue {
  public:
   RandomEpilogue(const Tensor& out, Weights weights, std::span<const Layout> layouts)
       : out_(out),
-        bias_(random_tensor({out.size(1)}, out.dtype(), random_below(4) ? Contiguous : Spaced)),
-        scale_(random_tensor({out.size(1)}, widened(out.dtype()))),
+        bias_(random_vector(out.size(1), out.dtype())),
+        scale_(random_vector(out.size(1), widened(out.dtype()))),
+        inner_bias_(random_vector(out.size(1), out.dtype())),
         residual_(random_tensor(out.shape(), out.dtype(), layouts[random_below(layouts.size())])),
         activation_(kActivations[random_below(std::size(kActivations))]),
         over_residual_(weights == Weights::Packed && random_below(2)) {
     if (random_below(4)) bias = bias_;
     if (weights == Weights::InPlace && random_below(2)) scale = scale_;
+    if (scale.index() && random_below(2)) inner_bias = inner_bias_;
     if (random_below(2)) residual = over_residual_ ? out : Tensor(residual_);
     if (activation_.program) activation = std::string_view(activation_.program);
   }
@@ -44,15 +50,16 @@ class RandomEpilogue {
     };
     const int64_t channels = out_.size(1), positions = out_.numel() / out_.size(0) / channels;
     const Values biases = values(bias, channels, 0), scales = values(scale, channels, 1);
+    const Values inner = values(inner_bias, channels, 0);
     const Values added = residual.index() ? values_of(residual_) : Values(out_.numel());
     // A half type is rounded after each part, as torch would round it.
     const double roundings = is_half(out_.dtype()) ? 1 << 15 : 2;
     Expected expected;
     for (size_t i = 0; i < added.size(); ++i) {
       const int64_t channel = i / positions % channels;
-      expected.add(
-          activation_.function(sums.values[i] * scales[channel] + biases[channel] + added[i]),
-          roundings * (sums.scales[i] + 2));
+      const double scaled = (sums.values[i] + inner[channel]) * scales[channel];
+      expected.add(activation_.function(scaled + biases[channel] + added[i]),
+                   roundings * (sums.scales[i] + 2 + std::fabs(inner[channel])));
     }
     const std::string parts =
         message("bias ", bias.index(), ", scale ", scale.index(), ", residual ", residual.index(),
@@ -63,11 +70,11 @@ class RandomEpilogue {
     });
   }
 
-  Value bias, scale, residual, activation;
+  Value bias, scale, residual, activation, inner_bias;
 
  private:
   const Tensor out_;
-  const HeapTensor bias_, scale_, residual_;
+  const HeapTensor bias_, scale_, inner_bias_, residual_;
   const Activation& activation_;
   const bool over_residual_;
 };
@@ -99,7 +106,8 @@ void check_linear(Weights weights, int64_t rows, int64_t depth, int64_t cols,
     if (weights == Weights::Packed) {
       run_into(out, "packed_linear", {x, packed, Scalar(cols), e.bias, e.residual, e.activation});
     } else {
-      run_into(out, "fused_linear", {x, w, e.bias, e.scale, e.residual, e.activation});
+      run_into(out, "fused_linear",
+               {x, w, e.bias, e.scale, e.residual, e.activation, e.inner_bias});
     }
   });
 }
@@ -110,6 +118,7 @@ struct Convolution {
   Dims taps{3, 3}, stride{1, 1}, padding{1, 1}, dilation{1, 1};
   int64_t groups = 1;
   int64_t points = 0;  // Of Winograd's transform, if packing should choose it.
+  double outlier = 0;  // What a few of the input's elements are, unless it is 0.
 };
 
 Expected convolve(const Convolution& c, const Tensor& input, const Tensor& weight,
@@ -132,7 +141,7 @@ Expected convolve(const Convolution& c, const Tensor& input, const Tensor& weigh
                 &w[(filter * taps + tap) * depth], depth);
     }
     // Winograd's error comes from the whole square, even where a result has few terms of its own.
-    if (c.points) sums.scales[i] = taps * depth / 4.0;
+    if (c.points) sums.scales[i] = std::max(sums.scales[i], taps * depth / 4.0);
   }
   return sums;
 }
@@ -149,10 +158,15 @@ void check_convolution(Weights weights, const Convolution& c, Layout layout,
   const HeapTensor x = random_tensor(c.input, dtype, any_layout()), out(shape, dtype, layout);
   const HeapTensor w =
       random_tensor({c.filters, c.input[1] / c.groups, c.taps[0], c.taps[1]}, dtype, any_layout());
+  if (c.outlier != 0) {
+    Values values = values_of(x);
+    for (int count = 0; count < 5; ++count) values[random_below(values.size())] = c.outlier;
+    assign(x, values);
+  }
   Tensor packed;
   if (weights == Weights::Packed) {
     packed = ops::compute("pack_conv2d", {w, shape, c.stride, c.dilation, Scalar(c.groups)});
-    CHECK((packed.rank() == 4 ? packed.size(0) : 0) == c.points);
+    CHECK((packed.rank() == 4 ? packed.size(0) - 9 : 0) == c.points);
   }
   const RandomEpilogue e(out, weights, layouts);
   e.check(describe(x) + describe(w), convolve(c, x, w, shape), [&] {
@@ -163,7 +177,7 @@ void check_convolution(Weights weights, const Convolution& c, Layout layout,
     } else {
       run_into(out, "fused_conv2d",
                {x, w, e.bias, e.scale, e.residual, e.activation, c.stride, c.padding, c.dilation,
-                Scalar(c.groups)});
+                Scalar(c.groups), e.inner_bias});
     }
   });
 }
@@ -263,6 +277,21 @@ TEST(packed_convolution_by_winograd) {
                     ChannelsLast);
 }
 
+TEST(winograd_keeps_an_outlier_within_its_windows) {
+  for (double outlier : {double(NAN), -1e6, 1e30}) {
+    check_convolution(Weights::Packed,
+                      {.input = {1, 64, 7, 7}, .filters = 48, .points = 16, .outlier = outlier},
+                      ChannelsLast);
+    check_convolution(Weights::Packed,
+                      {.input = {3, 16, 21, 18},
+                       .filters = 32,
+                       .padding = {0, 2},
+                       .points = 36,
+                       .outlier = outlier},
+                      ChannelsLast);
+  }
+}
+
 TEST(epilogue_errors_name_the_cause) {
   const HeapTensor x = random_tensor({4, 4}, Float32), w = random_tensor({4, 4}, Float32);
   const Tensor packed = ops::compute("pack_linear", {w});
@@ -274,7 +303,7 @@ TEST(epilogue_errors_name_the_cause) {
   CHECK_THROWS(Error, "elementwise program",
                ops::compute("fused_linear", {x, w}, {{"activation", std::string_view("sum x0")}}));
   CHECK_THROWS(Error, "overlaps", run_into(x, "packed_linear", {x, packed, Scalar(4), {}, {}, {}}));
-  CHECK_THROWS(Error, "overlaps", run_into(x, "fused_linear", {w, w, {}, {}, x, {}}));
+  CHECK_THROWS(Error, "overlaps", run_into(x, "fused_linear", {w, w, {}, {}, x, {}, {}}));
   const HeapTensor image = random_tensor({1, 32, 16, 16}, Float32);
   const Tensor points =
       ops::compute("pack_conv2d", {random_tensor({32, 32, 3, 3}, Float32), image.shape()});

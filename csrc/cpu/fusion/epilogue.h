@@ -21,10 +21,9 @@ inline bool has_work(const Epilogue& epilogue) {
 void finish_block(const Epilogue& epilogue, const Tensor& out, int64_t image,
                   const OutputBlock& block);
 
-// Takes the bias out of an epilogue, for a product to start its sums from, unless a scale must
-// come first.
+// Takes out of an epilogue the bias that no scale precedes, for a product to start its sums from.
 inline const Tensor* take_bias(Epilogue& epilogue) {
-  return epilogue.scale ? nullptr : std::exchange(epilogue.bias, nullptr);
+  return std::exchange(epilogue.scale ? epilogue.inner_bias : epilogue.bias, nullptr);
 }
 
 // Whether the activation is a plain ReLU, which kernels apply in their registers.
