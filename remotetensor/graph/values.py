@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from remotetensor.graph.info import Info
 
 
@@ -16,6 +18,8 @@ def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> 
         return convert(value)
     if isinstance(value, list | tuple):
         items = [substitute(item, convert, kind) for item in value]
+        if type(value) is torch.Size and all(type(item) is int for item in items):
+            return torch.Size(items)  # `x.new(size)` reads a mere tuple as data.
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {key: substitute(item, convert, kind) for key, item in value.items()}
