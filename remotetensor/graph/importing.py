@@ -107,7 +107,14 @@ def _unknown(function: Function) -> Function:
 def _has_gradient(example: Any) -> bool:
     tensors = [x for x in torch_internals.tree_leaves(example) if isinstance(x, torch.Tensor)]
     with torch_internals.dispatch_off():
-        return any(tensor.grad_fn is not None for tensor in tensors)
+        return any(map(_has_history, tensors))
+
+
+def _has_history(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # It is a view that was made under no_grad, and then written to.
+        return False
 
 
 def _changes_modes(function: Function, node: Node) -> bool:
