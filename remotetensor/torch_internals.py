@@ -45,6 +45,7 @@ pre_dispatch_active = functools.partial(
     torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
 )
 dispatch_keys_symbol = "_ZN3c104impl26raw_local_dispatch_key_setE"
+forward_gradients_enabled = torch._C._is_fwd_grad_enabled  # Not in a custom Function's forward.
 forward_ad_state = vars(torch.autograd.forward_ad)
 forward_ad_level_name = sys.intern("_current_level")
 

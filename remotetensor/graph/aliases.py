@@ -7,6 +7,9 @@ from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.operations import CASTS, VIEWS
 from remotetensor.torch_internals import dispatch_off
 
+# Parts of the names of functions that address their operand's storage, and not its elements.
+_ADDRESSING = ("as_strided", "_reshape_alias")
+
 
 def viewed_by(node: Node) -> list[Node]:
     """The operands in whose memory a node's result may lie."""
@@ -17,6 +20,10 @@ def viewed_by(node: Node) -> list[Node]:
     if node.op in VIEWS or may_be_unchanged or node.op in ("contiguous", "dropout", "laid_out"):
         return [node["input"]]
     return []
+
+
+def _addresses_storage(node: Node) -> bool:
+    return any(part in getattr(node.function, "__name__", "") for part in _ADDRESSING)
 
 
 def _sharing_storage(sources: list[Node], written: set[Node]) -> list[Node]:
@@ -42,11 +49,15 @@ class Aliases:
             if node.users:
                 for operand in viewed_by(node):
                     self._join(node, operand)
-        writers = [node for node in dag.nodes if node.effect is effects.Effect.WRITES]
+        writers = [
+            x for x in dag.nodes if x.effect is effects.Effect.WRITES and not x.for_gradients
+        ]
         self._written = self._closure([x for node in writers for x in effects.written_by(node)])
         self._returned = self._closure(dag.output.operands)
         onlookers = [node for node in dag.nodes if not node.op or node.inherits_layout]
         self._shown = self._closure([x for node in onlookers for x in node.operands])
+        addressing = [node for node in onlookers if _addresses_storage(node)]
+        self._addressed = self._closure([x for node in addressing for x in node.operands])
         sources = [*dag.inputs, *dag.constants]
         self._written |= self._closure(_sharing_storage(sources, self._written))
         # Two sources may overlap, which nothing in the graph would show.
@@ -65,6 +76,10 @@ class Aliases:
 
     def is_returned(self, node: Node) -> bool:
         return node in self._returned
+
+    def is_addressed(self, node: Node) -> bool:
+        """Whether a copy of it must have its offset and strides, and all of its storage."""
+        return node in self._addressed
 
     def is_observed(self, node: Node) -> bool:
         """Whether it must have torch's strides, and share memory exactly as in torch."""

@@ -118,6 +118,8 @@ def _refusal(
 ) -> str | None:
     if node.function in overrides.implemented:
         return "it has an implementation of yours"
+    if node.is_on_cpu:
+        return "its result is for the CPU"
     for info in (operand.info for operand in node.operands):
         if isinstance(info, TensorInfo) and not info.ordinary:
             return "an operand is not an ordinary tensor"

@@ -10,7 +10,7 @@ from remotetensor.graph import eager
 from remotetensor.graph.compiled import Compiled
 from remotetensor.graph.info import describe, is_foreign
 from remotetensor.graph.snapshot import Snapshot
-from remotetensor.graph.symbolic import GraphError, Recorder, Symbol
+from remotetensor.graph.symbolic import Recorder, Symbol
 
 
 class Graph:
@@ -56,7 +56,8 @@ class Graph:
             raise TypeError("compile takes the graph's outputs first, and then the device")
         constants = [node.value for node in self._recorder.dag.constants]
         name = eager.device_among(constants) if device is None else backend.resolve_device(device)
-        return CompiledGraph(Compiled(self._recorder, outputs, Snapshot(name), freeze))
+        # Nothing tells a tensor that was made for this graph from one that is kept: copy them all.
+        return CompiledGraph(Compiled(self._recorder, outputs, Snapshot(name), freeze, list))
 
 
 class CompiledGraph:
@@ -72,9 +73,11 @@ class CompiledGraph:
     def __call__(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
         given = self._checked(args, kwargs)
         if self._compiled.is_stale():
-            raise GraphError("a constant has changed its shape or dtype: build the graph again")
-        inputs = [x if x.is_contiguous() else x.contiguous() for x in given]
-        is_usual = not eager.is_in_a_mode() and not any(map(is_foreign, inputs))
+            self._compiled.refresh()
+        as_given = not all(given[i].is_contiguous() for i in self._compiled.addressed_inputs)
+        with eager.gradient_mode(self._compiled.enables_gradients or None):
+            inputs = [x if as_given or x.is_contiguous() else x.contiguous() for x in given]
+        is_usual = not (as_given or eager.is_in_a_mode() or any(map(is_foreign, inputs)))
         if is_usual and self._compiled.runs_natively(inputs):
             results = self._compiled.run_native(inputs)
         else:

@@ -2,6 +2,7 @@
 
 import torch
 
+from remotetensor.graph import moves
 from remotetensor.graph.ir import Dag
 from remotetensor.graph.lowering import Executable
 from remotetensor.graph.passes import (
@@ -31,10 +32,14 @@ def compile_dag(
     dag = recorded.copy(recorded.output.args)
     for index, weight in (weights or {}).items():
         dag.inputs[index].value = weight
+    quantized.follow_changes(dag)
+    if snapshot.device != "cpu":
+        moves.leave_results_on_cpu(dag)
     layouts.correct_predictions(dag)
     in_place.remove_local_writes(dag)
     if freeze:
         folding.freeze(dag, snapshot)
+        folding.fold_quantized_views(dag, snapshot)
     products.spell_as_linear(dag)
     quantized.open_weights(dag)
     copies.remove_copies(dag)

@@ -1,7 +1,7 @@
 """The backend of `torch.compile(model, backend="remotetensor")`."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from remotetensor.graph.compiler import compile_dag
 from remotetensor.graph.importing import import_graph
 from remotetensor.graph.info import is_foreign
 from remotetensor.graph.lowering import Executable
+from remotetensor.graph.moves import why_not_on_one_device
+from remotetensor.graph.passes.quantized import assumed_of
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.quantization.weight import QuantizedWeight
 from remotetensor.tensor import RemoteTensor
@@ -66,7 +68,8 @@ class _Captured:
         self._wrapped = [i for i in self._weights if isinstance(examples[i], WrappedWeight)][:1]
         # Dynamo's guards on each quantized weight's parts would take as long as a token's kernels.
         self._quantized = [i for i in self._weights if isinstance(examples[i], QuantizedWeight)]
-        self._orientations = self._read_orientations(examples)
+        self._kinds = self._read_kinds(examples)
+        self._why_not_off_cpu = self._dag.unsupported or why_not_on_one_device(self._dag)
         torch_internals.drop_guards_on_parts(placeholders, self._quantized)
         self._executables: dict[Any, tuple[Executable, list[weakref.ref[torch.Tensor]]]] = {}
         if show and self._dag.unsupported:
@@ -75,21 +78,22 @@ class _Captured:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if reason := self._dag.unsupported or native.active_mode():
             return self._run_eager(inputs, reason)
-        if self._read_orientations(inputs) != self._orientations:
-            return self._run_eager(inputs, "a quantized weight has changed its kind")
-        result_type = RemoteTensor if self._remote else torch.Tensor
-        return self._executable_for(inputs)(inputs, result_type)
-
-    def _read_orientations(self, inputs: Sequence[Any]) -> list[bool | None]:
-        """All that a plan assumes of a quantized weight but its shape: kernels see its format."""
-        return [getattr(inputs[index], "transposed", None) for index in self._quantized]
-
-    def _executable_for(self, inputs: tuple[Any, ...]) -> Executable:
         device = native.npu_among(inputs) if self._remote else None
         device = device or next((inputs[i].remote_device for i in self._wrapped), "cpu")
+        if device != "cpu" and self._why_not_off_cpu:
+            return self._run_eager(inputs, self._why_not_off_cpu)
+        result_type = RemoteTensor if self._remote else torch.Tensor
+        return self._executable_for(inputs, device)(inputs, result_type)
+
+    def _read_kinds(self, inputs: Sequence[Any]) -> list[Hashable]:
+        return [assumed_of(inputs[index]) for index in self._quantized]
+
+    def _executable_for(self, inputs: tuple[Any, ...], device: str) -> Executable:
         # One graph can serve several modules of a class, each with its own weights.
         frozen = [inputs[index] for index in self._weights] if self._freeze else []
-        key = (device, *map(id, frozen))
+        kinds = self._read_kinds(inputs)
+        changed = () if self._freeze or kinds == self._kinds else kinds
+        key = (device, *map(id, frozen), *changed)
         entry = self._executables.get(key)
         if entry is None or not _are_alive(entry[1]):
             weights = {index: inputs[index] for index in self._weights}

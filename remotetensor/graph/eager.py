@@ -35,6 +35,13 @@ def device_among(tensors: Sequence[torch.Tensor | None]) -> str:
         return next((name for name in names if name != "cpu"), "cpu")
 
 
+def gradient_mode(enabled: bool | None) -> contextlib.AbstractContextManager[None]:
+    """None leaves the mode as it is."""
+    if enabled is None:
+        return contextlib.nullcontext()
+    return interrupts.Shielded(torch.enable_grad() if enabled else torch.no_grad())
+
+
 def interpret(
     dag: Dag,
     inputs: Sequence[Any],
@@ -48,8 +55,7 @@ def interpret(
     for node in dag.nodes:
         assert node.function
         args, kwargs = substitute((node.args, node.kwargs), values.__getitem__)
-        gradients = interrupts.Shielded(torch.no_grad()) if node.stops_gradient else None
-        with gradients or contextlib.nullcontext():
+        with gradient_mode(node.gradients):
             result = node.function(*args, **kwargs)
         values[node] = result if node.operands else place(result)
         for operand in readers.keys() & node.operands:

@@ -32,7 +32,16 @@ class Node(Value):
         """Whether, when torch ran it, the result lay in an operand's memory."""
         self.inherits_layout = False
         """Whether its strides cannot be predicted, and so must follow from its operands'."""
-        self.stops_gradient = False
+        self.gradients: bool | None = None
+        """Whether the recorded code had turned gradients on or off. None if it had done neither."""
+        self.for_gradients = False
+        """Whether only autograd needs it, as it needs a hook or a custom Function's `apply`."""
+        self.stands_for: Node | None = None
+        """For a result of such an `apply`: the same value, from the calls that `forward` made."""
+        self.in_function = False
+        """Whether it is one of those calls."""
+        self.is_on_cpu = False
+        """Whether the code has put it there, though the graph's device is another."""
         self.fuses: tuple[str, ...] = ()
         """The operations that it stands for, if a pass has made it of several."""
         self.value: torch.Tensor | None = None
@@ -134,6 +143,12 @@ class Dag:
         self._append(node)
         return node
 
+    def interpose(self, source: Node, function: Function, /, *args: Any) -> None:
+        """All that reads an input or a constant reads `function(source, *args)` instead."""
+        node = self.add(source.info, function, source, *args)
+        self.nodes.insert(0, self.nodes.pop())
+        source.replace_by(node)
+
     def set_outputs(self, *values: Any) -> None:
         self.output.become(_output, *values)
 
@@ -153,17 +168,28 @@ class Dag:
                 node.retire()
         self.nodes = [node for node in self.nodes if not node.is_dead]
 
-    def copy(self, outputs: tuple[Any, ...], only_fixed: bool = False) -> "Dag":
-        """What computes these values, and every call that has an effect."""
+    def copy(
+        self, outputs: tuple[Any, ...], only_fixed: bool = False, for_gradients: bool = False
+    ) -> "Dag":
+        """What computes these values, and every call that has an effect.
+
+        With `for_gradients` a custom Function is called, and otherwise what its `forward` called.
+        """
         twin, twins = Dag(), dict[Node, Node]()
         for node in (*self.inputs, *self.constants, *self.nodes):
             if only_fixed and not node.fixed:
+                continue
+            if node.for_gradients and not for_gradients:
+                if node.stands_for:
+                    twins[node] = twins[node.stands_for]
                 continue
             new = twins[node] = copy.copy(node)
             new.users, new.operands = {}, []
             if node.function:
                 args, kwargs = substitute((node.args, node.kwargs), twins.__getitem__)
                 new.become(node.function, *args, **kwargs)
+                if node.in_function and for_gradients:
+                    new.effect = effects.Effect.NONE  # `apply` has that effect.
                 twin._append(new)
         twin.inputs = [twins[node] for node in self.inputs if node in twins]
         twin.set_outputs(*substitute(outputs, twins.__getitem__))

@@ -129,7 +129,8 @@ class Executable:
         args, kwargs = substitute((node.args, node.kwargs), by_node.__getitem__)
         with dispatch_on():
             result = node.function(*args, **kwargs)
-        if self._device == "cpu" or not isinstance(node.info, TensorInfo) or viewed_by(node):
+        is_placed = self._device == "cpu" or node.is_on_cpu
+        if is_placed or not isinstance(node.info, TensorInfo) or viewed_by(node):
             return result
         stays = not node.info.ordinary or storage.device_of(result) == self._device
         return result if stays else RemoteTensor.from_torch(result, self._device)

@@ -85,8 +85,9 @@ def row_program(
 
 
 def _finish(out: Tensor, channels: Sequence[int], *epilogue: Any) -> Tensor:
-    bias, scale, residual, activation = epilogue
-    result = out if scale is None else out * scale.view(channels)
+    bias, scale, residual, activation, inner_bias = epilogue
+    result = out if inner_bias is None else out + inner_bias.view(channels)
+    result = result if scale is None else result * scale.view(channels)
     result = result if bias is None else result + bias.view(channels)
     result = result if residual is None else result + residual
     return (programs.evaluate(activation, [result]) if activation else result).to(out.dtype)
@@ -100,9 +101,10 @@ def fused_linear(
     scale: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
+    inner_bias: Tensor | None,
 ) -> Tensor:
-    """`activation(input @ weight.T * scale + bias + residual)`"""
-    return _finish(F.linear(input, weight), [-1], bias, scale, residual, activation)
+    """`activation((input @ weight.T + inner_bias) * scale + bias + residual)`"""
+    return _finish(F.linear(input, weight), [-1], bias, scale, residual, activation, inner_bias)
 
 
 @routed("fused_conv2d", "conv2d")
@@ -113,10 +115,11 @@ def fused_conv2d(
     scale: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
+    inner_bias: Tensor | None,
     **geometry: Any,
 ) -> Tensor:
     out = F.conv2d(input, weight, **geometry)
-    return _finish(out, [-1, 1, 1], bias, scale, residual, activation)
+    return _finish(out, [-1, 1, 1], bias, scale, residual, activation, inner_bias)
 
 
 @routed("quantized_linear", "linear")
@@ -137,7 +140,7 @@ def fused_quantized_linear(
     each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
     layers = zip(packed, rows, each_bias, strict=True)
     out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
-    return _finish(out, [-1], None, None, residual, activation)
+    return _finish(out, [-1], None, None, residual, activation, None)
 
 
 @routed("quantized_embedding", "embedding")

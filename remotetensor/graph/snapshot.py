@@ -5,8 +5,9 @@ import weakref
 import torch
 
 from remotetensor import storage
+from remotetensor.graph.ir import Dag, Node
 from remotetensor.quantization.weight import QuantizedWeight
-from remotetensor.tensor import RemoteTensor
+from remotetensor.tensor import RemoteTensor, adopt
 from remotetensor.torch_internals import dispatch_off, inference_mode
 from remotetensor.wrapped import WrappedWeight
 
@@ -18,23 +19,38 @@ class Snapshot:
         self.device = device
         self.derived = weakref.WeakValueDictionary[bytes, torch.Tensor]()
         """Folded constants, by a digest of how they were computed."""
-        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.views: dict[bytes, torch.Tensor] = {}
+        """Likewise for views of quantized weights. They are kept, as digests hold their ids."""
+        self._copies: dict[tuple[int, bool, bool], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def of(self, weight: torch.Tensor) -> torch.Tensor:
-        """Its values when this was first asked."""
-        if id(weight) not in self._copies:
+    def of(self, weight: torch.Tensor, whole: bool = False, move: bool = True) -> torch.Tensor:
+        """Its values when this was first asked. Without `move`, they stay on its own device."""
+        key = (id(weight), whole, move)
+        if key not in self._copies:
             with inference_mode(False), torch.no_grad():
-                self._copies[id(weight)] = (weight, self._copy(weight))
-        return self._copies[id(weight)][1]
+                self._copies[key] = (weight, copy_of(weight, self.device if move else None, whole))
+        return self._copies[key][1]
 
-    def _copy(self, weight: torch.Tensor) -> torch.Tensor:
-        if isinstance(weight, QuantizedWeight):
-            return weight.copied(self.device)
-        with dispatch_off():
-            if isinstance(
-                weight, WrappedWeight
-            ):  # Offloaded, perhaps: a copy would defeat the purpose.
-                return weight
-            if not storage.has_ordinary_memory(weight):
-                return weight.detach().clone()
-        return RemoteTensor.from_torch(weight, self.device)
+
+def copy_of(weight: torch.Tensor, device: str | None, whole: bool) -> torch.Tensor:
+    """With `whole`, it lies in a copy of the weight's storage as the weight lies in that."""
+    if isinstance(weight, QuantizedWeight):
+        return weight.copied(device)
+    if isinstance(weight, WrappedWeight):  # Offloaded, perhaps: a copy would defeat the purpose.
+        return weight
+    with dispatch_off():
+        if not storage.has_ordinary_memory(weight):
+            return weight.detach().clone()
+        if whole:
+            twin = storage.view_like(weight, weight.untyped_storage())
+            storage.relocate([twin], device or storage.device_of(weight))
+            return adopt(twin)
+    return RemoteTensor.from_torch(weight, device)
+
+
+def copy_in_each_call(dag: Dag, constant: Node, whole: bool) -> None:
+    """For one that is returned: the caller may write to a result, which must change no other."""
+    if constant.tensor.ordinary and not whole:
+        dag.interpose(constant, torch.Tensor.clone)
+    else:
+        dag.interpose(constant, copy_of, None, whole)

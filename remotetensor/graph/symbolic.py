@@ -1,21 +1,23 @@
 """Symbolic tensors, and the recorder that notes what is done to them."""
 
 import contextvars
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from remotetensor import interrupts, storage, torch_internals
+from remotetensor import torch_internals
 from remotetensor.backend import native
 from remotetensor.calls import Function, name_of
 from remotetensor.graph import eager, recording
 from remotetensor.graph.effects import Effect
+from remotetensor.graph.fakes import Fakes
+from remotetensor.graph.gradients import Application, GradientWatch
 from remotetensor.graph.info import TensorInfo, describe, is_foreign
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute
-from remotetensor.torch_internals import dispatch_off, inference_mode
+from remotetensor.torch_internals import dispatch_off
 
 _VALUE_READERS = """
     item tolist numpy is_nonzero equal allclose __bool__ __int__
@@ -25,8 +27,11 @@ _READS_VALUES = frozenset(_VALUE_READERS.split())
 
 _READS_MEMORY = ("data_ptr", "untyped_storage", "storage", "storage_offset")
 
-# Each takes several fake operators and gives a new tensor, and layers repeat the same calls.
-_COSTLY = (F.linear, F.conv2d, F.layer_norm, F.scaled_dot_product_attention)
+_READS_GRADIENTS = ("requires_grad", "grad_fn", "is_leaf")
+
+# Given an array or a buffer, these may give a tensor on its memory, as `from_numpy` does.
+_BORROWING = (torch.as_tensor, torch.asarray, torch.frombuffer)
+_NEVER_BORROWED = (torch.Tensor, list, tuple, int, float, complex)
 
 # Set while `deepcopy` is used to find the symbols in an object of any type, or to fill them in.
 copying_symbols = contextvars.ContextVar[Any]("copying_symbols")
@@ -59,7 +64,7 @@ class Symbol(torch.Tensor):
         )
 
     def to_torch(self) -> torch.Tensor:
-        return self
+        return self.to("cpu") if self.is_cpu else self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Symbol({self.node.info})"
@@ -72,23 +77,26 @@ class Symbol(torch.Tensor):
 
 
 class Recorder:
-    """Runs each call on fake tensors, which have torch's shapes, strides and errors."""
+    """Adds each call to a graph, and runs it on fake tensors to describe its result."""
 
     def __init__(self, freeze: bool = False) -> None:
         self.dag = Dag()
         self.constants: dict[int, Symbol] = {}
         """By the id of the tensor."""
         self.closed = False
+        self.gradients = GradientWatch()
         self._freeze = freeze
-        self._layouts: dict[str, Any] = {}
-        self._fake_mode = torch_internals.new_fake_mode()
+        self._fakes = Fakes()
 
-    def input(self, example: torch.Tensor, name: str, device: torch.device) -> Symbol:
-        fake = self._fake(example, device)
+    def input(
+        self, example: torch.Tensor, name: str, device: torch.device, requires_grad: bool = False
+    ) -> Symbol:
+        fake = self._fake(example, device, requires_grad)
         return self._symbol(self.dag.add_input(describe(example), name), fake)
 
     def symbol_for(self, tensor: torch.Tensor) -> Symbol:
         """A real tensor becomes a constant, which is read again in every call."""
+        self._record_application()
         if isinstance(tensor, Symbol):
             if tensor.recorder is not self:
                 raise GraphError("these symbolic tensors belong to different graphs")
@@ -101,9 +109,32 @@ class Recorder:
         return self.constants[id(tensor)]
 
     def call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.gradients.pause()
+        try:
+            self._record_application()
+            if begun := self.gradients.new_application():
+                self._note_operands(begun)
+            return self._call(function, args, kwargs)
+        finally:
+            self.gradients.resume()
+
+    def _call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
+        if function in torch_internals.GRAD_MODE_CALLS:
+            return function(*args, **kwargs)
+        if (borrowed := _borrowed(function, args, kwargs)) is not None:
+            return borrowed
         if name == "__get__":
             attribute = function.__self__.__name__  # type: ignore[attr-defined]
+            if attribute in _READS_GRADIENTS and not isinstance(args[0], Symbol):
+                with dispatch_off():
+                    return function(*args)
+            if attribute == "grad_fn" and args[0].node.stands_for and args[0].fake.requires_grad:
+                raise GraphError(
+                    "a graph cannot give the `grad_fn` of a custom Function's result, which a "
+                    "module's backward hook needs: trace without `freeze`"
+                )
+            self.gradients.was_read |= attribute in _READS_GRADIENTS
             function, args = getattr, (*args, attribute)
         given: dict[Node, torch.Tensor] = {}
 
@@ -126,33 +157,55 @@ class Recorder:
             raise GraphError(f"a graph cannot assign to a tensor's `{function.__self__.__name__}`")  # type: ignore[attr-defined]
         if mode := native.active_mode():
             self.dag.unsupported, self.dag.can_be_interpreted = mode, False
+        if kwargs.get("requires_grad"):
+            self.dag.unsupported = f"{name} makes a tensor that requires a gradient"
         fakes = substitute((args, kwargs), lambda x: self.symbol_for(x).fake, torch.Tensor)
         try:
-            with interrupts.held(), self._fake_mode:
-                result = self._run_fake(function, name, *fakes)
+            result = self._fakes.run(function, fakes[0], fakes[1], not self.dag.unsupported)
         except torch_internals.errors_without_values() as error:
             raise GraphError(
                 f"the shape that {name_of(function)} gives cannot be worked out without values"
             ) from error
 
+        if function is torch.Tensor.register_hook:
+            self.dag.add(None, function, *nodes[0], **nodes[1]).for_gradients = True
         has_tensors = any(isinstance(x, torch.Tensor) for x in torch_internals.tree_leaves(result))
         if not has_tensors and not (given and result is None and function is not getattr):
             return _checked_metadata(result)
         first_new = len(self.dag.nodes)
         node = recording.record(self.dag, function, nodes[0], nodes[1], result, fakes)
         for new in self.dag.nodes[first_new:]:
-            new.stops_gradient = not torch.is_grad_enabled()
+            new.gradients = self.gradients.override()
+            new.in_function = self.gradients.application is not None
         return given[node] if node in given and has_tensors else self._wrapped(node, result)
 
-    def _run_fake(self, function: Function, name: str, args: Any, kwargs: Any) -> Any:
-        if function not in _COSTLY or "out" in kwargs or self.dag.unsupported:
-            result = function(*args, **kwargs)
-            return _as_batch_norm_lays_out(result) if name == "batch_norm" else result
-        key = repr((name, substitute((args, kwargs), _layout_of, torch.Tensor)))
-        if key not in self._layouts:
-            self._layouts[key] = _layout_of(function(*args, **kwargs))
-        shape, strides, dtype, device, _ = self._layouts[key]
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    def _note_operands(self, begun: Application) -> None:
+        """Now, because one that is also a result will be given another node."""
+
+        def to_node(tensor: torch.Tensor) -> Node:
+            symbol = self.symbol_for(tensor)
+            begun.is_tracked |= symbol.fake.requires_grad
+            return symbol.node
+
+        begun.args, begun.kwargs = substitute((begun.args, begun.kwargs), to_node, torch.Tensor)
+
+    def _record_application(self) -> None:
+        """Once a custom Function has returned, its results stand for those of its `apply`."""
+        done = self.gradients.application
+        if done is None or done.frame is not None:
+            return
+        self.gradients.application = None
+        call = self.dag.add(None, done.function, *done.args, **done.kwargs)
+        call.for_gradients, call.gradients = True, done.gradients
+        is_tuple = isinstance(done.result, tuple)
+        for index, result in enumerate(done.result if is_tuple else [done.result]):
+            if not isinstance(result, Symbol):
+                continue
+            node = self.dag.add(None, operator.getitem, call, index) if is_tuple else call
+            node.info, node.for_gradients, node.stands_for = result.node.info, True, result.node
+            result.node = node
+            if done.is_tracked and result.fake.is_floating_point():
+                result.fake = self._fakes.like(result.fake, result.fake.device, True)
 
     def _wrapped(self, node: Node, result: Any) -> Any:
         if isinstance(result, torch.Tensor):
@@ -178,17 +231,12 @@ class Recorder:
         args, kwargs = eager.interpret(part, [None] * len(part.inputs))
         return function(*args, **kwargs)
 
-    def _fake(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def _fake(
+        self, tensor: torch.Tensor, device: torch.device, requires_grad: bool = False
+    ) -> torch.Tensor:
         if is_foreign(tensor):
             self.dag.unsupported = f"an operand is a {type(tensor).__name__}"
-        with dispatch_off():
-            if not storage.has_ordinary_memory(tensor):
-                with interrupts.held():
-                    fake: torch.Tensor = self._fake_mode.from_tensor(tensor.detach())
-                return fake
-            shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-        with interrupts.held(), self._fake_mode, inference_mode(False):
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return self._fakes.like(tensor, device, requires_grad)
 
     def _symbol(self, node: Node, fake: torch.Tensor) -> Symbol:
         assert isinstance(node.info, TensorInfo)
@@ -198,15 +246,12 @@ class Recorder:
         return symbol
 
 
-def _layout_of(fake: torch.Tensor) -> tuple[Any, ...]:
-    strides = fake.stride() if fake.layout == torch.strided else None
-    return fake.shape, strides, fake.dtype, fake.device, fake.layout
-
-
-def _as_batch_norm_lays_out(fake: torch.Tensor) -> torch.Tensor:
-    """On fake tensors it keeps any order of the dimensions, which the real kernel does not."""
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(fake.dim())
-    return fake if last and fake.is_contiguous(memory_format=last) else fake.contiguous()
+def _borrowed(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The real result, if it lies in its argument's memory. It then becomes a constant."""
+    if function not in _BORROWING or not args or isinstance(args[0], _NEVER_BORROWED):
+        return None
+    first, second = function(*args, **kwargs), function(*args, **kwargs)
+    return first if first.numel() and first.data_ptr() == second.data_ptr() else None
 
 
 def _names_npu(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -11,17 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import backend, interrupts, torch_internals
+from remotetensor import backend, interrupts, storage, torch_internals
 from remotetensor.calls import Function, opened
 from remotetensor.graph import eager
 from remotetensor.graph.aliases import Aliases
-from remotetensor.graph.compiled import Compiled, is_plain_value
+from remotetensor.graph.compiled import Compiled, flatten, is_plain_value, map_tensors
+from remotetensor.graph.gradients import GradMode
 from remotetensor.graph.info import is_foreign
 from remotetensor.graph.ir import Dag
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.graph.symbolic import GraphError, Recorder
 from remotetensor.graph.watching import Watch
-from remotetensor.torch_internals import autocast_off, dispatch_off, inference_mode, tree_map_only
+from remotetensor.torch_internals import autocast_off, dispatch_off, inference_mode
+from remotetensor.wrapped import WrappedWeight
 
 CACHE_SIZE = 16
 
@@ -50,6 +52,8 @@ class _Recording(TorchFunctionMode):
 class _Entry(NamedTuple):
     compiled: Compiled
     watch: Watch
+    mode: GradMode | None
+    """The only one that it serves, if any."""
 
 
 class Traced:
@@ -82,60 +86,96 @@ class Traced:
             return compiled.run_eager(inputs)
         # The function itself, since it may define gradients of its own.
         placed = dict(zip(map(id, inputs), compiled.place(inputs), strict=True))
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: placed[id(x)], (args, kwargs))
+        args, kwargs = map_tensors(lambda x: placed[id(x)], (args, kwargs))
         return self._function(*args, **kwargs)
 
     def prepare(self, args: Any, kwargs: dict[str, Any]) -> tuple[Compiled, list[torch.Tensor]]:
         """The graph for these arguments, and the distinct tensors among them."""
         is_flat = not kwargs and all(isinstance(x, torch.Tensor) for x in args)
-        leaves, structure = (
-            (args, None) if is_flat else torch_internals.tree_flatten((args, kwargs))
-        )
+        leaves, structure = (args, None) if is_flat else flatten((args, kwargs))
         tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
         positions = {identity: index for index, identity in enumerate(tensors)}
         inputs = list(tensors.values())
         with dispatch_off():
-            layouts = tuple((x.shape, x.dtype, _strides(x), is_foreign(x)) for x in inputs)
+            layouts = tuple((x.shape, x.dtype, _strides(x), _kind_of(x)) for x in inputs)
         others = tuple(positions[id(x)] if id(x) in tensors else _key_of(x) for x in leaves)
-        key = (structure, layouts, others, eager.device_among(inputs), torch.get_default_dtype())
+        call = (structure, layouts, others, eager.device_among(inputs), torch.get_default_dtype())
+        mode = self._mode_of(inputs)
 
         with self._lock:
+            # A graph serves every gradient mode, unless its function asked about that.
+            key = (call, None) if (call, None) in self._cache else (call, mode)
             if entry := self._cache.get(key):
                 self._cache.move_to_end(key)
         is_stale = entry and not self._freeze and entry.watch.has_changed()
         if entry is None or is_stale or entry.compiled.is_stale():
-            entry = self._trace(args, kwargs, inputs)
+            entry = self._trace(args, kwargs, inputs, mode)
             with self._lock:
-                self._cache[key] = entry
+                self._cache.pop(key, None)
+                self._cache[call, entry.mode] = entry
                 if len(self._cache) > CACHE_SIZE:
                     self._cache.popitem(last=False)
         return entry.compiled, inputs
 
-    def _trace(self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> _Entry:
-        recorder, watch = Recorder(self._freeze), Watch()
-        owner = getattr(self._function, "__self__", self._function)
+    def _mode_of(self, inputs: list[torch.Tensor]) -> GradMode:
+        with dispatch_off():
+            mode = GradMode.of(inputs)
+        # The function itself then serves the calls whose inputs need a gradient.
+        is_moot = mode.enabled and not self._freeze
+        return mode._replace(inputs=(False,) * len(inputs)) if is_moot else mode
+
+    def _trace(
+        self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor], mode: GradMode
+    ) -> _Entry:
+        def made_anew(constants: list[torch.Tensor]) -> list[torch.Tensor]:
+            """Only a second run tells `from_numpy(kept)` from `from_numpy(numpy.zeros(2))`."""
+            if not constants:
+                return []
+            again = self._record(args, kwargs, inputs, mode)[0].dag.constants
+            kept = {_address_of(node.value) for node in again if node.value is not None}
+            return [x for x in constants if _address_of(x) not in kept]
+
+        with _tracing, autocast_off():
+            recorder, outputs, watch = self._record(args, kwargs, inputs, mode)
+            constants = [node.value for node in recorder.dag.constants]
+            device = self._device or eager.device_among([*inputs, *constants])
+            snapshot = self._snapshots.setdefault(device, Snapshot(device))
+            self.traces += 1
+            with inference_mode(False):
+                compiled = Compiled(recorder, outputs, snapshot, self._freeze, made_anew)
+            return _Entry(compiled, watch, mode if recorder.gradients.was_read else None)
+
+    def _record(
+        self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor], mode: GradMode
+    ) -> tuple[Recorder, Any, Watch]:
+        watch, owner = Watch(), getattr(self._function, "__self__", self._function)
         if isinstance(owner, torch.nn.Module):
             watch.add(owner)
-        # With gradients on, so that the graph knows where the function turns them off.
-        with _tracing, inference_mode(False), autocast_off():
-            symbols = {id(x): recorder.input(x, f"x{i}", x.device) for i, x in enumerate(inputs)}
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: symbols[id(x)], (args, kwargs))
+        with inference_mode(mode.inference), eager.gradient_mode(mode.enabled):
+            recorder = Recorder(self._freeze)
+            symbols = {
+                id(x): recorder.input(x, f"x{i}", x.device, mode.inputs[i])
+                for i, x in enumerate(inputs)
+            }
+            args, kwargs = map_tensors(lambda x: symbols[id(x)], (args, kwargs))
             try:
                 with (
                     watch.tracing(recorder),
                     interrupts.Shielded(torch_internals.compiling()),
                     interrupts.in_mode(_Recording(recorder)),
+                    recorder.gradients.watching(),
                 ):
                     outputs = self._function(*args, **kwargs)
             finally:
                 recorder.closed = True
-            outputs = tree_map_only(torch.Tensor, recorder.symbol_for, outputs)
-            _refuse_written_temporaries(recorder.dag)
-            constants = [node.value for node in recorder.dag.constants]
-            device = self._device or eager.device_among([*inputs, *constants])
-            snapshot = self._snapshots.setdefault(device, Snapshot(device))
-            self.traces += 1
-            return _Entry(Compiled(recorder, outputs, snapshot, self._freeze), watch)
+        outputs = map_tensors(recorder.symbol_for, outputs)
+        _refuse_written_temporaries(recorder.dag)
+        return recorder, outputs, watch
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    with dispatch_off():
+        return tensor.data_ptr() if storage.is_in_host_memory(tensor) else id(tensor)
 
 
 def _refuse_written_temporaries(dag: Dag) -> None:
@@ -150,6 +190,10 @@ def _refuse_written_temporaries(dag: Dag) -> None:
                 "the traced code writes to a tensor that it made in a way that a graph cannot "
                 "record, such as torch.from_numpy or torch.Tensor(...): clone it first"
             )
+
+
+def _kind_of(tensor: torch.Tensor) -> Hashable:
+    return is_foreign(tensor), isinstance(tensor, WrappedWeight)
 
 
 def _strides(tensor: torch.Tensor) -> Hashable:

@@ -1,7 +1,9 @@
 """Runs functions as graphs beside torch, and single passes on their own."""
 
 import copy
+import functools
 
+import pytest
 import torch
 from common import assert_close, plain, significant_strides
 
@@ -59,3 +61,32 @@ def after(passes, function, *inputs, freeze=False, **tolerances):
     assert_close(actual, expected, **(tolerances or CLOSE))
     calls = [node for node in dag.nodes if node.op not in BOOKKEEPING]
     return [node.op + "_" * node.call.in_place for node in calls]
+
+
+def built(function, *examples, **options):
+    graph = rt.Graph()
+    inputs = [graph.input(x.shape, dtype=x.dtype) for x in examples]
+    return graph.compile(function(*inputs), **options)
+
+
+def _freshly_compiled(function, **settings):
+    torch.compiler.reset()
+    return compiled(function, **settings)
+
+
+# Each makes a graph from a function and examples.
+WAYS = {
+    "traced": rt.trace,
+    "traced frozen": functools.partial(rt.trace, freeze=True),
+    "built": built,
+    "built frozen": functools.partial(built, freeze=True),
+    "compiled": lambda function, *_: _freshly_compiled(function),
+    "compiled frozen": lambda function, *_: _freshly_compiled(function, options={"freeze": True}),
+    "compiled dynamic": lambda function, *_: _freshly_compiled(function, dynamic=True),
+}
+
+
+def in_every_way(*but):
+    """Parametrizes a test by `make`, leaving out the ways whose names hold one of these words."""
+    names = [name for name in WAYS if not any(word in name for word in but)]
+    return pytest.mark.parametrize("make", [WAYS[name] for name in names], ids=names)

@@ -143,6 +143,7 @@ def test_a_graph_follows_changes_to_quantized_weights():
             model[0].weight, "data", rt.quantize(randn(16, 8), "int8", transposed=True)
         ),
         lambda: rt.restore(model),
+        lambda: rt.accelerate(model, weights="int4"),
     ]
     for change in changes:
         change()

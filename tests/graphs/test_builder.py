@@ -6,13 +6,7 @@ import torch.nn.functional as F
 from common import assert_close, randn, remote
 
 import remotetensor as rt
-from graphs.support import assert_like_torch, native_calls
-
-
-def build(function, *examples, **options):
-    graph = rt.Graph()
-    inputs = [graph.input(x.shape, dtype=x.dtype) for x in examples]
-    return graph.compile(function(*inputs), **options)
+from graphs.support import assert_like_torch, built, native_calls
 
 
 def test_operators_methods_and_functions_combine():
@@ -22,7 +16,7 @@ def test_operators_methods_and_functions_combine():
         return {"out": torch.tanh(2 - bias * F.linear(x, weight)) @ y, "top": x.max(1).indices}
 
     inputs = randn(3, 4), randn(6, 2)
-    run = build(function, *inputs)
+    run = built(function, *inputs)
     assert_like_torch(run, function, *inputs)
     assert isinstance(run(*inputs)["out"], rt.RemoteTensor)
     assert native_calls(run, *inputs) == {"linear": 2, "max": 1}
@@ -54,7 +48,7 @@ NATIVE = [
 @pytest.mark.parametrize("views", NATIVE)
 def test_views_and_indexing_are_native(views, of_an_input):
     function = views if of_an_input else lambda x: views(x + 1)
-    run = build(function, x := randn(3, 4, 5))
+    run = built(function, x := randn(3, 4, 5))
     with rt.strict():
         results = run(x)
     assert_close(results, function(x))
@@ -62,7 +56,7 @@ def test_views_and_indexing_are_native(views, of_an_input):
 
 
 def test_an_index_out_of_range_raises_torchs_error():
-    run = build(lambda x, i: x[i, i], randn(3, 4), torch.tensor([0]))
+    run = built(lambda x, i: x[i, i], randn(3, 4), torch.tensor([0]))
     with pytest.raises(IndexError):
         run(randn(3, 4), torch.tensor([3]))
 
@@ -72,7 +66,7 @@ def test_any_other_function_calls_torch():
         values, indices = torch.sort(x * 2)
         return torch.linalg.inv(values + torch.eye(4) * 9) + indices, x[x > 0].sum()
 
-    run = build(function, x := randn(4, 4))
+    run = built(function, x := randn(4, 4))
     assert_like_torch(run, function, x)
     with rt.profile() as profile:
         run(x)
@@ -134,7 +128,7 @@ def test_constants_are_read_again_unless_frozen():
 
 def test_a_strided_input_is_written_in_place():
     x = torch.zeros(3, 2).T
-    build(lambda x: x.view(-1).add_(1), x)(x)
+    built(lambda x: x.view(-1).add_(1), x)(x)
     assert x.sum() == 6
 
 
@@ -142,4 +136,4 @@ def test_gradients_flow_through_a_graph():
     x, weight = randn(2, 3).requires_grad_(), randn(3, 3).requires_grad_()
     function = lambda x: (x[:, 1:].sum() * (x @ weight).tanh()).sum()  # noqa: E731
     expected = torch.autograd.grad(function(x), (x, weight))
-    assert_close(torch.autograd.grad(build(function, x)(x), (x, weight)), expected)
+    assert_close(torch.autograd.grad(built(function, x)(x), (x, weight)), expected)

@@ -3,18 +3,14 @@
 import torch
 from torch import Tensor
 
-from remotetensor import profiler
 from remotetensor.calls import Function
 from remotetensor.graph import programs
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
-from remotetensor.graph.operations import VIEWS
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
 from remotetensor.graph.passes.matching import either_way, is_tensor, names_of
-from remotetensor.graph.passes.product import Product
-
-_LARGEST_SCALE = 2.0**15
+from remotetensor.graph.passes.product import Product, can_be_folded
 
 
 def absorb(dag: Dag) -> None:
@@ -37,9 +33,11 @@ def _extend(dag: Dag, product: Product, producer: Node, node: Node) -> bool:
         return _add_activation(product, producer, node)
     if product.activation or product.residual:
         return False
-    if node.op == "row_program" and node["program"] == SCALE_SHIFT and product.rows is None:
+    if node.op == "row_program" and node["program"] == SCALE_SHIFT:
         x, scale, shift = node["inputs"]
         if x is not producer or not all(_is_per_channel(v, product) for v in (scale, shift)):
+            return False
+        if not _can_scale(product, scale):
             return False
         _scale(dag, product, scale)
         _shift(dag, product, shift)
@@ -83,15 +81,8 @@ def _is_per_channel(value: Node, product: Product) -> bool:
 
 
 def _can_scale(product: Product, vector: Node) -> bool:
-    """Multiplied into a bias or a weight, it must not overflow where their sum would not."""
-    if product.rows is not None or (product.bias and vector.tensor.dtype == torch.float16):
-        return False
-    if not vector.fixed:
-        return product.bias is None
-    while vector.op in VIEWS:
-        vector = vector["input"]
-    with profiler.unobserved():
-        return vector.value is not None and bool((vector.value.abs() < _LARGEST_SCALE).all())
+    """A second scale has to be multiplied into the first, and into the bias between them."""
+    return product.rows is None and (product.scale is None or can_be_folded(vector))
 
 
 def _flat(dag: Dag, product: Product, vector: Node) -> Node:
@@ -108,6 +99,8 @@ def _combined(dag: Dag, function: Function, a: Node | None, b: Node) -> Node:
 
 def _scale(dag: Dag, product: Product, vector: Node) -> None:
     scale = _flat(dag, product, vector)
+    if product.scale is None:
+        product.inner_bias, product.bias = product.bias, None
     product.scale = _combined(dag, torch.mul, product.scale, scale)
     product.bias = product.bias and _combined(dag, torch.mul, product.bias, scale)
 

@@ -5,6 +5,7 @@ Without `freeze` that is only what depends on no tensor, such as a mask made fro
 
 import hashlib
 import pickle
+from typing import Any
 
 import torch
 
@@ -14,10 +15,11 @@ from remotetensor.graph.effects import Effect
 from remotetensor.graph.info import TensorInfo, describe
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.lowering import Executable
-from remotetensor.graph.snapshot import Snapshot
+from remotetensor.graph.snapshot import Snapshot, copy_in_each_call
 from remotetensor.graph.values import substitute
 from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import inference_mode
+from remotetensor.torch_internals import dispatch_on, inference_mode
+from remotetensor.wrapped import WrappedWeight
 
 
 def freeze(dag: Dag, snapshot: Snapshot) -> None:
@@ -25,14 +27,46 @@ def freeze(dag: Dag, snapshot: Snapshot) -> None:
     aliases = Aliases(dag)
     for node in (*dag.inputs, *dag.constants):
         if node.value is not None and node.users and not aliases.is_written(node):
-            value = snapshot.of(node.value)
+            value = snapshot.of(node.value, aliases.is_addressed(node))
             frozen = dag.add_constant(describe(value), value, node.name)
             frozen.fixed = value is not node.value
-            if aliases.is_returned(node) and type(value) is RemoteTensor:
-                # The caller may write to a result, which must not change later calls.
-                frozen = dag.add(frozen.info, torch.Tensor.clone, frozen)
-                dag.nodes.insert(0, dag.nodes.pop())
             node.replace_by(frozen)
+            if frozen.fixed and aliases.is_returned(node):
+                copy_in_each_call(dag, frozen, aliases.is_addressed(node))
+
+
+def fold_quantized_views(dag: Dag, snapshot: Snapshot) -> None:
+    """A view of a frozen quantized weight becomes a constant, or it would be taken for floats."""
+    wrapped = {x for x in dag.constants if x.fixed and isinstance(x.value, WrappedWeight)}
+    if not wrapped:
+        return
+    mark_fixed(dag)
+    digests = _digests(dag)
+    for node in dag.walk():
+        if not node.fixed or wrapped.isdisjoint(node.operands):
+            continue
+        if isinstance(node.info, tuple):
+            wrapped.add(node)
+        elif isinstance(value := value_of(node), WrappedWeight):
+            value = snapshot.views.setdefault(digests[node], value)
+            view = dag.add_constant(describe(value), value)
+            view.fixed = True
+            wrapped.add(view)
+            node.replace_by(view)
+
+
+def value_of(node: Node) -> Any:
+    """That of one fixed node, for a pass that cannot wait for `fold`."""
+    values: dict[Node, Any] = {}
+
+    def evaluate(node: Node) -> Any:
+        if node.function and node not in values:
+            args, kwargs = substitute((node.args, node.kwargs), evaluate)
+            values[node] = node.function(*args, **kwargs)
+        return values.get(node, node.value)
+
+    with profiler.unobserved(), inference_mode(False), torch.no_grad(), dispatch_on():
+        return evaluate(node)
 
 
 def mark_fixed(dag: Dag) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from remotetensor.graph import operations
 from remotetensor.graph.ir import Dag, Node
-from remotetensor.graph.passes.product import Product
+from remotetensor.graph.passes.product import Product, can_be_folded
 from remotetensor.graph.values import values_in
 
 # With fewer filters to a group, most of each packed panel would be padding.
@@ -15,7 +15,7 @@ _MIN_FILTERS = 8
 def pack_weights(dag: Dag) -> None:
     for node in dag.walk():
         product = None if node.fixed or node.inherits_layout else Product.of(node)
-        if not product or not product.weight.fixed or (product.scale and not product.scale.fixed):
+        if not product or not product.weight.fixed:
             continue
         tensors = [x.tensor for x in node.operands if x.info not in (int, float)]
         channels = product.weight.tensor.shape[0]
@@ -24,7 +24,9 @@ def pack_weights(dag: Dag) -> None:
         is_static = type(groups) is int and not values_in(geometry)
         if not is_static or any(x.dtype != torch.float32 for x in tensors):
             continue
-        if channels // groups < _MIN_FILTERS:
+        if channels // groups < _MIN_FILTERS or (
+            product.scale and not can_be_folded(product.scale)
+        ):
             continue
 
         weight = _scaled(dag, product.weight, product.scale)
@@ -41,11 +43,19 @@ def pack_weights(dag: Dag) -> None:
             product.input,
             packed,
             channels,
-            bias=product.bias,
+            bias=_whole_bias(dag, product),
             residual=product.residual,
             activation=product.activation,
             **geometry,
         )
+
+
+def _whole_bias(dag: Dag, product: Product) -> Node | None:
+    if product.inner_bias is None:
+        return product.bias
+    info = product.inner_bias.tensor.reshaped(product.channels)
+    scaled = dag.add(info, torch.mul, product.inner_bias, product.scale)
+    return dag.add(info, torch.add, scaled, product.bias) if product.bias else scaled
 
 
 def _scaled(dag: Dag, weight: Node, scale: Node | None) -> Node:

@@ -3,17 +3,31 @@
 import dataclasses
 from typing import Any
 
+import torch
+
+from remotetensor import profiler
 from remotetensor.graph import operations
 from remotetensor.graph.info import Size
 from remotetensor.graph.ir import Node
+from remotetensor.graph.passes.folding import value_of
 from remotetensor.graph.passes.matching import is_op
 
 _GEOMETRY = ("stride", "padding", "dilation", "groups")
 
+_LARGEST_FOLDED_SCALE = 2.0**15
+
+
+def can_be_folded(scale: Node) -> bool:
+    """Multiplied into a bias or a weight, it must not overflow where their sum would not."""
+    if not scale.fixed or scale.tensor.dtype == torch.float16:
+        return False
+    with profiler.unobserved():
+        return bool((value_of(scale).abs() < _LARGEST_FOLDED_SCALE).all())
+
 
 @dataclasses.dataclass
 class Product:
-    """`activation(input x weight * scale + bias + residual)`"""
+    """`activation((input x weight + inner_bias) * scale + bias + residual)`"""
 
     input: Node
     weight: Node
@@ -21,6 +35,7 @@ class Product:
     scale: Node | None = None
     residual: Node | None = None
     activation: str | None = None
+    inner_bias: Node | None = None
     geometry: dict[str, Any] = dataclasses.field(default_factory=dict)
     """A convolution's other arguments. Empty for a linear layer."""
     rows: int | None = None
@@ -65,5 +80,6 @@ class Product:
             scale=self.scale,
             residual=self.residual,
             activation=self.activation,
+            inner_bias=self.inner_bias,
             **self.geometry,
         )

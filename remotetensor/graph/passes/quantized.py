@@ -1,5 +1,8 @@
 """Products and lookups with a quantized weight go straight to its packed bytes."""
 
+import dataclasses
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -7,13 +10,33 @@ from remotetensor import overrides
 from remotetensor.graph import operations
 from remotetensor.graph.aliases import Aliases
 from remotetensor.graph.effects import Effect
-from remotetensor.graph.info import describe
+from remotetensor.graph.info import TensorInfo, describe
 from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.passes.matching import is_tensor
 from remotetensor.quantization.weight import QuantizedWeight
+from remotetensor.torch_internals import dispatch_off
+from remotetensor.wrapped import WrappedWeight
+
+
+def assumed_of(weight: Tensor) -> Hashable:
+    """All that a graph assumes of a weight's quantization. Its bytes are looked up in each call."""
+    return (weight.transposed, weight.matrix) if isinstance(weight, QuantizedWeight) else None
+
+
+def follow_changes(dag: Dag) -> None:
+    """A weight may have been widened to floats, or quantized, since its calls were recorded."""
+    for node in (*dag.inputs, *dag.constants):
+        now = describe(node.value)
+        if isinstance(now, TensorInfo) and now.ordinary != node.tensor.ordinary:
+            node.info = dataclasses.replace(now, shape=node.tensor.shape)
+            for user in list(node.users):
+                user.replace_operand(node, node)  # Which binds it again.
 
 
 def open_weights(dag: Dag) -> None:
-    aliases = Aliases(dag)
+    # A write may widen a weight, and all its views, after the call has looked their bytes up.
+    sources = (*dag.inputs, *dag.constants)
+    written = {_bytes_of(node.value) for node in filter(Aliases(dag).is_written, sources)}
     opened: dict[Node, Node] = {}
     for node in dag.walk():
         op = node.call.op if node.call and node.effect is Effect.NONE else None
@@ -25,9 +48,11 @@ def open_weights(dag: Dag) -> None:
         weight = source.value
         if not isinstance(weight, QuantizedWeight) or weight.transposed != transposed:
             continue
-        others = [x.tensor for x in node.operands if x is not node["weight"]]
+        others = [x.tensor for x in node.operands if is_tensor(x) and x is not node["weight"]]
         dtypes = (weight.dtype,) if op == "linear" else (torch.int32, torch.int64)
-        if aliases.is_written(source) or not all(x.ordinary and x.dtype in dtypes for x in others):
+        if _bytes_of(weight) in written or not all(
+            x.ordinary and x.dtype in dtypes for x in others
+        ):
             continue
 
         if source not in opened:
@@ -38,6 +63,12 @@ def open_weights(dag: Dag) -> None:
             node.become(operations.quantized_linear, *operands, node["bias"])
         else:
             node.become(operations.quantized_embedding, *operands, cols, weight.dtype)
+
+
+def _bytes_of(weight: Tensor | None) -> torch.UntypedStorage | None:
+    whole = weight.whole() if isinstance(weight, WrappedWeight) else None
+    with dispatch_off():
+        return whole.packed.untyped_storage() if isinstance(whole, QuantizedWeight) else None
 
 
 def _packed(dag: Dag, source: Node, weight: QuantizedWeight) -> Node:
