@@ -111,7 +111,8 @@ class QuantizedWeight(WrappedWeight):
         if layout == own._replace(shape=own.shape[::-1], strides=own.strides[::-1]):
             return self.twin(layout, transposed=not self.transposed)
         # Whole panels are a packed matrix too, such as the thirds of an attention's projection.
-        first, rest = divmod(layout.offset - own.offset, own.strides[0] * PANEL_ROWS)
+        start, panel = layout.offset - own.offset, own.strides[0] * PANEL_ROWS
+        first, rest = start // panel, start % panel  # A symbolic size has no `divmod`.
         rows, end = layout.shape[0], first * PANEL_ROWS + layout.shape[0]
         if (
             not self.transposed

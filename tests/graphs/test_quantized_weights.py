@@ -33,7 +33,7 @@ VIEWS = {
 SQUARE_VIEWS = [VIEWS[name] for name in ("transposed", "filters", "detached", "computed")]
 
 
-@in_every_way("dynamic")
+@in_every_way()
 @pytest.mark.parametrize("name", VIEWS)
 def test_views_of_a_quantized_weight(make, name):
     weight = rt.quantize(randn(64, 32, seed=1) / 6, "int8")
