@@ -31,6 +31,8 @@ def record(
     name = getattr(function, "__name__", "")
     if name.partition(".")[0] in _RESHAPING.split():
         dag.unsupported = f"{name} changes a tensor's shape or flags in place"
+    if function is getattr and args[1] == "_base":
+        dag.unsupported = "it asks for a view's base, which a native step does not keep"
     first = args[0] if args and isinstance(args[0], Node) else None
     if first and not kwargs and (node := _respelled(dag, function, first, args[1:], info)):
         return node

@@ -71,6 +71,12 @@ def test_as_strided_reads_it_on_any_device_and_call_by_call(name, freeze, device
             assert_close(run(x.detach().requires_grad_()), function(x))
 
 
+@in_every_way()
+def test_a_view_has_its_base(make):
+    function = lambda x: (x * 2)[1:]._base  # noqa: E731
+    assert_close(make(function, x := randn(3, 4))(x), x * 2)
+
+
 MADE = {
     "from_numpy": lambda: torch.from_numpy(numpy.zeros(2)),
     "a view": lambda: torch.from_numpy(numpy.zeros(4))[2:],
