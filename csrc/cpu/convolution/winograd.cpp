@@ -135,14 +135,12 @@ class Squares {
                                                   int64_t plane) const {
     Pixels pixels;
     find_pixels(at, pixels);
-    V energy = 0;
+    V energy[3] = {0, 0, 0};  // Enough that no sum waits for the one before.
     for (int64_t c = 0; c < channels_; c += V::kLanes) {
       Line rows[kSide], line;
       for (int y = 0; y < kSide; ++y) {
         unrolled<kSide>([&](int x) { line[x] = V::load(pixels[y][x] + c); });
-        V squares = line[0] * line[0];
-        unrolled<kSide - 1>([&](int x) { squares = fma(line[x + 1], line[x + 1], squares); });
-        energy = energy + squares;
+        unrolled<kSide>([&](int x) { energy[x % 3] = fma(line[x], line[x], energy[x % 3]); });
         line = Winograd<Outputs>::from_input(line);
         unrolled<kSide>([&](int x) { rows[y][x] = line[x]; });
       }
@@ -152,9 +150,9 @@ class Squares {
         unrolled<kSide>([&](int y) { line[y].store(points + (y * kSide + x) * plane + c); });
       }
     }
-    const float least = sum_lanes(energy) / kMostEnergyRatio;
+    const float least = sum_lanes(energy[0] + energy[1] + energy[2]) / kMostEnergyRatio;
     return std::isfinite(least) &&
-           (middle_reaches(pixels, least) || windows_reach(at, pixels, least));
+           (middle_reaches(at, pixels, least) || windows_reach(at, pixels, least));
   }
 
   // The sums of squares of some pixels' channels.
@@ -173,11 +171,13 @@ class Squares {
     return energies;
   }
 
-  // Every window holds one of the four middle pixels, so these usually settle it.
-  bool middle_reaches(const Pixels& pixels, float least) const {
-    const auto *above = pixels[kSide / 2 - 1] + kSide / 2, *below = pixels[kSide / 2] + kSide / 2;
-    return std::ranges::min(energies_of(std::array{above[-1], above[0], below[-1], below[0]})) >=
-           least;
+  // Each window holds one of these middle pixels, so they usually settle it. Only a fourth row or
+  // column of windows needs pixels of its own.
+  bool middle_reaches(const Corner& at, const Pixels& pixels, float least) const {
+    if constexpr (Outputs == 2) return energies_of(std::array{pixels[1][1]})[0] >= least;
+    const int y = std::max(height_of(at) - 1, 2), x = std::max(width_of(at) - 1, 2);
+    const std::array middle{pixels[2][2], pixels[2][x], pixels[y][2], pixels[y][x]};
+    return std::ranges::min(energies_of(middle)) >= least;
   }
 
   bool windows_reach(const Corner& at, const Pixels& pixels, float least) const {
