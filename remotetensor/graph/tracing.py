@@ -100,16 +100,18 @@ class Traced:
             layouts = tuple((x.shape, x.dtype, _strides(x), _kind_of(x)) for x in inputs)
         others = tuple(positions[id(x)] if id(x) in tensors else _key_of(x) for x in leaves)
         call = (structure, layouts, others, eager.device_among(inputs), torch.get_default_dtype())
-        mode = self._mode_of(inputs)
 
         with self._lock:
             # A graph serves every gradient mode, unless its function asked about that.
-            key = (call, None) if (call, None) in self._cache else (call, mode)
-            if entry := self._cache.get(key):
+            key: Hashable = (call, None)
+            if (entry := self._cache.get(key)) is None:
+                key = (call, self._mode_of(inputs))
+                entry = self._cache.get(key)
+            if entry:
                 self._cache.move_to_end(key)
         is_stale = entry and not self._freeze and entry.watch.has_changed()
         if entry is None or is_stale or entry.compiled.is_stale():
-            entry = self._trace(args, kwargs, inputs, mode)
+            entry = self._trace(args, kwargs, inputs, self._mode_of(inputs))
             with self._lock:
                 self._cache.pop(key, None)
                 self._cache[call, entry.mode] = entry
