@@ -8,16 +8,19 @@ from torch import Tensor, nn
 from remotetensor import backend, interrupts, storage
 from remotetensor.model_tensors import Ties, is_partly_frozen, overlapping, ties_in
 from remotetensor.offload.files import SpillFile
+from remotetensor.offload.host_memory import available_memory, held_memory
 from remotetensor.offload.plan import Item, least_budget, plan
 from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Streamer
 from remotetensor.offload.weight import OffloadedWeight, torch_device
 from remotetensor.quantization import QuantizedWeight
+from remotetensor.tensor import adopt
+from remotetensor.torch_internals import inference_mode
 from remotetensor.wrapped import (
     Layout,
+    Transaction,
     WrappedWeight,
     is_trainable,
-    replace_weights,
     set_trainable,
     wrapped_weights,
 )
@@ -33,15 +36,14 @@ def streamer_of(model: nn.Module) -> Streamer | None:
 
 
 def arrange_weights(
-    model: nn.Module, device: str, max_memory: int | None, folder: Path | None
+    transaction: Transaction, device: str, max_memory: int | None, folder: Path | None
 ) -> None:
     """Offloads what does not fit the device, and reads in the offloaded weights that now do.
 
-    Those are left on the host. If this raises, the model is as it was. Dispatch is off.
+    Those are left on the host.
     """
+    model = transaction.model
     earlier = streamer_of(model)
-    if device == "cpu" and max_memory is None and not earlier:
-        return  # The weights are in the host's memory already.
     if earlier:
         earlier.drop_prefetched()
     ties = ties_in(model)
@@ -49,25 +51,29 @@ def arrange_weights(
     chosen = plan(items, _budget(items, ties, device, max_memory), device, prefetch=device != "cpu")
     streamer = Streamer(device, max_memory, folder)
     streamer.window, streamer.names = chosen.window, frozenset(ties)
+    transaction.on_failure(streamer.remove_files)
 
     replacements = []
-    try:
-        for name, tensors in interrupts.between(ties.items()):
-            if name in chosen.streamed:
-                new = _offloaded(tensors[0], streamer)
-            elif isinstance(tensors[0], OffloadedWeight):
-                new = tensors[0].on_host()
-            else:
-                continue
-            set_trainable(new, any(map(is_trainable, tensors)))
-            replacements += [(tensor, new) for tensor in tensors]
-    except BaseException:
-        streamer.remove_files()
-        raise
-    if replacements:
-        replace_weights(model, replacements)
-        del replacements, ties
-        backend.empty_cache("cpu")
+    for name, tensors in interrupts.between(ties.items()):
+        if name in chosen.streamed:
+            new = _offloaded(tensors[0], streamer)
+        elif isinstance(tensors[0], OffloadedWeight):
+            new = _read_in(tensors[0], device)
+        else:
+            continue
+        set_trainable(new, any(map(is_trainable, tensors)))
+        if new.requires_grad and (grad := tensors[0].grad) is not None:
+            new.grad = grad.to(new.device, copy=True)
+        replacements += [(tensor, new) for tensor in tensors]
+    transaction.replace(replacements)
+
+
+def _read_in(weight: OffloadedWeight, device: str) -> Tensor:
+    if weight.packing or not device == weight.remote_device == "cpu":
+        return weight.on_host()
+    # Straight into the device's memory: there may be no room for a copy on the way.
+    with weight.streamer.lock, inference_mode(False):
+        return adopt(weight.on_device().detach())
 
 
 def _offloaded(weight: Tensor, streamer: Streamer) -> Tensor:
@@ -82,7 +88,7 @@ def _may_stay_where_it_waits(weight: OffloadedWeight, streamer: Streamer) -> boo
     if not isinstance(source, InFile):
         return (earlier.device, earlier.folder) == (streamer.device, streamer.folder)
     is_checkpoint = not isinstance(source.file, SpillFile)
-    return source.file.is_present() and (is_checkpoint or earlier.folder == streamer.folder)
+    return is_checkpoint or earlier.folder == streamer.folder
 
 
 def _size(tensor: Tensor) -> int:
@@ -94,10 +100,11 @@ def _size(tensor: Tensor) -> int:
 
 
 def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]:
-    entangled, partly_frozen = overlapping(ties), is_partly_frozen(model, is_trainable)
+    entangled, partly_frozen = overlapping(model, ties), is_partly_frozen(model, is_trainable)
 
     def may_stream(name: str, tensor: Tensor) -> bool:
-        is_added = earlier is not None and name not in earlier.names  # Such as an adapter.
+        is_known = earlier is None or name in earlier.names or isinstance(tensor, OffloadedWeight)
+        is_added = not is_known  # Such as an adapter.
         return (
             isinstance(tensor, nn.Parameter)
             and tensor.dim() >= 2
@@ -117,13 +124,22 @@ def _budget(items: list[Item], ties: Ties, device: str, max_memory: int | None) 
         held = tensor.packed if isinstance(tensor, QuantizedWeight) else tensor
         return not isinstance(held, WrappedWeight) and storage.device_of(held) == device
 
+    present = [item for item in items if is_there(ties[item.name][0])]
+    there = sum(item.size for item in present)
     stats = backend.memory_stats(device)
-    free = stats.capacity - (stats.allocated if device == "cpu" else stats.reserved)
-    if device.startswith("cuda"):
+    if device == "cpu":
+        # Weights that are mapped from a file are not in memory yet, and may not fit it.
+        movable = sum(item.size for item in present if not item.must_stay)
+        mapped = max(movable - (held_memory() or movable), 0)
+        free = available_memory() + stats.reserved - stats.allocated + there - mapped
+        if sum(item.size for item in items) == there <= min(free, max_memory or free):
+            return there  # A model that is in memory already stays there.
+    elif device.startswith("cuda"):
         torch.cuda.empty_cache()  # The driver counts what is cached as in use.
         backend.empty_cache(device)
-        free = torch.cuda.mem_get_info(device)[0]
-    free += sum(item.size for item in items if is_there(ties[item.name][0]))
+        free = torch.cuda.mem_get_info(device)[0] + there
+    else:
+        free = stats.capacity - stats.reserved + there
     if max_memory is not None and max_memory <= free:
         return max_memory
     return max(int(free * (1 - _ACTIVATIONS)), min(least_budget(items), free), 0)

@@ -8,7 +8,7 @@ from torch import nn
 
 import remotetensor as rt
 
-from .support import LAYER, WIDTH, allocated, assert_close, offloaded, stack, tiny_llama
+from .support import LAYER, WIDTH, allocated, assert_close, files_in, offloaded, stack, tiny_llama
 
 PROMPT = torch.tensor([[5, 17, 3]])
 
@@ -50,7 +50,7 @@ def test_a_write_reaches_a_weight_that_was_prefetched():
     model = rt.accelerate(copy.deepcopy(plain), "npu", max_memory=5 * LAYER)
     run(model, x)
     hidden = run(model[:-1], x)
-    model[-1].weight.zero_()
+    model[-1].weight.data.zero_()
     assert_close(run(model[-1:], hidden), plain[-1].bias.expand(2, -1))
 
 
@@ -67,7 +67,7 @@ def test_restore_gives_back_everything(route):
         assert type(ours) is nn.Parameter and ours.requires_grad
         assert ours.is_cpu and torch.equal(ours, theirs)
     assert allocated(route["device"]) == before
-    assert not (route["offload_dir"] and any(route["offload_dir"].iterdir()))
+    assert not files_in(route["offload_dir"])
 
 
 def test_copies_are_independent(route):
@@ -76,7 +76,7 @@ def test_copies_are_independent(route):
     file = io.BytesIO()
     torch.save(model.state_dict(), file)
     twin = copy.deepcopy(model)
-    model[-1].weight.zero_()
+    model[-1].weight.data.zero_()
     assert_close(run(twin, x), run(plain, x))
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cpu")
     torch.testing.assert_close(saved, plain.state_dict())
