@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from remotetensor import backend, encoder_padding, interrupts, offload
+from remotetensor import backend, encoder_masks, interrupts, offload
 from remotetensor.model_tensors import (
     attribute_tensors,
     named_tensors,
@@ -74,7 +74,7 @@ def restore(model: _Model) -> _Model:
         _move_back(tensor for _, tensor in named_tensors(model))
         # Results that modules kept from earlier calls would make later results RemoteTensors.
         _move_back(tensor for _, _, tensor in attribute_tensors(model))
-        encoder_padding.leave_padding_to_torch(model)
+        encoder_masks.leave_to_torch(model)
         if streamer and streamer.device.startswith("cuda"):
             model.cpu()  # The streamed weights are there, and might not fit the GPU.
     return model

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from remotetensor import backend, encoder_padding, offload, storage
+from remotetensor import backend, encoder_masks, offload, storage
 from remotetensor.model_tensors import named_tensors
 from remotetensor.sizes import Size, parse_size
 from remotetensor.tensor import PLAIN_TYPES, RemoteTensor, make_remote
@@ -47,7 +47,7 @@ class Placement(NamedTuple):
 
     def finish(self, model: torch.nn.Module) -> None:
         """Once the transaction has let go of the originals."""
-        encoder_padding.keep_padding(model)
+        encoder_masks.keep_fast_path_results(model)
         if wrapped_weights(model):
             backend.empty_cache("cpu")
             backend.native.trim_heap()

@@ -97,10 +97,6 @@ class _Span:
                 tensor.grad = tensor.grad.to(tensor.device)
 
 
-def _first_byte(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size()
-
-
 def _spans(tensors: Iterable[torch.Tensor]) -> list[_Span]:
     by_storage: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
     for tensor in tensors:
@@ -108,8 +104,8 @@ def _spans(tensors: Iterable[torch.Tensor]) -> list[_Span]:
     spans: list[_Span] = []
     for sharers in by_storage.values():
         span = None
-        for tensor in sorted(sharers, key=_first_byte):
-            start = _first_byte(tensor)
+        for tensor in sorted(sharers, key=storage.first_byte):
+            start = storage.first_byte(tensor)
             if span is None or start >= span.end:
                 spans.append(span := _Span(start, start, []))
             span.start -= span.start % tensor.element_size()

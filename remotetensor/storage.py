@@ -8,6 +8,10 @@ import torch
 from remotetensor import backend, interrupts, torch_internals, views
 
 
+def first_byte(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
 def span_bytes(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.numel() == 0:

@@ -88,12 +88,12 @@ class RemoteTensor(torch.Tensor):
         if name == "requires_grad":
             vars(self).pop(TRAINABLE_FLAG, None)
         elif name == "data" and isinstance(value, RemoteTensor):
-            value = value._current()
+            return value._assign_to(self)
         super().__setattr__(name, value)
 
-    def _current(self) -> torch.Tensor:
-        """Itself, unless it is a wrapped weight whose values have moved."""
-        return self
+    def _assign_to(self, target: torch.Tensor) -> None:
+        """`target.data = self`, which a wrapped weight has its own way to do."""
+        object.__setattr__(target, "data", self)
 
     @staticmethod
     def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":

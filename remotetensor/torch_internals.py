@@ -259,6 +259,10 @@ def load_state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._load_state_dict_pre_hooks
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """A module's parameters, buffers and children, and then its forward hooks."""
     hooks = (module._forward_pre_hooks, module._forward_hooks)

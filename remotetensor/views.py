@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -22,19 +22,18 @@ def storages_used_elsewhere(tensors: Sequence[Tensor]) -> set[torch.UntypedStora
 
 def other_views(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The other Python tensors on their storages."""
-    storages = {storage for storage in storages_used_elsewhere(tensors) if storage.nbytes()}
-    if not storages:
-        return []
     known = set(map(id, tensors))
+    return [x for x in tensors_on(storages_used_elsewhere(tensors)) if id(x) not in known]
+
+
+def tensors_on(storages: Iterable[torch.UntypedStorage]) -> list[Tensor]:
+    wanted = {storage for storage in storages if storage.nbytes()}
     # Torch keeps no list of them, but every instance refers to its class.
     classes = (Tensor, *Tensor.__subclasses__())
     return [
         found
-        for found in gc.get_referrers(*classes)
-        if type(found) in classes
-        and id(found) not in known
-        and not is_wrapper(found)
-        and found.untyped_storage() in storages
+        for found in (gc.get_referrers(*classes) if wanted else ())
+        if type(found) in classes and not is_wrapper(found) and found.untyped_storage() in wanted
     ]
 
 

@@ -116,3 +116,29 @@ def test_a_view_follows_a_tensor_that_grows(device, how):
         with pytest.warns(UserWarning, match="resized"):
             torch.add(rt.zeros(1000, device=device), 1, out=tensor)
     assert view.tolist() == [1, 1]
+
+
+@each_device
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_and_entries_follow_a_weight_that_is_offloaded_and_comes_back(device, name):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+    weight = model[-1].weight
+    view = VIEWS[name](weight.detach())
+    rt.accelerate(model, device, max_memory=40_000)
+    assert type(weight) is rt.OffloadedWeight
+    entry = model.state_dict()["5.weight"]
+    for change in (
+        lambda _: None,
+        lambda m: rt.accelerate(m, "cpu", max_memory=20_000),
+        rt.restore,
+    ):
+        change(model)
+        assert_follows(view, VIEWS[name], weight)
+        assert_follows(entry, torch.detach, weight)
+
+
+def test_a_row_of_a_parameter_can_be_updated_on_the_npu():
+    weight = rt.accelerate(mlp(), "npu")[0].weight
+    with torch.no_grad():
+        weight[5] += 1
+    assert_close(weight[5], mlp()[0].weight[5] + 1)

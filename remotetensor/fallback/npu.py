@@ -7,7 +7,7 @@ real: results move into the arena.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from remotetensor import backend, profiler, storage
 from remotetensor.backend import native
@@ -134,7 +134,7 @@ def _move_gradient(leaf: Tensor) -> None:
 
 def _keep_gradients_on_device(tensors: list[Tensor]) -> None:
     """Autograd accumulates on the host. Any gradient that this misses moves when it is read."""
-    for tensor in tensors:
+    for tensor in tensors if is_grad_enabled() else ():
         if (
             tensor.requires_grad
             and tensor.is_leaf

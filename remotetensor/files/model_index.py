@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from remotetensor.files import json_objects
+
 VERSION = 1
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -44,9 +46,9 @@ class Index(NamedTuple):
     @staticmethod
     def loads(text: str) -> "Index":
         try:
-            fields = json.loads(text, object_pairs_hook=_without_repeats)
-        except (RecursionError, ValueError) as error:
-            raise Unreadable(f"its index is damaged: it is not JSON ({error})") from None
+            fields = json_objects.parse(text)
+        except ValueError as error:
+            raise Unreadable(f"its index is damaged: it {error}") from None
         _require(type(fields) is dict and type(fields.get("version")) is int, "it", fields)
         if fields["version"] != VERSION:
             raise Unreadable(
@@ -78,15 +80,6 @@ def _canonical(value: object) -> str:
 
 def _checksum_of_index(fields: dict[str, Any]) -> int:
     return zlib.crc32(_canonical(fields).encode())
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise Unreadable(f"its index is damaged: it has {reprlib.repr(key)} twice")
-        fields[key] = value
-    return fields
 
 
 def _require(is_valid: bool, what: str, value: object) -> None:

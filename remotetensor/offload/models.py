@@ -1,5 +1,6 @@
 """Decides which of a model's weights are offloaded, and replaces them."""
 
+import dataclasses
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from remotetensor.offload.sources import InFile
 from remotetensor.offload.streamer import Streamer
 from remotetensor.offload.weight import OffloadedWeight, torch_device
 from remotetensor.quantization import QuantizedWeight
-from remotetensor.tensor import adopt
+from remotetensor.tensor import adopt, remote_device_of
 from remotetensor.torch_internals import inference_mode
 from remotetensor.wrapped import (
     Layout,
@@ -48,10 +49,14 @@ def arrange_weights(
         earlier.drop_prefetched()
     ties = ties_in(model)
     items = _items(model, ties, earlier)
-    chosen = plan(items, _budget(items, ties, device, max_memory), device, prefetch=device != "cpu")
+    budget = _budget(items, ties, device, max_memory)
+    chosen = plan(items, budget, device, prefetch=device != "cpu")
     streamer = Streamer(device, max_memory, folder)
     streamer.window, streamer.names = chosen.window, frozenset(ties)
     transaction.on_failure(streamer.remove_files)
+    if chosen.streamed or max_memory is not None:
+        spare = (max_memory or 0) - sum(item.size for item in items)
+        transaction.widening.overflow = _Overflow(streamer, 0 if chosen.streamed else spare)
 
     replacements = []
     for name, tensors in interrupts.between(ties.items()):
@@ -62,10 +67,25 @@ def arrange_weights(
         else:
             continue
         set_trainable(new, any(map(is_trainable, tensors)))
-        if new.requires_grad and (grad := tensors[0].grad) is not None:
-            new.grad = grad.to(new.device, copy=True)
         replacements += [(tensor, new) for tensor in tensors]
     transaction.replace(replacements)
+
+
+@dataclasses.dataclass
+class _Overflow:
+    streamer: Streamer
+    spare: int
+    """The bytes of the budget that nothing uses."""
+
+    def __call__(self, weight: Tensor, wider: Tensor) -> Tensor | None:
+        if remote_device_of(weight) != self.streamer.device:
+            return None
+        if (growth := _size(wider) - _size(weight)) <= max(self.spare, 0):
+            self.spare -= growth
+            return None
+        # Floats may be the user's own tensor.
+        own = wider if isinstance(wider, QuantizedWeight) else wider.clone()
+        return OffloadedWeight.of(own, self.streamer)
 
 
 def _read_in(weight: OffloadedWeight, device: str) -> Tensor:

@@ -1,13 +1,13 @@
 """Reads a safetensors file's header. The library keeps the offsets to itself, and cannot open a
 file that is larger than memory."""
 
-import json
 import math
 import os
 from typing import Any, NamedTuple
 
 import torch
 
+from remotetensor.files import json_objects
 from remotetensor.offload.files import CheckpointFile
 
 LONGEST_HEADER = 100_000_000  # The library's limit.
@@ -65,9 +65,9 @@ def _entries(file: CheckpointFile) -> dict[str, Entry]:
         raise ValueError(f"its header claims {length} bytes, in a file of {file.size}")
     text = os.pread(file.descriptor, length, 8).decode()
     try:
-        header = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"its header is not JSON: {error}") from None
+        header = json_objects.parse(text)
+    except ValueError as error:
+        raise ValueError(f"its header {error}") from None
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
     header.pop("__metadata__", None)
@@ -81,15 +81,6 @@ def _entries(file: CheckpointFile) -> dict[str, Entry]:
     if end != file.size:
         raise ValueError(f"its tensors end at byte {end}, and the file at byte {file.size}")
     return entries
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"its header has {key} twice")
-        found[key] = value
-    return found
 
 
 def _entry(file: CheckpointFile, base: int, key: str, fields: Any) -> Entry:

@@ -1,5 +1,6 @@
 """A weight that is on its device only while an operation uses it."""
 
+import dataclasses
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -115,14 +116,21 @@ class OffloadedWeight(WrappedWeight):
             values = self.on_host()
             return values.to_torch() if isinstance(values, QuantizedWeight) else values
 
-    def state_entry(self) -> Tensor:
-        with dispatch_off():
-            values = self.aliased()
-        if values is None:
-            return super().state_entry()
+    def lend(self) -> Tensor | None:
         source = self.stored.source
-        is_in_checkpoint = isinstance(source, InFile) and not isinstance(source.contents, Spilled)
-        return Snapshot.of(self, values) if is_in_checkpoint else values
+        if isinstance(source, InFile) and not isinstance(source.contents, Spilled):
+            return None  # A checkpoint is never written to.
+        with dispatch_off():
+            if (values := self.aliased()) is not None:
+                self.shared.lent.add(values.untyped_storage())
+        return values
+
+    def state_entry(self) -> Tensor:
+        if (lent := self.lend()) is not None:
+            return lent
+        with dispatch_off():
+            mapped = self.aliased()
+        return super().state_entry() if mapped is None else Snapshot.of(self, mapped)
 
     def for_saving(self) -> Tensor:
         """A plain tensor, or a quantized weight."""
@@ -154,7 +162,9 @@ class OffloadedWeight(WrappedWeight):
         with dispatch_off():
             old = self.on_host() if self.packing else None
             if isinstance(old, QuantizedWeight):
-                weight = self.hand_on(old).holding(values.cpu())
+                old.shared.widening = dataclasses.replace(self.shared.widening, overflow=None)
+                weight = old.holding(values.cpu())
+                self.shared.widening.has_warned = old.shared.widening.has_warned
             else:
                 weight = values.clone()
             if weight is None or weight.dim() < 2 or not weight.numel():

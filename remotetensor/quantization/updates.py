@@ -28,7 +28,7 @@ def requantize(old: Blocks, values: Tensor, write: Write) -> Blocks | None:
     if not is_in_range(values):
         return None
     before = old.values(values.dtype)
-    if torch.equal(values, before):
+    if torch.equal(values, before) or (write is Write.LOAD and _is_a_narrow_copy(values, before)):
         return old
     # Blocks that their old scales still serve keep them, so no rounding builds up there.
     recoded = old._replace(codes=old.codes.where(values == before, old.nearest_codes(values)))
@@ -44,6 +44,15 @@ def requantize(old: Blocks, values: Tensor, write: Write) -> Blocks | None:
     if old.format == "int4" and _keeps_update(before, values, finer := _fit(values, "int8")):
         return finer
     return None
+
+
+def _is_a_narrow_copy(values: Tensor, before: Tensor) -> bool:
+    """As in a checkpoint of the same weights that was saved in 16 bits."""
+    return any(
+        torch.equal(values[0], before[0].to(dtype).to(values.dtype))
+        and torch.equal(values, before.to(dtype).to(values.dtype))
+        for dtype in (torch.bfloat16, torch.float16)
+    )
 
 
 def _fit(values: Tensor, format: str) -> Blocks:
@@ -89,6 +98,9 @@ def _shows_the_grid(old: Blocks, values: Tensor) -> bool:
     """
     rows = slice(None, None, math.ceil(values.numel() / _SAMPLED_WEIGHTS))
     old, values = old.rows(rows), values[rows]
+    kept = (values == old.values(values.dtype)) & (values != 0)
+    if kept.sum() > 0.9 * values.count_nonzero():  # As after pruning.
+        return True
     noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     jittered = (values * (1 - noise / 3)).to(values.dtype)
     fitted = _fit(jittered, old.format)

@@ -108,11 +108,14 @@ class QuantizedWeight(WrappedWeight):
             converted = self.twin(Layout.of(self)._replace(offset=0, dtype=values.dtype))
             updated = self._beside(converted.updated(values, Write.OVERWRITE))
         if getattr(updated, "format", None) != self.format:
-            self.shared.notice.give()
-        return self.hand_on(updated) if isinstance(updated, QuantizedWeight) else updated
+            self.shared.widening.warn()
+        return self.hand_on(updated) if isinstance(updated, WrappedWeight) else updated
 
     def _beside(self, weight: Tensor) -> Tensor:
-        """A copy on its device."""
+        """A copy on its device, or streamed to it."""
+        overflow = self.shared.widening.overflow
+        if overflow and (streamed := overflow(self, weight)) is not None:
+            return streamed
         if isinstance(weight, QuantizedWeight):
             return weight.copied(self.remote_device)
         with inference_mode(False):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from remotetensor.tensor import TRAINABLE_FLAG
-from remotetensor.torch_internals import PARAMETER_FLAG, swap_contents
+from remotetensor.torch_internals import PARAMETER_FLAG, dispatch_off, swap_contents
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -28,4 +28,8 @@ def standing_in(new: Tensor, old: Tensor) -> Tensor:
 
 def become(old: Tensor, new: Tensor) -> None:
     """Turns `old` into `new`, which is used up, for every module and optimizer that holds it."""
+    with dispatch_off():
+        grad = old.grad if old.is_leaf and new.is_leaf and new.requires_grad else None
+        if grad is not None and grad.shape == new.shape:
+            new.grad = grad.to(new.device, new.dtype, copy=True)
     swap_contents(old, standing_in(new, old))

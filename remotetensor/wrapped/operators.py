@@ -52,6 +52,19 @@ def _note_use(func: Any, args: Any, kwargs: dict[str, Any], weights: list[Wrappe
         charge_fallback(func.overloadpacket, args, kwargs, resident, 0)
 
 
+def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
+    """By id, values for the views of one weight that a call writes together: they overlap too."""
+    groups: dict[int, list[WrappedWeight]] = {}
+    for weight in written:
+        groups.setdefault(id(weight.shared), []).append(weight)
+    values = {}
+    for first, *others in groups.values():
+        if others:
+            whole = Layout.of(first.whole()).holding(first.whole().read_values())
+            values |= {id(view): Layout.of(view).view_of(whole) for view in (first, *others)}
+    return values
+
+
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     weights = {id(weight): weight for weight in weights_in((args, kwargs))}
     first = next(iter(weights.values()))
@@ -64,7 +77,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     is_load = func is aten.copy_.default and first.shared.loading == id(args[1])
     first.shared.loading = None
-    values = {key: weight.read_values() for key, weight in weights.items()}
+    values = {key: weight.read_values() for key, weight in weights.items()} | _aliased(written)
     args, kwargs = tree_map_only(WrappedWeight, lambda weight: values[id(weight)], (args, kwargs))
     result = func(*args, **kwargs)
     if written and func.namespace == "c10d":
@@ -80,6 +93,8 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _on_successors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For weights that have not caught up, such as those that TorchScript holds."""
     args, kwargs = tree_map_only(WrappedWeight, WrappedWeight._current, (args, kwargs))
+    if func.is_view:  # Autograd, above us, makes the result a view.
+        return func(*args, **kwargs)
     with torch_internals.views_tracked():
         return func(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """A copy of a wrapped weight's values, for where torch would give an alias of the weight."""
 
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import torch
@@ -84,6 +85,9 @@ class Snapshot(Tensor):
         array = self.plain().numpy(force=force)
         array.flags.writeable = False  # A write would not reach the weight.
         return array
+
+    def apply_(self, callable: Callable[..., Any]) -> Tensor:
+        return self.copy_(self.clone().apply_(callable))
 
     def tolist(self) -> Any:
         return self.plain().tolist()

@@ -13,9 +13,11 @@ from remotetensor import backend, storage
 from remotetensor.rehousing import rehouse
 from remotetensor.tensor import RemoteTensor
 from remotetensor.torch_internals import inference_mode, own_tensors, put_own_tensor
+from remotetensor.wrapped.followers import bring_along
 from remotetensor.wrapped.identity import become, standing_in
 from remotetensor.wrapped.models import set_hooks, slots, wrapped_weights
 from remotetensor.wrapped.weight import WrappedWeight
+from remotetensor.wrapped.writes import Widening
 
 
 class Transaction:
@@ -28,7 +30,9 @@ class Transaction:
 
     def __init__(self, model: Module) -> None:
         self.model = model
-        self._notices = [weight.shared.notice for weight in wrapped_weights(model)]
+        self.widening = Widening()
+        """For all of the model's wrapped weights, if this succeeds."""
+        self.widening.has_warned = any(w.shared.widening.has_warned for w in wrapped_weights(model))
         self._originals = list(slots(model))
         self._undo = contextlib.ExitStack()
         self._has_vacated = False
@@ -95,6 +99,8 @@ class Transaction:
         changes = [(m, name, old, own_tensors(m)[name]) for m, name, old in self._originals]
         # By the id of a tensor that sits in a module: the object that has its contents.
         holders = {id(old): old for _, _, old, _ in changes}
+        replaced = {id(old): (old, new) for _, _, old, new in changes if new is not old}
+        bring_along(replaced.values(), {id(x) for change in changes for x in change[2:]})
         done = set()
         for module, name, old, new in changes:
             if new is old:
@@ -108,8 +114,7 @@ class Transaction:
             setattr(module, name, holders[id(new)])
         self._originals.clear()
         for weight in wrapped_weights(self.model):
-            self._notices.append(weight.shared.notice)
-            weight.shared.notice = self._notices[0]
+            weight.shared.widening = self.widening
         set_hooks(self.model)
 
 

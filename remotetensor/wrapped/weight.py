@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import multiprocessing.context
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
@@ -16,7 +17,7 @@ from remotetensor.wrapped.composite import Composite
 from remotetensor.wrapped.identity import become, standing_in, user_attributes
 from remotetensor.wrapped.layout import Layout
 from remotetensor.wrapped.snapshot import Snapshot
-from remotetensor.wrapped.writes import WideningNotice, Write
+from remotetensor.wrapped.writes import Widening, Write
 
 _Weight = TypeVar("_Weight", bound="WrappedWeight")
 
@@ -25,11 +26,15 @@ _Weight = TypeVar("_Weight", bound="WrappedWeight")
 class Shared:
     """What a weight has in common with its aliases, as plain tensors have their storage."""
 
-    notice: WideningNotice = dataclasses.field(default_factory=WideningNotice)
+    widening: Widening = dataclasses.field(default_factory=Widening)
     successor: Tensor | None = None
     """Where its values are, once they have left for another format or device."""
     loading: int | None = None
     """The id of the tensor that `load_state_dict` is about to copy into it."""
+    lent: "weakref.WeakSet[torch.UntypedStorage]" = dataclasses.field(
+        default_factory=weakref.WeakSet
+    )
+    """The storages of the plain tensors that `lend` gave."""
     fetched: Callable[[], Tensor | None] = lambda: None
     """A weak reference to what `cpu()` last gave."""
 
@@ -99,6 +104,10 @@ class WrappedWeight(Composite):
         """Whether it may require a gradient. Otherwise asking for one makes it a float tensor."""
         return False
 
+    def lend(self) -> Tensor | None:
+        """A plain tensor on its very memory, for users to keep, if there can be one."""
+        return None
+
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self.PARTS, *self.SETTINGS)}
 
@@ -122,9 +131,9 @@ class WrappedWeight(Composite):
 
     def widen(self, wider: Tensor) -> None:
         """Supersedes it for the sake of an update."""
-        self.shared.notice.give()
+        self.shared.widening.warn()
         if isinstance(wider, WrappedWeight):
-            wider.shared.notice = self.shared.notice
+            wider.shared.widening = self.shared.widening
         self.supersede(wider)
 
     def _current(self) -> Tensor:
@@ -145,7 +154,14 @@ class WrappedWeight(Composite):
             while isinstance(weight, WrappedWeight) and weight.shared.successor is not None:
                 stale, weight = weight, weight.parent
                 if stale.grad_fn is None:  # Otherwise it would lose its history.
-                    become(stale, stale._with_history(stale._current()))
+                    stale._turn_into(stale._with_history(stale._current()))
+
+    def _turn_into(self, new: Tensor) -> None:
+        """Native holders, such as TorchScript, keep the old contents, so those forward to it."""
+        is_same_weight = self.source is None and Layout.of(new) == Layout.of(self)
+        become(self, new)
+        if is_same_weight:
+            vars(new)["shared"] = Shared(successor=self)  # They have changed places.
 
     def _with_history(self, new: Tensor) -> Tensor:
         if self.requires_grad and isinstance(self, torch.nn.Parameter):
@@ -182,7 +198,7 @@ class WrappedWeight(Composite):
         `Module.to` converts and detaches a wrapper, and keeps only the attributes of the result.
         """
         vars(new).update(user_attributes(self), was_trainable=self.was_trainable)
-        new.shared.notice = self.shared.notice
+        new.shared.widening = self.shared.widening
         return new
 
     def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
@@ -238,6 +254,15 @@ class WrappedWeight(Composite):
             with interrupts.held():
                 (self._rebind if name == "data" else self._set_trainable)(value)
 
+    def _assign_to(self, target: Tensor) -> None:
+        values = self._current()
+        is_frozen_parameter = isinstance(target, torch.nn.Parameter) and not target.requires_grad
+        if not (isinstance(values, WrappedWeight) and is_frozen_parameter):
+            return RemoteTensor._assign_to(values, target)  # type: ignore[arg-type]
+        new = values.alias()  # As when a weight that has become float gets its old data back.
+        vars(new).update(parent=None, was_trainable=getattr(target, TRAINABLE_FLAG, False))
+        become(target, new)
+
     def _rebind(self, values: Tensor) -> None:
         if not isinstance(values, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
@@ -257,7 +282,7 @@ class WrappedWeight(Composite):
             follows = self.PARTS or self.shared.fetched() is values
             device = remote_device_of(values) if follows else self.remote_device
             if new is None:
-                return become(self, self._as_floats(plain, device))
+                return self._turn_into(self._as_floats(plain, device))
             if remote_device_of(new) != device:
                 new = new.to(device)
         if isinstance(new, WrappedWeight):
@@ -269,7 +294,7 @@ class WrappedWeight(Composite):
                 links = {"shared": new.shared, "source": new.source, "parent": None}
                 return vars(self).update(new.fields(), **links)
             new.was_trainable = False
-        become(self, self._with_history(new))
+        self._turn_into(self._with_history(new))
 
     def _as_floats(self, values: Tensor, device: str) -> Tensor:
         """It was frozen only for being wrapped, so as floats it is trainable again."""
@@ -289,6 +314,7 @@ class WrappedWeight(Composite):
         is_parameter = isinstance(self, torch.nn.Parameter)
         if self.whole().can_train():
             torch_internals.set_requires_grad(self, trainable)
+            self.was_trainable = False
         elif not trainable:
             self.was_trainable &= not is_parameter
         elif is_parameter:
@@ -304,9 +330,9 @@ class WrappedWeight(Composite):
     def give_way_to(self, new: Tensor) -> None:
         """Becomes the same weight in another form, and has its views follow."""
         follows = self.source is None and Layout.of(new) == Layout.of(self)
-        become(self, new)
         if follows:
-            new.supersede(self)  # type: ignore[attr-defined]  # They have changed places.
+            self.supersede(new)
+        self._turn_into(new)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         raise RuntimeError(f"a {type(self).__name__} has no storage to set: assign to `.data`")
@@ -343,7 +369,7 @@ class WrappedWeight(Composite):
         standing_in(twin, self)
         if self.requires_grad and self.can_train():
             twin.requires_grad = True
-        twin.shared.notice = copy.deepcopy(self.shared.notice, memo)
+        twin.shared.widening = copy.deepcopy(self.shared.widening, memo)
         vars(twin).update(copy.deepcopy(user_attributes(self), memo))
         return twin
 

@@ -1,12 +1,16 @@
 """What a write to a wrapped weight is for, which decides whether it may be rounded."""
 
+import copy
+import dataclasses
 import enum
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-_COPIES = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_)
+_OVERWRITING = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_, torch.ops.aten.fill_)
 
 
 class Write(enum.Enum):
@@ -19,21 +23,34 @@ class Write(enum.Enum):
 
     @staticmethod
     def by(operator: Any) -> "Write":
-        overwrites = operator.overloadpacket in _COPIES or operator.namespace == "c10d"
+        overwrites = (
+            operator.overloadpacket in _OVERWRITING
+            or operator.namespace == "c10d"
+            or torch.Tag.nondeterministic_seeded in operator.tags
+        )
         return Write.OVERWRITE if overwrites else Write.UPDATE
 
 
-class WideningNotice:
-    """The weights of a model share one, so that it is given once."""
+Overflow = Callable[[Tensor, Tensor], Tensor | None]
+"""Given a resident weight and its wider form, offloads that if the budget has no room for it."""
 
-    given = False
 
-    def give(self) -> None:
-        if not self.given:
+@dataclasses.dataclass
+class Widening:
+    """How the weights of one model widen. They all share it."""
+
+    overflow: Overflow | None = None
+    has_warned: bool = False
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "Widening":
+        return Widening(copy.copy(self.overflow), self.has_warned)
+
+    def warn(self) -> None:
+        if not self.has_warned:
             warnings.warn(
                 "a quantized weight was given an update that rounding would lose. It now has a "
                 "wider format or is float, as any other that needs it will be. "
                 "rt.accelerate(model, weights=...) rounds such weights and makes them small again",
                 stacklevel=1,
             )
-        self.given = True
+        self.has_warned = True

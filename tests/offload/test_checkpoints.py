@@ -125,7 +125,7 @@ DAMAGED_HEADERS = {
     "not text": (b"\xff\xfe", 16, None, "utf-8"),
     "deeply nested": (b"[" * 100_000, 16, None, "recursion"),
     "a list": ([], 16, None, "not a JSON object"),
-    "a repeated key": (b'{"weight": 1, "weight": 2}', 16, None, "weight twice"),
+    "a repeated key": (b'{"weight": 1, "weight": 2}', 16, None, "'weight' twice"),
     "no fields": ({"weight": 3}, 16, None, "weight does not have a dtype"),
     "three offsets": ({"weight": entry(offsets=[0, 8, 16])}, 16, None, "two offsets"),
     "a negative offset": ({"weight": entry(offsets=[-16, 0])}, 16, None, "impossible offsets"),

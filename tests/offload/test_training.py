@@ -103,3 +103,12 @@ def test_an_optimizer_and_a_hook_from_before_accelerate_go_on_working():
     assert len(seen) == 2 and type(models[0][-1].weight) is rt.OffloadedWeight
     assert_same_gradients(*models)
     assert_close(models[0][-1].weight, models[1][-1].weight)
+
+
+@pytest.mark.parametrize("change", [rt.restore, nn.Module.cpu, nn.Module.double])
+def test_gradients_go_with_their_weights(route, change):
+    models = twins(stack(6), 3 * LAYER, route)
+    for model in models:
+        model(torch.ones(WIDTH, device=model[0].weight.device)).sum().backward()
+        change(model)
+    assert_same_gradients(*models)

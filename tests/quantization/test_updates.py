@@ -1,6 +1,7 @@
 """An update to a quantized weight is never rounded away, and a new weight stays quantized."""
 
 import copy
+import gc
 import io
 import warnings
 
@@ -176,6 +177,7 @@ def test_a_write_through_a_state_dict_entry_takes_effect(format, place):
     expected = values(model[-1].weight)
     for tensor in (expected, state["5.weight"]):
         tensor[2].zero_()
+        tensor[4].apply_(abs)
         tensor.t()[3] += 1e-4
     assert_equal(values(model[-1].weight), expected)
     with pytest.raises(ValueError, match="read-only"):
@@ -251,3 +253,83 @@ def test_a_head_that_is_saved_with_an_adapter_comes_back_as_it_was_trained(forma
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(layers(format), tmp_path)
     assert_equal(values(head(loaded)), values(head(model)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("first", UPDATES)
+@each_format
+@torch.no_grad()
+def test_a_scripted_model_follows_its_weights(format, first):
+    model, x = layers(format)[:1], randn(3, 128)
+    scripted = torch.jit.script(model)
+    for how in (first, "data =", "add_"):
+        UPDATES[how](model[0].weight, 0.01 * randn(128, 128))
+        assert_near(scripted(x), model(x))
+
+
+@each_format
+def test_an_update_that_needs_a_gradient_gets_one(format):
+    model, scale = layers(format)[:1], torch.ones((), requires_grad=True)
+    model[0].weight.add_(scale * 1e-4 * randn(128, 128))
+    model(randn(128)).sum().backward()
+    assert float(scale.grad) == pytest.approx(
+        float((randn(128, 128) @ randn(128)).sum()) * 1e-4, 0.01
+    )
+
+
+@each_format
+def test_averaged_weights_can_be_swapped_in_and_out(format):
+    model = layers(format)
+    weight, before = model[0].weight, values(model[0].weight)
+    backup, weight.data = weight.data, before + 1e-5
+    assert_equal(values(weight), before + 1e-5)
+    weight.data = backup
+    assert weight.format == format and isinstance(weight, nn.Parameter)
+    assert_equal(values(weight), before)
+    assert rt.restore(model)[0].weight.requires_grad
+
+
+@each_format
+@torch.no_grad()
+def test_one_call_may_write_to_overlapping_views(format):
+    weight = layers(format)[0].weight
+    expected = values(weight)
+    for tensor in (weight, expected):
+        torch._foreach_add_([tensor.data, tensor.data[8:]], [1e-3, 2e-3])
+    assert_keeps(weight, expected - 1e-3, expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+@pytest.mark.parametrize("budget", [100_000, 200_000])
+@pytest.mark.parametrize("how", ["add_", "data ="])
+@torch.no_grad()
+def test_widening_keeps_to_the_budget(device, budget, how):
+    gc.collect()
+    before = rt.memory_stats(device).allocated
+    model = rt.accelerate(floats(), device, weights="int8", max_memory=budget)
+    expected = [values(layer.weight) + 1e-5 for layer in model]
+    for layer in model:
+        UPDATES[how](layer.weight, 1e-5)
+    gc.collect()
+    assert rt.memory_stats(device).allocated - before <= budget
+    assert_equal([values(layer.weight) for layer in model], expected)
+    assert all(parameter.requires_grad for parameter in dequantized(model).parameters())
+    assert all(layer.weight.format == "int8" for layer in rt.accelerate(model, weights="int8"))
+
+
+@each_format
+def test_new_random_values_and_a_narrow_copy_of_its_own_leave_it_quantized(format):
+    model = layers(format)
+    model[0].reset_parameters()
+    nn.init.normal_(model[1].weight)
+    model.load_state_dict({name: x.bfloat16() for name, x in model.state_dict().items()})
+    assert [layer.weight.format for layer in model] == [format] * 6
+
+
+@each_format
+@pytest.mark.parametrize("share", [0.3, 0.9])
+def test_a_pruned_checkpoint_keeps_its_zeros(format, share):
+    model = layers(format)
+    pruned = values(model[0].weight) * (torch.rand(128, 128) > share)
+    model.load_state_dict({"0.weight": pruned}, strict=False)
+    assert_equal(values(model[0].weight), pruned)

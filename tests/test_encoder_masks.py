@@ -22,6 +22,8 @@ MASKS = {
     "holes": torch.tensor([[0, 1, 0, 0, 1, 1], [0, 0, 0, 1, 0, 0], [0, 0, 0, 0, 0, 0]]).bool(),
     "infinite": torch.zeros(3, 6).masked_fill(RIGHT, -torch.inf),
     "finite": RIGHT * -2.0,
+    "ones": RIGHT.float(),
+    "ones on the left": RIGHT.flip(1).float(),
 }
 
 
@@ -39,13 +41,17 @@ def encoder(kind=nn.TransformerEncoder, **options):
 
 
 def assert_agree(ours, theirs, x=X, mask=RIGHT):
-    results = [model(x, src_key_padding_mask=mask) for model in (ours, theirs)]
-    assert_close(*results, atol=1e-5, rtol=1e-4)
+    actual, expected = (model(x, src_key_padding_mask=mask) for model in (ours, theirs))
+    # A row with nothing to attend to is NaN on one of torch's paths, and finite on the others.
+    is_empty = (mask != 0).all(1) & expected.flatten(1).isnan().all(1)
+    assert_close(actual[~is_empty], expected[~is_empty], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize(
-    "options", [{}, {"norm": None}, {"mask_check": False}, {"kind": Pooling}], ids=str
+    "options",
+    [{}, {"norm": None}, {"mask_check": False}, {"enable_nested_tensor": False}, {"kind": Pooling}],
+    ids=str,
 )
 @torch.no_grad()
 def test_every_kind_of_padding(mask, options):
@@ -106,3 +112,22 @@ def test_a_trace_follows_each_mask():
         assert_agree(
             lambda x, src_key_padding_mask: traced(x, src_key_padding_mask), theirs, X, mask
         )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"norm_first": True}, {"nhead": 1}, {"bias": False}], ids=str
+)
+@pytest.mark.parametrize("training", [False, True])
+@torch.no_grad()
+def test_a_layer_reads_float_masks_as_it_did(options, training):
+    options = {"nhead": 2, "dropout": 0.0, "batch_first": True} | options
+    models = twins(nn.TransformerEncoderLayer(16, dim_feedforward=32, **options).train(training))
+    for masks in ([None, RIGHT.float()], [torch.ones(6, 6).triu(1), None]):
+        assert_close(*(model(X, *masks) for model in models), atol=1e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_forward_that_a_library_has_wrapped():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    assert_agree(rt.accelerate(add_hook_to_module(encoder(), ModelHook())), encoder())
