@@ -162,14 +162,23 @@ def make_wrapper(
     device: torch.device,
 ) -> _Tensor:
     """A tensor without memory."""
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    nbytes = (offset + last + 1) * dtype.itemsize
+    is_real = isinstance(nbytes, int)  # Only a compiler's stand-in has a symbolic size.
     tensor: _Tensor = torch.Tensor._make_wrapper_subclass(
-        subclass, shape, strides, offset, dtype=dtype, device=device, storage_size=0
+        subclass,
+        shape,
+        strides,
+        offset,
+        dtype=dtype,
+        device=device,
+        storage_size=0 if is_real else None,
     )
     # Its storage claims to be on the device, at the address 0, and TorchScript's writer reads that.
     # Resizing asks the storage's allocator, which is the meta device's, and torch refuses those.
-    last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    with torch._C.DisableTorchFunction():
-        tensor.untyped_storage().resize_((offset + last + 1) * dtype.itemsize)
+    if is_real:
+        with torch._C.DisableTorchFunction():
+            tensor.untyped_storage().resize_(nbytes)
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or `to_dlpack` would export a null address.
     return tensor
 
