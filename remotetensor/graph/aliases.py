@@ -1,11 +1,16 @@
 """Which values may share memory, and who could tell if that memory were arranged differently."""
 
+from collections.abc import Hashable
+
+from torch import Tensor
+
 from remotetensor import storage
 from remotetensor.graph import effects
 from remotetensor.graph.info import TensorInfo
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.operations import CASTS, VIEWS
 from remotetensor.torch_internals import dispatch_off
+from remotetensor.wrapped import WrappedWeight
 
 # Parts of the names of functions that address their operand's storage, and not its elements.
 _ADDRESSING = ("as_strided", "_reshape_alias")
@@ -26,17 +31,23 @@ def _addresses_storage(node: Node) -> bool:
     return any(part in getattr(node.function, "__name__", "") for part in _ADDRESSING)
 
 
+def _memory_of(tensor: Tensor | None) -> Hashable:
+    if isinstance(tensor, WrappedWeight):
+        return id(tensor.shared)
+    return (
+        tensor.untyped_storage()
+        if tensor is not None and storage.is_in_host_memory(tensor)
+        else None
+    )
+
+
 def _sharing_storage(sources: list[Node], written: set[Node]) -> list[Node]:
     """The constants that lie in the storage of a written one, such as earlier views of a buffer."""
     if written.isdisjoint(sources):
         return []
     with dispatch_off():
-        storages = {
-            node: node.value.untyped_storage()
-            for node in sources
-            if node.value is not None and storage.is_in_host_memory(node.value)
-        }
-    changed = {storages[node] for node in written & storages.keys()}
+        storages = {node: _memory_of(node.value) for node in sources}
+    changed = {storages[node] for node in written & storages.keys()} - {None}
     return [node for node, memory in storages.items() if memory in changed]
 
 

@@ -174,8 +174,8 @@ class Compiled:
                     x.shape,
                     x.dtype,
                     storage.has_ordinary_memory(x) and x.stride(),
+                    assumed_of(x),  # First, as it may change the type.
                     type(x),
-                    assumed_of(x),
                 )
                 for x in self._live
             ]

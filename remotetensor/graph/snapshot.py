@@ -5,6 +5,7 @@ import weakref
 import torch
 
 from remotetensor import storage
+from remotetensor.graph.info import catch_up
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.quantization.weight import QuantizedWeight
 from remotetensor.tensor import RemoteTensor, adopt
@@ -34,6 +35,7 @@ class Snapshot:
 
 def copy_of(weight: torch.Tensor, device: str | None, whole: bool) -> torch.Tensor:
     """With `whole`, it lies in a copy of the weight's storage as the weight lies in that."""
+    catch_up(weight)
     if isinstance(weight, QuantizedWeight):
         return weight.copied(device)
     if isinstance(weight, WrappedWeight):  # Offloaded, perhaps: a copy would defeat the purpose.

@@ -14,7 +14,7 @@ from remotetensor.graph import eager, recording
 from remotetensor.graph.effects import Effect
 from remotetensor.graph.fakes import Fakes
 from remotetensor.graph.gradients import Application, GradientWatch
-from remotetensor.graph.info import TensorInfo, describe, is_foreign
+from remotetensor.graph.info import TensorInfo, catch_up, describe, is_foreign
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.values import substitute
 from remotetensor.torch_internals import dispatch_off
@@ -102,6 +102,7 @@ class Recorder:
                 raise GraphError("these symbolic tensors belong to different graphs")
             return tensor
         if id(tensor) not in self.constants:
+            catch_up(tensor)
             with dispatch_off():
                 fake = self._fake(tensor, tensor.device)
             node = self.dag.add_constant(describe(tensor), tensor)

@@ -17,7 +17,7 @@ from remotetensor.graph import eager
 from remotetensor.graph.aliases import Aliases
 from remotetensor.graph.compiled import Compiled, flatten, is_plain_value, map_tensors
 from remotetensor.graph.gradients import GradMode
-from remotetensor.graph.info import is_foreign
+from remotetensor.graph.info import catch_up, is_foreign
 from remotetensor.graph.ir import Dag
 from remotetensor.graph.snapshot import Snapshot
 from remotetensor.graph.symbolic import GraphError, Recorder
@@ -195,6 +195,7 @@ def _refuse_written_temporaries(dag: Dag) -> None:
 
 
 def _kind_of(tensor: torch.Tensor) -> Hashable:
+    catch_up(tensor)
     return is_foreign(tensor), isinstance(tensor, WrappedWeight)
 
 

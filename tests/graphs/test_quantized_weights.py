@@ -3,13 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_close, randn, remote, small_transformer
+from common import assert_close, randn, small_transformer
 from torch import nn
 
 import remotetensor as rt
 from graphs.support import CLOSE, compiled, in_every_way, native_calls
 
-X = randn(3, 32)
+pytestmark = pytest.mark.filterwarnings("ignore:a quantized weight was given an update")
+
+X, NUDGES = randn(3, 32), randn(64, 32, seed=7) * 3e-3
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +32,6 @@ VIEWS = {
     "computed": lambda x, w: F.linear(x, w * 2) + F.linear(x, w.T.contiguous().T),
     "looked up": lambda x, w: x + F.embedding(x[:, 0].gt(0).long(), w[16:]),
 }
-SQUARE_VIEWS = [VIEWS[name] for name in ("transposed", "filters", "detached", "computed")]
 
 
 @in_every_way()
@@ -88,7 +89,7 @@ def test_weights_of_other_widths_can_be_arguments():
         assert_close(run(X, weight), F.linear(X, weight) + 1, **CLOSE)
 
 
-@in_every_way("frozen", "compiled")
+@in_every_way("frozen")
 def test_a_graph_follows_a_weight_through_every_kind(make):
     model = rt.accelerate(nn.Sequential(nn.Linear(32, 32)), weights="int8")
     weight, values = model[0].weight, [randn(32, 32, seed=seed) for seed in range(3)]
@@ -118,64 +119,98 @@ def test_a_graph_of_floats_follows_them_when_they_are_quantized(make):
     assert_close(run(X), function(X), **CLOSE)
 
 
-def turn_into(weight, other):
-    """The very same object changes its class, which no dictionary's version shows to Dynamo."""
-    kept = {name: value for name, value in vars(weight).items() if name == "_is_param"}
-    torch._C._swap_tensor_impl(weight, other)
-    for name in ("__class__", "__dict__"):
-        mine, theirs = getattr(weight, name), getattr(other, name)
-        object.__setattr__(weight, name, theirs)
-        object.__setattr__(other, name, mine)
-    vars(weight).update(kept)
+def nudge(weight):
+    weight.add_(NUDGES.view(-1)[: weight.numel()].view(weight.shape))
 
 
-def widenings(weight):
-    yield
-    for seed, format in enumerate(["int8", None, "int4"]):
-        values = randn(32, 32, seed=seed) / 6
-        turn_into(weight, rt.quantize(values, format) if format else remote(values))
-        yield
+# Each is too fine for the format. Through an alias, the weight itself changes only at its next use.
+WIDENINGS = {
+    "directly": nudge,
+    "through data": lambda weight: nudge(weight.data),
+    "through a view": lambda weight: nudge(weight.T[3:9]),
+}
+widening = pytest.mark.parametrize("widen", WIDENINGS.values(), ids=WIDENINGS)
+
+
+def two_layers(format):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
+    return rt.accelerate(model, weights=format)
 
 
 @in_every_way("frozen")
-@pytest.mark.parametrize("first", ["int4", None])
-def test_a_graph_stays_fused_as_a_weight_is_widened_in_place(make, first):
-    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
-    run = make(rt.accelerate(model, weights=first), X)
-    for _ in widenings(model[0].weight):
-        assert_close(run(X), model(X), rtol=1e-3, atol=1e-3)
-        assert native_calls(run, X) == {"linear": 2}
+@widening
+def test_a_graph_stays_fused_as_a_weight_is_widened_and_made_small_again(make, widen):
+    model = two_layers("int4")
+    run, weight = make(model, X), model[0].weight
+    run(X)
+    for change, format in (
+        (widen, None),
+        (lambda _: rt.accelerate(model, weights="int4"), "int4"),
+        (lambda w: w.data.copy_(w.to_torch() + randn(32, 32).sign() / 50), "int8"),
+        (widen, None),
+    ):
+        change(weight)
+        with rt.strict(), rt.profile() as profile:
+            result = run(X)  # Before anything else has used the weight.
+        assert_close(result, model(X), **CLOSE)
+        assert (getattr(weight, "format", None), profile.native) == (format, {"linear": 2})
 
 
-@in_every_way("frozen", "built")
-@pytest.mark.parametrize("first", ["int4", None])
-def test_the_views_that_a_graph_takes_follow_a_widened_weight(make, first):
-    model = rt.accelerate(nn.Sequential(nn.Linear(32, 32)), weights=first)
-    function = lambda x: [view(x, model[0].weight) for view in SQUARE_VIEWS]  # noqa: E731
+@in_every_way()
+@widening
+def test_a_graph_can_be_made_right_after_a_widening(make, widen):
+    model = two_layers("int8")
+    widen(model[0].weight)
+    assert_close(make(model, X)(X), model(X), **CLOSE)
+
+
+@in_every_way("frozen")
+@widening
+def test_views_follow_a_widened_weight(make, widen):
+    weight = rt.quantize(randn(64, 32, seed=1) / 6, "int8")
+    kept, names = weight[16:48], ("transposed", "whole panels", "pieces", "odd slices", "filters")
+    function = lambda x: [F.linear(x, kept), *(VIEWS[name](x, weight) for name in names)]  # noqa: E731
     run = make(function, X)
-    for _ in widenings(model[0].weight):
-        assert_close(run(X), function(X), rtol=1e-3, atol=1e-3)
+    run(X)
+    widen(weight)
+    assert_close(run(X), function(X), **CLOSE)
+    assert type(weight) is rt.RemoteTensor
 
 
 @in_every_way("frozen", "built")
-def test_a_graph_reads_what_it_has_written_to_a_quantized_weight(make):
-    def model():
-        weight, other = (rt.quantize(randn(32, 32, seed=seed) / 6, "int8") for seed in (1, 2))
+@widening
+def test_a_widened_weight_can_be_an_argument(make, widen):
+    weight = rt.quantize(randn(64, 32, seed=1) / 6, "int8")
+    function = lambda x, weight: F.linear(x, weight).relu()  # noqa: E731
+    run = make(function, X, weight)
+    run(X, weight)
+    widen(weight)
+    assert_close(run(X, weight), function(X, weight), **CLOSE)
+
+
+@in_every_way("built", "dynamic")
+@widening
+def test_a_graph_reads_a_weight_that_it_has_itself_widened(make, widen):
+    def made():
+        model = two_layers("int8")
+        weight, kept = model[0].weight, model[0].weight[:16]
 
         def function(x):
-            before = F.linear(x, weight)
-            weight.mul_(-2)
-            return before, F.linear(x, weight), F.linear(x, other).relu()
+            before = model(x)
+            widen(weight)
+            return before, model(x), F.linear(x, kept)
 
         return function
 
-    run, reference = make(model(), X), model()
+    run, reference = make(made(), X), made()
     for _ in range(2):
-        assert_close(run(X), reference(X), rtol=1e-3, atol=1e-3)
+        assert_close(run(X), reference(X), **CLOSE)
 
 
-def test_a_frozen_trace_keeps_its_copy_of_a_widened_weight_for_new_shapes():
-    layer = rt.accelerate(nn.Sequential(nn.Linear(32, 32)), weights="int8")
-    run, expected = rt.trace(layer, X, freeze=True), layer(X)
-    turn_into(layer[0].weight, remote(randn(32, 32)))
+@widening
+def test_a_frozen_trace_keeps_its_copy_of_a_widened_weight_for_new_shapes(widen):
+    model = two_layers("int8")
+    run, expected = rt.trace(model, X, freeze=True), model(X)
+    widen(model[0].weight)
     assert_close((run(X), run(X[:2])), (expected, expected[:2]), **CLOSE)

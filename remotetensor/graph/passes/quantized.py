@@ -10,16 +10,15 @@ from remotetensor import overrides
 from remotetensor.graph import operations
 from remotetensor.graph.aliases import Aliases
 from remotetensor.graph.effects import Effect
-from remotetensor.graph.info import TensorInfo, describe
+from remotetensor.graph.info import TensorInfo, catch_up, describe
 from remotetensor.graph.ir import Dag, Node
 from remotetensor.graph.passes.matching import is_tensor
 from remotetensor.quantization.weight import QuantizedWeight
-from remotetensor.torch_internals import dispatch_off
-from remotetensor.wrapped import WrappedWeight
 
 
 def assumed_of(weight: Tensor) -> Hashable:
     """All that a graph assumes of a weight's quantization. Its bytes are looked up in each call."""
+    catch_up(weight)
     return (weight.transposed, weight.matrix) if isinstance(weight, QuantizedWeight) else None
 
 
@@ -34,9 +33,7 @@ def follow_changes(dag: Dag) -> None:
 
 
 def open_weights(dag: Dag) -> None:
-    # A write may widen a weight, and all its views, after the call has looked their bytes up.
-    sources = (*dag.inputs, *dag.constants)
-    written = {_bytes_of(node.value) for node in filter(Aliases(dag).is_written, sources)}
+    aliases = Aliases(dag)
     opened: dict[Node, Node] = {}
     for node in dag.walk():
         op = node.call.op if node.call and node.effect is Effect.NONE else None
@@ -50,9 +47,7 @@ def open_weights(dag: Dag) -> None:
             continue
         others = [x.tensor for x in node.operands if is_tensor(x) and x is not node["weight"]]
         dtypes = (weight.dtype,) if op == "linear" else (torch.int32, torch.int64)
-        if _bytes_of(weight) in written or not all(
-            x.ordinary and x.dtype in dtypes for x in others
-        ):
+        if aliases.is_written(source) or not all(x.ordinary and x.dtype in dtypes for x in others):
             continue
 
         if source not in opened:
@@ -63,12 +58,6 @@ def open_weights(dag: Dag) -> None:
             node.become(operations.quantized_linear, *operands, node["bias"])
         else:
             node.become(operations.quantized_embedding, *operands, cols, weight.dtype)
-
-
-def _bytes_of(weight: Tensor | None) -> torch.UntypedStorage | None:
-    whole = weight.whole() if isinstance(weight, WrappedWeight) else None
-    with dispatch_off():
-        return whole.packed.untyped_storage() if isinstance(whole, QuantizedWeight) else None
 
 
 def _packed(dag: Dag, source: Node, weight: QuantizedWeight) -> Node:
