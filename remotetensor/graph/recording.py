@@ -1,7 +1,7 @@
 """Adds calls to a graph, in the forms that the op table and the passes know."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -53,12 +53,15 @@ def record_item(dag: Dag, sequence: Node, index: int, item: Any) -> Node:
     return record(dag, operator.getitem, (sequence, index), {}, item, item)
 
 
-def _storages(value: Any) -> set[torch.UntypedStorage | None]:
-    found: set[torch.UntypedStorage | None] = set()
+def _storages(value: Any) -> set[Hashable]:
+    """None stands for memory that could be any. A wrapped weight's views are wrapped too."""
+    found: set[Hashable] = set()
 
     def note(tensor: Tensor) -> None:
-        has_one = storage.has_ordinary_memory(tensor) and not isinstance(tensor, WrappedWeight)
-        found.add(tensor.untyped_storage() if has_one else None)
+        if isinstance(tensor, WrappedWeight):
+            found.add(WrappedWeight)
+        else:
+            found.add(tensor.untyped_storage() if storage.has_ordinary_memory(tensor) else None)
 
     with dispatch_off():
         substitute(value, note, Tensor)

@@ -53,6 +53,15 @@ def test_frozen_views_are_read_as_bytes_and_shared_by_every_shape():
     assert "packed_linear" not in str(run)
 
 
+@in_every_way()
+@pytest.mark.parametrize("finish", [lambda y: y, torch.relu_], ids=["returned", "written"])
+def test_a_product_is_not_taken_for_a_view_of_its_weight(make, finish):
+    model = two_layers("int8")
+    run = make(lambda x: finish(model[2](model[0](x))), X)
+    assert_close(run(X), finish(model[2](model[0](X))), **CLOSE)
+    assert native_calls(run, X) == {"linear": 2}
+
+
 def test_a_returned_view_does_not_expose_the_frozen_weight():
     weight = rt.quantize(randn(16, 32), "int8")
     run = rt.trace(lambda x: (F.linear(x, weight), weight.T), X, freeze=True)
@@ -165,7 +174,7 @@ def test_a_graph_can_be_made_right_after_a_widening(make, widen):
     assert_close(make(model, X)(X), model(X), **CLOSE)
 
 
-@in_every_way("frozen")
+@in_every_way("frozen", "dynamic")  # Dynamo cannot give symbolic sizes to `kept`.
 @widening
 def test_views_follow_a_widened_weight(make, widen):
     weight = rt.quantize(randn(64, 32, seed=1) / 6, "int8")
@@ -189,7 +198,7 @@ def test_a_widened_weight_can_be_an_argument(make, widen):
     assert_close(run(X, weight), function(X, weight), **CLOSE)
 
 
-@in_every_way("built", "dynamic")
+@in_every_way("built", "dynamic", "compiled frozen")  # Dynamo leaves the write out of the graph.
 @widening
 def test_a_graph_reads_a_weight_that_it_has_itself_widened(make, widen):
     def made():
