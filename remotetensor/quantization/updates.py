@@ -86,7 +86,8 @@ def _is_unrelated(before: Tensor, values: Tensor) -> bool:
     margin = (values - before).abs() - _UNRELATED * values.abs()
     if not ((margin.sum(1) >= 0).all() and (margin >= 0).sum() > margin.numel() / 2):
         return False
-    correlation = F.cosine_similarity(*((x - x.mean()).flatten() for x in (before, values)), dim=0)
+    old, new = ((x - x.mean()).flatten() for x in (before, values))
+    correlation = F.cosine_similarity(old, new, dim=0)
     return bool(correlation.abs() < _TOLERANCE + 4 / math.sqrt(values.numel()))
 
 

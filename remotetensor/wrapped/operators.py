@@ -57,7 +57,7 @@ def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
     groups: dict[int, list[WrappedWeight]] = {}
     for weight in written:
         groups.setdefault(id(weight.shared), []).append(weight)
-    values = {}
+    values: dict[int, Tensor] = {}
     for first, *others in groups.values():
         if others:
             whole = Layout.of(first.whole()).holding(first.whole().read_values())
