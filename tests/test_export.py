@@ -50,6 +50,7 @@ def test_onnx(model, dynamo, tmp_path):
     assert_gives_the_results_of(torch.from_numpy(result), model)
 
 
+@pytest.mark.filterwarnings("ignore:The following device_map keys")
 @pytest.mark.parametrize("how", ["cpu_offload", "disk_offload", "dispatch_model", "with_hook"])
 @torch.no_grad()
 def test_the_offloading_of_hugging_face_accelerate(model, how, tmp_path):

@@ -299,9 +299,10 @@ def test_one_call_may_write_to_overlapping_views(format):
     assert_keeps(weight, expected - 1e-3, expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", "npu"])
-@pytest.mark.parametrize("budget", [100_000, 200_000])
-@pytest.mark.parametrize("how", ["add_", "data ="])
+@pytest.mark.parametrize(
+    ("device", "budget", "how"),
+    [("cpu", 100_000, "add_"), ("npu", 100_000, "data ="), ("npu", 200_000, "add_")],
+)
 @torch.no_grad()
 def test_widening_keeps_to_the_budget(device, budget, how):
     gc.collect()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from common import assert_equal, randn
-from offload.support import allocated, stack
+from offload.support import stack
 from torch import nn
 
 import remotetensor as rt
@@ -50,10 +50,9 @@ def test_accelerate(start, device, fault, tmp_path):
         "pattern": (ValueError, {"weights": {"*": "int4", "absent": None}}),
         "nan": (ValueError, {}),
     }[fault]
-    before, memory = described(model), allocated("npu")
+    before = described(model)
     with pytest.raises(error):
         rt.accelerate(model, device, **{"weights": "int4"} | options)
-    assert allocated("npu") == memory
     assert_equal(described(model), before)
 
 
@@ -84,6 +83,12 @@ def test_load(start, weights, tmp_path):
     with pytest.raises(rt.BudgetError):
         rt.load(model, tmp_path / "model", max_memory=1000)
     assert_equal(described(model), before)
+
+
+def test_the_device_is_left_as_empty_as_it_was():
+    model = started("plain")
+    with rt.testing.no_leaks("npu"), rt.testing.fail_allocation(8), pytest.raises(RuntimeError):
+        rt.accelerate(model, "npu", weights="int4")
 
 
 def test_a_model_on_the_meta_device_stays_there(tmp_path):
