@@ -1,5 +1,6 @@
 """Worker processes, forks and distributed training."""
 
+import gc
 import multiprocessing
 import sys
 
@@ -74,6 +75,9 @@ def train_one_rank(rank, rendezvous):
     total = rt.full((2,), rank + 1.0)
     distributed.all_reduce(total)
     assert total.tolist() == [3, 3]
+    # If DDP were the group's last holder, it would join gloo's threads while holding the GIL.
+    del parallel
+    gc.collect()
     distributed.destroy_process_group()
 
 
