@@ -16,6 +16,7 @@ _TOLERANCES = {
     torch.float32: (1.3e-6, 1e-5),
     torch.float64: (1e-11, 1e-11),
 }
+ERROR_MARGIN = 2
 
 
 def _outcome(function, args, kwargs):
@@ -57,7 +58,7 @@ def _compare_values(ours, theirs, in_float64, elementwise):
         # torch's worst error, or twice what rounding the inputs or the largest result would do.
         input_rounding = torch.finfo(torch.promote_types(ours.dtype, torch.float32)).eps
         bounds = [allowed, in_float64(input_rounding) - exact, torch.finfo(ours.dtype).eps * exact]
-        allowed = 2 * max(_finite(bound).abs().max() for bound in bounds)
+        allowed = ERROR_MARGIN * max(_finite(bound).abs().max() for bound in bounds)
     wrong = ~(agrees | ((ours - exact).abs() <= allowed))
     assert not wrong.any(), (
         f"{int(wrong.sum())} of {wrong.numel()} values: ours {ours[wrong][:3].tolist()}, "
