@@ -2,8 +2,7 @@
 
 __version__ = "0.1.0"
 
-from remotetensor import dispatch, functional, npu, testing
-from remotetensor.accelerate import accelerate, restore
+from remotetensor import functional, npu, testing
 from remotetensor.backend import (
     MemoryStats,
     devices,
@@ -12,17 +11,7 @@ from remotetensor.backend import (
     reset_peak_memory,
     synchronize,
 )
-from remotetensor.files.csv_reader import from_csv
-from remotetensor.files.saving import load, save
-from remotetensor.graph import Graph, GraphError, trace
-from remotetensor.offload import BudgetError, OffloadedWeight
-from remotetensor.overrides import implements
-from remotetensor.profiler import FallbackError, Profile, profile, strict
-from remotetensor.quantization import QuantizedWeight, quantize
-from remotetensor.tensor import RemoteTensor
-
-# Last, so that `rt.tensor` is the factory and not the module of that name.
-from remotetensor.factories import (  # isort: skip
+from remotetensor.core.factories import (
     arange,
     empty,
     from_dlpack,
@@ -34,8 +23,19 @@ from remotetensor.factories import (  # isort: skip
     tensor,
     zeros,
 )
+from remotetensor.core.tensor import RemoteTensor
+from remotetensor.dispatch import routes
+from remotetensor.dispatch.overrides import implements
+from remotetensor.graph import Graph, GraphError, trace
+from remotetensor.io.csv_reader import from_csv
+from remotetensor.model.accelerate import accelerate, restore
+from remotetensor.model.offload_plan import BudgetError
+from remotetensor.model.saving import load, save
+from remotetensor.profiler import FallbackError, Profile, profile, strict
+from remotetensor.weights.offloaded import OffloadedWeight
+from remotetensor.weights.quantized import QuantizedWeight, quantize
 
-dispatch.install()
+routes.install()
 
 __all__ = [
     "BudgetError",

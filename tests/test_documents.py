@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from offload.support import tiny_llama
+from weights.offloaded.support import tiny_llama
 
 import remotetensor as rt
 from remotetensor.cli import main

@@ -44,7 +44,7 @@ step build 400 bash -c 'build "$0"' "$python"
 ((${#failed[@]} == 0)) || exit 1
 
 step kernels 40 build/gpu/tests/cuda/cuda_tests
-step pytest 150 "$python" -m pytest -q -m gpu tests/cuda tests/offload
+step pytest 150 "$python" -m pytest -q -m gpu tests/cuda tests/weights/offloaded
 step benchmarks 240 "$python" -m benchmarks.gpu --markdown
 
 # Some tests run out of memory on purpose, which would count as an API error.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from remotetensor.checks import CASES, FAMILIES
-from remotetensor.checks.case import ALL_DTYPES, FLOATS, INTEGERS, dtype_name
+from remotetensor.testing.checks import CASES, FAMILIES
+from remotetensor.testing.checks.case import ALL_DTYPES, FLOATS, INTEGERS, dtype_name
 
 PAGE = Path(__file__).parents[1] / "docs" / "operations.md"
 

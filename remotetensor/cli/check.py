@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from remotetensor import backend, npu
-from remotetensor.checks import CASES, Case
-from remotetensor.checks.case import dtype_name
-from remotetensor.checks.gpu import gpu_cases
-from remotetensor.checks.npu import npu_cases
 from remotetensor.cli.display import make_console, make_progress, print_facts
 from remotetensor.cli.usage import UsageError, first_line
 from remotetensor.cli.workload_options import chosen_device
+from remotetensor.testing.checks import CASES, Case
+from remotetensor.testing.checks.case import dtype_name
+from remotetensor.testing.checks.gpu import gpu_cases
+from remotetensor.testing.checks.npu import npu_cases
 
 _MOST_FAILURES_SHOWN = 20
 

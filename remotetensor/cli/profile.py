@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 import torch
 
 import remotetensor as rt
+from remotetensor.backend.npu.settings import PRECISIONS
+from remotetensor.backend.sizes import format_size, parse_size
 from remotetensor.cli import workload_options
 from remotetensor.cli.comparison import Workload
 from remotetensor.cli.display import format_seconds, make_console, print_facts
 from remotetensor.cli.usage import UsageError
-from remotetensor.npu.settings import PRECISIONS
 from remotetensor.profiler.usage import Cost
-from remotetensor.sizes import format_size, parse_size
 
 # The model runs in a device this large, so that one that does not fit is measured all the same.
 _ROOM_FOR_ANY_MODEL = "1024TiB"

@@ -3,11 +3,10 @@
 import threading
 from collections.abc import Callable, Iterator
 
-from remotetensor import interrupts
-from remotetensor.backend import native
+from remotetensor._torch import fake_mode_active, untraced
+from remotetensor.backend import interrupts, native
 from remotetensor.profiler.report import Profile
 from remotetensor.profiler.usage import Usage
-from remotetensor.torch_internals import fake_mode_active, untraced
 
 
 class FallbackError(RuntimeError):

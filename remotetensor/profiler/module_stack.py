@@ -8,7 +8,7 @@ import weakref
 
 import torch
 
-from remotetensor.torch_internals import MODULE_CALL
+from remotetensor._torch import MODULE_CALL
 
 
 class ModuleStack:

@@ -5,10 +5,10 @@ import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from remotetensor.backend.sizes import format_size
 from remotetensor.profiler.chrome_trace import chrome_trace
 from remotetensor.profiler.module_stack import ModuleStack
 from remotetensor.profiler.usage import Cost, Event, Usage
-from remotetensor.sizes import format_size
 
 
 class Profile(Cost):

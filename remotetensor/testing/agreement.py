@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from remotetensor import npu
-from remotetensor.tensor import RemoteTensor
+from remotetensor.core.tensor import RemoteTensor
 
 FLOAT32_TOLERANCE = 1e-4
 HALF_TOLERANCE = 2e-2

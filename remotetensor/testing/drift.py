@@ -7,22 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from remotetensor import backend, interrupts
-from remotetensor.accelerate import accelerate, restore
-from remotetensor.model_tensors import require_module
-from remotetensor.npu.mode import unchecked_placement
-from remotetensor.placement import home_of
-from remotetensor.quantization import Widths
-from remotetensor.tensor import RemoteTensor
+from remotetensor import backend
+from remotetensor._torch import tree_map_only
+from remotetensor.backend import interrupts
+from remotetensor.core.tensor import RemoteTensor
+from remotetensor.model.accelerate import accelerate, restore
+from remotetensor.model.placement import home_of
+from remotetensor.model.quantizing import Widths
+from remotetensor.model.tensors import require_module
 from remotetensor.testing.agreement import (
     HALF_TOLERANCE,
     float32_tolerance,
     plain_tensors,
     tensor_error,
 )
+from remotetensor.testing.device_mode.mode import unchecked_placement
 from remotetensor.testing.recording import Place, Recorder
-from remotetensor.torch_internals import tree_map_only
-from remotetensor.wrapped.identity import standing_in
+from remotetensor.weights.identity import standing_in
 
 # Relative errors that sound models stay within, in every operation.
 _BFLOAT16_TOLERANCE = 1e-1

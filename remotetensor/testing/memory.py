@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from remotetensor import backend, interrupts
-from remotetensor.torch_internals import inference_mode
+from remotetensor import backend
+from remotetensor._torch import inference_mode
+from remotetensor.backend import interrupts
 
 
 def _allocated(devices: list[str]) -> dict[str, int]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import storage, torch_internals
-from remotetensor.calls import Function, name_of, tensors_in, written_by
+from remotetensor import _torch
+from remotetensor.core import storage
+from remotetensor.dispatch.call_info import Function, name_of, tensors_in, written_by
 from remotetensor.profiler.module_stack import ModuleStack
 
 
@@ -35,8 +36,8 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         op = name_of(func)
-        if torch_internals.dispatch_enabled() and not _leaves_values_unset(op):
-            with torch_internals.dispatch_off():
+        if _torch.dispatch_enabled() and not _leaves_values_unset(op):
+            with _torch.disable_torch_function():
                 if values := _computed(tensors_in(result), func, args, kwargs):
                     modules = self._stack.current()
                     key = (modules[-1] if len(modules) > 1 else "", op)
@@ -64,7 +65,7 @@ def _computed(
 
     def has_values(tensor: torch.Tensor) -> bool:
         return storage.has_ordinary_memory(tensor) and not (
-            tensor.is_meta or torch_internals.is_wrapper(tensor)
+            tensor.is_meta or _torch.is_wrapper(tensor)
         )
 
     results = list(filter(has_values, results))

@@ -5,12 +5,12 @@ import torch
 
 import remotetensor as rt
 from remotetensor import backend
-from remotetensor.checks import CASES
-from remotetensor.checks.gpu import gpu_cases
+from remotetensor._torch import disable_torch_function
 from remotetensor.cli import main
-from remotetensor.fallback.gpu import bring_to_gpu, retry_on_gpu
-from remotetensor.tensor import adopt
-from remotetensor.torch_internals import dispatch_off
+from remotetensor.core.tensor import wrap
+from remotetensor.dispatch.fallback.discrete import bring_to_gpu, retry_on_gpu
+from remotetensor.testing.checks import CASES
+from remotetensor.testing.checks.gpu import gpu_cases
 
 OLD_DRIVER = "the driver supports CUDA 12.4"
 
@@ -64,8 +64,8 @@ def test_other_devices_never_ask_the_driver(machine):
 
 
 def test_host_operands_follow_unless_they_are_written():
-    away, host, error = adopt(torch.empty(3, device="meta")), torch.ones(3), RuntimeError()
-    with dispatch_off():
+    away, host, error = wrap(torch.empty(3, device="meta")), torch.ones(3), RuntimeError()
+    with disable_torch_function():
         assert retry_on_gpu(torch.cat, ([host, away],), {}, error).shape == (6,)
         assert retry_on_gpu(torch.Tensor.add_, (away, host), {}, error) is away
         assert retry_on_gpu(torch.Tensor.add_, (host, away), {}, error) is NotImplemented
@@ -75,8 +75,8 @@ def test_host_operands_follow_unless_they_are_written():
 
 
 def test_host_operands_stay_for_a_call_that_takes_two_devices():
-    away, host = adopt(torch.empty(3, device="meta")), torch.ones(3)
-    with dispatch_off():
+    away, host = wrap(torch.empty(3, device="meta")), torch.ones(3)
+    with disable_torch_function():
         (kept,), moved = bring_to_gpu(torch.add, (away,), {"other": host})
         assert kept is away and moved["other"].is_meta
         for function in (torch.Tensor.copy_, torch.Tensor.to, torch.Tensor.type_as):
@@ -96,7 +96,7 @@ def test_to_asks_for_one_of_our_buffers(monkeypatch, start):
 
 def test_a_quantized_weight_gets_a_second_try_too(monkeypatch):
     weight = rt.quantize(torch.ones(4, 8), "int8")
-    monkeypatch.setattr("remotetensor.wrapped.routing.retry_on_gpu", lambda *_: "tried again")
+    monkeypatch.setattr("remotetensor.weights.routing.retry_on_gpu", lambda *_: "tried again")
     assert torch.nn.functional.linear(torch.ones(3), weight) == "tried again"
 
 

@@ -11,7 +11,7 @@ import torch
 
 import remotetensor as rt
 from remotetensor.backend import native
-from remotetensor.npu.settings import settings
+from remotetensor.backend.npu.settings import settings
 
 
 def _press_is_held_back():

@@ -5,8 +5,8 @@ import io
 import pytest
 import torch
 from common import assert_equal
-from quantization.support import network
 from torch.utils.dlpack import to_dlpack
+from weights.quantized.support import network
 
 import remotetensor as rt
 

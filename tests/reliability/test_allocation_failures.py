@@ -12,7 +12,7 @@ from common import run_script
 import remotetensor as rt
 from reliability import workloads
 from reliability.failures import SOURCES, fail_nth
-from remotetensor.checks import CASES
+from remotetensor.testing.checks import CASES
 
 
 def allocated():

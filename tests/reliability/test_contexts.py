@@ -12,7 +12,7 @@ from common import assert_close, mlp, randn, remote, run_script
 
 import remotetensor as rt
 from reliability.support import ambient_state, interrupt_everywhere, on_another_thread
-from remotetensor import interrupts
+from remotetensor.backend import interrupts
 
 CONTEXTS = {
     "profile": rt.profile,

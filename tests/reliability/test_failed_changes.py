@@ -3,8 +3,8 @@
 import pytest
 import torch
 from common import assert_equal, randn
-from offload.support import stack
 from torch import nn
+from weights.offloaded.support import stack
 
 import remotetensor as rt
 

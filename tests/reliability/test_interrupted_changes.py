@@ -7,12 +7,12 @@ import signal
 import pytest
 import torch
 from common import assert_equal, plain
-from offload.support import files_in
-from quantization.support import TOKENS, assert_near, dequantized, formats, network
+from weights.offloaded.support import files_in
+from weights.quantized.support import TOKENS, assert_near, dequantized, formats, network
 
 import remotetensor as rt
 from reliability.support import interrupt_everywhere
-from remotetensor.quantization import kernels
+from remotetensor.weights.quantized import kernels
 
 SETTINGS = [
     {},

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 from common import assert_close, convnet, gradients, mlp, randn, remote
-from offload.support import tiny_llama
-from quantization.support import TOKENS, dequantized, network
+from weights.offloaded.support import tiny_llama
+from weights.quantized.support import TOKENS, dequantized, network
 
 import remotetensor as rt
 from reliability.support import interrupt_everywhere, on_another_thread

@@ -11,8 +11,8 @@ import time
 import pytest
 import torch
 from common import assert_close, mlp, randn
-from graphs.support import compiled
-from offload.support import tiny_llama
+from graph.support import compiled
+from weights.offloaded.support import tiny_llama
 
 import remotetensor as rt
 from reliability.support import ambient_state, on_another_thread

@@ -5,11 +5,11 @@ import copy
 import torch
 import torch.nn.functional as F
 from common import assert_close, assert_equal, convnet, mlp, plain, relative_error, remote
-from quantization.support import TOKENS, dequantized, network
 from torch import nn
+from weights.quantized.support import TOKENS, dequantized, network
 
 import remotetensor as rt
-from remotetensor.checks import CASES
+from remotetensor.testing.checks import CASES
 
 DEVICES = ("cpu", "npu:0", "npu:1")
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from remotetensor.graph.aliases import Aliases
-from remotetensor.graph.ir import Dag, Node
-from remotetensor.graph.operations import CASTS
+from remotetensor.graph.ir.aliases import Aliases
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.operations import CASTS
 from remotetensor.graph.passes.matching import as_list, either_way, is_number, is_op, is_tensor
 
 _RESHAPES = ("reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")

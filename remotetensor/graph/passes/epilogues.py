@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from remotetensor.calls import Function
+from remotetensor.dispatch.call_info import Function
 from remotetensor.graph import programs
-from remotetensor.graph.info import TensorInfo
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.info import TensorInfo
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
 from remotetensor.graph.passes.matching import either_way, is_tensor, names_of

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from remotetensor import profiler
-from remotetensor.graph.aliases import Aliases
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.info import TensorInfo, describe
-from remotetensor.graph.ir import Dag, Node
-from remotetensor.graph.lowering import Executable
-from remotetensor.graph.snapshot import Snapshot, copy_in_each_call
-from remotetensor.graph.values import substitute
-from remotetensor.tensor import RemoteTensor
-from remotetensor.torch_internals import dispatch_on, inference_mode
-from remotetensor.wrapped import WrappedWeight
+from remotetensor._torch import enable_torch_function, inference_mode
+from remotetensor.core.tensor import RemoteTensor
+from remotetensor.graph.ir.aliases import Aliases
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.info import TensorInfo, describe
+from remotetensor.graph.ir.values import substitute
+from remotetensor.graph.runtime.frozen import Snapshot, copy_in_each_call
+from remotetensor.graph.runtime.lowering import Executable
+from remotetensor.weights import WrappedWeight
 
 
 def freeze(dag: Dag, snapshot: Snapshot) -> None:
@@ -65,7 +65,7 @@ def value_of(node: Node) -> Any:
             values[node] = node.function(*args, **kwargs)
         return values.get(node, node.value)
 
-    with profiler.unobserved(), inference_mode(False), torch.no_grad(), dispatch_on():
+    with profiler.unobserved(), inference_mode(False), torch.no_grad(), enable_torch_function():
         return evaluate(node)
 
 

@@ -7,8 +7,8 @@ import torch
 
 from remotetensor.backend import native
 from remotetensor.graph import programs
-from remotetensor.graph.ir import Node
-from remotetensor.graph.operations import CASTS
+from remotetensor.graph.ir.dag import Node
+from remotetensor.graph.ir.operations import CASTS
 from remotetensor.graph.passes.matching import (
     as_list,
     compute_dtype,

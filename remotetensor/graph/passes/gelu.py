@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.passes.matching import either_way, is_inner, is_number, is_op, is_tensor
 
 # The coefficient of each power of x.

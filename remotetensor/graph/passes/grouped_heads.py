@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.passes.matching import is_inner, is_op
 
 

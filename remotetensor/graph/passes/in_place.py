@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from remotetensor.graph.aliases import viewed_by
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir.aliases import viewed_by
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.passes.matching import is_tensor
 
 

@@ -6,11 +6,11 @@ Native operations take any, so only results, written tensors and torch's operand
 
 import dataclasses
 
-from remotetensor.graph import operations
-from remotetensor.graph.aliases import Aliases, viewed_by
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.info import TensorInfo
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.aliases import Aliases, viewed_by
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.info import TensorInfo
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.matching import is_op, is_tensor
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.info import TensorInfo
-from remotetensor.graph.ir import Node
+from remotetensor.graph.ir.dag import Node
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.info import TensorInfo
 
 
 def is_op(value: Any, *ops: str) -> bool:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from remotetensor.graph import operations
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.values import values_in
 from remotetensor.graph.passes.product import Product, can_be_folded
-from remotetensor.graph.values import values_in
 
 # With fewer filters to a group, most of each packed panel would be padding.
 _MIN_FILTERS = 8

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from remotetensor import profiler
-from remotetensor.graph import operations
-from remotetensor.graph.info import Size
-from remotetensor.graph.ir import Node
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.dag import Node
+from remotetensor.graph.ir.info import Size
 from remotetensor.graph.passes.folding import value_of
 from remotetensor.graph.passes.matching import is_op
 

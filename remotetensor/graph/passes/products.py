@@ -3,11 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor import overrides
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.dispatch import overrides
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.passes.matching import is_inner, is_op
-from remotetensor.quantization.weight import QuantizedWeight
+from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 
 def spell_as_linear(dag: Dag) -> None:

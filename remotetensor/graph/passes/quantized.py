@@ -6,14 +6,14 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from remotetensor import overrides
-from remotetensor.graph import operations
-from remotetensor.graph.aliases import Aliases
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.info import TensorInfo, catch_up, describe
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.dispatch import overrides
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.aliases import Aliases
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.info import TensorInfo, catch_up, describe
 from remotetensor.graph.passes.matching import is_tensor
-from remotetensor.quantization.weight import QuantizedWeight
+from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 
 def assumed_of(weight: Tensor) -> Hashable:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.passes.matching import either_way, is_inner, is_last_dim, is_op, is_tensor
 
 

@@ -5,8 +5,8 @@ The products and the sum around it are then fused like any others.
 
 from typing import Any
 
-from remotetensor.graph import operations
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.passes.matching import is_inner, is_last_dim, is_op
 
 

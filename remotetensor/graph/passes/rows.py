@@ -4,9 +4,10 @@ import heapq
 
 from torch import Tensor
 
-from remotetensor.graph import operations, programs
-from remotetensor.graph.effects import Effect
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph import programs
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.matching import is_last_dim, is_op, names_of
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from remotetensor.graph import operations
-from remotetensor.graph.aliases import Aliases
-from remotetensor.graph.info import TensorInfo
-from remotetensor.graph.ir import Dag, Node
+from remotetensor.graph.ir import operations
+from remotetensor.graph.ir.aliases import Aliases
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.info import TensorInfo
 from remotetensor.graph.passes.matching import is_op
 
 # As many widths as a call's list of ints can hold.

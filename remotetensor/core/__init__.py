@@ -1,0 +1,1 @@
+"""RemoteTensor, the storage under it, and its factories."""

@@ -1,0 +1,116 @@
+"""Moves a model's tensors to other memory, in place: storage first, and then class.
+
+So ties, hooks, optimizers and anything else that holds a parameter or a view of it are unaffected.
+Unlike `storage.relocate`, which serves single calls, it copies only the bytes in use.
+"""
+
+import dataclasses
+from collections.abc import Container, Iterable, Sequence
+
+import torch
+
+from remotetensor import backend, profiler
+from remotetensor._torch import is_shared_between_processes
+from remotetensor.backend import interrupts
+from remotetensor.core import storage, views
+from remotetensor.core.tensor import RemoteTensor, make_plain, make_remote
+
+_BORROWED = "is_borrowed"
+
+
+def move_in_place(tensors: Sequence[torch.Tensor], device: str | None) -> None:
+    """To one of our devices, or with None to torch's own memory. Dispatch is off."""
+    staying = {id(t): t for t in (_staying_on_host(tensors) if device in ("cpu", None) else ())}
+    moving = {id(tensor): tensor for tensor in tensors if id(tensor) not in staying}
+    followers = views.other_views(list(moving.values()))
+    spans = _spans([*moving.values(), *followers])
+    spans = [span for span in spans if any(id(tensor) in moving for tensor in span.tensors)]
+    # All memory is claimed first, so running out changes nothing. Its pages are touched only as
+    # the old ones are let go, so the process does not hold the model twice.
+    # Within a GPU, where that would hold it twice, each span claims its memory in turn.
+    targets = [None if span.stays_on_gpu(device) else span.claim(device) for span in spans]
+    set_class = make_remote if device else make_plain
+    for span, claimed in interrupts.between(zip(spans, targets, strict=True)):
+        source = storage.device_of(span.tensors[0])
+        target = span.claim(device) if claimed is None else claimed
+        span.move_to(target, moving)
+        profiler.record_transfer(source, device or "cpu", target.nbytes())
+        for tensor in span.tensors:
+            if id(tensor) in moving:
+                set_class(tensor)
+    for tensor in staying.values():
+        set_class(tensor)
+    backend.native.trim_heap()
+    if spans and device and device.startswith("cuda"):
+        backend.synchronize(device)  # Any stream may read the weights from now on.
+
+
+def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that a move would cut off from a view, an array or a process that uses their memory.
+
+    One that is mapped from a checkpoint does move, since that file may be overwritten.
+    """
+    on_host = [tensor for tensor in tensors if storage.device_of(tensor) == "cpu"]
+    in_use, files = views.storages_used_elsewhere(on_host), views.private_file_mappings()
+
+    def stays(tensor: torch.Tensor) -> bool:
+        memory = tensor.untyped_storage()
+        if tensor.numel() == 0 or is_shared_between_processes(memory):
+            return True
+        if memory.resizable():
+            return memory in in_use
+        address = memory.data_ptr()
+        if address % tensor.element_size() or any(address in file for file in files):
+            return False
+        if not isinstance(tensor, RemoteTensor):  # As from `from_numpy`. `restore` must know too.
+            vars(memory)[_BORROWED] = True
+        return memory in in_use or _BORROWED in vars(memory)
+
+    return list(filter(stays, on_host))
+
+
+@dataclasses.dataclass
+class _Span:
+    """Bytes of one storage that overlapping tensors use. They move together, to stay aliased."""
+
+    start: int
+    end: int
+    tensors: list[torch.Tensor]
+
+    def stays_on_gpu(self, device: str | None) -> bool:
+        first = self.tensors[0]
+        return first.is_cuda and device in (None, str(first.device))
+
+    def claim(self, device: str | None) -> torch.UntypedStorage:
+        size = self.end - self.start
+        if device:
+            return backend.allocate(device, size)
+        return torch.UntypedStorage(size, device=self.tensors[0].device)
+
+    def move_to(self, target: torch.UntypedStorage, known: Container[int]) -> None:
+        size, old = self.end - self.start, self.tensors[0].untyped_storage()
+        storage.copy(storage.bytes_of(target, 0, size), storage.bytes_of(old, self.start, size))
+        for tensor in self.tensors:
+            if id(tensor) in known:
+                storage.put_on(tensor, target, self.start)
+            else:
+                storage.follow(tensor, target, old, self.start)
+            if tensor.is_leaf and tensor.grad is not None and tensor.grad.device != tensor.device:
+                tensor.grad = tensor.grad.to(tensor.device)
+
+
+def _spans(tensors: Iterable[torch.Tensor]) -> list[_Span]:
+    by_storage: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_storage.setdefault(tensor.untyped_storage(), []).append(tensor)
+    spans: list[_Span] = []
+    for sharers in by_storage.values():
+        span = None
+        for tensor in sorted(sharers, key=storage.first_byte):
+            start = storage.first_byte(tensor)
+            if span is None or start >= span.end:
+                spans.append(span := _Span(start, start, []))
+            span.start -= span.start % tensor.element_size()
+            span.end = max(span.end, start + storage.span_bytes(tensor))
+            span.tensors.append(tensor)
+    return spans

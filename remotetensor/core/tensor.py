@@ -1,0 +1,280 @@
+"""RemoteTensor: a torch.Tensor whose operations go to our kernels."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex
+
+import torch
+
+from remotetensor import _torch, backend, profiler
+from remotetensor._torch import PARAMETER_FLAG, disable_torch_function
+from remotetensor.core import storage
+
+# Dynamo inlines these, and then finds `__torch_function__` on a RemoteTensor even with dispatch
+# off. A view is plain to it. A method that is looked up comes as its `__get__`.
+_PYTHON_METHODS = tuple(
+    getattr(torch.Tensor, name)
+    for name in [
+        "__floordiv__",
+        "__ipow__",
+        "__len__",
+        "__pow__",
+        "__rdiv__",
+        "__reversed__",
+        "__rfloordiv__",
+        "__rlshift__",
+        "__rmatmul__",
+        "__rmod__",
+        "__rpow__",
+        "__rrshift__",
+        "__rsub__",
+        "istft",
+        "norm",
+        "split",
+        "stft",
+        "unflatten",
+    ]
+)
+
+
+TRAINABLE_FLAG = "was_trainable"
+"""The attribute of a weight that is frozen only because it is, or was, quantized."""
+
+
+def _run_in_torch(
+    cls: type,
+    func: Callable[..., Any],
+    types: Iterable[type],
+    args: Iterable[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    with _torch.disable_torch_function():
+        if (method := getattr(func, "__self__", func)) in _PYTHON_METHODS:
+            args = [x.view_as(x) if isinstance(x, RemoteTensor) else x for x in args]
+            if method is not func:
+                return getattr(args[0], method.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+_torch.hide_from_dynamo(_run_in_torch)
+
+
+class TracedAsPython(classmethod):  # type: ignore[type-arg]
+    """Calls go to the C function that it wraps. Dynamo cannot trace C, and reads `__func__`."""
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        # Done here, not on import, to leave torch alone unless it compiles a RemoteTensor.
+        if _torch.is_being_compiled():
+            _torch.admit_to_compiled_graphs(RemoteTensor)
+        return _run_in_torch
+
+
+class RemoteTensor(torch.Tensor):
+    """A tensor on one of `rt.devices()`. It can be used wherever a torch.Tensor can."""
+
+    __torch_function__ = TracedAsPython(backend.native.torch_function)
+
+    def __new__(cls, *args: Any, requires_grad: bool | None = None, **kwargs: Any) -> Any:
+        """Libraries remake a parameter as `type(parameter)(data, requires_grad=...)`."""
+        if requires_grad is None:
+            return super().__new__(cls, *args, **kwargs)
+        return torch.nn.Parameter(args[0], requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            vars(self).pop(TRAINABLE_FLAG, None)
+        elif name == "data" and isinstance(value, RemoteTensor):
+            return value._assign_to(self)
+        super().__setattr__(name, value)
+
+    def _assign_to(self, target: torch.Tensor) -> None:
+        """`target.data = self`, which a wrapped weight has its own way to do."""
+        object.__setattr__(target, "data", self)
+
+    @staticmethod
+    def from_torch(x: torch.Tensor, device: backend.DeviceName | None = None) -> "RemoteTensor":
+        """Copies `x`, bit for bit, to a device: by default, the one it is on.
+
+        Gradients flow back through the copy, as they do through `Tensor.to`.
+        """
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"from_torch takes a torch.Tensor, not {type(x).__name__}")
+        with disable_torch_function():
+            if x.is_meta or not storage.has_ordinary_memory(x):
+                raise ValueError(
+                    "from_torch takes a dense tensor with data: this one is sparse, nested, "
+                    "quantized or on the meta device"
+                )
+            source = remote_device_of(x)
+            name = backend.resolve_device(source if device is None else device)
+            result = storage.copy(storage.empty_like(x, name), x)
+            profiler.record_transfer(source, name, result.nbytes)
+            if result.grad_fn and source != name and "npu" in source + name:
+                result.grad_fn.register_hook(functools.partial(_send_gradients, source))
+            return wrap(result)
+
+    def to_torch(self) -> torch.Tensor:
+        """A plain tensor on the same memory, or a copy from an NPU. Gradients flow through it."""
+        if torch.compiler.is_dynamo_compiling() or not backend.native.npu_holding(self):
+            return self.as_plain()
+        with disable_torch_function():
+            profiler.record_transfer(self.remote_device, "cpu", self.nbytes)
+            return self.clone()
+
+    def as_plain(self) -> torch.Tensor:
+        """A plain tensor on the same memory, even an NPU's, whose reads are then not counted."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.view_as(self)  # Dynamo refuses as_subclass, and its results are plain.
+        return self.as_subclass(torch.Tensor)
+
+    @property
+    def remote_device(self) -> str:
+        """The name of the device that holds this tensor."""
+        with disable_torch_function():
+            return backend.resolve_device(storage.device_of(self))
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in torch. Overridden because torch does not send it to `__torch_function__`."""
+        before = self.detach()
+        try:
+            return super().set_(*args, **kwargs)
+        except RuntimeError as error:
+            if "not resizable" not in str(error):
+                raise
+            self.data = before  # A failed resize leaves the larger shape on the small buffer.
+            if not args or not torch.is_storage(args[0]):
+                raise
+        return super().set_(args[0].clone(), *args[1:], **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        with disable_torch_function():
+            text: str = super().__repr__(tensor_contents=tensor_contents)  # type: ignore[call-arg]
+        closing = ")" * (2 if isinstance(self, torch.nn.Parameter) else 1)
+        body = text.removesuffix(closing)
+        return f"{body}, remote_device='{self.remote_device}'{closing}"
+
+    def __format__(self, format_spec: str) -> str:
+        # torch formats a single number only if the type is exactly torch.Tensor.
+        return (
+            format(self.item(), format_spec)
+            if self.dim() == 0
+            else object.__format__(self, format_spec)
+        )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickles as a plain tensor, so the file opens without remotetensor."""
+        with disable_torch_function():
+            plain = self.detach()
+        attributes = dict(vars(self))
+        was_trainable = attributes.pop(TRAINABLE_FLAG, False)
+        if attributes.pop(PARAMETER_FLAG, False):
+            plain = torch.nn.Parameter(plain, self.requires_grad or was_trainable)
+        else:
+            plain.requires_grad_(self.requires_grad)
+        vars(plain).update(attributes)
+        return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> "RemoteTensor":
+        with disable_torch_function():
+            twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return wrap(twin)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "RemoteTensor":
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        with disable_torch_function():
+            if not self.is_leaf:
+                raise RuntimeError("only graph leaves can be deep-copied, in torch as here")
+            source = self.detach().resolve_conj().resolve_neg()
+        # As in torch, copies share memory where their originals do, unless they are parameters.
+        twin = (
+            RemoteTensor.from_torch(source)
+            if is_parameter
+            else wrap(_on_copied_storage(source, self.remote_device, memo))
+        )
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        if not is_parameter and self.grad is not None:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (*PLAIN_TYPES, RemoteTensor)
+"""The exact types that give no call a meaning of their own."""
+
+
+def _send_gradients(
+    device: str, gradients: Iterable[torch.Tensor | None], _: object
+) -> tuple[torch.Tensor | None, ...]:
+    """Autograd takes an NPU for the host, so it would leave a move's gradient where it went."""
+    return tuple(
+        RemoteTensor.from_torch(x, device).as_plain()
+        if x is not None and backend.native.npu_holding(x)
+        else x
+        for x in gradients
+    )
+
+
+def remote_device_of(tensor: torch.Tensor) -> str:
+    """As `remote_device`, for a tensor of any class."""
+    return tensor.remote_device if isinstance(tensor, RemoteTensor) else storage.device_of(tensor)
+
+
+def npus_among(tensors: Iterable[torch.Tensor]) -> list[str]:
+    """In order, each once. A wrapped weight counts as on its device, though it has no storage."""
+    places = (
+        x.remote_device
+        if isinstance(x, RemoteTensor) and type(x) is not RemoteTensor
+        else backend.native.npu_holding(x)
+        for x in tensors
+    )
+    return [place for place in dict.fromkeys(places) if place and place.startswith("npu")]
+
+
+def as_remote(tensor: torch.Tensor) -> torch.Tensor:
+    """A RemoteTensor on the same memory, so that calls on it reach our kernels."""
+    if isinstance(tensor, RemoteTensor) or _torch.is_legacy_batched(tensor):
+        return tensor
+    return tensor.as_subclass(RemoteTensor)
+
+
+def wrap(tensor: torch.Tensor) -> RemoteTensor:
+    """Turns a plain tensor that nobody else holds into a RemoteTensor, in place."""
+    tensor.__class__ = RemoteTensor
+    return tensor  # type: ignore[return-value]
+
+
+def make_remote(tensor: torch.Tensor) -> None:
+    """As `wrap`, for a tensor that may be a parameter and must stay one."""
+    if type(tensor) is torch.nn.Parameter:
+        setattr(tensor, PARAMETER_FLAG, True)
+    wrap(tensor)
+
+
+def make_plain(tensor: torch.Tensor) -> None:
+    """Undoes `make_remote`."""
+    is_parameter = vars(tensor).pop(PARAMETER_FLAG, False)
+    tensor.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
+    if vars(tensor).pop(TRAINABLE_FLAG, False):
+        tensor.requires_grad_(tensor.is_floating_point())
+    if tensor.is_leaf and isinstance(tensor.grad, RemoteTensor):
+        with disable_torch_function():
+            tensor.grad = tensor.grad.clone()
+
+
+def _on_copied_storage(tensor: torch.Tensor, device: str, memo: dict[Any, Any]) -> torch.Tensor:
+    original = tensor.untyped_storage()
+    copies = memo.setdefault(RemoteTensor, {})
+    if original not in copies:
+        copies[original] = backend.allocate(device, original.nbytes())
+        copies[original].copy_(original)
+    return storage.view_like(tensor, copies[original])
+
+
+backend.native.connect_to_torch(_torch, RemoteTensor)

@@ -1,0 +1,1 @@
+"""Sends each call on a RemoteTensor to a kernel, a gradient formula or torch."""

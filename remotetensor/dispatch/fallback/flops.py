@@ -1,0 +1,78 @@
+"""Counts the multiply-adds of a call that falls back from an NPU."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor._torch import tree_map_only
+from remotetensor.backend import interrupts
+from remotetensor.dispatch.call_info import Function, name_of, tensors_in
+
+aten = torch.ops.aten
+
+_PRODUCTS = re.compile(
+    r"linear|matmul|mm$|mv$|dot$|inner|matrix_power|einsum|conv(\d|_|olution)|attention"
+    r"|lstm|gru|^rnn"
+)
+
+# Products that torch's counter lacks, from the shapes of their operands.
+_FORMULAS: dict[Any, Callable[..., int]] = {
+    **dict.fromkeys([aten.mv, aten.dot, aten.vdot], lambda a, *_: math.prod(a)),
+    **dict.fromkeys([aten.addmv, aten.addmv_], lambda _, a, *__: math.prod(a)),
+    **dict.fromkeys(
+        [aten.addmm_, aten.baddbmm_, aten.addbmm, aten.addbmm_],
+        lambda _, a, b, *__: math.prod(a) * b[-1],
+    ),
+}
+
+
+def multiply_adds(function: Function, args: Any, kwargs: dict[str, Any]) -> int:
+    """By torch's count, on a rehearsal without data. Zero if torch cannot rehearse the call."""
+    name = name_of(function).partition(".")[0]
+    if "grouped_mm" in name:
+        return _grouped(tensors_in(*args, *kwargs.values()))
+    if name == "bilinear":
+        first, _, weight, *_ = tensors_in(*args, *kwargs.values())
+        return first.shape[:-1].numel() * weight.numel()
+    if not _PRODUCTS.search(name):
+        return 0
+    from torch.utils.flop_counter import FlopCounterMode  # It takes a second to import.
+
+    formulas = {operator: _as_flops(formula) for operator, formula in _FORMULAS.items()}
+    try:
+        args, kwargs = tree_map_only(Tensor, _without_data, (args, kwargs))
+        with (
+            interrupts.held(),
+            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+            torch.no_grad(),
+        ):
+            function(*args, **kwargs)
+    except RuntimeError:
+        return 0
+    return int(counter.get_total_flops()) // 2
+
+
+def _as_flops(formula: Callable[..., int]) -> Callable[..., int]:
+    return lambda *shapes, **_: 2 * formula(*shapes)
+
+
+def _without_data(tensor: Tensor) -> Tensor:
+    is_sizes = tensor.dtype == torch.int64 and tensor.dim() == 1  # Such as a packed sequence's.
+    return tensor if is_sizes else torch.empty_like(tensor, device="meta")
+
+
+def _grouped(operands: Sequence[Tensor]) -> int:
+    """A mixture of experts' product. Offsets cut a matrix into groups, and may leave some of it."""
+    a, b = [x for x in operands if x.dim() > 1][:2]
+    rows, depth, columns = a.size(-2), a.size(-1), b.size(-1)
+    offsets = next((x for x in operands if x.dtype == torch.int32), None)
+    if offsets is None:
+        return len(a) * rows * depth * columns
+    used = int(offsets[-1]) if len(offsets) else 0
+    if b.dim() == 3:
+        return used * depth * columns
+    return rows * used * (depth if a.dim() == 3 else columns)

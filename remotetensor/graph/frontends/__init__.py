@@ -1,0 +1,1 @@
+"""The three ways to make a graph: by hand, by tracing, and from torch.compile."""

@@ -1,0 +1,135 @@
+"""What recorded code does about gradients: the modes that it reads and sets, and custom Functions.
+
+None of that reaches `__torch_function__`, so it is seen through Python's profiling hook.
+"""
+
+import dataclasses
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from remotetensor._torch import forward_gradients_enabled
+from remotetensor.backend import interrupts
+
+_NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
+_INFERENCE_MODE = torch.inference_mode.__enter__.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
+
+
+class GradMode(NamedTuple):
+    """All that a function can ask about the gradients of one call."""
+
+    enabled: bool
+    inference: bool
+    inputs: tuple[bool, ...]
+    """Whether each requires a gradient."""
+
+    @staticmethod
+    def of(inputs: Sequence[torch.Tensor]) -> "GradMode":
+        flags = tuple(x.requires_grad for x in inputs)
+        return GradMode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), flags)
+
+
+@dataclasses.dataclass
+class Application:
+    """A call of a custom `autograd.Function`."""
+
+    function: Any
+    args: Any
+    kwargs: Any
+    frame: FrameType | None
+    """None once it has returned."""
+    gradients: bool | None = None
+    is_tracked: bool = False
+    """Whether its results require a gradient."""
+    result: Any = None
+
+
+class GradientWatch:
+    """One for each recorder. It never displaces a profiler of the user's."""
+
+    def __init__(self) -> None:
+        self.was_read = False
+        """Whether the code may do otherwise in another `GradMode`. `no_grad` does not count."""
+        self.application: Application | None = None
+        """The outermost one that is running, or that has returned and is still to be recorded."""
+        self.missed_a_function = False
+        self._enabled_outside = torch.is_grad_enabled()
+        self._forward_outside = forward_gradients_enabled()
+        self._applying_outside = len(_apply_frames())
+        self._thread: int | None = None
+        self._no_grad_depth = 0
+
+    @interrupts.context
+    def watching(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        self.resume()
+        try:
+            yield
+        finally:
+            self.pause()
+            self._thread = None
+
+    def pause(self) -> None:
+        """The recorder's own work is long, and of no interest."""
+        if sys.getprofile() == self._see:
+            sys.setprofile(None)
+        else:
+            self.was_read = True
+
+    def resume(self) -> None:
+        is_wanted = self._thread == threading.get_ident() or self._is_applying()
+        if is_wanted and sys.getprofile() is None:
+            sys.setprofile(self._see)
+
+    def override(self) -> bool | None:
+        """Whether the code has turned gradients on or off for the call that it is making."""
+        enabled = torch.is_grad_enabled()
+        is_inherited = enabled == self._enabled_outside and (enabled or not self._no_grad_depth)
+        return None if is_inherited else enabled
+
+    def new_application(self) -> Application | None:
+        """The call whose `forward` has begun since this was last asked. Ask while paused."""
+        if forward_gradients_enabled() or self._is_applying():
+            return None
+        frames = _apply_frames()[self._applying_outside :]
+        if not frames or sys.getprofile():
+            is_explained = torch.is_inference_mode_enabled() or not self._forward_outside
+            self.missed_a_function |= bool(frames) or not is_explained
+            return None
+        given = frames[0].f_locals
+        self.application = Application(
+            given["cls"].apply, given["args"], given["kwargs"], frames[0]
+        )
+        return self.application
+
+    def _is_applying(self) -> bool:
+        return self.application is not None and self.application.frame is not None
+
+    def _see(self, frame: FrameType, event: str, value: Any) -> None:
+        if event == "call":
+            self._no_grad_depth += _NO_GRAD.get(frame.f_code, 0)
+            self.was_read |= frame.f_code is _INFERENCE_MODE
+        elif event == "c_call":
+            if value is torch.is_grad_enabled or value is torch.is_inference_mode_enabled:
+                self.was_read |= not _is_no_grad(frame) and not _is_no_grad(frame.f_back)
+        elif event == "return" and self.application and frame is self.application.frame:
+            self.application.frame, self.application.result = None, value
+            self.application.gradients = self.override()
+            self.application.is_tracked &= torch.is_grad_enabled()
+            if self._thread is None:
+                sys.setprofile(None)
+
+
+def _is_no_grad(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code in _NO_GRAD
+
+
+def _apply_frames() -> list[FrameType]:
+    """Those of the custom Functions that are running, from the outermost."""
+    return [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _APPLY][::-1]

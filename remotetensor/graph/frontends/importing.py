@@ -1,0 +1,125 @@
+"""Turns the graphs that Dynamo captures into ours."""
+
+import functools
+import operator
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from remotetensor import _torch
+from remotetensor.dispatch.call_info import Function, name_of
+from remotetensor.graph.frontends import recording
+from remotetensor.graph.ir import binding, effects
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.info import TensorInfo, describe
+from remotetensor.graph.ir.values import substitute, values_in
+
+
+def import_graph(module: torch.fx.GraphModule) -> Dag:
+    dag = Dag()
+    values: dict[torch.fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        example = _example_of(node)
+        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__, torch.fx.Node)
+        if node.op == "placeholder":
+            values[node] = dag.add_input(describe(example), _short_name(node.name))
+        elif node.op == "output":
+            dag.set_outputs(*args[0])
+        elif node.op == "get_attr":
+            value = operator.attrgetter(str(node.target))(module)
+            is_tensor = isinstance(value, torch.Tensor)
+            values[node] = dag.add_constant(describe(value), value) if is_tensor else value
+        elif _is_needless(node, values):
+            values[node] = None
+        else:
+            function, args, kwargs = _as_dispatched(module, node, args, kwargs)
+            operands = [_example_of(operand) for operand in node.all_input_nodes]
+            values[node] = recording.record(dag, function, args, kwargs, example, operands)
+            if _has_gradient(example):
+                dag.unsupported = "a gradient is needed"
+            elif _changes_modes(function, values[node]):
+                dag.unsupported = f"{name_of(function)} changes how torch runs the calls after it"
+        if dag.unsupported:
+            break
+    return dag
+
+
+def _example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _short_name(name: str) -> str:
+    for part in ("l_self_", "l_kwargs_", "l_args_0_", "modules_", "parameters_", "buffers_"):
+        name = name.replace(part, "")
+    return name.removeprefix("l_").strip("_")
+
+
+def _is_needless(node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> bool:
+    """Autocast is off whenever the executor runs, so turning it off again changes nothing."""
+    enter, leave = _torch.AUTOCAST_CALLS
+    if node.target is enter:
+        return node.args[2:3] == (False,)
+    if node.target is leave:
+        return all(values[entered] is None for entered in node.all_input_nodes)
+    return node.target is _torch.log_api_usage
+
+
+def _as_dispatched(
+    module: torch.fx.GraphModule, node: torch.fx.Node, args: Any, kwargs: Any
+) -> tuple[Function, Any, Any]:
+    target: Any = node.target
+    on_tensor = bool(args) and isinstance(getattr(args[0], "info", None), TensorInfo)
+    if node.op == "call_module":
+        return module.get_submodule(target), args, kwargs
+    if node.op == "call_method":
+        method = getattr(torch.Tensor, target, None) if on_tensor else None
+        return method or _method_caller(target), args, kwargs
+    if on_tensor and target in (operator.getitem, operator.setitem):
+        return getattr(torch.Tensor, f"__{target.__name__}__"), args, kwargs
+
+    name = getattr(target, "__name__", "")
+    is_operator = getattr(operator, name, None) is target and target is not operator.getitem
+    is_wrapper = isinstance(target, types.FunctionType) and getattr(F, name, None) is target
+    if not (is_operator or is_wrapper):
+        return target, args, kwargs
+    if not any(isinstance(x.info, TensorInfo) for x in values_in((args, kwargs))):
+        return target, args, kwargs
+    seen = binding.as_dispatched(target, args, kwargs)
+    if seen and (is_operator or seen[0] is target):
+        return seen
+    return _unknown(target), args, kwargs
+
+
+def _method_caller(name: str) -> Function:
+    def call(receiver: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(receiver, name)(*args, **kwargs)
+
+    call.__name__ = name
+    return call
+
+
+def _unknown(function: Function) -> Function:
+    """A function that the passes assume the worst of."""
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def _has_gradient(example: Any) -> bool:
+    tensors = [x for x in _torch.tree_leaves(example) if isinstance(x, torch.Tensor)]
+    with _torch.disable_torch_function():
+        return any(map(_has_history, tensors))
+
+
+def _has_history(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # It is a view that was made under no_grad, and then written to.
+        return False
+
+
+def _changes_modes(function: Function, node: Node) -> bool:
+    """A call that neither takes nor gives a value must be setting something."""
+    if node.effect is not effects.Effect.WRITES or function in _torch.GRAD_MODE_CALLS:
+        return False
+    return not node.operands and not isinstance(node.info, TensorInfo | tuple)

@@ -1,0 +1,168 @@
+"""The functions that only graphs call, and their routes to the op table.
+
+Each body is what the kernel computes, in torch. It runs when a device declines the kernel.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from remotetensor.backend import native
+from remotetensor.dispatch.call_info import Function
+from remotetensor.graph import programs
+from remotetensor.weights.quantized import kernels
+
+_Function = TypeVar("_Function", bound=Function)
+
+_TORCH_VIEWS = """
+    view view_as reshape reshape_as flatten unflatten expand expand_as permute transpose squeeze
+    unsqueeze narrow select unfold detach split chunk unbind
+"""
+VIEWS = frozenset((*_TORCH_VIEWS.split(), "slice", "pick"))
+_CASTS = "to type type_as float double half bfloat16 long int short char byte bool"
+CASTS = frozenset(_CASTS.split())
+_SIZE_ARITHMETIC: dict[Function, str] = {
+    operator.add: "size_add",
+    operator.sub: "size_sub",
+    operator.mul: "size_mul",
+    operator.floordiv: "size_floordiv",
+    operator.mod: "size_mod",
+    torch.sym_max: "size_max",
+    torch.sym_min: "size_min",
+    torch.sym_sum: "size_sum",
+}
+# Neither a profile nor a printed graph shows these.
+BOOKKEEPING = VIEWS | {"size", "numel", "item", *_SIZE_ARITHMETIC.values()}
+
+for _name in (*_TORCH_VIEWS.split(), "size", "numel", "item"):
+    for _namespace in (torch, Tensor):
+        if hasattr(_namespace, _name):
+            native.route_in_graphs(getattr(_namespace, _name), _name, _name)
+for _function, _name in _SIZE_ARITHMETIC.items():
+    native.route_in_graphs(_function, _name, _name)
+
+
+def routed(op: str, reported: str | None = None) -> Callable[[_Function], _Function]:
+    def route(function: _Function) -> _Function:
+        native.route_in_graphs(function, op, reported or op)
+        return function
+
+    return route
+
+
+@routed("slice")
+def sliced(input: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return input[(slice(None),) * dim + (slice(start, stop, step),)]
+
+
+@routed("pick")
+def pick(input: Sequence[Tensor], index: int) -> Tensor:
+    return input[index]
+
+
+@routed("index", "getitem")
+def indexed(input: Tensor, dim: int, indices: Sequence[Tensor]) -> Tensor:
+    """Indexes consecutive dimensions, from `dim` on, by tensors."""
+    return input[(slice(None),) * dim + tuple(indices)]
+
+
+@routed("laid_out", "contiguous")
+def laid_out(input: Tensor, order: Sequence[int]) -> Tensor:
+    """Dense, with its dimensions in `order` from the outermost."""
+    return input.permute(*order).contiguous().permute([order.index(i) for i in range(len(order))])
+
+
+@routed("row_program", "fused")
+def row_program(
+    inputs: Sequence[Tensor], program: str, dtype: torch.dtype, per_row: bool
+) -> Tensor:
+    """`per_row` says that the last dimension of the result is 1, though the inputs' is not."""
+    return programs.evaluate(program, inputs).to(dtype, copy=True)
+
+
+def _finish(out: Tensor, channels: Sequence[int], *epilogue: Any) -> Tensor:
+    bias, scale, residual, activation, inner_bias = epilogue
+    result = out if inner_bias is None else out + inner_bias.view(channels)
+    result = result if scale is None else result * scale.view(channels)
+    result = result if bias is None else result + bias.view(channels)
+    result = result if residual is None else result + residual
+    return (programs.evaluate(activation, [result]) if activation else result).to(out.dtype)
+
+
+@routed("fused_linear", "linear")
+def fused_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    inner_bias: Tensor | None,
+) -> Tensor:
+    """`activation((input @ weight.T + inner_bias) * scale + bias + residual)`"""
+    return _finish(F.linear(input, weight), [-1], bias, scale, residual, activation, inner_bias)
+
+
+@routed("fused_conv2d", "conv2d")
+def fused_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    inner_bias: Tensor | None,
+    **geometry: Any,
+) -> Tensor:
+    out = F.conv2d(input, weight, **geometry)
+    return _finish(out, [-1, 1, 1], bias, scale, residual, activation, inner_bias)
+
+
+@routed("quantized_linear", "linear")
+def quantized_linear(input: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Any:
+    return kernels.linear_operator(input, packed, rows, bias)
+
+
+@routed("fused_quantized_linear", "linear")
+def fused_quantized_linear(
+    input: Tensor,
+    packed: Sequence[Tensor],
+    rows: Sequence[int],
+    biases: Sequence[Tensor] | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """The products of several layers, side by side, and then the epilogue."""
+    each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
+    layers = zip(packed, rows, each_bias, strict=True)
+    out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
+    return _finish(out, [-1], None, None, residual, activation, None)
+
+
+@routed("quantized_embedding", "embedding")
+def quantized_embedding(
+    input: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.dtype
+) -> Any:
+    return kernels.embedding_operator(input, packed, rows, cols, dtype)
+
+
+def _only_native(op: str, reported: str) -> Function:
+    def function(*args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"a frozen graph's {reported} cannot read one of its operands, which may be "
+            "misaligned, lazily negated or a tensor subclass: clone it first"
+        )
+
+    function.__name__ = op
+    return routed(op, reported)(function)
+
+
+# Their weights are in layouts that only the kernels know.
+pack_linear = _only_native("pack_linear", "linear")
+pack_conv2d = _only_native("pack_conv2d", "conv2d")
+packed_linear = _only_native("packed_linear", "linear")
+packed_conv2d = _only_native("packed_conv2d", "conv2d")

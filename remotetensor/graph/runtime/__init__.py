@@ -1,0 +1,1 @@
+"""Runs graphs, and decides when one may be run again."""

@@ -1,0 +1,58 @@
+"""The weights of a frozen graph, and what has been computed from them."""
+
+import weakref
+
+import torch
+
+from remotetensor._torch import disable_torch_function, inference_mode
+from remotetensor.core import storage
+from remotetensor.core.tensor import RemoteTensor, wrap
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.info import catch_up
+from remotetensor.weights import WrappedWeight
+from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
+
+
+class Snapshot:
+    """Graphs that are traced from one function for different shapes share one of these."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.derived = weakref.WeakValueDictionary[bytes, torch.Tensor]()
+        """Folded constants, by a digest of how they were computed."""
+        self.views: dict[bytes, torch.Tensor] = {}
+        """Likewise for views of quantized weights. They are kept, as digests hold their ids."""
+        self._copies: dict[tuple[int, bool, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def of(self, weight: torch.Tensor, whole: bool = False, move: bool = True) -> torch.Tensor:
+        """Its values when this was first asked. Without `move`, they stay on its own device."""
+        key = (id(weight), whole, move)
+        if key not in self._copies:
+            with inference_mode(False), torch.no_grad():
+                self._copies[key] = (weight, copy_of(weight, self.device if move else None, whole))
+        return self._copies[key][1]
+
+
+def copy_of(weight: torch.Tensor, device: str | None, whole: bool) -> torch.Tensor:
+    """With `whole`, it lies in a copy of the weight's storage as the weight lies in that."""
+    catch_up(weight)
+    if isinstance(weight, QuantizedWeight):
+        return weight.copied(device)
+    if isinstance(weight, WrappedWeight):  # Offloaded, perhaps: a copy would defeat the purpose.
+        return weight
+    with disable_torch_function():
+        if not storage.has_ordinary_memory(weight):
+            return weight.detach().clone()
+        if whole:
+            twin = storage.view_like(weight, weight.untyped_storage())
+            storage.relocate([twin], device or storage.device_of(weight))
+            return wrap(twin)
+    return RemoteTensor.from_torch(weight, device)
+
+
+def copy_in_each_call(dag: Dag, constant: Node, whole: bool) -> None:
+    """For one that is returned: the caller may write to a result, which must change no other."""
+    if constant.tensor.ordinary and not whole:
+        dag.interpose(constant, torch.Tensor.clone)
+    else:
+        dag.interpose(constant, copy_of, None, whole)

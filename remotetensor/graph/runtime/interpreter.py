@@ -1,0 +1,66 @@
+"""Runs a graph one eager call at a time: for gradients, for torch's modes, and on CUDA."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from remotetensor._torch import disable_torch_function, function_mode_enabled
+from remotetensor.backend import interrupts, native
+from remotetensor.core import storage
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.info import is_foreign
+from remotetensor.graph.ir.values import substitute
+from remotetensor.weights import WrappedWeight
+
+
+def is_in_a_mode() -> bool:
+    """Whether a tracer, autocast or the like needs to see each call."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or function_mode_enabled()
+        or native.active_mode() is not None
+    )
+
+
+def device_among(tensors: Sequence[torch.Tensor | None]) -> str:
+    """Where a call on these tensors would run."""
+    names = (
+        x.remote_device if isinstance(x, WrappedWeight) else storage.device_of(x)
+        for x in tensors
+        if x is not None and not is_foreign(x)
+    )
+    with disable_torch_function():
+        return next((name for name in names if name != "cpu"), "cpu")
+
+
+def gradient_mode(enabled: bool | None) -> contextlib.AbstractContextManager[None]:
+    """None leaves the mode as it is."""
+    if enabled is None:
+        return contextlib.nullcontext()
+    return interrupts.Shielded(torch.enable_grad() if enabled else torch.no_grad())
+
+
+def interpret(
+    dag: Dag,
+    inputs: Sequence[Any],
+    constant: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
+    place: Callable[[Any], Any] = lambda value: value,
+) -> Sequence[Any]:
+    """`constant` gives what stands for each constant, and `place` what a new tensor becomes."""
+    values: dict[Node, Any] = dict(zip(dag.inputs, inputs, strict=True))
+    values |= {node: constant(node.value) for node in dag.constants if node.value is not None}
+    readers = {node: len(node.users) for node in dag.nodes}
+    for node in dag.nodes:
+        assert node.function
+        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__)
+        with gradient_mode(node.gradients):
+            result = node.function(*args, **kwargs)
+        values[node] = result if node.operands else place(result)
+        for operand in readers.keys() & node.operands:
+            readers[operand] -= 1
+            if not readers[operand]:
+                del values[operand]
+    results: Sequence[Any] = substitute(dag.output.args, values.__getitem__)
+    return results

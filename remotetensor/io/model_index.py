@@ -1,0 +1,105 @@
+"""The JSON index in a file of `rt.save`. See docs/file-format.md."""
+
+import json
+import reprlib
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from remotetensor.io import json_objects
+
+VERSION = 1
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_KEYS = {"version", "quantized", "ties", "transient"}
+_CHECKSUM_KEYS = {"checksums", "index_checksum"}
+
+
+class Unreadable(Exception):
+    """Why a file cannot be loaded."""
+
+
+class Quantized(NamedTuple):
+    format: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool
+
+
+class Index(NamedTuple):
+    quantized: dict[str, Quantized]
+    ties: dict[str, str]
+    transient: list[str]
+    checksums: dict[str, int] | None
+    """Of every entry in the file, if it has them."""
+
+    def dumps(self) -> str:
+        quantized = {
+            name: weight._asdict() | {"dtype": str(weight.dtype).removeprefix("torch.")}
+            for name, weight in self.quantized.items()
+        }
+        fields = {"version": VERSION} | self._asdict() | {"quantized": quantized}
+        return _canonical(fields | {"index_checksum": _checksum_of_index(fields)})
+
+    @staticmethod
+    def loads(text: str) -> "Index":
+        try:
+            fields = json_objects.parse(text)
+        except ValueError as error:
+            raise Unreadable(f"its index is damaged: it {error}") from None
+        _require(type(fields) is dict and type(fields.get("version")) is int, "it", fields)
+        if fields["version"] != VERSION:
+            raise Unreadable(
+                f"its format version is {fields['version']}, and this release of remotetensor "
+                f"reads version {VERSION}"
+            )
+        _require(fields.keys() in (_KEYS, _KEYS | _CHECKSUM_KEYS), "its list of keys", [*fields])
+        _require_holding(fields, "quantized", dict, dict)
+        _require_holding(fields, "ties", dict, str)
+        _require_holding(fields, "transient", list, str)
+        quantized = {name: _quantized(name, entry) for name, entry in fields["quantized"].items()}
+        if "checksums" in fields:
+            _require_holding(fields, "checksums", dict, int)
+            if fields.pop("index_checksum") != _checksum_of_index(fields):
+                raise Unreadable("its index is damaged: its checksum does not match")
+        return Index(quantized, fields["ties"], fields["transient"], fields.get("checksums"))
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of a contiguous tensor on the host. It covers the dtype and the shape too."""
+    description = f"{str(tensor.dtype).removeprefix('torch.')}{_canonical(list(tensor.shape))}"
+    data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+    return zlib.crc32(data.data, zlib.crc32(description.encode()))
+
+
+def _canonical(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), sort_keys=True)
+
+
+def _checksum_of_index(fields: dict[str, Any]) -> int:
+    return zlib.crc32(_canonical(fields).encode())
+
+
+def _require(is_valid: bool, what: str, value: object) -> None:
+    if not is_valid:
+        raise Unreadable(f"its index is damaged: {what} is {reprlib.repr(value)}")
+
+
+def _require_holding(fields: dict[str, Any], key: str, container: type, element: type) -> None:
+    value = fields[key]
+    _require(type(value) is container, key, value)
+    items = value.values() if container is dict else value
+    _require(all(type(item) is element for item in items), key, value)
+
+
+def _quantized(name: str, entry: dict[str, Any]) -> Quantized:
+    _require(entry.keys() == set(Quantized._fields), name, entry)
+    format, shape, dtype, transposed = (entry[key] for key in Quantized._fields)
+    is_matrix = type(shape) is list and [type(size) for size in shape] == [int, int]
+    _require(is_matrix and min(shape) > 0, f"the shape of {name}", shape)
+    _require(format in ("int8", "int4"), f"the format of {name}", format)
+    _require(dtype in tuple(_DTYPES), f"the dtype of {name}", dtype)
+    _require(type(transposed) is bool, f"`transposed` of {name}", transposed)
+    return Quantized(format, tuple(shape), _DTYPES[dtype], transposed)

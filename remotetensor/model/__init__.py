@@ -1,0 +1,1 @@
+"""Whole models: accelerating, moving, quantizing, offloading, saving and loading them."""

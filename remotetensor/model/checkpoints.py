@@ -1,0 +1,314 @@
+"""Points a model on the meta device at its safetensors files, without reading its matrices."""
+
+import contextlib
+import copy
+import errno
+import functools
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from remotetensor import _torch
+from remotetensor.backend import interrupts
+from remotetensor.core import storage
+from remotetensor.core.tensor import PLAIN_TYPES
+from remotetensor.model.file_format import require_match
+from remotetensor.model.tensors import is_partly_frozen
+from remotetensor.weights import Layout
+from remotetensor.weights.offloaded.files import CheckpointFile
+from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
+from remotetensor.weights.offloaded.safetensors_header import LONGEST_HEADER, Entry, read_header
+from remotetensor.weights.offloaded.sources import InFile
+from remotetensor.weights.offloaded.streamer import Stored, Streamer
+
+_COMPARED_AT_ONCE = 1 << 22
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        for pattern in (
+            "model.safetensors",
+            "model.safetensors.index.json",
+            "*.safetensors.index.json",
+        ):
+            if len(found := list(path.glob(pattern))) == 1:
+                return _files(found[0])
+        if not holds_checkpoint(path):
+            raise FileNotFoundError(f"the folder {path} has no safetensors file")
+        return sorted(path.glob("*.safetensors"))
+    return _shards(path) if path.suffix == ".json" else [path]
+
+
+def _shards(index: Path) -> list[Path]:
+    file = CheckpointFile(index)
+    text = os.pread(file.descriptor, min(file.size, LONGEST_HEADER), 0)
+    try:
+        names = json.loads(text)["weight_map"].values()
+        shards = [index.parent / name for name in dict.fromkeys(names)]
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise ValueError(f"{index} is not the index of a sharded checkpoint") from None
+    for shard in shards:
+        if not shard.exists():
+            raise FileNotFoundError(errno.ENOENT, f"{index} names a missing shard", str(shard))
+    return shards
+
+
+def _entries(path: Path) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for name in interrupts.between(_files(path)):
+        for key, entry in read_header(CheckpointFile(name)).items():
+            if key in entries:
+                raise ValueError(
+                    f"{key} is in both {entries[key].file.path} and {name}: name one file"
+                )
+            entries[key] = entry
+    return entries
+
+
+class _Checkpoint:
+    """Its entries, as a model's names find them."""
+
+    def __init__(self, model: nn.Module, path: Path) -> None:
+        self.entries = _entries(path)
+        renamed = zip(_current_names(model, self.entries), self.entries, strict=False)
+        self._keys = dict(renamed) | {key: key for key in self.entries}
+        # transformers' checkpoints may have been saved with a head, or without one.
+        self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        unused = sorted(self.entries.keys() - self.keys_of(_by_name(model)))
+        self._unused = {key.rpartition(".")[0]: key for key in unused}
+        self._same_values = functools.cache(_same_values)
+
+    def keys_of(self, names: Iterable[str]) -> list[str]:
+        """Those that it has."""
+        forms = ((name, self._prefix + name, name.removeprefix(self._prefix)) for name in names)
+        found = (next((form for form in some if form in self._keys), None) for some in forms)
+        return [self._keys[form] for form in found if form is not None]
+
+    def conflict(self, names: list[str]) -> str | None:
+        """Why the names cannot be one tensor."""
+        for one, other in itertools.pairwise(dict.fromkeys(self.keys_of(names))):
+            if not self._same_values(self.entries[one], self.entries[other]):
+                return (
+                    f"{one} and {other} differ in the file, but are tied in the model: give one "
+                    "of them a tensor of its own"
+                )
+        return None
+
+    def missing_scale(self, key: str) -> str | None:
+        """Float8 weights are often stored beside scales, without which they mean nothing."""
+        entry = self.entries[key]
+        is_narrow = entry.dtype and entry.dtype.is_floating_point and entry.dtype.itemsize == 1
+        extra = self._unused.get(key.rpartition(".")[0]) or self._unused.get(key)
+        if is_narrow and extra:
+            return f"{key} is {entry.dtype_name} and comes with {extra}, which the model lacks"
+        return None
+
+
+def attach_checkpoint(model: nn.Module, path: Path) -> list[tuple[Tensor, Tensor]]:
+    """The replacements for a model's tensors. The model is left as it is.
+
+    Matrices stay in the files. Dispatch is off.
+    """
+    checkpoint, held = _Checkpoint(model, path), _by_name(model)
+    streamer, partly_frozen = Streamer("cpu", None, None), is_partly_frozen(model)
+    replacements, problems = [], _extra_states(model, checkpoint)
+    for tensor, names in interrupts.between(_ties(model, checkpoint)):
+        tied = {id(old): old for old in (tensor, *(held[name] for name in names))}.values()
+        key = next(iter(checkpoint.keys_of(names)), "")
+        entry = checkpoint.entries[key] if key else None
+        new: Tensor | None = None
+        if _keeps_its_values(model, names[0], tensor, entry):
+            new = tensor if len(tied) > 1 else None
+        elif entry is None:
+            if (new := _recomputed(model, names[0])) is None:
+                problems.append(f"the checkpoint has no {names[0]}")
+        elif problem := (
+            _mismatch(names[0], tensor, entry)
+            or checkpoint.missing_scale(key)
+            or checkpoint.conflict(names)
+        ):
+            problems.append(problem)
+        else:
+            stays = not isinstance(tensor, nn.Parameter) or (tensor.requires_grad and partly_frozen)
+            new = _from_entry(tensor, entry, streamer, stays)
+        if new is not None:
+            replacements += [(old, new) for old in tied]
+    require_match(path, problems)
+    return replacements
+
+
+def _keeps_its_values(model: nn.Module, name: str, tensor: Tensor, entry: Entry | None) -> bool:
+    """Most that have values are loaded too: `init_empty_weights` gives buffers initial ones."""
+    if tensor.is_meta:
+        return False
+    if entry is None or type(tensor) not in PLAIN_TYPES or not storage.has_ordinary_memory(tensor):
+        return True
+    if isinstance(tensor, nn.Parameter):
+        return tensor.shape != entry.shape  # Such as a new head.
+    path, _, attribute = name.rpartition(".")
+    return not _torch.is_persistent(model.get_submodule(path), attribute)
+
+
+def _extra_states(model: nn.Module, checkpoint: _Checkpoint) -> list[str]:
+    """`set_extra_state` may do anything, so a failure could not undo it."""
+    names = (
+        f"{path}._extra_state".lstrip(".")
+        for path, module in model.named_modules()
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+    )
+    return [f"only load_state_dict can load {key}" for key in checkpoint.keys_of(names)]
+
+
+def _same_values(one: Entry, other: Entry) -> bool:
+    if one.dtype is None or other.dtype is None or one.shape != other.shape:
+        return False
+    if _kind(one.dtype) != _kind(other.dtype):
+        return False
+    one, other = sorted((one, other), key=lambda entry: -entry.size)
+    sources = _source(one, one.dtype), _source(other, one.dtype)
+    for start in interrupts.between(range(0, one.size, _COMPARED_AT_ONCE)):
+        size = min(_COMPARED_AT_ONCE, one.size - start)
+        pieces = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in sources]
+        for source, piece in zip(sources, pieces, strict=True):
+            source.part(start, size).read_into(piece)
+        if not torch.equal(*pieces):
+            return False
+    return True
+
+
+def _by_name(model: nn.Module) -> dict[str, Tensor]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict((*parameters, *model.named_buffers(remove_duplicate=False)))
+
+
+@contextlib.contextmanager
+def _on_stand_ins(model: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """Gives a model new meta tensors for a while, and then undoes what was done to its modules.
+
+    It yields the originals, by the id of their stand-ins.
+    """
+    originals = {id(tensor): tensor for tensor in _by_name(model).values()}
+    stand_ins = {key: _stand_in(tensor) for key, tensor in originals.items()}
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        for state, before in states:
+            state |= {k: copy.copy(v) for k, v in before.items() if type(v) in (dict, list, set)}
+        for module in model.modules():
+            for name, tensor in _torch.own_tensors(module).items():
+                _torch.put_own_tensor(module, name, stand_ins[id(tensor)])
+        yield {id(stand_ins[key]): tensor for key, tensor in originals.items()}
+    finally:
+        for state, before in states:
+            state |= before
+            for name in state.keys() - before.keys():
+                del state[name]
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    if nn.parameter.is_lazy(tensor) or not storage.has_ordinary_memory(tensor):
+        return tensor
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def _ties(model: nn.Module, checkpoint: _Checkpoint) -> Iterator[tuple[Tensor, list[str]]]:
+    """Each tensor with its names. Some ways of building on the meta device lose ties, so they are
+    made again, unless the checkpoint tells the tensors apart."""
+    held = tied = _by_name(model)
+    if callable(tie_weights := getattr(model, "tie_weights", None)):
+        with _on_stand_ins(model) as originals:
+            tie_weights()
+            now = _by_name(model)
+            tied = {name: originals.get(id(now.get(name)), old) for name, old in held.items()}
+    for tensor, names in _grouped(tied):
+        if checkpoint.conflict(names):
+            yield from _grouped({name: held[name] for name in names})
+        else:
+            yield tensor, names
+
+
+def _grouped(tensors: dict[str, Tensor]) -> Iterable[tuple[Tensor, list[str]]]:
+    found: dict[int, tuple[Tensor, list[str]]] = {}
+    for name, tensor in tensors.items():
+        found.setdefault(id(tensor), (tensor, []))[1].append(name)
+    return found.values()
+
+
+def _current_names(model: nn.Module, keys: Iterable[str]) -> list[str]:
+    """transformers 5 has renamed the modules of some models, and not their checkpoints' keys."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    if not loading or not hasattr(model, "base_model_prefix"):
+        return []
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    changes = get_model_conversion_mapping(cast(Any, model))
+    renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
+    return [loading.rename_source_key(key, renamings, [])[0] for key in keys]
+
+
+def _mismatch(name: str, tensor: Tensor, entry: Entry) -> str | None:
+    if entry.dtype is None:
+        return f"{name} is {entry.dtype_name} of the shape {entry.shape}, which torch cannot hold"
+    if _kind(entry.dtype) != _kind(tensor.dtype):
+        return f"{name} is {entry.dtype_name} in the file, and {tensor.dtype} in the model"
+    if entry.shape != tensor.shape:
+        return f"{name} is {entry.shape} in the file, and {tuple(tensor.shape)} in the model"
+    return None
+
+
+def _kind(dtype: torch.dtype) -> tuple[bool, ...]:
+    """Equal for dtypes that convert. Torch converts nothing to or from packed 4-bit floats."""
+    return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
+
+
+def _source(entry: Entry, dtype: torch.dtype | None) -> InFile:
+    conversion = (entry.dtype, dtype) if entry.dtype and dtype and entry.dtype != dtype else None
+    return InFile(entry.file, entry.offset, entry.size, conversion)
+
+
+def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer, stays: bool) -> Tensor:
+    if not tensor.numel():
+        return torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
+    layout = Layout.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    weight = OffloadedWeight.make(
+        layout,
+        torch.device("cpu"),
+        stored=Stored(_source(entry, tensor.dtype), tensor.nbytes),
+        streamer=streamer,
+        packing=None,
+    )
+    weight.requires_grad = tensor.requires_grad
+    return (
+        weight.on_host().requires_grad_(tensor.requires_grad)
+        if stays or tensor.dim() < 2
+        else weight
+    )
+
+
+def _recomputed(model: nn.Module, name: str) -> Tensor | None:
+    """A buffer that no checkpoint holds, such as rotary frequencies, if the model can make it."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    initialize = getattr(model, _torch.TRANSFORMERS_INITIALIZER, None)
+    has_values = any(not parameter.is_meta for parameter in module.parameters())
+    if initialize is None or has_values or _torch.is_persistent(module, attribute):
+        return None
+    # Two different fillings tell a buffer that was set from one that was left alone.
+    blank = getattr(module, attribute)
+    results = [torch.full_like(blank, filling, device="cpu") for filling in (0, 1)]
+    with _on_stand_ins(module):
+        for result in results:
+            setattr(module, attribute, result)
+            initialize(module)
+    return results[0] if torch.equal(*results) else None

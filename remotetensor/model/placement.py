@@ -1,0 +1,91 @@
+"""Where a model's tensors are to be, and the moves that bring them there."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from remotetensor import backend
+from remotetensor.backend.sizes import Size, parse_size
+from remotetensor.core import storage
+from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
+from remotetensor.model import checkpoints, encoder_masks, offloading
+from remotetensor.model.state_dict import wrapped_weights
+from remotetensor.model.tensors import named_tensors
+from remotetensor.model.transaction import Transaction
+from remotetensor.weights import offloaded
+
+
+class Placement(NamedTuple):
+    device: str
+    max_memory: int | None
+    folder: Path | None
+    is_named: bool
+    """Whether the user named the device. Otherwise RemoteTensors stay on theirs."""
+
+    @staticmethod
+    def of(
+        model: torch.nn.Module,
+        device: backend.DeviceName | None,
+        max_memory: Size | None,
+        offload_dir: str | os.PathLike[str] | None,
+    ) -> "Placement":
+        """From a user's options, which it checks. A model that stays keeps its earlier ones."""
+        name = home_of(model) if device is None else backend.resolve_device(device)
+        budget = None if max_memory is None else parse_size(max_memory, "max_memory")
+        folder = None if offload_dir is None else Path(offload_dir).resolve()
+        if folder and not checkpoints.holds_checkpoint(folder):  # A checkpoint's may be read-only.
+            offloaded.require_folder(folder)
+        if (earlier := offloading.streamer_of(model)) and earlier.device == name:
+            budget, folder = budget or earlier.max_memory, folder or earlier.folder
+        return Placement(name, budget, folder, device is not None)
+
+    def apply(self, transaction: Transaction) -> None:
+        transaction.vacate(self.device)
+        offloading.arrange_weights(transaction, self.device, self.max_memory, self.folder)
+        transaction.vacate(self.device)
+        self._move_wrapped(transaction)
+        self._move_floats(transaction)
+
+    def finish(self, model: torch.nn.Module) -> None:
+        """Once the transaction has let go of the originals."""
+        encoder_masks.keep_fast_path_results(model)
+        if wrapped_weights(model):
+            backend.empty_cache("cpu")
+            backend.native.trim_heap()
+
+    def _move_wrapped(self, transaction: Transaction) -> None:
+        weights = wrapped_weights(transaction.model)
+        elsewhere = [weight for weight in weights if weight.remote_device != self.device]
+        transaction.replace([(weight, weight.copied(self.device)) for weight in elsewhere])
+
+    def _move_floats(self, transaction: Transaction) -> None:
+        tensors = [tensor for _, tensor in named_tensors(transaction.model)]
+        remote = [tensor for tensor in tensors if type(tensor) is RemoteTensor]
+        plain = list(filter(is_plain_and_movable, tensors))
+        # A tensor tied to one that has already moved must stay with it.
+        arrived = {x.untyped_storage() for x in remote if x.remote_device == self.device}
+        tied = [tensor for tensor in plain if tensor.untyped_storage() in arrived]
+        loose = [tensor for tensor in plain if tensor.untyped_storage() not in arrived]
+        elsewhere = [x for x in remote if self.is_named and x.remote_device != self.device]
+        transaction.move([*loose, *elsewhere], self.device)
+        for tensor in tied:
+            make_remote(tensor)
+
+
+def is_plain_and_movable(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and storage.has_ordinary_memory(tensor)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def home_of(model: torch.nn.Module) -> str:
+    """The device that a model was accelerated on, or the GPU that it is on, or the CPU."""
+    tensors = [tensor for _, tensor in named_tensors(model)]
+    remote = (tensor.remote_device for tensor in tensors if isinstance(tensor, RemoteTensor))
+    gpus = (backend.resolve_device(tensor.device) for tensor in tensors if tensor.is_cuda)
+    return next(itertools.chain(remote, gpus), "cpu")

@@ -1,0 +1,146 @@
+"""Decides which of a model's weights are quantized, and how finely."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from remotetensor._torch import own_tensors
+from remotetensor.backend import interrupts
+from remotetensor.core.tensor import ORDINARY_TYPES
+from remotetensor.model.state_dict import is_trainable
+from remotetensor.model.tensors import is_partly_frozen, overlapping, ties_in
+from remotetensor.model.transaction import Transaction
+from remotetensor.weights import WrappedWeight
+from remotetensor.weights.quantized.quantized_weight import (
+    check_format,
+    quantize,
+    why_not_quantizable,
+)
+
+Widths = str | Mapping[str, str | None]
+"""A format for the whole model, or formats by patterns of module names. None means float."""
+
+_EVERYTHING = "*"
+# The share of the linear layers' weights that "int4" may keep at 8 bits.
+_FINE_SHARE = 0.1
+
+
+class _Use(NamedTuple):
+    """A weight, as one module uses it."""
+
+    module_name: str
+    label: str
+    weight: Tensor
+    transposed: bool
+    is_table: bool
+
+
+def _uses(model: nn.Module) -> Iterator[_Use]:
+    for module_name, module in model.named_modules(remove_duplicate=False):
+        # transformers' Conv1D is a linear layer whose weight is [inputs, outputs].
+        transposed = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+        # With max_norm, every look-up writes to the table.
+        is_table = isinstance(module, nn.Embedding) and module.max_norm is None
+        if transposed or is_table or isinstance(module, nn.Linear | nn.MultiheadAttention):
+            for name, weight in own_tensors(module).items():
+                is_ordinary = type(weight) in ORDINARY_TYPES or isinstance(weight, WrappedWeight)
+                is_weight = name == "weight" or name.endswith("_proj_weight")
+                if is_weight and is_ordinary and not why_not_quantizable(weight):
+                    label = f"{module_name}.{name}".lstrip(".")
+                    yield _Use(module_name, label, weight, transposed, is_table)
+
+
+def _covers(pattern: str, module_name: str) -> bool:
+    return fnmatchcase(module_name, pattern) or fnmatchcase(module_name, f"{pattern}.*")
+
+
+def _rules(model: nn.Module, widths: Widths) -> Mapping[str, str | None]:
+    if not isinstance(widths, Mapping):
+        check_format(widths)
+        return {_EVERYTHING: widths}
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern, format in widths.items():
+        if format is not None:
+            check_format(format)
+        if not isinstance(pattern, str) or not any(_covers(pattern, name) for name in names):
+            raise ValueError(f"weights: the pattern {pattern!r} matches no module of the model")
+    return widths
+
+
+def _sensitive(groups: list[list[_Use]]) -> set[str]:
+    """The labels of the weights that stay at 8 bits when a whole model is made "int4"."""
+    # An error in a table, or in the head that mirrors it, is not averaged with any other.
+    tables = {use.weight.shape for uses in groups for use in uses if use.is_table}
+    layers = [uses[0] for uses in groups if uses[0].weight.shape not in tables]
+    # Layers that narrow their input have the least redundancy. They are kept by shape, the smallest
+    # first, as far as the share goes.
+    narrowing: dict[torch.Size, int] = {}
+    for use in layers:
+        outputs, inputs = reversed(use.weight.shape) if use.transposed else use.weight.shape
+        if outputs < inputs:
+            narrowing[use.weight.shape] = narrowing.get(use.weight.shape, 0) + use.weight.numel()
+    budget = _FINE_SHARE * sum(use.weight.numel() for use in layers)
+    kept = set(tables)
+    for shape in sorted(narrowing, key=torch.Size.numel):
+        if (budget := budget - narrowing[shape]) >= 0:
+            kept.add(shape)
+    return {use.label for uses in groups for use in uses if use.weight.shape in kept}
+
+
+def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str]) -> str | None:
+    named = [rule for rule in rules if rule != _EVERYTHING and _covers(rule, use.module_name)]
+    if named:
+        return rules[named[-1]]
+    general = rules.get(_EVERYTHING)
+    return "int8" if general and use.label in sensitive else general
+
+
+def check_widths(model: nn.Module, widths: Widths) -> None:
+    _rules(model, widths)
+
+
+def quantize_model(transaction: Transaction, widths: Widths) -> None:
+    """Onto the CPU."""
+    model = transaction.model
+    rules, ties = _rules(model, widths), ties_in(model)
+    first_names = {id(tensor): name for name, tensors in ties.items() for tensor in tensors}
+    groups: dict[str, list[_Use]] = {}
+    for use in _uses(model):
+        groups.setdefault(first_names[id(use.weight)], []).append(use)
+    sensitive, partly_frozen = _sensitive(list(groups.values())), is_partly_frozen(model)
+    entangled = overlapping(model, ties)
+
+    replacements, kept_float = [], []
+    for name, uses in interrupts.between(groups.items()):
+        formats = {_format_for(use, rules, sensitive) for use in uses}
+        if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
+            continue
+        format, first = "int8" if "int8" in formats else "int4", uses[0]
+        if getattr(first.weight, "format", None) == format:
+            continue
+        # One replacement cannot be both a parameter and a buffer.
+        if name in entangled or len({isinstance(x, nn.Parameter) for x in ties[name]}) > 1:
+            kept_float.append(first.label)
+            continue
+        new = quantize(first.weight, format, "cpu", transposed=first.transposed, label=first.label)
+        new.was_trainable = any(map(is_trainable, ties[name]))
+        replacements += [(tensor, new) for tensor in ties[name]]
+    transaction.replace(replacements)
+
+    if kept_float:
+        warnings.warn(
+            f"{', '.join(kept_float)}: not quantized, since a buffer, an attribute or a weight in "
+            "another layout shares the memory, and the tie would be lost. Clone one of them to "
+            "untie it, or give its module None in `weights`",
+            stacklevel=3,
+        )
+    elif any(rules.values()) and not any(getattr(x.weight, "format", None) for x in _uses(model)):
+        warnings.warn(
+            "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
+            "layers and embeddings are, and in a partly frozen model only the frozen ones",
+            stacklevel=3,
+        )

@@ -1,0 +1,108 @@
+"""A model's parameters and buffers: their names, and which of them share memory."""
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from torch import Tensor, nn
+
+from remotetensor._torch import disable_torch_function, is_wrapper, own_tensors
+from remotetensor.core import storage
+from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor
+
+Ties = dict[str, list[Tensor]]
+"""Sets of tensors that are one weight, by the name of the first."""
+
+_HOLDERS = (Tensor, dict, list, tuple)
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+
+
+def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Each once, however many modules share it."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    return list({id(tensor): (name, tensor) for name, tensor in named}.values())
+
+
+def _has_address(tensor: Tensor) -> bool:
+    is_dense = storage.has_ordinary_memory(tensor) and not is_wrapper(tensor)
+    return is_dense and not tensor.is_meta and tensor.numel() > 0
+
+
+def tie_key(tensor: Tensor) -> object:
+    """Equal for tied tensors, even if they are two Parameters on the same memory."""
+    with disable_torch_function():
+        if not _has_address(tensor):
+            return id(tensor)
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def ties_in(model: nn.Module) -> Ties:
+    """Of the tensors that `accelerate` can move. Dispatch is off."""
+    names: dict[object, str] = {}
+    ties: Ties = {}
+    for name, tensor in named_tensors(model):
+        is_wrapped = isinstance(tensor, RemoteTensor) and is_wrapper(tensor)
+        if (is_wrapped or type(tensor) in ORDINARY_TYPES) and storage.has_ordinary_memory(tensor):
+            ties.setdefault(names.setdefault(tie_key(tensor), name), []).append(tensor)
+    return ties
+
+
+def attribute_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """The tensors that modules hold beside parameters and buffers, in containers too."""
+    seen = {id(tensor) for _, tensor in named_tensors(model)}
+    for prefix, module in model.named_modules():
+        pending = [(f"{prefix}.{key}".lstrip("."), x) for key, x in vars(module).items()]
+        while pending:
+            name, value = pending.pop()
+            if not isinstance(value, _HOLDERS) or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, Tensor):
+                yield name, module, value
+            elif isinstance(value, dict | list | tuple):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                pending += [(f"{name}[{key!r}]", x) for key, x in items if isinstance(x, _HOLDERS)]
+
+
+def require_filled(model: nn.Module) -> None:
+    """For a model that a file has filled: torch computes garbage from a tensor left on meta."""
+    for name, module, tensor in attribute_tensors(model):
+        attribute = name.rpartition(".")[2]
+        # Pruning, weight_norm and spectral_norm compute the attribute again before each call.
+        is_derived = own_tensors(module).keys() & {f"{attribute}_orig", f"{attribute}_v"}
+        if tensor.is_meta and not is_derived:
+            raise ValueError(
+                f"{name} is on the meta device, and no file can fill it since it is neither a "
+                "parameter nor a buffer. Assign it its values first"
+            )
+
+
+def overlapping(model: nn.Module, ties: Ties) -> set[str]:
+    """Those that share memory with another in some other layout, as a transpose or a slice does,
+    or with an attribute of a module.
+
+    Storing one of them in another form would part them. Dispatch is off.
+    """
+    tensors = {name: tensor for name, (tensor, *_) in ties.items()}
+    tensors |= {name: tensor for name, _, tensor in attribute_tensors(model)}
+    dense = [item for item in tensors.items() if _has_address(item[1])]
+    found, end, holder = set(), 0, ""
+    for name, tensor in sorted(dense, key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end:
+            found |= {name, holder}
+        end, holder = max((end, holder), (tensor.data_ptr() + storage.span_bytes(tensor), name))
+    return found
+
+
+def is_partly_frozen(
+    model: nn.Module, is_trainable: Callable[[Tensor], bool] = attrgetter("requires_grad")
+) -> bool:
+    # Some models are built with fixed sinusoids as a frozen table of positions.
+    return any(
+        not is_trainable(parameter) and "position" not in name and "pos_emb" not in name
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point()
+    )

@@ -1,0 +1,67 @@
+"""A call to make both ways, and the seeded tensors to make it with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from remotetensor.backend import DeviceName
+from remotetensor.testing.checks.comparison import SUMMED, Tolerance, compare_with_torch
+
+DTypes = tuple[torch.dtype, ...]
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int32, torch.int64)
+BOOL = (torch.bool,)
+NUMBERS = FLOATS + INTEGERS
+NUMBERS_AND_BOOL = NUMBERS + BOOL
+ALL_DTYPES = (*NUMBERS_AND_BOOL, torch.int16, torch.int8, torch.uint8)
+
+
+class Random:
+    """Makes uniformly random tensors, the same ones for the same seed."""
+
+    def __init__(self, dtype: torch.dtype, seed: int = 0) -> None:
+        self.dtype = dtype
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(
+        self, *shape: int, low: float = -3, high: float = 3, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        dtype = dtype or self.dtype
+        fractions = torch.rand(shape, dtype=torch.float64, generator=self._generator)
+        if dtype == torch.bool:
+            return fractions < 0.5
+        values = low + (high - low) * fractions
+        return (values if dtype.is_floating_point else values.round().long()).to(dtype)
+
+    def mask(self, *shape: int) -> torch.Tensor:
+        return self(*shape, dtype=torch.bool)
+
+    def indices(self, *shape: int, below: int) -> torch.Tensor:
+        return torch.randint(below, shape, generator=self._generator)
+
+    def channels_last(self, *shape: int) -> torch.Tensor:
+        return self(*shape).contiguous(memory_format=torch.channels_last)
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    variant: str
+    """Which path through the kernel this takes."""
+    function: Callable[..., Any]
+    arguments: Callable[[Random], Sequence[Any]]
+    dtypes: DTypes = FLOATS
+    tolerance: Tolerance = SUMMED
+
+    def failure(self, dtype: torch.dtype, device: DeviceName | None = None) -> str | None:
+        """What is wrong with our result, or None if it is torch's and came from our kernels."""
+        arguments = self.arguments(Random(dtype))
+        problem = compare_with_torch(self.function, arguments, self.tolerance, device)
+        return problem and f"{self.operation} ({self.variant}) in {dtype_name(dtype)}: {problem}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

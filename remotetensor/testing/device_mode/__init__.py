@@ -1,0 +1,1 @@
+"""A simulated device as accelerator code expects a torch device to be."""

@@ -1,0 +1,397 @@
+"""The base of every weight that has a float shape and dtype, but no float storage."""
+
+import copy
+import dataclasses
+import multiprocessing.context
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, SupportsIndex, TypeVar
+
+import torch
+from torch import Tensor
+
+from remotetensor import _torch, backend
+from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, inference_mode
+from remotetensor.backend import interrupts
+from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, remote_device_of, wrap
+from remotetensor.weights.composite import Composite
+from remotetensor.weights.identity import become, standing_in, user_attributes
+from remotetensor.weights.layout import Layout
+from remotetensor.weights.state_entry import Snapshot
+from remotetensor.weights.writes import Widening, Write
+
+_Weight = TypeVar("_Weight", bound="WrappedWeight")
+
+
+@dataclasses.dataclass
+class Shared:
+    """What a weight has in common with its aliases, as plain tensors have their storage."""
+
+    widening: Widening = dataclasses.field(default_factory=Widening)
+    successor: Tensor | None = None
+    """Where its values are, once they have left for another format or device."""
+    loading: int | None = None
+    """The id of the tensor that `load_state_dict` is about to copy into it."""
+    lent: "weakref.WeakSet[torch.UntypedStorage]" = dataclasses.field(
+        default_factory=weakref.WeakSet
+    )
+    """The storages of the plain tensors that `lend` gave."""
+    fetched: Callable[[], Tensor | None] = lambda: None
+    """A weak reference to what `cpu()` last gave."""
+
+
+class WrappedWeight(Composite):
+    """A weight whose values are worked out when something needs them.
+
+    A subclass names its attributes, reads and writes its values, and lists the calls that it can
+    serve without reading them. Every other call is dealt with in routing.py.
+
+    When the values move to a successor, each alias turns into the same view of that: at once if
+    the write came through it, and otherwise at its next use.
+    """
+
+    FUNCTIONS: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    """Implementations of torch functions. They run with dispatch off, and may decline with
+    NotImplemented."""
+    OPERATORS: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    """The same for ATen operators, which is what tracers, autocast and autograd call."""
+
+    shared: Shared
+    source: "WrappedWeight | None" = None
+    """The whole weight, if this is a part of it or has another layout."""
+    parent: "WrappedWeight | None" = None
+    """The object that it was taken from. A weak reference from that would keep `Module.to` from
+    swapping it."""
+    was_trainable = False
+    """Whether `restore` should make it require a gradient again."""
+    last_state_entry: tuple[str, Callable[[], Tensor | None]] = ("", lambda: None)
+    """Its key in the latest state_dict, and a weak reference to that entry, for its ties."""
+
+    @classmethod
+    def make(cls: type[_Weight], layout: Layout, device: torch.device, **fields: Any) -> _Weight:
+        _torch.refuse_as_data(WrappedWeight)
+        weight = _torch.make_wrapper(cls, *layout, device)
+        vars(weight).update(fields, shared=Shared())
+        return weight
+
+    @classmethod
+    def own_names(cls) -> tuple[str, ...]:
+        """Of the attributes that its users did not give it."""
+        return (*cls.PARTS, *cls.SETTINGS, "shared", "source", "parent", "last_state_entry")
+
+    def read_values(self) -> Tensor:
+        """A new plain tensor with its values, in any layout. Dispatch is off."""
+        raise NotImplementedError
+
+    def write_values(self, values: Tensor, write: Write) -> None:
+        """Stores values of its shape and dtype, for all its aliases too, or raises."""
+        raise NotImplementedError
+
+    def holding(self, values: Tensor) -> Tensor | None:
+        """A new weight with those values, if one of this kind can have their shape and dtype."""
+        return None
+
+    def viewed(self, layout: Layout) -> "WrappedWeight":
+        """The view of it that has this layout, for `alias` to link."""
+        if layout == Layout.of(self):
+            return self.hand_on(self.twin())
+        return WeightView.make(layout, self.device, source=self.whole().alias())
+
+    def fallback_reason(self) -> str:
+        """What a profile says when torch is given its values."""
+        raise NotImplementedError
+
+    def can_train(self) -> bool:
+        """Whether it may require a gradient. Otherwise asking for one makes it a float tensor."""
+        return False
+
+    def lend(self) -> Tensor | None:
+        """A plain tensor on its very memory, for users to keep, if there can be one."""
+        return None
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self.PARTS, *self.SETTINGS)}
+
+    def whole(self) -> "WrappedWeight":
+        """The weight that it is a view of, or itself."""
+        return self if self.source is None else self.source
+
+    def alias(self, layout: Layout | None = None) -> "WrappedWeight":
+        """A view that shares its fate."""
+        view = self.viewed(layout or Layout.of(self))
+        vars(view).update(shared=self.shared, parent=self)
+        if view.source is None and Layout.of(view) != Layout.of(self.whole()):
+            view.source = self.whole().alias()
+        return view
+
+    def supersede(self, successor: Tensor) -> None:
+        """Has its aliases use a tensor of the whole weight's layout from now on."""
+        with disable_torch_function():
+            is_wrapped = isinstance(successor, WrappedWeight)
+            self.shared.successor = successor.alias() if is_wrapped else successor.detach()  # type: ignore[attr-defined]
+
+    def widen(self, wider: Tensor) -> None:
+        """Supersedes it for the sake of an update."""
+        self.shared.widening.warn()
+        if isinstance(wider, WrappedWeight):
+            wider.shared.widening = self.shared.widening
+        self.supersede(wider)
+
+    def _current(self) -> Tensor:
+        """Itself, or the same view of its successor."""
+        successor = self.shared.successor
+        if successor is None:
+            return self
+        with disable_torch_function(), inference_mode(False):
+            if isinstance(successor, WrappedWeight):
+                return successor.alias(Layout.of(self))._current()
+            with _torch.views_tracked():
+                return wrap(Layout.of(self).view_of(successor).detach())
+
+    def catch_up(self) -> None:
+        """Turns it, and what it was taken from, into `_current()`. No operator may be running."""
+        weight: Tensor | None = self
+        with interrupts.held(), disable_torch_function():
+            while isinstance(weight, WrappedWeight) and weight.shared.successor is not None:
+                stale, weight = weight, weight.parent
+                if stale.grad_fn is None:  # Otherwise it would lose its history.
+                    stale._turn_into(stale._with_history(stale._current()))
+
+    def _turn_into(self, new: Tensor) -> None:
+        """Native holders, such as TorchScript, keep the old contents, so those forward to it."""
+        is_same_weight = self.source is None and Layout.of(new) == Layout.of(self)
+        become(self, new)
+        if is_same_weight:
+            vars(new)["shared"] = Shared(successor=self)  # They have changed places.
+
+    def _with_history(self, new: Tensor) -> Tensor:
+        if self.requires_grad and isinstance(self, torch.nn.Parameter):
+            return new.requires_grad_(new.is_floating_point() or new.is_complex())
+        if self.was_trainable and (isinstance(new, WrappedWeight) or self.is_held_frozen()):
+            setattr(new, TRAINABLE_FLAG, True)
+        return new
+
+    def write(self, values: Tensor, write: Write) -> None:
+        """As `write_values`, for a view or a superseded weight too. Dispatch is off."""
+        target = self._current()
+        if not isinstance(target, WrappedWeight):
+            _torch.increment_versions([target.copy_(values)])
+        elif target.source is None:
+            target.write_values(values, write)
+        else:
+            whole = Layout.of(target.source).holding(target.source.read_values())
+            Layout.of(self).view_of(whole).copy_(values)
+            covers = values.nbytes == whole.nbytes
+            target.source.write_values(whole, write if covers else Write.UPDATE)
+
+    def twin(self: _Weight, layout: Layout | None = None, **changes: Any) -> _Weight:
+        """A weight that has the parts of this one, except for `changes`."""
+        fields = self.fields() | changes
+        with disable_torch_function():
+            device = fields[self.PARTS[0]].device if self.PARTS else self.device
+        return self.make(
+            layout or Layout.of(self), device, was_trainable=self.was_trainable, **fields
+        )
+
+    def hand_on(self, new: _Weight) -> _Weight:
+        """Gives the same weight in a new form this one's history, and its users' attributes.
+
+        `Module.to` converts and detaches a wrapper, and keeps only the attributes of the result.
+        """
+        vars(new).update(user_attributes(self), was_trainable=self.was_trainable)
+        new.shared.widening = self.shared.widening
+        return new
+
+    def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
+        """A weight with copies of its parts, on a device: by default, the same."""
+        name = self.remote_device if device is None else device
+
+        def copy_of(part: Tensor) -> Tensor:
+            if isinstance(part, WrappedWeight):
+                return part.copied(name)
+            return RemoteTensor.from_torch(part, name)
+
+        with inference_mode(False):
+            parts = {part: copy_of(getattr(self, part)) for part in self.PARTS}
+            new = self.twin(None, **parts)
+        if new.source is not None:
+            new.shared = new.source.shared
+        return self.hand_on(new)
+
+    def to_torch(self) -> Tensor:
+        """Its values as a new plain tensor. Writing to that does not change the weight."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.clone()
+        with disable_torch_function():
+            if self.requires_grad and torch.is_grad_enabled():
+                return self.clone(memory_format=torch.contiguous_format)
+        return self.copy_of_values()
+
+    as_plain = to_torch
+
+    def copy_of_values(self) -> Tensor:
+        """As `to_torch`, outside autograd."""
+        with disable_torch_function():
+            return values_of(self).clone(memory_format=torch.contiguous_format)
+
+    def state_entry(self) -> Tensor:
+        """The tensor that a state_dict holds for it."""
+        with inference_mode(False):
+            return Snapshot.of(self, self.copy_of_values())
+
+    @property
+    def remote_device(self) -> str:
+        return remote_device_of(getattr(self, self.PARTS[0]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("data", "requires_grad"):
+            if name == PARAMETER_FLAG:
+                self.parent = None  # `Module.to` is about to swap it with that one.
+            super().__setattr__(name, value)
+        elif self.shared.successor is not None and self.grad_fn is None:
+            self.catch_up()
+            setattr(self, name, value)
+        else:
+            with interrupts.held():
+                (self._rebind if name == "data" else self._set_trainable)(value)
+
+    def _assign_to(self, target: Tensor) -> None:
+        values = self._current()
+        is_frozen_parameter = isinstance(target, torch.nn.Parameter) and not target.requires_grad
+        if not (isinstance(values, WrappedWeight) and is_frozen_parameter):
+            return RemoteTensor._assign_to(values, target)  # type: ignore[arg-type]
+        new = values.alias()  # As when a weight that has become float gets its old data back.
+        vars(new).update(parent=None, was_trainable=getattr(target, TRAINABLE_FLAG, False))
+        become(target, new)
+
+    def _rebind(self, values: Tensor) -> None:
+        if not isinstance(values, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
+        if isinstance(values, WrappedWeight):
+            values = values._current()
+        new: Tensor | None
+        if type(values) is type(self):
+            new = values.alias()
+            new.parent = None
+        else:
+            with torch.no_grad():
+                plain = values.to_torch() if isinstance(values, RemoteTensor) else values
+            plain = plain.plain() if isinstance(plain, Snapshot) else plain.detach()
+            new = self.holding(plain)
+            # A resident weight goes where its data is, as a float one does. A streamed one waits
+            # on the host anyway, and goes there only for `Module.cpu`.
+            follows = self.PARTS or self.shared.fetched() is values
+            device = remote_device_of(values) if follows else self.remote_device
+            if new is None:
+                return self._turn_into(self._as_floats(plain, device))
+            if remote_device_of(new) != device:
+                new = new.to(device)
+        if isinstance(new, WrappedWeight):
+            if (type(new), Layout.of(new), new.device) == (
+                type(self),
+                Layout.of(self),
+                self.device,
+            ):
+                links = {"shared": new.shared, "source": new.source, "parent": None}
+                return vars(self).update(new.fields(), **links)
+            new.was_trainable = False
+        self._turn_into(self._with_history(new))
+
+    def _as_floats(self, values: Tensor, device: str) -> Tensor:
+        """It was frozen only for being wrapped, so as floats it is trainable again."""
+        with inference_mode(False):
+            floats = RemoteTensor.from_torch(values, device)
+        can_train = floats.is_floating_point() or floats.is_complex()
+        return floats.requires_grad_(can_train and self._trains_as_floats())
+
+    def _trains_as_floats(self) -> bool:
+        return self.is_held_frozen() or (self.requires_grad and self.is_leaf)
+
+    def is_held_frozen(self) -> bool:
+        """Whether it is a parameter that would be trainable if it were not wrapped."""
+        return self.was_trainable and isinstance(self, torch.nn.Parameter)
+
+    def _set_trainable(self, trainable: bool) -> None:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        if self.whole().can_train():
+            _torch.set_requires_grad(self, trainable)
+            self.was_trainable = False
+        elif not trainable:
+            self.was_trainable &= not is_parameter
+        elif is_parameter:
+            self.give_way_to(
+                self._as_floats(self.copy_of_values(), self.remote_device).requires_grad_()
+            )
+        else:
+            raise RuntimeError(
+                f"a {type(self).__name__} is frozen, and cannot require a gradient: pass "
+                "requires_grad=False, or train `weight.to_torch()`"
+            )
+
+    def give_way_to(self, new: Tensor) -> None:
+        """Becomes the same weight in another form, and has its views follow."""
+        follows = self.source is None and Layout.of(new) == Layout.of(self)
+        if follows:
+            self.supersede(new)
+        self._turn_into(new)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise RuntimeError(f"a {type(self).__name__} has no storage to set: assign to `.data`")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        facts = {"shape": tuple(self.shape), "dtype": self.dtype}
+        if not isinstance(self, WrappedWeight):  # It has just caught up.
+            return repr(self)
+        facts |= {name: getattr(self, name) for name in self.SETTINGS}
+        if all(isinstance(getattr(self, part), RemoteTensor) for part in self.PARTS):
+            facts["remote_device"] = self.remote_device
+        listed = ", ".join(f"{name}={value!r}" for name, value in facts.items())
+        return f"{type(self).__name__}({listed})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickles as its values, so the file opens without remotetensor."""
+        values = self.copy_of_values().requires_grad_(self._trains_as_floats())
+        if child := multiprocessing.context.get_spawning_popen():
+            # Its memory is sent by descriptor, which must stay open until the child has started.
+            vars(child).setdefault("weights", []).append(values)
+        return standing_in(values, self).__reduce_ex__(protocol)
+
+    def __copy__(self) -> "WrappedWeight":
+        twin = self.twin()
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> RemoteTensor:
+        if self.shared.successor is not None:
+            with disable_torch_function():
+                current = standing_in(self._with_history(self._current()), self)
+            return copy.deepcopy(current, memo)  # type: ignore[return-value]
+        twin = memo[id(self)] = self.copied()
+        standing_in(twin, self)
+        if self.requires_grad and self.can_train():
+            twin.requires_grad = True
+        twin.shared.widening = copy.deepcopy(self.shared.widening, memo)
+        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
+        return twin
+
+
+class WeightView(WrappedWeight):
+    """Any view of a wrapped weight. Unlike a view of its values, it passes writes on."""
+
+    PARTS = ("source",)
+    source: WrappedWeight
+
+    def read_values(self) -> Tensor:
+        return Layout.of(self).view_of(Layout.of(self.source).holding(self.source.read_values()))
+
+    def viewed(self, layout: Layout) -> WrappedWeight:
+        return self.source.viewed(layout)
+
+    def fallback_reason(self) -> str:
+        return self.source.fallback_reason()
+
+
+def values_of(weight: WrappedWeight) -> Tensor:
+    """As `read_values`, but a weight that floats have superseded gives those. Dispatch is off."""
+    current = weight._current()
+    return current.read_values() if isinstance(current, WrappedWeight) else current.detach()

@@ -1,0 +1,35 @@
+"""Changes the form of a weight, and not which Python object it is."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, swap_contents
+from remotetensor.core.tensor import TRAINABLE_FLAG
+
+
+def user_attributes(tensor: Tensor) -> dict[str, Any]:
+    ours = {PARAMETER_FLAG, TRAINABLE_FLAG, *getattr(type(tensor), "own_names", tuple)()}
+    return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def standing_in(new: Tensor, old: Tensor) -> Tensor:
+    """Gives a tensor that nobody else holds the attributes of `old`, and makes it a Parameter if
+    that is one."""
+    if isinstance(old, torch.nn.Parameter):
+        if type(new) is Tensor:
+            new.__class__ = torch.nn.Parameter
+        elif type(new) is not torch.nn.Parameter:
+            setattr(new, PARAMETER_FLAG, True)
+    vars(new).update(user_attributes(old))
+    return new
+
+
+def become(old: Tensor, new: Tensor) -> None:
+    """Turns `old` into `new`, which is used up, for every module and optimizer that holds it."""
+    with disable_torch_function():
+        grad = old.grad if old.is_leaf and new.is_leaf and new.requires_grad else None
+        if grad is not None and grad.shape == new.shape:
+            new.grad = grad.to(new.device, new.dtype, copy=True)
+    swap_contents(old, standing_in(new, old))

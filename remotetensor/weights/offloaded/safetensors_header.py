@@ -1,0 +1,108 @@
+"""Reads a safetensors file's header. The library keeps the offsets to itself, and cannot open a
+file that is larger than memory."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from remotetensor.io import json_objects
+from remotetensor.weights.offloaded.files import CheckpointFile
+
+LONGEST_HEADER = 100_000_000  # The library's limit.
+_MOST_DIMENSIONS = 64
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F4": torch.float4_e2m1fn_x2,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_BITS = {name: 8 * dtype.itemsize for name, dtype in _DTYPES.items()}
+_BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+
+
+class Entry(NamedTuple):
+    file: CheckpointFile
+    offset: int
+    size: int
+    dtype_name: str
+    dtype: torch.dtype | None
+    """None if torch has no tensor for it."""
+    shape: tuple[int, ...]
+    """As torch counts, for which two 4-bit floats are one element."""
+
+
+def read_header(file: CheckpointFile) -> dict[str, Entry]:
+    try:
+        return _entries(file)
+    except (RecursionError, ValueError) as error:
+        raise ValueError(
+            f"{file.path} is truncated, damaged or not a safetensors file ({error})"
+        ) from None
+
+
+def _entries(file: CheckpointFile) -> dict[str, Entry]:
+    length = int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    if length > min(file.size - 8, LONGEST_HEADER):
+        raise ValueError(f"its header claims {length} bytes, in a file of {file.size}")
+    text = os.pread(file.descriptor, length, 8).decode()
+    try:
+        header = json_objects.parse(text)
+    except ValueError as error:
+        raise ValueError(f"its header {error}") from None
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    header.pop("__metadata__", None)
+    entries = {key: _entry(file, 8 + length, key, fields) for key, fields in header.items()}
+
+    end = 8 + length
+    for key, entry in sorted(entries.items(), key=lambda item: (item[1].offset, item[1].size)):
+        if entry.offset != end:
+            raise ValueError(f"{key} starts at byte {entry.offset}, and should at byte {end}")
+        end += entry.size
+    if end != file.size:
+        raise ValueError(f"its tensors end at byte {end}, and the file at byte {file.size}")
+    return entries
+
+
+def _entry(file: CheckpointFile, base: int, key: str, fields: Any) -> Entry:
+    match fields:
+        case {"dtype": str(name), "shape": list(shape), "data_offsets": [start, end]}:
+            pass
+        case _:
+            raise ValueError(f"{key} does not have a dtype, a shape and two offsets")
+    if not (_is_count(start) and _is_count(end) and start <= end):
+        raise ValueError(f"{key} has impossible offsets")
+    if len(shape) > _MOST_DIMENSIONS or not all(map(_is_count, shape)):
+        raise ValueError(f"{key} has an impossible shape")
+    if name in _BITS and math.prod(shape) * _BITS[name] != 8 * (end - start):
+        raise ValueError(f"{key} is {name} of the shape {tuple(shape)}, in {end - start} bytes")
+    dtype = _DTYPES.get(name)
+    if dtype == torch.float4_e2m1fn_x2:
+        if shape[-1] % 2:
+            dtype = None
+        else:
+            shape[-1] //= 2
+    return Entry(file, base + start, end - start, name, dtype, tuple(shape))
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63

@@ -1,0 +1,100 @@
+"""Where an offloaded weight's bytes wait. Tensors here are plain, flat and uint8."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from remotetensor.weights.offloaded import forks
+from remotetensor.weights.offloaded.files import CheckpointFile, WeightFile
+from remotetensor.weights.offloaded.spill import Spilled
+
+_STAGED_AT_ONCE = 1 << 22
+_GRAIN = 32768  # Torch copies up to this many elements on the calling thread.
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """A forked child would wait for ever for torch's threads, which it did not inherit."""
+    if forks.is_child and target.is_cpu:
+        for piece, values in zip(target.split(_GRAIN), source.split(_GRAIN), strict=True):
+            piece.copy_(values)
+    else:
+        target.copy_(source, non_blocking=True)
+
+
+class InMemory(NamedTuple):
+    data: Tensor
+
+    def read_into(self, target: Tensor) -> None:
+        _copy(target, self.data)
+
+    def part(self, start: int, size: int) -> "InMemory":
+        return InMemory(self.data[start : start + size])
+
+    def alias(self) -> Tensor:
+        return self.data
+
+    def overwrite(self, data: Tensor) -> bool:
+        if fits := len(data) == len(self.data):
+            _copy(self.data, data)
+        return fits
+
+    def share(self) -> bool:
+        self.data.share_memory_()
+        return True
+
+    def is_shared(self) -> bool:
+        return bool(self.data.is_shared())
+
+
+class InFile(NamedTuple):
+    contents: CheckpointFile | Spilled
+    offset: int
+    size: int
+    conversion: tuple[torch.dtype, torch.dtype] | None = None
+    """From a checkpoint's dtype to the model's. `size` is in the file."""
+
+    @property
+    def file(self) -> WeightFile:
+        return self.contents.file if isinstance(self.contents, Spilled) else self.contents
+
+    def read_into(self, target: Tensor) -> None:
+        if target.is_cpu and not self.conversion:
+            return self.contents.read(self.offset, target)
+        stored, wanted = self.conversion or (torch.uint8, torch.uint8)
+        # A GPU copies later, so its staging memory cannot be used twice.
+        room = min(self.size, _STAGED_AT_ONCE) if target.is_cpu else self.size
+        staging = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
+        for index, piece in enumerate(target.view(wanted).split(room // stored.itemsize)):
+            staged = staging[: len(piece) * stored.itemsize]
+            self.contents.read(self.offset + index * room, staged)
+            _copy(piece, staged.view(stored))
+
+    def part(self, start: int, size: int) -> "InFile":
+        """The range is that of the converted bytes."""
+        stored, wanted = (dtype.itemsize for dtype in self.conversion or (torch.uint8,) * 2)
+        return self._replace(
+            offset=self.offset + start * stored // wanted, size=size * stored // wanted
+        )
+
+    def alias(self) -> Tensor | None:
+        return None if self.conversion else self.contents.mapped(self.offset, self.size)
+
+    def overwrite(self, data: Tensor) -> bool:
+        """Of a whole weight. False if it is in a checkpoint. If this raises, nothing changed."""
+        if not isinstance(self.contents, Spilled) or len(data) != self.size:
+            return False
+        self.contents.overwrite(data)
+        return True
+
+    def share(self) -> bool:
+        """False if it is in a checkpoint."""
+        if isinstance(self.contents, Spilled):
+            self.contents.share()
+        return self.is_shared()
+
+    def is_shared(self) -> bool:
+        return isinstance(self.contents, Spilled) and self.contents.is_shared
+
+
+Source = InMemory | InFile

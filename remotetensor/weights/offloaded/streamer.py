@@ -1,0 +1,137 @@
+"""Brings a model's offloaded weights to its device, one ahead of their use."""
+
+import dataclasses
+import os
+import threading
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from remotetensor._torch import inference_mode
+from remotetensor.backend import interrupts
+from remotetensor.weights.offloaded.sources import InFile, InMemory, Source
+from remotetensor.weights.offloaded.spill import Spill, Spilled
+from remotetensor.weights.offloaded.transports import Arrival, send
+
+
+@dataclasses.dataclass(eq=False)
+class Stored:
+    """One weight's bytes, which all of its views share."""
+
+    source: Source
+    size: int
+    parts: dict[tuple[int, int], "Stored"] = dataclasses.field(default_factory=dict)
+    successors: "weakref.WeakKeyDictionary[Stored, weakref.ref[Stored]]" = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """What is used next, by what was used before: that tells a backward pass from a forward one."""
+    addressed: Tensor | None = None
+    """An alias that is kept since its address has been given out."""
+
+    def part(self, start: int, size: int) -> "Stored":
+        """The same object each time, so that its place in the order of use can be learned."""
+        if size == self.size:
+            return self
+        return self.parts.setdefault((start, size), Stored(self.source.part(start, size), size))
+
+
+class Streamer:
+    def __init__(self, device: str, max_memory: int | None, folder: Path | None) -> None:
+        self.device, self.max_memory, self.folder = device, max_memory, folder
+        self.window = 0
+        """The bytes that streamed weights may take on the device together."""
+        self.names: frozenset[str] = frozenset()
+        """Those of all the model's weights when it was planned."""
+        self.lock = threading.RLock()
+        """Held while a weight is in use, so that threads take turns in the window."""
+        self._spill = Spill(folder)
+        self._first: weakref.ref[Stored] | None = None
+        self._last: tuple[weakref.ref[Stored], weakref.ref[Stored]] | None = None
+        """The two that were used last."""
+        self._prefetched: tuple[Stored, Arrival] | None = None
+        _streamers.add(self)
+
+    @property
+    def uses_disk(self) -> bool:
+        return self.device == "cpu" or self.folder is not None
+
+    def keep(self, data: Tensor) -> Source:
+        """Puts bytes, which it may hold on to, where this model's offloaded weights wait."""
+        if not self.uses_disk:
+            return InMemory(data.pin_memory() if self.device.startswith("cuda") else data)
+        return InFile(Spilled(self._spill, data), 0, len(data))
+
+    def remove_files(self) -> None:
+        """For when nothing that `keep` was given is wanted after all."""
+        self._spill.discard()
+
+    def alias(self, stored: Stored) -> Tensor | None:
+        """As its source's. A checkpoint in another dtype gives a snapshot too, through our file."""
+        if (data := stored.source.alias()) is not None or not self.uses_disk:
+            return data
+        return self._keep_copy(stored).alias()
+
+    def share(self, stored: Stored) -> None:
+        """Lets the processes that are forked from now on see each other's writes to a weight."""
+        with self.lock, interrupts.held(), inference_mode(False):
+            self.drop_prefetched()
+            if not stored.source.share():
+                stored.source = self._keep_copy(stored)
+                stored.parts.clear()
+                stored.source.share()
+
+    def _keep_copy(self, stored: Stored) -> Source:
+        data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
+        stored.source.read_into(data)
+        return self.keep(data)
+
+    def fetch(self, stored: Stored) -> Tensor:
+        """The bytes on the device. Hold the lock until they are dropped."""
+        if self._prefetched and self._prefetched[0] is stored:
+            arrive, self._prefetched = self._prefetched[1], None
+        else:
+            self.drop_prefetched()
+            arrive = send(stored.source, stored.size, self.device)
+        data = arrive()
+        if upcoming := self._learn_and_predict(stored):
+            self._prefetch(upcoming, self.window - stored.size)
+        return data
+
+    def drop_prefetched(self) -> None:
+        if self._prefetched:
+            arrive, self._prefetched = self._prefetched[1], None
+            arrive()  # Its memory must not be reused while the copy is in flight.
+
+    def _learn_and_predict(self, stored: Stored) -> Stored | None:
+        if self._first is None or self._first() is None:
+            self._first = weakref.ref(stored)
+        earlier, last = (used() for used in self._last) if self._last else (None, None)
+        if last is None or stored is self._first():
+            # Nothing is fetched across the end of a pass, since that is when weights get written.
+            last = stored
+        elif earlier is not None:
+            last.successors[earlier] = weakref.ref(stored)
+        self._last = weakref.ref(last), weakref.ref(stored)
+        successor = stored.successors.get(last)
+        return successor() if successor else None
+
+    def _prefetch(self, stored: Stored, room: int) -> None:
+        source = stored.source
+        if self.device != "cpu" and stored.size <= room:
+            self._prefetched = (stored, send(source, stored.size, self.device))
+        if isinstance(source, InFile):
+            source.contents.read_ahead(source.offset, source.size)
+
+
+_streamers: weakref.WeakSet[Streamer] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The threads that held them do not exist in a forked child."""
+    for streamer in _streamers:
+        streamer.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

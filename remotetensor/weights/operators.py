@@ -1,0 +1,131 @@
+"""ATen operators on wrapped weights: what is left of a torch function that they do not serve.
+
+Schemas tell views from reads and writes, so nothing has to be listed by name.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor import _torch, backend, profiler
+from remotetensor._torch import disable_torch_function, inference_mode, tree_leaves, tree_map_only
+from remotetensor.backend import interrupts
+from remotetensor.core import storage
+from remotetensor.dispatch.call_info import name_of, written_by_operator
+from remotetensor.dispatch.fallback.mapped import charge_fallback
+from remotetensor.weights.base import WrappedWeight
+from remotetensor.weights.layout import Layout
+from remotetensor.weights.writes import Write
+
+aten = torch.ops.aten
+
+
+def weights_in(values: Any) -> list[WrappedWeight]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, WrappedWeight)]
+
+
+def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -> Any:
+    layout = Layout.of(weight)
+    with interrupts.held(), _torch.modes_off():
+        span = layout.offset + storage.span_bytes(weight) // weight.element_size()
+        memory = torch.empty(span, dtype=layout.dtype, device="meta")
+        views = func(memory.as_strided(*layout[:3]), *args, **kwargs)
+    if isinstance(views, Tensor) and (views.is_conj() or views.is_neg()):
+        values = weight.state_entry()  # A layout cannot hold the sign.
+        return func(values, *args, **kwargs)
+    # A view shares its base's version counter, which an inference tensor does not have.
+    with inference_mode(weight.is_inference()):
+        return tree_map_only(Tensor, lambda view: weight.alias(Layout.of(view)), views)
+
+
+def _is_plain_view(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_symbolic = any(isinstance(x, torch.SymInt) for x in tree_leaves((args, kwargs)))
+    return func.is_view and isinstance(args[0], WrappedWeight) and not is_symbolic
+
+
+def _note_use(func: Any, args: Any, kwargs: dict[str, Any], weights: list[WrappedWeight]) -> None:
+    """For a call that torch is about to compute from the weights' values."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if len(tensors) == len(weights) or _torch.is_watched():
+        return
+    if profiler.is_open() and weights[0].remote_device.startswith("npu"):
+        resident = [tensor for tensor in tensors if backend.native.npu_holding(tensor)]
+        charge_fallback(func.overloadpacket, args, kwargs, resident, 0)
+
+
+def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
+    """By id, values for the views of one weight that a call writes together: they overlap too."""
+    groups: dict[int, list[WrappedWeight]] = {}
+    for weight in written:
+        groups.setdefault(id(weight.shared), []).append(weight)
+    values: dict[int, Tensor] = {}
+    for first, *others in groups.values():
+        if others:
+            whole = Layout.of(first.whole()).holding(first.whole().read_values())
+            values |= {id(view): Layout.of(view).view_of(whole) for view in (first, *others)}
+    return values
+
+
+def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    weights = {id(weight): weight for weight in weights_in((args, kwargs))}
+    first = next(iter(weights.values()))
+    written = weights_in(written_by_operator(func, args, kwargs))
+    if written and torch.Tag.inplace_view in func.tags:
+        raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
+    profiler.record_fallback(name_of(func.overloadpacket), first.fallback_reason())
+    if not written:
+        _note_use(func, args, kwargs, list(weights.values()))
+
+    is_load = func is aten.copy_.default and first.shared.loading == id(args[1])
+    first.shared.loading = None
+    values = {key: weight.read_values() for key, weight in weights.items()} | _aliased(written)
+    args, kwargs = tree_map_only(WrappedWeight, lambda weight: values[id(weight)], (args, kwargs))
+    result = func(*args, **kwargs)
+    if written and func.namespace == "c10d":
+        tree_leaves(result)[-1].wait()
+    for weight in written:
+        if values[id(weight)].shape != weight.shape:
+            raise RuntimeError(f"{func} cannot resize a {type(weight).__name__}")
+        weight.write(values[id(weight)], Write.LOAD if is_load else Write.by(func))
+    originals = {id(values[id(weight)]): weight for weight in written}
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _on_successors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For weights that have not caught up, such as those that TorchScript holds."""
+    args, kwargs = tree_map_only(WrappedWeight, WrappedWeight._current, (args, kwargs))
+    if func.is_view:  # Autograd, above us, makes the result a view.
+        return func(*args, **kwargs)
+    with _torch.views_tracked():
+        return func(*args, **kwargs)
+
+
+# These read only the shape and the dtype.
+_SHAPE_READERS = {
+    getattr(aten, name)
+    for name in """empty_like zeros_like ones_like full_like rand_like randn_like new_empty
+        new_empty_strided new_zeros new_ones new_full""".split()  # noqa: SIM905
+}
+
+
+def torch_dispatch(
+    cls: type[WrappedWeight], func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    kwargs = kwargs or {}
+    with disable_torch_function():
+        if any(weight.shared.successor is not None for weight in weights_in((args, kwargs))):
+            return _on_successors(func, args, kwargs)
+        for weight in weights_in(args):
+            serve = weight.whole().OPERATORS.get(func)
+            if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
+                return result
+        # In inference mode, torch leaves it to us to take `linear` or `reshape` apart.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if _is_plain_view(func, args, kwargs):
+            return _view(func, args[0], args[1:], kwargs)
+        if func.overloadpacket in _SHAPE_READERS and "out" not in kwargs:
+            blank = torch.empty((), dtype=args[0].dtype, device=args[0].device)
+            return func(blank.expand(args[0].shape), *args[1:], **kwargs)
+        return _on_values(func, args, kwargs)

@@ -1,0 +1,190 @@
+"""One quantized weight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor import backend, profiler
+from remotetensor._torch import (
+    disable_torch_function,
+    increment_versions,
+    inference_mode,
+    views_tracked,
+)
+from remotetensor.core import storage
+from remotetensor.core.tensor import RemoteTensor, wrap
+from remotetensor.weights import Layout, WrappedWeight, Write
+from remotetensor.weights.quantized import kernels, packing
+from remotetensor.weights.quantized.fitting import fit
+from remotetensor.weights.quantized.packing import BITS, FLOATS, PANEL_ROWS
+from remotetensor.weights.quantized.updates import requantize
+
+
+class QuantizedWeight(WrappedWeight):
+    """A float matrix that is stored as integers. `rt.quantize` and `rt.accelerate` make them."""
+
+    PARTS = ("packed",)
+    SETTINGS = ("format", "transposed")
+
+    packed: Tensor
+    """A [rows, cols] matrix in the layout of csrc/common/quantized.h. Blocks run along `cols`."""
+    format: str
+    """Either "int8" or "int4"."""
+    transposed: bool
+    """Whether this tensor's shape is [cols, rows], as the weight of GPT-2's Conv1D is."""
+    matrix: tuple[int, int, torch.dtype]
+    """Rows, columns and dtype, kept at hand because a tensor's own metadata is slow to read."""
+
+    @classmethod
+    def make(cls, layout: Layout, device: torch.device, **fields: Any) -> "QuantizedWeight":
+        shape = layout.shape[::-1] if fields["transposed"] else layout.shape
+        return super().make(layout, device, **fields | {"matrix": (*shape, layout.dtype)})
+
+    @classmethod
+    def own_names(cls) -> tuple[str, ...]:
+        return (*super().own_names(), "matrix")
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {"matrix": self.matrix}
+
+    @staticmethod
+    def of_packed(
+        packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: str
+    ) -> "QuantizedWeight":
+        """A contiguous weight. It keeps `packed` itself if that is on the device."""
+        with inference_mode(False):
+            if not isinstance(packed, RemoteTensor) or packed.remote_device != device:
+                packed = RemoteTensor.from_torch(packed, device)
+            return QuantizedWeight.make(
+                Layout(tuple(shape), (shape[1], 1), 0, dtype),
+                packed.device,
+                packed=packed,
+                format=packing.format_of(packed),
+                transposed=transposed,
+            )
+
+    def matrix_size(self) -> tuple[int, int]:
+        """The rows and the columns of the packed matrix."""
+        return self.matrix[:2]
+
+    def read_values(self) -> Tensor:
+        # From an NPU the packed bytes are fetched: the floats might not fit there.
+        values: Tensor = kernels.dequantize_operator(kernels.fetched(self.packed), *self.matrix)
+        values = values.t() if self.transposed else values
+        return values.contiguous() if self.is_contiguous() else values
+
+    def updated(self, values: Tensor, write: Write) -> Tensor:
+        """A new weight on the host, of its layout and as wide as the values need. Dispatch is off.
+
+        A float one is a plain tensor, which may be `values` itself.
+        """
+        old = packing.unpack(self.packed.detach().cpu(), *self.matrix_size())
+        values = values.detach().cpu()
+        new = requantize(old, values.t() if self.transposed else values, write)
+        if new is None:
+            return Layout.of(self).holding(values)
+        with inference_mode(False):
+            packed = RemoteTensor.from_torch(packing.pack(new), "cpu")
+            return self.twin(packed=packed, format=new.format)
+
+    def write_values(self, values: Tensor, write: Write) -> None:
+        new = self.updated(values, write)
+        if isinstance(new, QuantizedWeight) and new.format == self.format:
+            self.packed.copy_(new.packed)
+            profiler.record_transfer("cpu", self.remote_device, self.packed.nbytes)
+        else:
+            self.widen(self._beside(new))
+            # Whatever took these bytes, such as a graph, must fail and not give the old values.
+            self.packed.data = self.packed.new_empty(0, 0, 0)
+        increment_versions([self.packed])
+
+    def holding(self, values: Tensor) -> Tensor | None:
+        if why_not_quantizable(values):
+            return None
+        if values.shape != self.shape:
+            new = quantize(values, self.format, self.remote_device, transposed=self.transposed)
+            return self.hand_on(new)
+        with disable_torch_function():
+            converted = self.twin(Layout.of(self)._replace(offset=0, dtype=values.dtype))
+            updated = self._beside(converted.updated(values, Write.OVERWRITE))
+        if getattr(updated, "format", None) != self.format:
+            self.shared.widening.warn()
+        return self.hand_on(updated) if isinstance(updated, WrappedWeight) else updated
+
+    def _beside(self, weight: Tensor) -> Tensor:
+        """A copy on its device, or streamed to it."""
+        overflow = self.shared.widening.overflow
+        if overflow and (streamed := overflow(self, weight)) is not None:
+            return streamed
+        if isinstance(weight, QuantizedWeight):
+            return weight.copied(self.remote_device)
+        with inference_mode(False):
+            return RemoteTensor.from_torch(weight, self.remote_device)
+
+    def viewed(self, layout: Layout) -> WrappedWeight:
+        own = Layout.of(self)
+        if len(layout.shape) != 2 or layout == own or layout.dtype != own.dtype:
+            return super().viewed(layout)
+        if layout == own._replace(shape=own.shape[::-1], strides=own.strides[::-1]):
+            return self.twin(layout, transposed=not self.transposed)
+        # Whole panels are a packed matrix too, such as the thirds of an attention's projection.
+        start, panel = layout.offset - own.offset, own.strides[0] * PANEL_ROWS
+        first, rest = start // panel, start % panel  # A symbolic size has no `divmod`.
+        rows, end = layout.shape[0], first * PANEL_ROWS + layout.shape[0]
+        if (
+            not self.transposed
+            and (layout.shape[1], layout.strides, rest) == (own.shape[1], own.strides, 0)
+            and own.strides[1] == 1
+            and rows > 0
+            and first >= 0
+            and (end == own.shape[0] or (end < own.shape[0] and rows % PANEL_ROWS == 0))
+        ):
+            with views_tracked():
+                panels = self.packed[first : -(-end // PANEL_ROWS)]
+            return self.twin(layout, packed=wrap(panels) if type(panels) is Tensor else panels)
+        return super().viewed(layout)
+
+    def fallback_reason(self) -> str:
+        return "a quantized weight has to be dequantized"
+
+
+def why_not_quantizable(x: Tensor) -> str | None:
+    if x.dim() != 2 or x.numel() == 0:
+        return f"it is not a matrix with elements: its shape is {tuple(x.shape)}"
+    if x.dtype not in FLOATS:
+        return f"it is {x.dtype}, not float32, bfloat16 or float16"
+    if x.is_meta or not storage.has_ordinary_memory(x):
+        return "it is sparse, or on the meta device"
+    return None
+
+
+def check_format(format: object) -> None:
+    if not isinstance(format, str) or format not in BITS:
+        raise ValueError(f"the format of weights is 'int8' or 'int4', not {format!r}")
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    device: backend.DeviceName | None = None,
+    *,
+    transposed: bool = False,
+    label: str = "this tensor",
+) -> QuantizedWeight:
+    """Quantizes a float matrix to "int8" or "int4", on a device: by default, the one it is on.
+
+    The result is a frozen weight for `F.linear(input, weight)` and `F.embedding`, or with
+    `transposed` for `input @ weight`. Its `to_torch()` dequantizes it. Errors call it `label`.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}")
+    check_format(format)
+    if reason := why_not_quantizable(x):
+        raise ValueError(f"cannot quantize {label}: {reason}")
+    if device is None:
+        device = x.remote_device if isinstance(x, RemoteTensor) else x.device
+    name = backend.resolve_device(device)
+    values = x.to_torch() if isinstance(x, RemoteTensor) else x
+    packed = fit(values.t() if transposed else values, format, label)
+    return QuantizedWeight.of_packed(packed, x.shape, x.dtype, transposed, name)

@@ -1,0 +1,186 @@
+"""Where torch functions on wrapped weights go. Those that run in torch return to operators.py."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor import _torch, backend
+from remotetensor._torch import disable_torch_function, tree_leaves, tree_map_only, untraced
+from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, npus_among, wrap
+from remotetensor.dispatch.call_info import map_new_tensors, tensors_in
+from remotetensor.dispatch.fallback.discrete import retry_on_gpu
+from remotetensor.dispatch.fallback.mapped import require_one_npu
+from remotetensor.dispatch.overrides import run_handlers
+from remotetensor.weights.absent_storage import refuse_memory, storage_of
+from remotetensor.weights.base import WrappedWeight
+from remotetensor.weights.operators import torch_dispatch, weights_in
+
+
+def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
+    """As for any RemoteTensor, a string names one of our devices."""
+    device = args[0] if args else kwargs.get("device")
+    if not isinstance(weight, WrappedWeight) or not isinstance(device, str) or device == "meta":
+        return NotImplemented
+    name = backend.resolve_device(device)
+    moved = weight if name == weight.remote_device else weight.copied(name)
+    kwargs.pop("device", None)
+    return moved.to(moved.device, *args[1:], **kwargs)
+
+
+def _cpu(weight: WrappedWeight, **options: Any) -> Any:
+    if options or _torch.is_watched():
+        return NotImplemented
+    if weight.remote_device != "cpu":
+        values = weight.to_torch().cpu()
+        weight.shared.fetched = weakref.ref(values)
+        return values
+    # Here torch gives the tensor itself, so a write to the result must reach it.
+    return (
+        NotImplemented if weight.requires_grad and torch.is_grad_enabled() else weight.state_entry()
+    )
+
+
+def _requires_grad(weight: WrappedWeight, requires_grad: bool = True) -> Tensor:
+    weight.requires_grad = requires_grad
+    return weight
+
+
+def _share_memory(weight: WrappedWeight) -> Any:
+    for part in weight.PARTS:
+        getattr(weight, part).share_memory_()
+    return weight if weight.PARTS else NotImplemented
+
+
+def _as_array(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(weight: WrappedWeight, *args: Any, **kwargs: Any) -> Any:
+        array = function(weight.to_torch(), *args, **kwargs)
+        array.flags.writeable = False  # A write would not reach the weight.
+        return array
+
+    return run
+
+
+def _asking_a_part(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda weight: (
+        function(getattr(weight, weight.PARTS[0])) if weight.PARTS else NotImplemented
+    )
+
+
+def _by_element(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(target: Tensor, *args: Any) -> Tensor:
+        result = function(*tree_map_only(WrappedWeight, lambda w: w.to_torch(), (target, *args)))
+        return target.copy_(result) if isinstance(target, WrappedWeight) else target
+
+    return run
+
+
+def _refuse_export(weight: WrappedWeight, **_: Any) -> None:
+    raise BufferError(f"a {type(weight).__name__} has no memory to share: use `weight.to_torch()`")
+
+
+# These reach for the storage, or mean something else here, without calling an operator.
+_METHODS: dict[Any, Callable[..., Any]] = {
+    Tensor.to: _to,
+    Tensor.cpu: _cpu,
+    Tensor.requires_grad_: _requires_grad,
+    Tensor.share_memory_: _share_memory,
+    **{method: _by_element(method) for method in (Tensor.apply_, Tensor.map_, Tensor.map2_)},
+    Tensor.tolist: lambda weight: weight.copy_of_values().tolist(),
+    Tensor.numpy: _as_array(Tensor.numpy),
+    Tensor.__array__: _as_array(Tensor.__array__),
+    Tensor.__dlpack__: _refuse_export,
+    Tensor.data_ptr: _asking_a_part(Tensor.data_ptr),
+    Tensor.untyped_storage: storage_of,
+    Tensor.storage: refuse_memory,
+    Tensor.is_pinned: lambda weight, *_: False,
+    Tensor.is_shared: _asking_a_part(Tensor.is_shared),
+}
+
+
+# Models ask for these in every call. They have no other operand, and make no tensor.
+_METADATA = {
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
+    *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "requires_grad")),
+    Tensor.grad.__get__,  # type: ignore[union-attr]  # It must not be copied to the device.
+}
+
+
+def _beside_weight(result: Any, operands: Any) -> Any:
+    if not isinstance(result, Tensor | tuple | list):
+        return result
+
+    def place(tensor: Tensor) -> Tensor:
+        remote, weight = wrap(tensor), weights_in(operands)[0]
+        if _torch.is_watched():
+            return remote
+        npus = npus_among([weight, *tensors_in(tree_leaves(operands))])
+        device = npus[0] if npus else weight.remote_device
+        return remote if remote.remote_device == device else RemoteTensor.from_torch(remote, device)
+
+    return map_new_tensors(place, result, operands)
+
+
+def _in_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if (result := retry_on_gpu(func, args, kwargs, error)) is NotImplemented:
+            raise
+        return result
+
+
+def _catch_up(args: Any, kwargs: dict[str, Any]) -> None:
+    if not _torch.is_watched():
+        for weight in weights_in((args, kwargs)):
+            WrappedWeight.catch_up(weight)
+
+
+def _on_superseded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _catch_up(args, kwargs)
+    if all(weight.shared.successor is None for weight in weights_in((args, kwargs))):
+        return func(*args, **kwargs)
+    with disable_torch_function():
+        return func(*args, **kwargs)
+
+
+def _as_constant(weight: WrappedWeight) -> Tensor:
+    """TorchScript's ONNX exporter reads the memory of the tensors that its trace has used."""
+    with _torch.jit_tracing_off():
+        return weight.copy_of_values()
+
+
+def _torch_function(
+    cls: type[WrappedWeight], func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    kwargs = kwargs or {}
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, WrappedWeight) and value.shared.successor is not None:
+            return _on_superseded(func, args, kwargs)
+    if _torch.jit_tracing() and torch.onnx.is_in_onnx_export():
+        args, kwargs = tree_map_only(WrappedWeight, _as_constant, (args, kwargs))
+        return func(*args, **kwargs)
+    if func in _METHODS and (result := _METHODS[func](*args, **kwargs)) is not NotImplemented:
+        return result
+    if (result := run_handlers(func, args, kwargs)) is not NotImplemented:
+        return result
+    with disable_torch_function():
+        serve = cls.FUNCTIONS.get(func)
+        if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func in _METADATA:
+            return func(*args, **kwargs)
+        require_one_npu(func, tensors_in(*args, *kwargs.values()))
+        if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
+            result = _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
+            _catch_up(args, kwargs)
+            return result
+    return NotImplemented  # Another subclass's turn: it reaches the operators too.
+
+
+def install() -> None:
+    _torch.hide_from_dynamo(_torch_function)
+    WrappedWeight.__torch_function__ = TracedAsPython(_torch_function)
+    WrappedWeight.__torch_dispatch__ = classmethod(untraced(torch_dispatch))  # type: ignore[assignment]

@@ -1,0 +1,53 @@
+"""The operators of PyTorch's op_db give torch's results inside a graph, or refuse to be traced."""
+
+import pytest
+import torch
+from common import plain
+
+import remotetensor as rt
+from remotetensor._torch import tree_leaves, tree_map_only
+
+from .databases import OPERATORS, UNINITIALIZED, samples_of, with_dtypes
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+SAMPLES_EACH = 3
+# These need a GPU, reach outside their operand, or read indices where fake tensors have none.
+SKIPPED = (*UNINITIALIZED, "jiterator", "as_strided.partial_views", "tensor_split")
+
+
+def outcome(function, tensors):
+    tensors = [tensor.clone() for tensor in tensors]
+    torch.manual_seed(42)  # Random operators set this themselves, which a graph does not repeat.
+    results = function(*tensors)
+    return tree_map_only(torch.Tensor, plain, tree_leaves([results, tensors]))
+
+
+@with_dtypes([op for op in OPERATORS if not op.full_name.startswith(SKIPPED)], [torch.float32])
+@torch.no_grad()
+def test_an_operator_between_fusible_calls(op, dtype):
+    samples = samples_of(op, dtype)
+    for sample in samples[:: max(len(samples) // SAMPLES_EACH, 1)][:SAMPLES_EACH]:
+        given = (sample.input, *sample.args), sample.kwargs
+        tensors = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
+        if any(x.layout != torch.strided for x in tensors):
+            continue
+
+        def function(*inputs, given=given):
+            remaining = iter(inputs)
+            args, kwargs = tree_map_only(torch.Tensor, lambda _: negated(next(remaining)), given)
+            return op(*args, **kwargs), args, kwargs
+
+        expected = outcome(function, tensors)
+        try:
+            traced = rt.trace(function, *(x.clone() for x in tensors))
+        except rt.GraphError:
+            continue
+        for ours, theirs in zip(outcome(traced, tensors), expected, strict=True):
+            if isinstance(theirs, torch.Tensor):
+                torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def negated(x):
+    """Twice, so that the values stay valid."""
+    return x.neg().neg() if x.dtype == torch.float32 else x

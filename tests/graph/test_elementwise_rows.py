@@ -1,0 +1,36 @@
+"""An elementwise operation's row of checks is also its test in fused graphs."""
+
+import pytest
+import torch
+
+import remotetensor as rt
+from graph.support import CLOSE, assert_like_torch, native_calls
+from remotetensor.backend import native
+from remotetensor.graph import programs
+from remotetensor.graph.passes import rows
+from remotetensor.testing.checks.case import Random
+from remotetensor.testing.checks.elementwise import ROWS
+
+PLAIN_ROWS = {row.name: row for family in ROWS.values() for row in family if not row.call}
+
+
+@pytest.mark.parametrize("name", native.elementwise_steps())
+def test_it_is_fused_with_its_neighbour(name):
+    row, random = PLAIN_ROWS[name], Random(torch.float32)
+    inputs = [domain.sample(random, 3, 67) for domain in row.domains]
+
+    def function(first, *others):
+        return row.function(first * 0.5, *others)
+
+    for device in ("cpu", "npu"):
+        run = rt.trace(function, *inputs, device=device)
+        assert native_calls(run, *inputs) == {"fused": 1}
+        assert_like_torch(run, function, *inputs)
+
+    # What runs if a device declines the program.
+    recorded = run.prepare(inputs, {})[0].dag
+    dag = recorded.copy(recorded.output.args)
+    rows.fuse(dag)
+    (node,) = [node for node in dag.nodes if node.op == "row_program"]
+    in_torch = programs.evaluate(node["program"], inputs)
+    torch.testing.assert_close(in_torch, function(*inputs).float(), **CLOSE)

@@ -1,0 +1,287 @@
+"""rt.save and rt.load."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from common import assert_equal, small_transformer
+from torch import nn
+
+import remotetensor as rt
+from remotetensor.model import file_format
+from weights.quantized.support import (
+    TOKENS,
+    Network,
+    assert_near,
+    each_format,
+    formats,
+    network,
+    quantized,
+)
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+def on_meta(**options):
+    with torch.device("meta"):
+        return Network(**options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    rt.save(quantized("int4"), path := tmp_path / "model.safetensors")
+    return path
+
+
+def test_version_1_opens_forever():
+    """Never write these two files again: a new version gets fixtures of its own."""
+    model = rt.load(on_meta(), FIXTURES / "version-1.safetensors")
+    expected = safetensors.torch.load_file(FIXTURES / "version-1-expected.safetensors")
+    assert_near(model(TOKENS), expected.pop("result"))
+    assert_equal({name: model.state_dict()[name] for name in expected}, expected)
+    assert list(formats(model).values()) == ["int8", "int4", "int4", "int8"]
+
+
+def test_the_file_is_what_its_page_says(path):
+    entries, model = safetensors.torch.load_file(path), quantized("int4")
+    columns = torch.arange(75)
+    codes = entries["down.weight.codes"][:, columns // 2] >> columns % 2 * 4 & 15
+    scales, offsets = (entries[f"down.weight.{x}"][:, columns // 32] for x in ("scales", "offsets"))
+    assert_equal(codes * scales.float() + offsets, model.down.weight.to_torch().T)
+    scales = entries["embed.weight.scales"][:, columns[:40] // 32].float()
+    assert_equal(entries["embed.weight.codes"] * scales, model.embed.weight.to_torch())
+    assert not any(name.startswith("head") for name in entries)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", {"up": "int4"}, None], ids=str)
+@pytest.mark.parametrize("target", [on_meta, lambda: network(1), lambda: quantized("int8")])
+def test_a_round_trip_is_exact(format, target, tmp_path):
+    saved = quantized(format)
+    saved.gain += 1
+    rt.save(saved, tmp_path / "model")
+    model = target()
+    assert rt.load(model, str(tmp_path / "model")) is model
+    (tmp_path / "model").write_bytes(b"")  # Nothing refers to the file any more.
+    assert formats(model) == formats(saved)
+    assert model.head.weight is model.embed.weight
+    assert all(isinstance(p, rt.RemoteTensor) for p in model.parameters())
+    assert_equal(model(TOKENS), saved(TOKENS))
+    assert all(p.requires_grad for p in rt.restore(model).parameters())
+
+
+def test_a_meta_model_takes_the_files_dtype_and_ties_and_a_real_one_keeps_its_own(path):
+    for model in (on_meta().bfloat16(), network().bfloat16()):
+        was_meta = model.gain.is_meta
+        model.head.weight = nn.Parameter(model.head.weight.clone())
+        rt.load(model, path)
+        assert model(TOKENS).dtype == (torch.float32 if was_meta else torch.bfloat16)
+        assert (model.head.weight.packed is model.embed.weight.packed) == was_meta
+
+
+@each_format
+def test_a_transformers_model_loads_without_its_floats(format, tmp_path):
+    saved, inputs = small_transformer("llama")
+    rt.save(rt.accelerate(saved, weights=format), tmp_path / "model")
+    with torch.device("meta"):
+        model = type(saved)(saved.config).eval()
+    with rt.profile() as profile:
+        rt.load(model, tmp_path / "model")
+    assert "dequantize" not in profile.native
+    assert_equal(model(**inputs).logits, saved(**inputs).logits)
+
+
+def test_loading_onto_the_npu_and_saving_from_it(path, tmp_path):
+    model = rt.load(on_meta(), path, "npu")
+    assert {p.remote_device for p in model.parameters()} == {"npu:0"}
+    rt.save(model, tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("format", ["int8", None])
+def test_loading_leaves_a_model_on_its_device(format, path):
+    model = rt.load(quantized(format, "npu"), path)
+    assert {t.remote_device for t in (*model.parameters(), *model.buffers())} == {"npu:0"}
+
+
+def test_an_expanded_buffer_is_loaded(path):
+    saved, model = quantized(), network(1)
+    saved.register_buffer("mask", torch.ones(4).expand(3, 4))
+    model.register_buffer("mask", torch.zeros(4).expand(3, 4))
+    rt.save(saved, path)
+    assert_equal(rt.load(model, path).state_dict(), saved.state_dict())
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "pt") as file:
+        index = json.loads(file.metadata()["remotetensor"])
+    entries = safetensors.torch.load(path.read_bytes())
+    change(index, entries)
+    safetensors.torch.save_file(entries, path, {"remotetensor": json.dumps(index)})
+
+
+def assert_refused(model, path, complaint):
+    before = {name: (p, p.clone()) for name, p in model.named_parameters()}
+    with pytest.raises(ValueError, match=complaint) as raised:
+        rt.load(model, path)
+    assert str(path) in str(raised.value)
+    for name, parameter in model.named_parameters():
+        assert parameter is before[name][0]
+        assert type(parameter) is nn.Parameter
+        assert torch.equal(parameter, before[name][1])
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file(path, kept):
+    path.write_bytes(path.read_bytes()[:kept])
+    assert_refused(network(1), path, "truncated")
+
+
+def test_foreign_files(path):
+    safetensors.torch.save_model(network(), path)
+    assert_refused(network(1), path, "rt.save did not write it")
+    torch.save(network().state_dict(), path)
+    assert_refused(network(1), path, "not a safetensors file")
+    with pytest.raises(FileNotFoundError):
+        rt.load(network(), path.with_name("absent"))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda index, _: index.update(version=2), "version is 2"),
+        (lambda index, _: index.pop("ties"), "damaged"),
+        (lambda index, _: index.update(quantized=[1]), "damaged"),
+        (lambda index, _: index.update(more=1), "list of keys"),
+        (lambda index, _: index.update(version=True), "damaged"),
+        (lambda index, _: index.update(transient="gain"), "transient is 'gain'"),
+        (lambda index, _: index.update(transient=["absent"]), "no transient buffer absent"),
+        (lambda index, _: index["quantized"]["up.weight"].update(transposed="no"), "transposed"),
+        (lambda index, _: index["quantized"]["up.weight"].update(dtype=[]), "dtype of up.weight"),
+        (lambda _, entries: entries["embed.weight.codes"].fill_(-128), "code -128"),
+        (lambda _, entries: entries.update({"up.weight": torch.ones(1)}), "quantized and not"),
+        (lambda index, _: index["ties"].update(a="b"), "damaged"),
+        (lambda index, _: index["quantized"]["up.weight"].update(format="int2"), "'int2'"),
+        (lambda index, _: index["quantized"]["up.weight"].update(shape=[75, 1 << 40]), "damaged"),
+        (lambda _, entries: entries.pop("up.weight.offsets"), "up.weight.offsets"),
+        (lambda _, entries: entries["up.weight.scales"].fill_(torch.nan), "not finite"),
+        (lambda _, entries: entries.pop("norm.bias"), "the file has no norm.bias"),
+        (lambda _, entries: entries.update(more=torch.ones(1)), "the model has no more"),
+        (lambda _, entries: entries.update(steps=torch.tensor(1.5)), "steps is torch.float32"),
+    ],
+)
+def test_a_damaged_or_mismatched_file_without_checksums(path, change, complaint):
+    rewrite(path, lambda index, _: (index.pop("checksums"), index.pop("index_checksum")))
+    rewrite(path, change)
+    assert_refused(network(1), path, complaint)
+
+
+def test_any_flipped_bit_is_refused_or_changes_nothing(path):
+    whole, expected = path.read_bytes(), rt.load(network(1), path).state_dict()
+    header, chance = 8 + int.from_bytes(whole[:8], "little"), random.Random(0)
+    places = chance.sample(range(header), 300) + chance.sample(range(header, len(whole)), 100)
+    for place in places:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << chance.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            state = rt.load(network(1), path).state_dict()
+        except ValueError as error:
+            assert str(path) in str(error)
+        else:
+            assert place < header
+            assert_equal(state, expected)
+
+
+def test_data_that_was_never_written_names_its_tensor(path):
+    rewrite(path, lambda _, entries: entries["up.weight.codes"].zero_())
+    assert_refused(network(1), path, "checksum of up.weight.codes")
+
+
+@pytest.mark.parametrize(
+    "text", ["[" * 100_000, "[]", '{"version": "1"}', '{"version": 1, "version": 1}', "9" * 9000]
+)
+def test_an_index_that_is_junk(path, text):
+    safetensors.torch.save_file({}, path, {"remotetensor": text})
+    assert_refused(network(1), path, "index is damaged")
+
+
+@pytest.mark.parametrize("how", ["load", "checkpoint"])
+@pytest.mark.parametrize(
+    ("hold", "name"),
+    [(lambda x: x, "up.basis is"), (lambda x: {"a": [1, x]}, r"up.basis\['a'\]\[1\] is")],
+)
+def test_an_attribute_that_no_file_can_fill_is_named(path, how, hold, name):
+    rt.save(network(), path)
+    model = on_meta()
+    model.up.basis = hold(torch.eye(2, device="meta"))
+
+    def fill():
+        return rt.load(model, path) if how == "load" else rt.accelerate(model, checkpoint=path)
+
+    with pytest.raises(ValueError, match=f"{name} on the meta device"):
+        fill()
+    assert model.up.weight.is_meta
+    model.up.basis = hold(torch.eye(2))
+    assert_near(fill()(TOKENS), network()(TOKENS))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("derive", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_an_attribute_that_a_hook_computes_need_not_be_filled(path, derive):
+    model = derive(nn.Linear(4, 4)).eval()
+    rt.save(model, path)
+    with torch.device("meta"):
+        empty = derive(nn.Linear(4, 4)).eval()
+    assert_near(rt.load(empty, path)(torch.ones(4)), model(torch.ones(4)))
+
+
+def test_another_models_file(path):
+    assert_refused(network(width=41), path, r"\(50, 40\) in the file, and \(50, 41\) in the model")
+    untied = network()
+    untied.head.weight = nn.Parameter(torch.ones(50, 40))
+    rt.save(untied, path)
+    assert_refused(network(), path, "head.weight is tied to embed.weight")
+
+
+def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
+    before = path.read_bytes()
+
+    def fill_the_disk(draft, _):
+        draft.write_bytes(b"half")
+        raise OSError("no space left")
+
+    with pytest.raises(ValueError, match="meta device"):
+        rt.save(on_meta(), path)
+    with pytest.raises(IsADirectoryError, match="name a file"):
+        rt.save(network(), path.parent)
+    monkeypatch.setattr(file_format, "write", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        rt.save(network(), path)
+    assert os.listdir(path.parent) == [path.name]
+    assert path.read_bytes() == before
+
+
+def test_the_file_has_ordinary_permissions(path):
+    (other := path.with_name("other")).touch()
+    assert path.stat().st_mode == other.stat().st_mode
+
+
+def test_a_tie_by_memory_is_kept_and_checked(path):
+    models = network(1), network(1)
+    for model in models:
+        model.head.weight = nn.Parameter(model.embed.weight.data)
+    assert rt.load(models[0], path).head.weight is models[0].embed.weight
+    untied = network()
+    untied.head.weight = nn.Parameter(torch.ones(50, 40))
+    rt.save(untied, path)
+    assert_refused(models[1], path, "head.weight is tied to embed.weight")
+
+
+@pytest.mark.parametrize("function", [rt.save, rt.load])
+def test_swapped_arguments_are_named(function):
+    with pytest.raises(TypeError, match="Module, not str"):
+        function("model.safetensors", network())

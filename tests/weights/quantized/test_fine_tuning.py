@@ -1,0 +1,154 @@
+"""Gradients pass through quantized layers, whose own weights are frozen."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from common import assert_equal, plain, randn, relative_error, small_transformer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import remotetensor as rt
+from remotetensor.weights.quantized import functions
+from weights.quantized.support import (
+    TOKENS,
+    assert_near,
+    dequantized,
+    each_format,
+    formats,
+    network,
+    quantized,
+)
+
+
+@each_format
+@pytest.mark.parametrize("slab", [1, 1 << 22])
+def test_first_and_second_derivatives(format, slab, monkeypatch):
+    monkeypatch.setattr(functions, "_SLAB_WEIGHTS", slab)
+
+    def derivatives(weight):
+        x, bias = randn(2, 3, 40).requires_grad_(), randn(50).requires_grad_()
+        loss = F.linear(x, weight, bias).mul_(0.1).square().sum()
+        first = torch.autograd.grad(loss, (x, bias), create_graph=True)
+        return *first, *torch.autograd.grad(first[0].square().sum(), x)
+
+    weight = rt.quantize(randn(50, 40, seed=1), format)
+    with rt.profile() as profile:
+        ours = derivatives(weight)
+    assert profile.native["linear"] == 1
+    assert not {"linear", "mm"} & set(profile.fallback)
+    for actual, expected in zip(ours, derivatives(weight.to_torch()), strict=True):
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    model = quantized()
+    gradients = []
+    for each in (model, dequantized(model)):
+        x = randn(3, 40).requires_grad_()
+        block = nn.Sequential(each.up, nn.Tanh(), each.down)
+        checkpoint(block, x, use_reentrant=reentrant).square().sum().backward()
+        gradients.append(x.grad)
+    assert_near(*gradients)
+
+
+@pytest.mark.parametrize("used", ["w", "w[16:32]"])
+@pytest.mark.parametrize("written", ["w", "w[16:32]", "w[16:][:16].T", "w[17]"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_between_the_passes_is_noticed(used, written, mode):
+    names = {"w": quantized().up.weight}
+    loss = F.linear(randn(3, 40).requires_grad_(), eval(used, names)).sum()
+    with mode():
+        eval(written, names).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("use", ["F.linear(x, w)", "x @ w.T", "F.embedding(TOKENS, w)"])
+def test_an_adapter_added_in_place_gets_its_gradient(use):
+    def gradient(weight):
+        adapter = torch.zeros(50, 40, requires_grad=True)
+        merged = weight.float()  # Of a quantized weight, this is a quantized copy.
+        merged += adapter
+        result = eval(use, globals() | {"w": merged, "x": randn(3, 40)})
+        return torch.autograd.grad(result.sum(), adapter)[0]
+
+    weight = rt.quantize(randn(50, 40, seed=1).bfloat16(), "int8")
+    assert_near(gradient(weight), gradient(weight.to_torch()))
+
+
+def test_a_model_quantized_in_inference_mode_can_be_trained():
+    layer = nn.Linear(8, 8, bias=False)
+    with torch.inference_mode():
+        rt.accelerate(layer, weights="int8")
+    x = torch.ones(8, requires_grad=True)
+    layer(x).sum().backward()
+    assert_near(x.grad, layer.weight.to_torch().sum(0))
+
+
+def test_quantized_weights_are_frozen_and_the_rest_trains():
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    rt.accelerate(model, weights="int8")
+    weight, bias = model.up.weight.to_torch(), plain(model.up.bias).clone()
+    model(TOKENS).square().sum().backward()
+    optimizer.step()
+    assert not model.up.weight.requires_grad
+    assert_equal(model.up.weight, weight)
+    assert not torch.equal(model.up.bias, bias)
+
+
+def test_in_a_partly_frozen_model_the_trainable_weights_stay_float():
+    model = network()
+    model.embed.requires_grad_(False)
+    assert set(formats(rt.accelerate(model, weights="int8"))) == {"embed.weight", "head.weight"}
+    assert not rt.restore(model).embed.weight.requires_grad
+
+
+def test_a_fixed_table_of_positions_does_not_make_a_model_partly_frozen():
+    model = network()
+    model.embed_positions = nn.Embedding(9, 40).requires_grad_(False)
+    assert len(formats(rt.accelerate(model, weights="int8"))) == 5
+
+
+def test_asking_for_a_gradient_makes_a_parameter_float_again():
+    model = quantized()
+    values = model.up.weight.to_torch()
+    model.up.requires_grad_()
+    model(TOKENS).sum().backward()
+    assert "up.weight" not in formats(model)
+    assert_equal(model.up.weight, values)
+    assert model.up.weight.grad.any()
+
+
+@each_format
+@pytest.mark.parametrize("adapters_first", [False, True])
+def test_lora(format, adapters_first):
+    peft = pytest.importorskip("peft")
+    model, inputs = small_transformer("llama")
+    if not adapters_first:
+        rt.accelerate(model, weights=format)
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "up_proj"])
+    model = peft.get_peft_model(model, config)
+    if adapters_first:
+        rt.accelerate(model, weights=format)
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert len(trainable) == 6
+    assert len(formats(model)) == 9
+
+    optimizer = torch.optim.Adam(trainable.values(), lr=0.01)
+    losses = []
+    for _ in range(8):
+        losses.append(model(**inputs, labels=inputs["input_ids"]).loss)
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.05
+
+    with torch.no_grad():
+        tuned = model(**inputs).logits
+        with model.disable_adapter():
+            untuned = model(**inputs).logits
+        merged = model.merge_and_unload()
+        assert len(formats(merged)) == 9
+        assert relative_error(merged(**inputs).logits, tuned) < 0.3 * relative_error(untuned, tuned)
