@@ -1,7 +1,7 @@
 """remotetensor's pytest fixtures. See docs/testing.md.
 
-Pytest loads this wherever the package is installed. It stands outside the package and imports it
-late, so that test runs which use no fixture of ours do not wait for torch.
+Pytest loads this wherever the package is installed. So that other test runs pay nothing, it stands
+outside the package, imports it late, and has no hook that runs with a test.
 """
 
 import contextlib
@@ -38,19 +38,12 @@ def rt_device(request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture
-def rt_no_leaks() -> None:
+def rt_no_leaks(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
     """Fails the test if it leaves more device memory allocated than it found."""
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
-    # Around the test's body alone: pytest keeps other fixtures' values past their teardown.
-    if "rt_no_leaks" not in getattr(item, "fixturenames", ()):
-        return (yield)
     from remotetensor import testing
 
-    with testing.no_leaks():
-        return (yield)
+    # Around the test's body alone: pytest keeps other fixtures' values past their teardown.
+    monkeypatch.setattr(request.node, "runtest", testing.no_leaks()(request.node.runtest))
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ import remotetensor as rt
 from benchmarks.architectures import Recommender, Tagger, UNet
 from benchmarks.suite import Row, Section, below_floor, calls_cell
 from benchmarks.workloads import random_model, random_vision_model
-from remotetensor.cli.comparison import Inputs, Workload
 from remotetensor.cli.example_inputs import example_inputs
 from remotetensor.cli.timing import median_seconds
+from remotetensor.cli.workload import Inputs, Workload
 from remotetensor.testing.agreement import FLOAT32_TOLERANCE, relative_error
 
 Size = tuple[int, int]  # The batch, and a length or the side of an image.

@@ -15,10 +15,10 @@ import remotetensor as rt
 from benchmarks.running import add_run_options, run_sections
 from benchmarks.suite import Row, Section, below_floor, calls_cell, timing_cells
 from remotetensor import backend
-from remotetensor.cli.comparison import Workload, compare
 from remotetensor.cli.pretrained import import_transformers
 from remotetensor.cli.timing import median_seconds
 from remotetensor.cli.usage import Parser, UsageError, exit_status
+from remotetensor.cli.workload import Workload, run_side_by_side
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -132,7 +132,7 @@ class BertBenchmark:
         with torch.device("cuda"):
             model = transformers.BertModel(config).to(self.dtype).eval()
             inputs = {"input_ids": torch.randint(config.vocab_size, (self.batch, 128))}
-        result = compare(Workload(model, inputs), seconds, "cuda")
+        result = run_side_by_side(Workload(model, inputs), seconds, "cuda")
         cells = timing_cells(result.torch_seconds, result.our_seconds) | {
             "Error": f"{result.error:.0e}",
             **calls_cell(result.native, result.fallback),

@@ -11,8 +11,8 @@ from benchmarks import ceilings, workloads
 from benchmarks.flops import count_flops
 from benchmarks.suite import Row, Section, below_floor, calls_cell, timing_cells
 from benchmarks.workloads import MINILM, generation, prefill, pretrained, random_vision_model
-from remotetensor.cli.comparison import Workload, compare, infer
 from remotetensor.cli.display import format_seconds
+from remotetensor.cli.workload import Workload, infer, run_side_by_side
 
 BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"
@@ -29,7 +29,7 @@ class ModelBenchmark:
 
     def measure(self, seconds: float) -> Row:
         workload = self.build()
-        result = compare(workload, seconds)
+        result = run_side_by_side(workload, seconds)
         cells = timing_cells(result.torch_seconds, result.our_seconds) | {
             "Floor": f"{self.floor}x" if self.floor else "",
             "Error": f"{result.error:.0e}",

@@ -11,8 +11,8 @@ import remotetensor as rt
 from benchmarks.models import GPT2, RESNET, SMOLLM
 from benchmarks.suite import Row, Section
 from benchmarks.workloads import MINILM, agreeing_tokens, generation, pretrained
-from remotetensor.cli.comparison import Workload, compare
 from remotetensor.cli.display import format_seconds
+from remotetensor.cli.workload import Workload, run_side_by_side
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
 MOST_SLOWDOWN = 3
@@ -45,7 +45,7 @@ class NpuBenchmark:
 
     def measure(self, seconds: float) -> Row:
         workload = self.build()
-        result = compare(workload, seconds, "npu")
+        result = run_side_by_side(workload, seconds, "npu")
         slowdown = result.our_seconds / result.torch_seconds
         cells = {"Wall time over torch's": f"{slowdown:.2f}x", "Error": f"{result.error:.0e}"}
 

@@ -20,10 +20,10 @@ from benchmarks.models import SMOLLM
 from benchmarks.suite import Row, Section, below_floor
 from benchmarks.workloads import PROMPT, PROMPT_TOKENS
 from remotetensor.backend.sizes import format_size
-from remotetensor.cli.comparison import Inputs, Workload
 from remotetensor.cli.display import format_seconds
 from remotetensor.cli.pretrained import import_transformers, load_pretrained
 from remotetensor.cli.timing import median_seconds
+from remotetensor.cli.workload import Inputs, Workload
 
 BUDGET = 160 << 20
 NEW_TOKENS = 16

@@ -19,10 +19,10 @@ import remotetensor as rt
 from benchmarks import ceilings, workloads
 from benchmarks.models import BERT, SMOLLM
 from benchmarks.suite import Row, Section, below_floor, timing_cells
-from remotetensor.cli.comparison import QUANTIZED_TOLERANCE, Workload
 from remotetensor.cli.display import format_seconds
 from remotetensor.cli.pretrained import import_transformers
 from remotetensor.cli.timing import median_seconds
+from remotetensor.cli.workload import QUANTIZED_TOLERANCE, Workload
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
 TEXT = Path(__file__).parent / "data" / "alice.txt"

@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks.models import ModelBenchmark
 from benchmarks.suite import Section
 from benchmarks.workloads import MINILM, pretrained
-from remotetensor.cli.comparison import Inputs, Workload
+from remotetensor.cli.workload import Inputs, Workload
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
 

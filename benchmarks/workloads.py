@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from remotetensor.cli.comparison import Inputs, Workload
 from remotetensor.cli.example_inputs import example_inputs
 from remotetensor.cli.pretrained import import_transformers, load_pretrained
+from remotetensor.cli.workload import Inputs, Workload
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

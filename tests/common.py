@@ -1,6 +1,7 @@
 """Small models and comparisons, for tests that run torch and remotetensor side by side."""
 
 import copy
+import math
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import remotetensor as rt
+from remotetensor.testing import agreement
 
 remote = rt.RemoteTensor.from_torch
 
@@ -41,9 +43,10 @@ def assert_equal(actual, expected):
 
 
 def relative_error(actual, expected):
-    actual, expected = plain(actual).detach().double(), plain(expected).detach().double()
-    assert actual.shape == expected.shape
-    return float((actual - expected).norm() / expected.norm())
+    """Always finite, and of finite values, so that it means as much on either side of a `<`."""
+    error = agreement.relative_error(plain(actual), plain(expected))
+    assert math.isfinite(error) and plain(expected).isfinite().all() and plain(expected).any()
+    return error
 
 
 def significant_strides(x):

@@ -14,7 +14,7 @@ from benchmarks.peers.gguf_file import write_quantized
 from benchmarks.peers.turns import import_peer, median_seconds_apart
 from benchmarks.suite import Row, below_floor
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, agreeing_tokens, generation
-from remotetensor.cli.comparison import Workload
+from remotetensor.cli.workload import Workload
 
 Run = Callable[[], Any]
 

@@ -12,8 +12,8 @@ import remotetensor as rt
 from benchmarks.peers.turns import import_peer, median_seconds_apart
 from benchmarks.suite import Row, below_floor
 from benchmarks.workloads import pretrained
-from remotetensor.cli.comparison import Inputs
 from remotetensor.cli.display import format_seconds
+from remotetensor.cli.workload import Inputs
 from remotetensor.testing.agreement import relative_error
 
 FLOOR = 1.05

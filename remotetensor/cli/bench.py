@@ -8,9 +8,9 @@ import torch
 
 from remotetensor import backend
 from remotetensor.cli import workload_options
-from remotetensor.cli.comparison import Comparison, Workload, compare
 from remotetensor.cli.display import format_seconds, make_progress, print_facts
 from remotetensor.cli.usage import positive_float, positive_int
+from remotetensor.cli.workload import Measurement, Workload, run_side_by_side
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,20 +43,20 @@ def run(options: argparse.Namespace) -> int:
         def show_progress(fraction: float) -> None:
             progress.update(task, description="Timing", completed=fraction, refresh=True)
 
-        comparison = compare(
+        measured = run_side_by_side(
             workload, options.seconds, device, show_progress, options.weights, compile_options
         )
 
-    _print_report(options, device, workload, comparison)
-    if not comparison.agrees:
+    _print_report(options, device, workload, measured)
+    if not measured.agrees:
         print("error: the accelerated model's results differ from torch's.", file=sys.stderr)
-    return 0 if comparison.agrees else 1
+    return 0 if measured.agrees else 1
 
 
 def _print_report(
-    options: argparse.Namespace, device: str, workload: Workload, comparison: Comparison
+    options: argparse.Namespace, device: str, workload: Workload, measured: Measurement
 ) -> None:
-    verdict = "agrees with torch" if comparison.agrees else "DIFFERS from torch"
+    verdict = "agrees with torch" if measured.agrees else "DIFFERS from torch"
     if options.weights:
         verdict += " on the dequantized weights"
     print_facts(
@@ -64,23 +64,22 @@ def _print_report(
             **workload_options.describe(options, workload),
             "Setting": f"{options.dtype} on {device}, {backend.instruction_set()}, "
             f"threads: {torch.get_num_threads()}",
-            "Relative error": f"{comparison.error:.1e}, {verdict} "
-            f"(limit {comparison.tolerance:.1e})",
-            **(_describe_weights(options.weights, comparison) if options.weights else {}),
-            "Native calls": _describe_calls(comparison.native),
-            "Fallback calls": _describe_calls(comparison.fallback),
-            "torch": format_seconds(comparison.torch_seconds),
-            "remotetensor": format_seconds(comparison.our_seconds),
-            "Speed-up": f"{comparison.speedup:.2f}x"
+            "Relative error": f"{measured.error:.1e}, {verdict} (limit {measured.tolerance:.1e})",
+            **(_describe_weights(options.weights, measured) if options.weights else {}),
+            "Native calls": _describe_calls(measured.native),
+            "Fallback calls": _describe_calls(measured.fallback),
+            "torch": format_seconds(measured.torch_seconds),
+            "remotetensor": format_seconds(measured.our_seconds),
+            "Speed-up": f"{measured.speedup:.2f}x"
             + (" (the simulator's own speed: see `profile`)" if device.startswith("npu") else ""),
         }
     )
 
 
-def _describe_weights(format: str, comparison: Comparison) -> dict[str, str]:
-    before, after = comparison.torch_bytes, comparison.our_bytes
+def _describe_weights(format: str, measured: Measurement) -> dict[str, str]:
+    before, after = measured.torch_bytes, measured.our_bytes
     return {
-        "Quantization error": f"{comparison.error_from_float:.1e}, relative to the float model",
+        "Quantization error": f"{measured.error_from_float:.1e}, relative to the float model",
         "Size": f"{after / 1e6:.1f} MB as {format}, from {before / 1e6:.1f} MB "
         f"({before / after:.2f}x smaller)",
     }

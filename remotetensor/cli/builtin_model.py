@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from remotetensor.cli.comparison import Workload
+from remotetensor.cli.workload import Workload
 
 # The sizes of a small sentence encoder such as MiniLM.
 VOCABULARY, WIDTH, HEADS, LAYERS = 8192, 384, 12, 6

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from remotetensor.cli.comparison import Inputs
 from remotetensor.cli.usage import UsageError
+from remotetensor.cli.workload import Inputs
 
 DEFAULT_LENGTH = 128
 DEFAULT_IMAGE_SIZE = 224

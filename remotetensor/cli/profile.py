@@ -11,9 +11,9 @@ import remotetensor as rt
 from remotetensor.backend.npu.settings import PRECISIONS
 from remotetensor.backend.sizes import format_size, parse_size
 from remotetensor.cli import workload_options
-from remotetensor.cli.comparison import Workload
 from remotetensor.cli.display import format_seconds, make_console, print_facts
 from remotetensor.cli.usage import UsageError
+from remotetensor.cli.workload import Workload
 from remotetensor.profiler.usage import Cost
 
 # The model runs in a device this large, so that one that does not fit is measured all the same.

@@ -6,11 +6,11 @@ import torch
 
 from remotetensor import backend
 from remotetensor.cli import builtin_model
-from remotetensor.cli.comparison import Workload
 from remotetensor.cli.display import make_console
 from remotetensor.cli.example_inputs import DEFAULT_LENGTH, example_inputs
 from remotetensor.cli.pretrained import load_pretrained
 from remotetensor.cli.usage import UsageError, first_line, positive_int
+from remotetensor.cli.workload import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:

@@ -3,31 +3,22 @@
 import copy
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from remotetensor import backend
 from remotetensor._torch import tree_map_only
-from remotetensor.backend import interrupts
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model.accelerate import accelerate, restore
 from remotetensor.model.placement import home_of
 from remotetensor.model.quantizing import Widths
 from remotetensor.model.tensors import require_module
-from remotetensor.testing.agreement import (
-    HALF_TOLERANCE,
-    float32_tolerance,
-    plain_tensors,
-    tensor_error,
-)
+from remotetensor.testing.agreement import model_tolerance, plain_tensors, relative_error
 from remotetensor.testing.device_mode.mode import unchecked_placement
 from remotetensor.testing.recording import Place, Recorder
 from remotetensor.weights.identity import standing_in
-
-# Relative errors that sound models stay within, in every operation.
-_BFLOAT16_TOLERANCE = 1e-1
-_QUANTIZED_TOLERANCES = {"int8": 1e-1, "int4": 5e-1}
 
 
 class Step(NamedTuple):
@@ -107,12 +98,12 @@ def compare(
             steps.append(Step(place.module, place.op, _error(values, reference)))
 
     expected_output = _run(_plain_copy(model), args, kwargs, remember)
-    twin = accelerate(_plain_copy(model), name, weights=weights)
-    output = _run(twin, args, kwargs, check)
+    output = _run(accelerate(_plain_copy(model), name, weights=weights), args, kwargs, check)
     steps.append(Step("", "output", _error(output, expected_output)))
-    return Comparison(
-        tuple(steps), _tolerance(model, name, weights) if tolerance is None else tolerance
-    )
+    if tolerance is None:
+        formats = weights.values() if isinstance(weights, Mapping) else [weights]
+        tolerance = model_tolerance(name, [*formats, *(x.dtype for x in model.parameters())])
+    return Comparison(tuple(steps), tolerance)
 
 
 def _plain_copy(model: torch.nn.Module) -> torch.nn.Module:
@@ -122,43 +113,18 @@ def _plain_copy(model: torch.nn.Module) -> torch.nn.Module:
         if isinstance(weight, RemoteTensor):
             values = weight.to_torch().detach().clone()
             copies[id(weight)] = standing_in(values, weight)
-    with interrupts.held():
-        return restore(copy.deepcopy(model, copies))
+    return restore(copy.deepcopy(model, copies))
 
 
 def _run(model: torch.nn.Module, args: Any, kwargs: Any, on_result: Any) -> list[torch.Tensor]:
     inputs = tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), (args, kwargs))
-    with interrupts.held():
-        args, kwargs = copy.deepcopy(inputs)
+    args, kwargs = copy.deepcopy(inputs)
     # Both runs draw the same random numbers, and the caller's are not used up.
-    with (
-        interrupts.Shielded(torch.random.fork_rng(devices=[])),
-        interrupts.Shielded(torch.no_grad()),
-        unchecked_placement(),
-        interrupts.in_mode(Recorder(on_result)),
-    ):
+    with torch.random.fork_rng([]), torch.no_grad(), unchecked_placement(), Recorder(on_result):
         output = model(*args, **kwargs)
     return list(plain_tensors(output))
 
 
 def _error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    if len(actual) != len(expected):
-        return math.inf
-    errors = [0.0]
-    for ours, torchs in zip((value.cpu() for value in actual), expected, strict=True):
-        if ours.is_floating_point() or ours.is_complex() or ours.shape != torchs.shape:
-            errors.append(tensor_error(ours, torchs))
-        else:
-            # A near-tie may fall either way, so indices and masks count by the share that differs.
-            errors.append(int((ours != torchs).sum()) / max(ours.numel(), 1))
-    return max(errors)
-
-
-def _tolerance(model: torch.nn.Module, device: str, weights: Widths | None) -> float:
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    return max(
-        float32_tolerance(device),
-        HALF_TOLERANCE * (torch.float16 in dtypes),
-        _BFLOAT16_TOLERANCE * (torch.bfloat16 in dtypes),
-        *(limit * (width in str(weights)) for width, limit in _QUANTIZED_TOLERANCES.items()),
-    )
+    # A near-tie may fall either way, so indices and masks need not be exact.
+    return relative_error(actual, expected, exact_integers=False) if actual or expected else 0.0

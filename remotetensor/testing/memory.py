@@ -2,12 +2,12 @@
 
 import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from remotetensor import backend
 from remotetensor._torch import inference_mode
-from remotetensor.backend import interrupts
 
 
 def _allocated(devices: list[str]) -> dict[str, int]:
@@ -18,7 +18,7 @@ def _allocated(devices: list[str]) -> dict[str, int]:
     return {device: backend.memory_stats(device).allocated for device in devices}
 
 
-@interrupts.context
+@contextmanager
 def no_leaks(device: backend.DeviceName | None = None) -> Iterator[None]:
     """Raises AssertionError if the block leaves more allocated: by default, on any device."""
     devices = backend.devices() if device is None else [backend.resolve_device(device)]
@@ -30,7 +30,7 @@ def no_leaks(device: backend.DeviceName | None = None) -> Iterator[None]:
         raise AssertionError(f"leaked {' and '.join(leaks)}")
 
 
-@interrupts.context
+@contextmanager
 def fail_allocation(nth: int, device: backend.DeviceName = "npu") -> Iterator[None]:
     """Makes the device's `nth` allocation in the block, from 1, raise torch.OutOfMemoryError."""
     if type(nth) is not int or not 0 < nth < 2**63:

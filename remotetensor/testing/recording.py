@@ -12,9 +12,15 @@ from remotetensor.core import storage
 from remotetensor.dispatch.call_info import Function, name_of, tensors_in, written_by
 from remotetensor.profiler.module_stack import ModuleStack
 
+# Or set only some, in a tensor whose others may never have been.
+_LEAVE_VALUES_UNSET = {
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+    *("new", "resize", "resize_as", "index_copy", "index_put", "scatter"),
+}
+
 
 class Place(NamedTuple):
-    """Pairs an operation with its twin in another run, even if the runs differ elsewhere."""
+    """Pairs an operation with the same one in another run, even if the runs differ elsewhere."""
 
     module: str
     op: str
@@ -35,8 +41,8 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        op = name_of(func)
-        if _torch.dispatch_enabled() and not _leaves_values_unset(op):
+        op, operator = name_of(func), getattr(func, "overloadpacket", func)
+        if _torch.dispatch_enabled() and name_of(operator) not in _LEAVE_VALUES_UNSET:
             with _torch.disable_torch_function():
                 if values := _computed(tensors_in(result), func, args, kwargs):
                     modules = self._stack.current()
@@ -44,18 +50,6 @@ class Recorder(TorchFunctionMode):
                     self._seen[key] += 1
                     self._on_result(Place(*key, self._seen[key]), values)
         return result
-
-
-def _leaves_values_unset(op: str) -> bool:
-    """Or sets only some, in a tensor whose others may never have been."""
-    return "empty" in op or op in (
-        "new",
-        "resize",
-        "resize_as",
-        "index_copy",
-        "index_put",
-        "scatter",
-    )
 
 
 def _computed(

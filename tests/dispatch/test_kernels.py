@@ -9,12 +9,13 @@ import torch
 
 import remotetensor as rt
 from remotetensor import backend
+from remotetensor.testing.agreement import BIT_EXACT, ROUNDED, SUMMED
 from remotetensor.testing.checks import CASES
-from remotetensor.testing.checks.case import BOOL, FLOATS, INTEGERS, Random
-from remotetensor.testing.checks.comparison import (
-    BIT_EXACT,
-    ROUNDED,
-    SUMMED,
+from remotetensor.testing.checks.case import (
+    BOOL,
+    FLOATS,
+    INTEGERS,
+    Random,
     compare_with_torch,
     remote_with_layout,
 )

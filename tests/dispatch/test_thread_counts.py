@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from common import randn
 
-from remotetensor.testing.checks.comparison import Tolerance, compare_with_torch
+from remotetensor.testing.agreement import Tolerance
+from remotetensor.testing.checks.case import compare_with_torch
 
 LONG = 150_001
 

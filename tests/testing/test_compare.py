@@ -110,3 +110,14 @@ def test_relative_error_is_that_of_the_worst_tensor(actual, expected, error):
         return {"large": torch.full((4,), 1e6), "rest": (None, [torch.tensor(values)])}
 
     assert relative_error(nested(actual), nested(expected)) == pytest.approx(error)
+
+
+def test_integers_may_count_by_the_share_that_differs():
+    ours, theirs = torch.tensor([1, 2, 3, 9]), torch.tensor([1, 2, 3, 4])
+    assert relative_error(ours, theirs, exact_integers=False) == 0.25
+
+
+def test_the_default_tolerance_follows_the_formats_and_not_the_modules_names():
+    model = nn.Sequential()
+    model.add_module("int4", nn.Linear(64, 64))
+    assert rt.testing.compare(model, torch.randn(64), weights={"int4": "int8"}).tolerance == 0.1

@@ -1,5 +1,6 @@
 """`no_leaks`, `fail_allocation` and their pytest fixtures."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -72,3 +73,20 @@ def test_the_failure_does_not_outlive_its_test():
     assert "test_leaky FAILED" in printed
     assert "leaked 16 bytes on npu:0" in printed
     assert f"2 failed, {len(rt.devices()) + 3} passed" in printed
+
+
+def test_the_plugin_does_nothing_in_a_run_that_does_not_use_it(tmp_path):
+    (tmp_path / "test_other.py").write_text("""
+import sys
+
+def test_other(request):
+    assert not {"torch", "numpy", "remotetensor"} & set(sys.modules)
+    assert request.fixturenames == ["request"]
+    plugins = request.config.pluginmanager
+    hooks = plugins.get_hookcallers(sys.modules["pytest_remotetensor"])
+    assert {hook.name for hook in hooks} == {"pytest_addoption", "pytest_generate_tests"}
+""")
+    command = [sys.executable, "-m", "pytest", "-p", "pytest_remotetensor", str(tmp_path)]
+    alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    printed = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=alone).stdout
+    assert " 1 passed" in printed, printed

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+import remotetensor as rt
+from remotetensor._torch import tree_map_only
 from remotetensor.backend import DeviceName
-from remotetensor.testing.checks.comparison import SUMMED, Tolerance, compare_with_torch
+from remotetensor.testing.agreement import SUMMED, Tolerance, first_difference
 
 DTypes = tuple[torch.dtype, ...]
 
@@ -28,7 +31,7 @@ class Random:
 
     def __call__(
         self, *shape: int, low: float = -3, high: float = 3, dtype: torch.dtype | None = None
-    ) -> torch.Tensor:
+    ) -> Tensor:
         dtype = dtype or self.dtype
         fractions = torch.rand(shape, dtype=torch.float64, generator=self._generator)
         if dtype == torch.bool:
@@ -36,13 +39,13 @@ class Random:
         values = low + (high - low) * fractions
         return (values if dtype.is_floating_point else values.round().long()).to(dtype)
 
-    def mask(self, *shape: int) -> torch.Tensor:
+    def mask(self, *shape: int) -> Tensor:
         return self(*shape, dtype=torch.bool)
 
-    def indices(self, *shape: int, below: int) -> torch.Tensor:
+    def indices(self, *shape: int, below: int) -> Tensor:
         return torch.randint(below, shape, generator=self._generator)
 
-    def channels_last(self, *shape: int) -> torch.Tensor:
+    def channels_last(self, *shape: int) -> Tensor:
         return self(*shape).contiguous(memory_format=torch.channels_last)
 
 
@@ -65,3 +68,40 @@ class Case:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def compare_with_torch(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    tolerance: Tolerance,
+    device: DeviceName | None = None,
+) -> str | None:
+    """The first difference between our kernels' result and torch's. A fallback counts as one."""
+
+    def in_torch(copy: Callable[[Tensor], Tensor]) -> Any:
+        return function(*tree_map_only(Tensor, copy, arguments))
+
+    expected = in_torch(copy_with_layout)
+    remote = tree_map_only(Tensor, lambda x: remote_with_layout(x, device), arguments)
+    try:
+        with rt.strict(), rt.profile() as profile:
+            actual = function(*remote)
+    except rt.FallbackError as error:
+        return str(error)
+    if not profile.native and actual is not remote[0]:
+        return "no kernel ran"
+    return first_difference(actual, expected, tolerance, lambda: in_torch(_in_float64))
+
+
+def copy_with_layout(x: Tensor, copy: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
+    """Copies all of the memory under `x`, so that gaps, overlaps and the offset stay."""
+    memory = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+    return copy(memory).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def remote_with_layout(x: Tensor, device: DeviceName | None = None) -> Tensor:
+    return copy_with_layout(x, lambda memory: rt.RemoteTensor.from_torch(memory, device))
+
+
+def _in_float64(x: Tensor) -> Tensor:
+    return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)

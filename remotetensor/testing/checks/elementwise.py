@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor.testing.agreement import BIT_EXACT, CANCELLING, EQUAL, ROUNDED, Tolerance
 from remotetensor.testing.checks.case import (
     ALL_DTYPES,
     BOOL,
@@ -21,7 +22,6 @@ from remotetensor.testing.checks.case import (
     DTypes,
     Random,
 )
-from remotetensor.testing.checks.comparison import BIT_EXACT, CANCELLING, EQUAL, ROUNDED, Tolerance
 
 
 @dataclass(frozen=True)

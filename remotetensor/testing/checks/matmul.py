@@ -8,8 +8,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from remotetensor.testing.agreement import BIT_EXACT, Tolerance
 from remotetensor.testing.checks.case import NUMBERS_AND_BOOL, Case
-from remotetensor.testing.checks.comparison import BIT_EXACT, Tolerance
 
 _SCALED = {"beta": 0.5, "alpha": -2}
 # Sums of thousands of terms.

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor.testing.agreement import BIT_EXACT
 from remotetensor.testing.checks.case import ALL_DTYPES, Case, Random, dtype_name
-from remotetensor.testing.checks.comparison import BIT_EXACT
 
 _CASTS = ["float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"]
 _RUNS = torch.tensor([6, 7, 8, 0, 3])

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor.testing.agreement import BIT_EXACT, EQUAL, SUMMED, Tolerance
 from remotetensor.testing.checks.case import ALL_DTYPES, FLOATS, Case, Random
-from remotetensor.testing.checks.comparison import BIT_EXACT, EQUAL, SUMMED, Tolerance
 
 _Shape = tuple[int, ...]
 

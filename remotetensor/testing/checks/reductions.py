@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor.testing.agreement import EQUAL, SUMMED, Tolerance
 from remotetensor.testing.checks.case import (
     ALL_DTYPES,
     BOOL,
@@ -19,7 +20,6 @@ from remotetensor.testing.checks.case import (
     DTypes,
     Random,
 )
-from remotetensor.testing.checks.comparison import EQUAL, SUMMED, Tolerance
 
 # Whether vectors run along the dimension or across it: a shape, and the dimension.
 _DIRECTIONS = {

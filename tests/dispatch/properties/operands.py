@@ -7,8 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from remotetensor.testing.checks.case import Random
-from remotetensor.testing.checks.comparison import compare_with_torch
+from remotetensor.testing.checks.case import Random, compare_with_torch
 
 # Either side of every vector width, tile and block that is not too large to try often.
 BOUNDARIES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 25, 31, 32, 33, 48, 63, 64, 65, 97]

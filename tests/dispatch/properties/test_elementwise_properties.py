@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import remotetensor as rt
+from remotetensor.testing.agreement import BIT_EXACT, CANCELLING
 from remotetensor.testing.checks.case import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS
-from remotetensor.testing.checks.comparison import BIT_EXACT, CANCELLING
 from remotetensor.testing.checks.elementwise import ROWS
 
 from .operands import assert_as_torch, examples, special_values

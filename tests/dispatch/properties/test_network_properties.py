@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import remotetensor as rt
+from remotetensor.testing.agreement import BIT_EXACT, EQUAL, Tolerance
 from remotetensor.testing.checks.case import ALL_DTYPES, FLOATS, Random
-from remotetensor.testing.checks.comparison import BIT_EXACT, EQUAL, Tolerance
 
 from .operands import assert_as_torch, examples
 

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from remotetensor.testing.agreement import Tolerance
 from remotetensor.testing.checks.case import FLOATS
-from remotetensor.testing.checks.comparison import Tolerance
 
 from .operands import assert_as_torch, examples
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import remotetensor as rt
-from remotetensor.testing.checks.case import FLOATS, NUMBERS, NUMBERS_AND_BOOL
-from remotetensor.testing.checks.comparison import EQUAL, Tolerance, remote_with_layout
+from remotetensor.testing.agreement import EQUAL, Tolerance
+from remotetensor.testing.checks.case import FLOATS, NUMBERS, NUMBERS_AND_BOOL, remote_with_layout
 
 from .operands import assert_as_torch, examples, special_values
 

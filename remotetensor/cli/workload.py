@@ -12,7 +12,7 @@ import torch
 import remotetensor as rt
 from remotetensor.cli.timing import median_seconds
 from remotetensor.graph import compile_graph
-from remotetensor.testing.agreement import FLOAT32_TOLERANCE, float32_tolerance, relative_error
+from remotetensor.testing.agreement import FLOAT32_TOLERANCE, model_tolerance, relative_error
 
 Inputs = dict[str, torch.Tensor]
 
@@ -53,7 +53,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Measurement:
     torch_seconds: float
     our_seconds: float
     accelerate_seconds: float
@@ -75,14 +75,14 @@ class Comparison:
         return self.error < self.tolerance
 
 
-def compare(
+def run_side_by_side(
     plain: Workload,
     seconds: float,
     device: str | None = None,
     on_progress: Callable[[float], None] = lambda fraction: None,
     weights: str | None = None,
     compile_options: dict[str, bool] | None = None,
-) -> Comparison:
+) -> Measurement:
     """Accelerates a copy of the model, checks it against the original and times both.
 
     With `compile_options`, the copy also goes through our torch.compile backend.
@@ -90,7 +90,7 @@ def compare(
     if device and device.startswith("cuda"):
         plain = plain.on_gpu(device)
     expected = plain.run_seeded()
-    tolerance = max(_tolerance(plain, expected), float32_tolerance(device))
+    tolerance = max(_tolerance(plain, expected), model_tolerance(device))
 
     ours = replace(plain, model=copy.deepcopy(plain.model))
     start = time.perf_counter()
@@ -113,7 +113,7 @@ def compare(
 
     contenders = [Timer(plain.run), Timer(ours.run)]
     torch_seconds, our_seconds = median_seconds(contenders, seconds, on_progress)
-    return Comparison(
+    return Measurement(
         torch_seconds=torch_seconds,
         our_seconds=our_seconds,
         accelerate_seconds=accelerate_seconds,
