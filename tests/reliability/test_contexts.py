@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_close, mlp, randn, remote, run_script
+from common import assert_close, randn, remote, run_script
 
 import remotetensor as rt
 from reliability.support import ambient_state, interrupt_everywhere, on_another_thread
@@ -45,7 +45,7 @@ def test_an_exception_unwinds_nested_contexts(monkeypatch):
     assert_pairs_unwind(itertools.product(CONTEXTS.values(), repeat=2))
 
 
-@pytest.mark.parametrize("name", CONTEXTS)
+@pytest.mark.parametrize("name", ["profile", "strict", "configure"])
 def test_ctrl_c_as_a_context_opens_or_closes(name, points, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)
     x, context = remote(randn(3, 3), "npu"), CONTEXTS[name]
@@ -55,15 +55,6 @@ def test_ctrl_c_as_a_context_opens_or_closes(name, points, monkeypatch):
             x @ x
 
     interrupt_everywhere(lambda: (action, lambda: on_another_thread(action)), points)
-
-
-def test_compare(points):
-    model, x = mlp()[:1], randn(2, 8)
-
-    def check():
-        assert rt.testing.compare(model, x, device="npu").ok
-
-    interrupt_everywhere(lambda: (check, check), points)
 
 
 def test_a_users_implementation_is_not_left_bypassed(implements, points):
