@@ -25,7 +25,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
         chosen = metafunc.config.getoption("rt_device") or backend.devices()
         try:
-            devices = dict.fromkeys(map(backend.resolve_device, chosen))
+            devices = dict.fromkeys(map(backend.get_device, chosen))
         except ValueError as error:
             pytest.exit(f"--rt-device: {error}", pytest.ExitCode.USAGE_ERROR)
         metafunc.parametrize("rt_device", devices, indirect=True)

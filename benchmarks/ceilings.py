@@ -13,13 +13,13 @@ SAMPLES = 15
 @cache
 def fma_rate() -> float:
     """float32 FLOP/s."""
-    return max(backend.measure_fma_rate() for _ in range(SAMPLES))
+    return max(backend.native.measure_fma_rate() for _ in range(SAMPLES))
 
 
 @cache
 def read_rate(nbytes: int) -> float:
     """Bytes/s, from whichever level of cache or memory holds a buffer of this size."""
-    return max(backend.measure_read_rate(nbytes) for _ in range(SAMPLES))
+    return max(backend.native.measure_read_rate(nbytes) for _ in range(SAMPLES))
 
 
 @cache

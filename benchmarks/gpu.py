@@ -166,7 +166,7 @@ def main() -> int:
     parser = Parser(prog="python -m benchmarks.gpu", description=__doc__)
     add_run_options(parser)
     options = parser.parse_args()
-    if reason := backend.cuda.obstacle():
+    if reason := backend.cuda.Cuda.available().reason:
         raise UsageError(f"these benchmarks need a GPU, but {reason}")
     return run_sections(sections(), describe_bandwidth, options)
 

@@ -1,5 +1,7 @@
 """Fixtures for every folder. Pytest puts this one on the path, so all can import `common`."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -7,12 +9,12 @@ import remotetensor as rt
 from remotetensor import backend
 
 
-@pytest.fixture(params=backend.instruction_sets())
+@pytest.fixture(params=backend.native.instruction_sets())
 def on_each_instruction_set(request):
-    before = backend.instruction_set()
-    backend.select_instruction_set(request.param)
+    before = backend.native.instruction_set()
+    backend.native.select_instruction_set(request.param)
     yield
-    backend.select_instruction_set(before)
+    backend.native.select_instruction_set(before)
 
 
 @pytest.fixture
@@ -24,13 +26,6 @@ def keeps_thread_count():
 
 @pytest.fixture
 def implements():
-    """rt.implements, for implementations that decline once the test is over."""
-    over = []
-
-    def register(function):
-        return lambda implementation: rt.implements(function)(
-            lambda *args, **kwargs: NotImplemented if over else implementation(*args, **kwargs)
-        )
-
-    yield register
-    over.append(True)
+    """rt.implements, undone once the test is over."""
+    with contextlib.ExitStack() as stack:
+        yield lambda function: stack.enter_context(rt.implements(function))

@@ -236,13 +236,11 @@ def refuse_as_data(subclass: type) -> object:
     return library  # The registration lasts as long as this does.
 
 
-def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen operator writes to."""
-    return [
-        args[position] if position < len(args) else kwargs.get(parameter.name)
-        for position, parameter in enumerate(operator._schema.arguments)
-        if parameter.alias_info and parameter.alias_info.is_write
-    ]
+@functools.cache
+def schema_arguments(operator: Any) -> dict[str, bool]:
+    """The names of an operator's parameters, in order, and whether it writes to each."""
+    arguments = operator._schema.arguments
+    return {x.name: bool(x.alias_info and x.alias_info.is_write) for x in arguments}
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -62,7 +62,7 @@ def _print_report(
     print_facts(
         {
             **workload_options.describe(options, workload),
-            "Setting": f"{options.dtype} on {device}, {backend.instruction_set()}, "
+            "Setting": f"{options.dtype} on {device}, {backend.native.instruction_set()}, "
             f"threads: {torch.get_num_threads()}",
             "Relative error": f"{measured.error:.1e}, {verdict} (limit {measured.tolerance:.1e})",
             **(_describe_weights(options.weights, measured) if options.weights else {}),

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     print_facts(
         {
             "Device": device,
-            "Instruction set": backend.instruction_set(),
+            "Instruction set": backend.native.instruction_set(),
             "Threads": str(torch.get_num_threads()),
             "Operations": str(len({case.operation for case in cases})),
             "Result": verdict or f"all {total} checks agree with torch {torch.__version__}",

@@ -21,12 +21,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def describe_machine() -> dict[str, str]:
-    available = ", ".join(backend.instruction_sets())
+    available = ", ".join(backend.native.instruction_sets())
     return {
         "Devices": ", ".join(rt.devices()),
         "CUDA": _cuda(),
         "Processor": _processor(),
-        "Instruction set": f"{backend.instruction_set()} (this processor runs {available})",
+        "Instruction set": f"{backend.native.instruction_set()} (this processor runs {available})",
         "Threads": str(torch.get_num_threads()),
         "remotetensor": rt.__version__,
         "torch": torch.__version__,
@@ -36,9 +36,9 @@ def describe_machine() -> dict[str, str]:
 
 
 def _cuda() -> str:
-    if reason := backend.cuda.obstacle():
+    if reason := backend.cuda.Cuda.available().reason:
         return f"absent: {reason}"
-    names = ", ".join(map(torch.cuda.get_device_name, backend.cuda.devices()))
+    names = ", ".join(map(torch.cuda.get_device_name, range(backend.cuda.Cuda.count())))
     return f"{names} (kernels built for {backend.native.cuda_architectures()})"
 
 

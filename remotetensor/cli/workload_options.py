@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:
 
 def chosen_device(options: argparse.Namespace) -> str:
     try:
-        return backend.resolve_device(options.device)
+        return backend.get_device(options.device).name
     except ValueError as error:
         raise UsageError(str(error)) from error
 

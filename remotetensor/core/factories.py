@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy.typing
 import torch
 
-from remotetensor.backend import DeviceName, resolve_device
+from remotetensor.backend import DeviceName, device_of, get_device
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 
@@ -18,7 +18,7 @@ def _filled(
     out: RemoteTensor | None = None,
     **options: Any,
 ) -> RemoteTensor:
-    name = resolve_device(device)
+    target = get_device(device)
     if out is not None:
         torch.empty(*size, device=out.device, out=out, **options)
         fill(out.detach())
@@ -26,13 +26,13 @@ def _filled(
     prototype = torch.empty(*size, device="meta", **options)
     if not storage.has_ordinary_memory(prototype):
         raise ValueError(f"a RemoteTensor is dense, so its layout cannot be {prototype.layout}")
-    result = storage.empty_like(prototype, name)
+    result = storage.empty_like(prototype, target)
     fill(result)
     return wrap(result.requires_grad_(prototype.requires_grad))
 
 
 def _copied(values: torch.Tensor, device: DeviceName | None) -> RemoteTensor:
-    result = RemoteTensor.from_torch(values.detach(), resolve_device(device))
+    result = RemoteTensor.from_torch(values.detach(), get_device(device))
     result.requires_grad_(values.requires_grad)
     return result
 
@@ -89,9 +89,9 @@ def randn(
 
 def arange(*bounds: Any, device: DeviceName | None = None, **options: Any) -> RemoteTensor:
     """As torch.arange."""
-    name = resolve_device(device)
+    target = get_device(device)
     values = torch.arange(*bounds, device="cpu", **options)
-    return _copied(values, name) if options.get("out") is None else cast(RemoteTensor, values)
+    return _copied(values, target) if options.get("out") is None else cast(RemoteTensor, values)
 
 
 def tensor(data: Any, *, device: DeviceName | None = None, **options: Any) -> RemoteTensor:
@@ -110,6 +110,8 @@ def from_dlpack(source: Any, device: DeviceName | None = None) -> RemoteTensor:
 
 
 def _shared_if_possible(values: torch.Tensor, device: DeviceName | None) -> RemoteTensor:
-    home = storage.device_of(values)
-    name = resolve_device(home if device is None else device)
-    return wrap(values) if name == home == "cpu" else RemoteTensor.from_torch(values, name)
+    home = device_of(values)
+    target = get_device(home if device is None else device)
+    return (
+        wrap(values) if target is home and home.is_host else RemoteTensor.from_torch(values, target)
+    )

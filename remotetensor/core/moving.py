@@ -11,16 +11,18 @@ import torch
 
 from remotetensor import backend, profiler
 from remotetensor._torch import is_shared_between_processes
-from remotetensor.backend import interrupts
+from remotetensor.backend import Device, device_of, interrupts
 from remotetensor.core import storage, views
 from remotetensor.core.tensor import RemoteTensor, make_plain, make_remote
 
 _BORROWED = "is_borrowed"
 
 
-def move_in_place(tensors: Sequence[torch.Tensor], device: str | None) -> None:
+def move_in_place(tensors: Sequence[torch.Tensor], device: Device | None) -> None:
     """To one of our devices, or with None to torch's own memory. Dispatch is off."""
-    staying = {id(t): t for t in (_staying_on_host(tensors) if device in ("cpu", None) else ())}
+    staying = {
+        id(t): t for t in (_staying_on_host(tensors) if not device or device.is_host else ())
+    }
     moving = {id(tensor): tensor for tensor in tensors if id(tensor) not in staying}
     followers = views.other_views(list(moving.values()))
     spans = _spans([*moving.values(), *followers])
@@ -28,21 +30,21 @@ def move_in_place(tensors: Sequence[torch.Tensor], device: str | None) -> None:
     # All memory is claimed first, so running out changes nothing. Its pages are touched only as
     # the old ones are let go, so the process does not hold the model twice.
     # Within a GPU, where that would hold it twice, each span claims its memory in turn.
-    targets = [None if span.stays_on_gpu(device) else span.claim(device) for span in spans]
+    targets = [None if span.stays_on_device(device) else span.claim(device) for span in spans]
     set_class = make_remote if device else make_plain
     for span, claimed in interrupts.between(zip(spans, targets, strict=True)):
-        source = storage.device_of(span.tensors[0])
+        source = device_of(span.tensors[0])
         target = span.claim(device) if claimed is None else claimed
         span.move_to(target, moving)
-        profiler.record_transfer(source, device or "cpu", target.nbytes())
+        profiler.record_transfer(source, device or backend.host(), target.nbytes())
         for tensor in span.tensors:
             if id(tensor) in moving:
                 set_class(tensor)
     for tensor in staying.values():
         set_class(tensor)
     backend.native.trim_heap()
-    if spans and device and device.startswith("cuda"):
-        backend.synchronize(device)  # Any stream may read the weights from now on.
+    if spans and device:
+        device.synchronize()  # Any stream may read the weights from now on.
 
 
 def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -50,7 +52,7 @@ def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
     One that is mapped from a checkpoint does move, since that file may be overwritten.
     """
-    on_host = [tensor for tensor in tensors if storage.device_of(tensor) == "cpu"]
+    on_host = [tensor for tensor in tensors if device_of(tensor).is_host]
     in_use, files = views.storages_used_elsewhere(on_host), views.private_file_mappings()
 
     def stays(tensor: torch.Tensor) -> bool:
@@ -77,19 +79,20 @@ class _Span:
     end: int
     tensors: list[torch.Tensor]
 
-    def stays_on_gpu(self, device: str | None) -> bool:
+    def stays_on_device(self, device: Device | None) -> bool:
         first = self.tensors[0]
-        return first.is_cuda and device in (None, str(first.device))
+        return not first.is_cpu and device in (None, device_of(first))
 
-    def claim(self, device: str | None) -> torch.UntypedStorage:
+    def claim(self, device: Device | None) -> torch.UntypedStorage:
         size = self.end - self.start
         if device:
-            return backend.allocate(device, size)
+            return device.allocate(size)
         return torch.UntypedStorage(size, device=self.tensors[0].device)
 
     def move_to(self, target: torch.UntypedStorage, known: Container[int]) -> None:
         size, old = self.end - self.start, self.tensors[0].untyped_storage()
-        storage.copy(storage.bytes_of(target, 0, size), storage.bytes_of(old, self.start, size))
+        new = storage.bytes_of(target, 0, size)
+        device_of(new).copy(new, storage.bytes_of(old, self.start, size))
         for tensor in self.tensors:
             if id(tensor) in known:
                 storage.put_on(tensor, target, self.start)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from remotetensor import _torch, backend
-from remotetensor.backend import interrupts
+from remotetensor import _torch
+from remotetensor.backend import Device
 from remotetensor.core import views
 
 
@@ -36,40 +36,30 @@ def bytes_of(storage: torch.UntypedStorage, start: int, size: int) -> torch.Tens
     return view_of(storage, torch.uint8, start, [size], [1])
 
 
-def empty_like(prototype: torch.Tensor, device: str) -> torch.Tensor:
+def empty_like(prototype: torch.Tensor, device: Device) -> torch.Tensor:
     """As torch.empty_like, in one of the device's buffers."""
     layout = torch.empty_like(prototype, device="meta")
-    buffer = backend.allocate(device, span_bytes(layout))
+    buffer = device.allocate(span_bytes(layout))
     return view_of(buffer, layout.dtype, 0, layout.shape, layout.stride())
-
-
-def copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """As `target.copy_(source)`, but from pageable memory to a GPU it does not wait for the GPU."""
-    is_upload = target.is_cuda and source.is_cpu and not source.requires_grad
-    # Pinned memory may be the target of a copy that is still in the GPU's queue.
-    is_upload = is_upload and not source.is_pinned()
-    if is_upload and not _torch.is_watched() and backend.native.upload(target, source):
-        return target
-    return target.copy_(source)
 
 
 def has_ordinary_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in a storage of its own."""
+    return has_ordinary_memory(tensor) and not (tensor.is_meta or _torch.is_wrapper(tensor))
+
+
 def is_in_host_memory(value: object) -> bool:
     """Whether it is a tensor with a storage of its own that the host can address."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.is_cpu
-        and has_ordinary_memory(value)
-        and not _torch.is_wrapper(value)
-    )
+    return isinstance(value, torch.Tensor) and value.is_cpu and has_storage(value)
 
 
-def device_of(tensor: torch.Tensor) -> str:
-    """The device that holds a tensor's storage, whatever the tensor's class."""
-    return backend.native.npu_holding(tensor) or str(tensor.device)
+def has_outgrown(tensor: torch.Tensor) -> bool:
+    """A failed resize leaves the larger shape on the small buffer."""
+    return first_byte(tensor) + span_bytes(tensor) > tensor.untyped_storage().nbytes()
 
 
 def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
@@ -86,7 +76,7 @@ def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) 
         tensor.data = view_like(tensor, storage, start)
 
 
-def relocate(tensors: Iterable[torch.Tensor], device: str) -> int:
+def relocate(tensors: Iterable[torch.Tensor], device: Device) -> int:
     """Moves the tensors' whole storages to a device, and returns the bytes copied.
 
     The tensors keep their identity, their layout, their history and their ties to one another.
@@ -94,12 +84,12 @@ def relocate(tensors: Iterable[torch.Tensor], device: str) -> int:
     if _torch.jit_tracing():  # It would record the move.
         return 0
     copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-    with interrupts.held(), _torch.modes_off():
+    with _torch.modes_off():
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             source = tensor.untyped_storage()
             if source not in copies:
                 size = source.nbytes()
-                copies[source] = backend.allocate(device, size)
+                copies[source] = device.allocate(size)
                 bytes_of(copies[source], 0, size).copy_(bytes_of(source, 0, size))
             put_on(tensor, copies[source])
     return sum(source.nbytes() for source in copies)

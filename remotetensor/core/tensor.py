@@ -110,24 +110,24 @@ class RemoteTensor(torch.Tensor):
                     "from_torch takes a dense tensor with data: this one is sparse, nested, "
                     "quantized or on the meta device"
                 )
-            source = remote_device_of(x)
-            name = backend.resolve_device(source if device is None else device)
-            result = storage.copy(storage.empty_like(x, name), x)
-            profiler.record_transfer(source, name, result.nbytes)
-            if result.grad_fn and source != name and "npu" in source + name:
+            source = backend.device_of(x)
+            target = backend.get_device(source if device is None else device)
+            result = target.copy(storage.empty_like(x, target), x)
+            profiler.record_transfer(source, target, result.nbytes)
+            if result.grad_fn and source is not target and (source.is_mapped or target.is_mapped):
                 result.grad_fn.register_hook(functools.partial(_send_gradients, source))
             return wrap(result)
 
     def to_torch(self) -> torch.Tensor:
-        """A plain tensor on the same memory, or a copy from an NPU. Gradients flow through it."""
-        if torch.compiler.is_dynamo_compiling() or not backend.native.npu_holding(self):
+        """A plain tensor on the same memory, or a copy from a mapped device. It has gradients."""
+        if torch.compiler.is_dynamo_compiling() or not backend.mapped_device_of(self):
             return self.as_plain()
         with disable_torch_function():
-            profiler.record_transfer(self.remote_device, "cpu", self.nbytes)
+            profiler.record_transfer(backend.device_of(self), backend.host(), self.nbytes)
             return self.clone()
 
     def as_plain(self) -> torch.Tensor:
-        """A plain tensor on the same memory, even an NPU's, whose reads are then not counted."""
+        """A plain tensor on the same memory, on any device. Its reads are not counted."""
         if torch.compiler.is_dynamo_compiling():
             return self.view_as(self)  # Dynamo refuses as_subclass, and its results are plain.
         return self.as_subclass(torch.Tensor)
@@ -135,19 +135,16 @@ class RemoteTensor(torch.Tensor):
     @property
     def remote_device(self) -> str:
         """The name of the device that holds this tensor."""
-        with disable_torch_function():
-            return backend.resolve_device(storage.device_of(self))
+        return backend.device_of(self).name
 
     def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """As in torch. Overridden because torch does not send it to `__torch_function__`."""
         before = self.detach()
         try:
             return super().set_(*args, **kwargs)
-        except RuntimeError as error:
-            if "not resizable" not in str(error):
-                raise
+        except RuntimeError:
             self.data = before  # A failed resize leaves the larger shape on the small buffer.
-            if not args or not torch.is_storage(args[0]):
+            if not args or not torch.is_storage(args[0]) or args[0].resizable():
                 raise
         return super().set_(args[0].clone(), *args[1:], **kwargs)
 
@@ -181,9 +178,9 @@ class RemoteTensor(torch.Tensor):
 
     def __copy__(self) -> "RemoteTensor":
         with disable_torch_function():
-            twin = self.detach().requires_grad_(self.requires_grad)
-        vars(twin).update(vars(self))
-        return wrap(twin)
+            copied = self.detach().requires_grad_(self.requires_grad)
+        vars(copied).update(vars(self))
+        return wrap(copied)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "RemoteTensor":
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -192,16 +189,16 @@ class RemoteTensor(torch.Tensor):
                 raise RuntimeError("only graph leaves can be deep-copied, in torch as here")
             source = self.detach().resolve_conj().resolve_neg()
         # As in torch, copies share memory where their originals do, unless they are parameters.
-        twin = (
+        copied = (
             RemoteTensor.from_torch(source)
             if is_parameter
-            else wrap(_on_copied_storage(source, self.remote_device, memo))
+            else wrap(_on_copied_storage(source, backend.device_of(self), memo))
         )
-        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        memo[id(self)] = copied.requires_grad_(self.requires_grad)
         if not is_parameter and self.grad is not None:
-            twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+            copied.grad = copy.deepcopy(self.grad, memo)
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -210,31 +207,15 @@ ORDINARY_TYPES = (*PLAIN_TYPES, RemoteTensor)
 
 
 def _send_gradients(
-    device: str, gradients: Iterable[torch.Tensor | None], _: object
+    device: backend.Device, gradients: Iterable[torch.Tensor | None], _: object
 ) -> tuple[torch.Tensor | None, ...]:
-    """Autograd takes an NPU for the host, so it would leave a move's gradient where it went."""
+    """Autograd takes a mapped device for the host, and would leave a move's gradient there."""
     return tuple(
         RemoteTensor.from_torch(x, device).as_plain()
-        if x is not None and backend.native.npu_holding(x)
+        if x is not None and backend.mapped_device_of(x)
         else x
         for x in gradients
     )
-
-
-def remote_device_of(tensor: torch.Tensor) -> str:
-    """As `remote_device`, for a tensor of any class."""
-    return tensor.remote_device if isinstance(tensor, RemoteTensor) else storage.device_of(tensor)
-
-
-def npus_among(tensors: Iterable[torch.Tensor]) -> list[str]:
-    """In order, each once. A wrapped weight counts as on its device, though it has no storage."""
-    places = (
-        x.remote_device
-        if isinstance(x, RemoteTensor) and type(x) is not RemoteTensor
-        else backend.native.npu_holding(x)
-        for x in tensors
-    )
-    return [place for place in dict.fromkeys(places) if place and place.startswith("npu")]
 
 
 def as_remote(tensor: torch.Tensor) -> torch.Tensor:
@@ -268,11 +249,13 @@ def make_plain(tensor: torch.Tensor) -> None:
             tensor.grad = tensor.grad.clone()
 
 
-def _on_copied_storage(tensor: torch.Tensor, device: str, memo: dict[Any, Any]) -> torch.Tensor:
+def _on_copied_storage(
+    tensor: torch.Tensor, device: backend.Device, memo: dict[Any, Any]
+) -> torch.Tensor:
     original = tensor.untyped_storage()
     copies = memo.setdefault(RemoteTensor, {})
     if original not in copies:
-        copies[original] = backend.allocate(device, original.nbytes())
+        copies[original] = device.allocate(original.nbytes())
         copies[original].copy_(original)
     return storage.view_like(tensor, copies[original])
 

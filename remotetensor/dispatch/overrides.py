@@ -1,79 +1,118 @@
 """Python functions that get a call on RemoteTensors before any kernel does."""
 
-import functools
 import threading
-from collections.abc import Callable
+import types
 from typing import Any, TypeVar
 
-import torch
-
 from remotetensor import profiler
-from remotetensor._torch import tree_leaves, untraced
+from remotetensor._torch import untraced
 from remotetensor.backend import native
-from remotetensor.core.tensor import RemoteTensor, as_remote, npus_among
-from remotetensor.dispatch.call_info import Function, map_new_tensors, name_of
+from remotetensor.core.tensor import as_remote
+from remotetensor.dispatch.call_info import Function, name_of, tensors_in
+from remotetensor.dispatch.placement import place_results
 
 _Implementation = TypeVar("_Implementation", bound=Function)
 
-_handlers: dict[Function, Function] = {}
+_handlers: dict[Function, tuple[Function, ...]] = {}
+"""The latest comes first."""
 
-# The functions that `implements` was used on. A graph must call them, not fuse them.
 implemented: set[Function] = set()
+"""The functions that have a user's implementation. A graph must call them, not fuse them."""
 
 
 def handle(function: Function, handler: Function) -> None:
     """Puts `handler` in front of `function`'s earlier ones. It declines with NotImplemented."""
-    earlier = _handlers.get(function)
+    _set_handlers(function, (handler, *_handlers.get(function, ())))
 
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
-        result = handler(*args, **kwargs)
-        return earlier(*args, **kwargs) if result is NotImplemented and earlier else result
 
-    _handlers[function] = in_turn
-    native.set_handler(function, name_of(function), untraced(in_turn))
+def _set_handlers(function: Function, handlers: tuple[Function, ...]) -> None:
+    _handlers[function] = handlers
+    is_implemented = any(isinstance(handler, _UserHandler) for handler in handlers)
+    (implemented.add if is_implemented else implemented.discard)(function)
+    run = untraced(lambda *args, **kwargs: run_handlers(function, args, kwargs))
+    native.set_handler(function, name_of(function), run)
 
 
 def run_handlers(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    handler = _handlers.get(function)
-    return handler(*args, **kwargs) if handler else NotImplemented
+    for handler in _handlers.get(function, ()):
+        if (result := handler(*args, **kwargs)) is not NotImplemented:
+            return result
+    return NotImplemented
 
 
-def _beside_operands(result: Any, operands: Any) -> Any:
-    def place(tensor: torch.Tensor) -> torch.Tensor:
-        npus = npus_among(x for x in tree_leaves(operands) if isinstance(x, torch.Tensor))
-        return RemoteTensor.from_torch(tensor, npus[0]) if npus else as_remote(tensor)
+def redispatching(function: Function) -> Function:
+    """A copy of a torch function written in Python, which does not hand itself to us.
 
-    return map_new_tensors(place, result, operands)
+    The calls inside it then reach our kernels one by one.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
-def implements(torch_function: Function) -> Callable[[_Implementation], _Implementation]:
+class _UserHandler(threading.local):
+    is_running = False
+
+    def __init__(self, function: Function, implementation: Function) -> None:
+        self._function, self._implementation = function, implementation
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_running:
+            return NotImplemented
+        try:
+            self.is_running = True
+            result = self._implementation(*args, **kwargs)
+        finally:
+            self.is_running = False
+        if result is NotImplemented:
+            return result
+        profiler.record_native(name_of(self._function))
+        return place_results(result, tensors_in(args, kwargs), as_remote)
+
+
+class Registration:
+    """What `implements` gives: a decorator, and the handle that undoes what was registered."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._own: list[Function] = []
+
+    def __call__(self, implementation: _Implementation) -> _Implementation:
+        if not callable(implementation):
+            raise TypeError(f"an implementation is a function, not {implementation!r}")
+        self._own.append(handler := _UserHandler(self._function, implementation))
+        handle(self._function, handler)
+        return implementation
+
+    def remove(self) -> None:
+        """Leaves every other registration in force, earlier or later."""
+        handlers = _handlers.get(self._function, ())
+        _set_handlers(self._function, tuple(x for x in handlers if x not in self._own))
+        self._own.clear()
+
+    def __enter__(self) -> "Registration":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def implements(torch_function: Function, implementation: Function | None = None) -> Registration:
     """Registers a function to run in place of `torch_function` when it is given RemoteTensors.
 
     It takes the same arguments, and may return NotImplemented to decline. The latest registration
     is tried first. Inside it, calling `torch_function` reaches the implementation before it.
+
+    Without `implementation`, the result is a decorator. Either way its `remove()` undoes the
+    registration, as does the end of a `with` block on it.
     """
     if not callable(torch_function):
         raise TypeError(f"implements takes a torch function, not {torch_function!r}")
-
-    def register(implementation: _Implementation) -> _Implementation:
-        state = threading.local()
-
-        @functools.wraps(implementation)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if getattr(state, "running", False):
-                return NotImplemented
-            state.running = True
-            try:
-                result = implementation(*args, **kwargs)
-            finally:
-                state.running = False
-            if result is NotImplemented:
-                return result
-            profiler.record_native(name_of(torch_function))
-            return _beside_operands(result, (args, kwargs))
-
-        handle(torch_function, run)
-        implemented.add(torch_function)
-        return implementation
-
-    return register
+    registration = Registration(torch_function)
+    if implementation is not None:
+        registration(implementation)
+    return registration

@@ -6,21 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import nn_builtins, untraced
+from remotetensor._torch import untraced
 from remotetensor.backend import native
 from remotetensor.dispatch import autograd
-from remotetensor.dispatch.call_info import Function, name_of, opened
-from remotetensor.dispatch.fallback import resizing, special_calls
-from remotetensor.dispatch.fallback.discrete import (
-    bring_to_gpu,
-    retry_on_gpu,
-    run_beside_accelerator,
-)
-from remotetensor.dispatch.fallback.mapped import keep_on_npu
-from remotetensor.dispatch.overrides import handle
-
-# An operation is found under its own name in each of these, and in place with a trailing "_".
-_NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg, torch.special)
+from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
+from remotetensor.dispatch.fallback import discrete, mapped, resizing, special_calls
+from remotetensor.dispatch.overrides import handle, redispatching
 
 # Functions of an operation's name that mean something else.
 _NAMESAKES = (
@@ -117,7 +108,7 @@ _OTHER_VIEWS_AND_METADATA = """
     __len__ __bool__ __int__ __float__ __complex__ __index__ __dir__ __iter__
 """
 
-_OPENED = (
+_REDISPATCHED = (
     F.multi_head_attention_forward,
     Tensor.backward,
     torch.autograd.backward,
@@ -125,7 +116,7 @@ _OPENED = (
 
 
 def _functions_named(name: str) -> Iterator[Function]:
-    for namespace in _NAMESPACES:
+    for namespace in NAMESPACES:
         # Not getattr, which would find a module's own `__eq__`.
         function = getattr(Tensor, name, None) if namespace is Tensor else vars(namespace).get(name)
         if callable(function):
@@ -156,18 +147,21 @@ def _set_reported(names: str, reported: native.Reported) -> None:
             native.set_reported(function, name_of(function), reported)
 
 
+def _on_call(hook: Function) -> Function:
+    return untraced(lambda func, args, kwargs, *more: hook(CallInfo(func, args, kwargs), *more))
+
+
 def install() -> None:
     """Fills the native module's routing table. Nothing in torch is changed."""
-    hooks: tuple[Function, ...] = (
-        name_of,
-        special_calls.with_foreign_operands,
-        resizing.with_outputs,
-        run_beside_accelerator,
-        keep_on_npu,
-        bring_to_gpu,
-        retry_on_gpu,
+    native.set_hooks(
+        untraced(name_of),
+        untraced(special_calls.with_foreign_operands),
+        _on_call(resizing.with_outputs),
+        _on_call(mapped.run_off_host),
+        untraced(mapped.keep_on_device),
+        _on_call(discrete.upload_operands),
+        _on_call(discrete.retry),
     )
-    native.set_hooks(*map(untraced, hooks))
     for op in native.operations():
         _route_operation(op)
     native.route_to_op(torch.linalg.norm, "linalg_norm", "norm", False, False, None)
@@ -181,9 +175,12 @@ def install() -> None:
         for function in _functions_named(name):
             native.set_not_differentiable(function, name_of(function))
 
-    for function in _OPENED:
-        handle(function, opened(function))
-    handle(torch.autograd.grad, special_calls.giving_remote_gradients(opened(torch.autograd.grad)))
+    for function in _REDISPATCHED:
+        handle(function, redispatching(function))
+    handle(
+        torch.autograd.grad,
+        special_calls.giving_remote_gradients(redispatching(torch.autograd.grad)),
+    )
     handle(Tensor.cpu, special_calls.to_host)
     handle(Tensor.requires_grad_, special_calls.before_requires_grad)
     handle(Tensor.addbmm_, resizing.before_addbmm)

@@ -8,7 +8,10 @@ from itertools import pairwise
 
 import torch
 
-from remotetensor.backend import DeviceName, resolve_device
+from remotetensor.backend import (
+    DeviceName,
+    get_device,
+)
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.io.csv_numbers import NO_VALUE, Row, looks_numeric, to_tensor
 
@@ -49,7 +52,7 @@ def from_csv(
             totals is then looked for.
         skip_empty_rows: whether to leave out rows of nothing but delimiters.
     """
-    device = resolve_device(device)
+    device = get_device(device)
     _check_options(dtype, delimiter, decimal, thousands, skip_lines, skip_footer)
     try:
         with open(path, encoding=encoding, newline="") as file:

@@ -9,7 +9,11 @@ import torch
 
 from remotetensor import backend
 from remotetensor._torch import disable_torch_function, inference_mode
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    host,
+    interrupts,
+    kind_of,
+)
 from remotetensor.backend.sizes import Size
 from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import RemoteTensor
@@ -79,7 +83,7 @@ def restore(model: _Model) -> _Model:
         # Results that modules kept from earlier calls would make later results RemoteTensors.
         _move_back(tensor for _, _, tensor in attribute_tensors(model))
         encoder_masks.leave_to_torch(model)
-        if streamer and streamer.device.startswith("cuda"):
+        if streamer and streamer.device.torch_device != host().torch_device:
             model.cpu()  # The streamed weights are there, and might not fit the GPU.
     return model
 
@@ -106,7 +110,7 @@ def _fill_from_checkpoint(
 
 def _require_values(model: torch.nn.Module) -> None:
     for label, tensor in named_tensors(model):
-        if is_plain_and_movable(tensor) and not (tensor.is_cpu or tensor.is_cuda):
+        if is_plain_and_movable(tensor) and not kind_of(tensor.device):
             raise ValueError(
                 f"{label} is on the {tensor.device} device: load the model's weights into "
                 "host memory before accelerating it, or name a `checkpoint`"

@@ -16,7 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor import _torch
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    host,
+    interrupts,
+)
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES
 from remotetensor.model.file_format import require_match
@@ -121,7 +124,7 @@ def attach_checkpoint(model: nn.Module, path: Path) -> list[tuple[Tensor, Tensor
     Matrices stay in the files. Dispatch is off.
     """
     checkpoint, held = _Checkpoint(model, path), _by_name(model)
-    streamer, partly_frozen = Streamer("cpu", None, None), is_partly_frozen(model)
+    streamer, partly_frozen = Streamer(host(), None, None), is_partly_frozen(model)
     replacements, problems = [], _extra_states(model, checkpoint)
     for tensor, names in interrupts.between(_ties(model, checkpoint)):
         tied = {id(old): old for old in (tensor, *(held[name] for name in names))}.values()

@@ -12,7 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    host,
+    interrupts,
+)
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
 from remotetensor.weights.quantized import QuantizedWeight, packing
@@ -127,7 +130,7 @@ def _read_version_1(file: Any, index: Index) -> Contents:
             offsets = take_part(f"{name}.offsets", *factors)
         scales = take_part(f"{name}.scales", *factors)
         packed = packing.pack(packing.Blocks(codes.view(torch.int8), scales, offsets))
-        tensors[name] = QuantizedWeight.of_packed(packed, shape, dtype, transposed, "cpu")
+        tensors[name] = QuantizedWeight.of_packed(packed, shape, dtype, transposed, host())
     if twice := unread & tensors.keys():
         raise Unreadable(f"it is damaged: {min(twice)} is stored both quantized and not")
     tensors |= {name: take(name) for name in interrupts.between(sorted(unread))}

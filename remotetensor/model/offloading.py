@@ -3,22 +3,24 @@
 import dataclasses
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
-from remotetensor import backend
 from remotetensor._torch import inference_mode
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    Device,
+    device_of,
+    interrupts,
+)
+from remotetensor.backend.cpu.host_memory import held_memory
 from remotetensor.core import storage
-from remotetensor.core.tensor import remote_device_of, wrap
+from remotetensor.core.tensor import wrap
 from remotetensor.model.offload_plan import Item, least_budget, plan
 from remotetensor.model.state_dict import is_trainable, set_trainable, wrapped_weights
 from remotetensor.model.tensors import Ties, is_partly_frozen, overlapping, ties_in
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights import Layout, WrappedWeight
 from remotetensor.weights.offloaded.files import SpillFile
-from remotetensor.weights.offloaded.host_memory import available_memory, held_memory
-from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight, torch_device
+from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
 from remotetensor.weights.offloaded.sources import InFile
 from remotetensor.weights.offloaded.streamer import Streamer
 from remotetensor.weights.quantized import QuantizedWeight
@@ -34,7 +36,7 @@ def streamer_of(model: nn.Module) -> Streamer | None:
 
 
 def arrange_weights(
-    transaction: Transaction, device: str, max_memory: int | None, folder: Path | None
+    transaction: Transaction, device: Device, max_memory: int | None, folder: Path | None
 ) -> None:
     """Offloads what does not fit the device, and reads in the offloaded weights that now do.
 
@@ -47,7 +49,7 @@ def arrange_weights(
     ties = ties_in(model)
     items = _items(model, ties, earlier)
     budget = _budget(items, ties, device, max_memory)
-    chosen = plan(items, budget, device, prefetch=device != "cpu")
+    chosen = plan(items, budget, device.name, prefetch=not device.is_host)
     streamer = Streamer(device, max_memory, folder)
     streamer.window, streamer.names = chosen.window, frozenset(ties)
     transaction.on_failure(streamer.remove_files)
@@ -75,7 +77,7 @@ class _Overflow:
     """The bytes of the budget that nothing uses."""
 
     def __call__(self, weight: Tensor, wider: Tensor) -> Tensor | None:
-        if remote_device_of(weight) != self.streamer.device:
+        if device_of(weight) != self.streamer.device:
             return None
         if (growth := _size(wider) - _size(weight)) <= max(self.spare, 0):
             self.spare -= growth
@@ -85,8 +87,8 @@ class _Overflow:
         return OffloadedWeight.of(own, self.streamer)
 
 
-def _read_in(weight: OffloadedWeight, device: str) -> Tensor:
-    if weight.packing or not device == weight.remote_device == "cpu":
+def _read_in(weight: OffloadedWeight, device: Device) -> Tensor:
+    if weight.packing or not (device.is_host and device_of(weight).is_host):
         return weight.on_host()
     # Straight into the device's memory: there may be no room for a copy on the way.
     with weight.streamer.lock, inference_mode(False):
@@ -97,7 +99,7 @@ def _offloaded(weight: Tensor, streamer: Streamer) -> Tensor:
     if not isinstance(weight, OffloadedWeight) or not _may_stay_where_it_waits(weight, streamer):
         return OffloadedWeight.of(weight, streamer)
     fields = weight.fields() | {"streamer": streamer}
-    return OffloadedWeight.make(Layout.of(weight), torch_device(streamer.device), **fields)
+    return OffloadedWeight.make(Layout.of(weight), streamer.device.torch_device, **fields)
 
 
 def _may_stay_where_it_waits(weight: OffloadedWeight, streamer: Streamer) -> bool:
@@ -136,27 +138,20 @@ def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]
     ]
 
 
-def _budget(items: list[Item], ties: Ties, device: str, max_memory: int | None) -> int:
+def _budget(items: list[Item], ties: Ties, device: Device, max_memory: int | None) -> int:
     def is_there(tensor: Tensor) -> bool:
         held = tensor.packed if isinstance(tensor, QuantizedWeight) else tensor
-        return not isinstance(held, WrappedWeight) and storage.device_of(held) == device
+        return not isinstance(held, WrappedWeight) and device_of(held) == device
 
     present = [item for item in items if is_there(ties[item.name][0])]
     there = sum(item.size for item in present)
-    stats = backend.memory_stats(device)
-    if device == "cpu":
+    free = device.free_memory() + there
+    if device.is_host:
         # Weights that are mapped from a file are not in memory yet, and may not fit it.
         movable = sum(item.size for item in present if not item.must_stay)
-        mapped = max(movable - (held_memory() or movable), 0)
-        free = available_memory() + stats.reserved - stats.allocated + there - mapped
+        free -= max(movable - (held_memory() or movable), 0)
         if sum(item.size for item in items) == there <= min(free, max_memory or free):
             return there  # A model that is in memory already stays there.
-    elif device.startswith("cuda"):
-        torch.cuda.empty_cache()  # The driver counts what is cached as in use.
-        backend.empty_cache(device)
-        free = torch.cuda.mem_get_info(device)[0] + there
-    else:
-        free = stats.capacity - stats.reserved + there
     if max_memory is not None and max_memory <= free:
         return max_memory
     return max(int(free * (1 - _ACTIVATIONS)), min(least_budget(items), free), 0)

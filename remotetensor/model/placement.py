@@ -8,6 +8,13 @@ from typing import NamedTuple
 import torch
 
 from remotetensor import backend
+from remotetensor.backend import (
+    Device,
+    device_of,
+    get_device,
+    host,
+    kind_of,
+)
 from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
@@ -19,7 +26,7 @@ from remotetensor.weights import offloaded
 
 
 class Placement(NamedTuple):
-    device: str
+    device: Device
     max_memory: int | None
     folder: Path | None
     is_named: bool
@@ -33,14 +40,14 @@ class Placement(NamedTuple):
         offload_dir: str | os.PathLike[str] | None,
     ) -> "Placement":
         """From a user's options, which it checks. A model that stays keeps its earlier ones."""
-        name = home_of(model) if device is None else backend.resolve_device(device)
+        target = home_of(model) if device is None else get_device(device)
         budget = None if max_memory is None else parse_size(max_memory, "max_memory")
         folder = None if offload_dir is None else Path(offload_dir).resolve()
         if folder and not checkpoints.holds_checkpoint(folder):  # A checkpoint's may be read-only.
             offloaded.require_folder(folder)
-        if (earlier := offloading.streamer_of(model)) and earlier.device == name:
+        if (earlier := offloading.streamer_of(model)) and earlier.device == target:
             budget, folder = budget or earlier.max_memory, folder or earlier.folder
-        return Placement(name, budget, folder, device is not None)
+        return Placement(target, budget, folder, device is not None)
 
     def apply(self, transaction: Transaction) -> None:
         transaction.vacate(self.device)
@@ -53,12 +60,12 @@ class Placement(NamedTuple):
         """Once the transaction has let go of the originals."""
         encoder_masks.keep_fast_path_results(model)
         if wrapped_weights(model):
-            backend.empty_cache("cpu")
+            host().empty_cache()
             backend.native.trim_heap()
 
     def _move_wrapped(self, transaction: Transaction) -> None:
         weights = wrapped_weights(transaction.model)
-        elsewhere = [weight for weight in weights if weight.remote_device != self.device]
+        elsewhere = [weight for weight in weights if device_of(weight) != self.device]
         transaction.replace([(weight, weight.copied(self.device)) for weight in elsewhere])
 
     def _move_floats(self, transaction: Transaction) -> None:
@@ -66,10 +73,10 @@ class Placement(NamedTuple):
         remote = [tensor for tensor in tensors if type(tensor) is RemoteTensor]
         plain = list(filter(is_plain_and_movable, tensors))
         # A tensor tied to one that has already moved must stay with it.
-        arrived = {x.untyped_storage() for x in remote if x.remote_device == self.device}
+        arrived = {x.untyped_storage() for x in remote if device_of(x) == self.device}
         tied = [tensor for tensor in plain if tensor.untyped_storage() in arrived]
         loose = [tensor for tensor in plain if tensor.untyped_storage() not in arrived]
-        elsewhere = [x for x in remote if self.is_named and x.remote_device != self.device]
+        elsewhere = [x for x in remote if self.is_named and device_of(x) != self.device]
         transaction.move([*loose, *elsewhere], self.device)
         for tensor in tied:
             make_remote(tensor)
@@ -83,9 +90,13 @@ def is_plain_and_movable(tensor: torch.Tensor) -> bool:
     )
 
 
-def home_of(model: torch.nn.Module) -> str:
+def home_of(model: torch.nn.Module) -> Device:
     """The device that a model was accelerated on, or the GPU that it is on, or the CPU."""
     tensors = [tensor for _, tensor in named_tensors(model)]
-    remote = (tensor.remote_device for tensor in tensors if isinstance(tensor, RemoteTensor))
-    gpus = (backend.resolve_device(tensor.device) for tensor in tensors if tensor.is_cuda)
-    return next(itertools.chain(remote, gpus), "cpu")
+    remote = (device_of(tensor) for tensor in tensors if isinstance(tensor, RemoteTensor))
+    gpus = (
+        get_device(tensor.device)
+        for tensor in tensors
+        if kind_of(tensor.device) and not tensor.is_cpu
+    )
+    return next(itertools.chain(remote, gpus), host())

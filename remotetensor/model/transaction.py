@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from remotetensor import backend
 from remotetensor._torch import inference_mode, own_tensors, put_own_tensor
-from remotetensor.core import storage
+from remotetensor.backend import (
+    Device,
+    device_of,
+    host,
+)
 from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model.followers import bring_along
@@ -76,25 +79,25 @@ class Transaction:
         self._undo.callback(fill, tensor.detach().to("cpu", copy=True))
         fill(values)
 
-    def move(self, tensors: Sequence[Tensor], device: str) -> None:
+    def move(self, tensors: Sequence[Tensor], device: Device) -> None:
         """Makes them RemoteTensors on a device."""
-        origins: dict[tuple[str, bool], list[Tensor]] = {}
+        origins: dict[tuple[Device, bool], list[Tensor]] = {}
         for tensor in tensors:
-            origin = storage.device_of(tensor), isinstance(tensor, RemoteTensor)
+            origin = device_of(tensor), isinstance(tensor, RemoteTensor)
             origins.setdefault(origin, []).append(tensor)
-        self._undo.callback(backend.empty_cache, device)
+        self._undo.callback(device.empty_cache)
         for (home, was_remote), group in origins.items():
             self._undo.callback(_move_back, group, home, was_remote)
         move_in_place(tensors, device)
 
-    def vacate(self, device: str) -> None:
+    def vacate(self, device: Device) -> None:
         """Has the originals that were replaced wait on the host, to make room on a device."""
         present = {id(tensor) for _, _, tensor in slots(self.model)}
         replaced = [tensor for _, _, tensor in self._originals if id(tensor) not in present]
         parts = {id(part): part for tensor in replaced for part in _parts(tensor)}.values()
-        if device != "cpu" and (there := [x for x in parts if storage.device_of(x) == device]):
+        if not device.is_host and (there := [x for x in parts if device_of(x) == device]):
             self._has_vacated = True
-            self.move(there, "cpu")
+            self.move(there, host())
 
     def _commit(self) -> None:
         changes = [(m, name, old, own_tensors(m)[name]) for m, name, old in self._originals]
@@ -133,9 +136,9 @@ def _parts(tensor: Tensor) -> list[Tensor]:
     return [part for name in tensor.PARTS for part in _parts(getattr(tensor, name))]
 
 
-def _move_back(tensors: list[Tensor], home: str, was_remote: bool) -> None:
+def _move_back(tensors: list[Tensor], home: Device, was_remote: bool) -> None:
     moved = [tensor for tensor in tensors if isinstance(tensor, RemoteTensor)]
-    if was_remote or home != "cpu":
-        move_in_place([tensor for tensor in moved if storage.device_of(tensor) != home], home)
+    if was_remote or not home.is_host:
+        move_in_place([tensor for tensor in moved if device_of(tensor) != home], home)
     if not was_remote:
         move_in_place(moved, None)

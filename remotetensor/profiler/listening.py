@@ -1,10 +1,14 @@
 """`profile` and `strict`, which listen to the calling thread, and the ways to tell them things."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
 from remotetensor._torch import fake_mode_active, untraced
-from remotetensor.backend import interrupts, native
+from remotetensor.backend import (
+    Device,
+    native,
+)
 from remotetensor.profiler.report import Profile
 from remotetensor.profiler.usage import Usage
 
@@ -45,7 +49,7 @@ def charge(name: str) -> None:
             opened.charge(name, Usage(*used))
 
 
-@interrupts.context
+@contextlib.contextmanager
 def _listening(listener: _Listener) -> Iterator[None]:
     global _listeners_anywhere
     with _lock:
@@ -63,7 +67,7 @@ def _listening(listener: _Listener) -> Iterator[None]:
                 native.set_observer(None)
 
 
-@interrupts.context
+@contextlib.contextmanager
 def profile() -> Iterator[Profile]:
     """Counts the calls that run natively and that fall back, and what they cost on an NPU."""
     result = Profile()
@@ -84,14 +88,14 @@ def _refuse_fallback(name: str, reason: str | None) -> None:
         raise FallbackError(f"{name} would fall back to torch: {reason}")
 
 
-@interrupts.context
+@contextlib.contextmanager
 def strict() -> Iterator[None]:
     """Makes every fallback raise FallbackError, which names the operation and the reason."""
     with _listening(_refuse_fallback):
         yield
 
 
-@interrupts.context
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides calls that are no part of the user's computation, such as a compiler's."""
     listeners, _open.listeners = _open.listeners, []
@@ -110,10 +114,10 @@ def record_native(name: str) -> None:
     _notify(name, None)
 
 
-def record_transfer(source: str, target: str, size: int, name: str = "transfer") -> None:
-    """Counts `size` bytes copied between two devices, or within one. Only an NPU's cost time."""
+def record_transfer(source: Device, target: Device, size: int, name: str = "transfer") -> None:
+    """Counts `size` bytes copied between two devices, or within one."""
     if size:
-        native.record_transfer(source, target, size)
+        native.record_transfer(source.name, target.name, size)
     charge(name)
 
 

@@ -85,7 +85,7 @@ def compare(
     require_module(model)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"the tolerance must be zero or more, not {tolerance!r}")
-    name = home_of(model) if device is None else backend.resolve_device(device)
+    name = home_of(model).name if device is None else backend.get_device(device).name
 
     expected: dict[Place, list[torch.Tensor]] = {}
     steps = []

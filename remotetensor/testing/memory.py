@@ -21,7 +21,7 @@ def _allocated(devices: list[str]) -> dict[str, int]:
 @contextmanager
 def no_leaks(device: backend.DeviceName | None = None) -> Iterator[None]:
     """Raises AssertionError if the block leaves more allocated: by default, on any device."""
-    devices = backend.devices() if device is None else [backend.resolve_device(device)]
+    devices = backend.devices() if device is None else [backend.get_device(device).name]
     before = _allocated(devices)
     yield
     after = _allocated(devices)
@@ -35,7 +35,7 @@ def fail_allocation(nth: int, device: backend.DeviceName = "npu") -> Iterator[No
     """Makes the device's `nth` allocation in the block, from 1, raise torch.OutOfMemoryError."""
     if type(nth) is not int or not 0 < nth < 2**63:
         raise ValueError(f"allocations are counted in whole numbers from 1, so not {nth!r}")
-    name = backend.resolve_device(device)
+    name = backend.get_device(device).name
     outer = backend.native.fail_allocation(name, nth)
     try:
         yield

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from remotetensor import _torch
 from remotetensor.core import storage
-from remotetensor.dispatch.call_info import Function, name_of, tensors_in, written_by
+from remotetensor.dispatch.call_info import CallInfo, Function, name_of, tensors_in
 from remotetensor.profiler.module_stack import ModuleStack
 
 # Or set only some, in a tensor whose others may never have been.
@@ -63,7 +63,7 @@ def _computed(
         )
 
     results = list(filter(has_values, results))
-    if not results or written_by(func, args, kwargs):
+    if not results or CallInfo(func, args, kwargs).written:
         return results
     read = {t.untyped_storage() for t in tensors_in(*args, *kwargs.values()) if has_values(t)}
     return [tensor for tensor in results if tensor.untyped_storage() not in read]

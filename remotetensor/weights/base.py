@@ -12,8 +12,12 @@ from torch import Tensor
 
 from remotetensor import _torch, backend
 from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, inference_mode
-from remotetensor.backend import interrupts
-from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, remote_device_of, wrap
+from remotetensor.backend import (
+    Device,
+    device_of,
+    interrupts,
+)
+from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, wrap
 from remotetensor.weights.composite import Composite
 from remotetensor.weights.identity import become, standing_in, user_attributes
 from remotetensor.weights.layout import Layout
@@ -241,7 +245,7 @@ class WrappedWeight(Composite):
 
     @property
     def remote_device(self) -> str:
-        return remote_device_of(getattr(self, self.PARTS[0]))
+        return device_of(getattr(self, self.PARTS[0])).name
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("data", "requires_grad"):
@@ -281,11 +285,11 @@ class WrappedWeight(Composite):
             # A resident weight goes where its data is, as a float one does. A streamed one waits
             # on the host anyway, and goes there only for `Module.cpu`.
             follows = self.PARTS or self.shared.fetched() is values
-            device = remote_device_of(values) if follows else self.remote_device
+            device = device_of(values) if follows else device_of(self)
             if new is None:
                 return self._turn_into(self._as_floats(plain, device))
-            if remote_device_of(new) != device:
-                new = new.to(device)
+            if device_of(new) != device:
+                new = new.to(device.name)
         if isinstance(new, WrappedWeight):
             if (type(new), Layout.of(new), new.device) == (
                 type(self),
@@ -297,7 +301,7 @@ class WrappedWeight(Composite):
             new.was_trainable = False
         self._turn_into(self._with_history(new))
 
-    def _as_floats(self, values: Tensor, device: str) -> Tensor:
+    def _as_floats(self, values: Tensor, device: Device) -> Tensor:
         """It was frozen only for being wrapped, so as floats it is trainable again."""
         with inference_mode(False):
             floats = RemoteTensor.from_torch(values, device)
@@ -320,7 +324,7 @@ class WrappedWeight(Composite):
             self.was_trainable &= not is_parameter
         elif is_parameter:
             self.give_way_to(
-                self._as_floats(self.copy_of_values(), self.remote_device).requires_grad_()
+                self._as_floats(self.copy_of_values(), device_of(self)).requires_grad_()
             )
         else:
             raise RuntimeError(

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import _torch, backend, profiler
+from remotetensor import _torch, profiler
 from remotetensor._torch import disable_torch_function, inference_mode, tree_leaves, tree_map_only
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    device_of,
+    interrupts,
+    mapped_device_of,
+)
 from remotetensor.core import storage
-from remotetensor.dispatch.call_info import name_of, written_by_operator
-from remotetensor.dispatch.fallback.mapped import charge_fallback
+from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.fallback.mapped import record_fallback
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.writes import Write
@@ -44,14 +48,12 @@ def _is_plain_view(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return func.is_view and isinstance(args[0], WrappedWeight) and not is_symbolic
 
 
-def _note_use(func: Any, args: Any, kwargs: dict[str, Any], weights: list[WrappedWeight]) -> None:
+def _record_fallback(call: CallInfo[Tensor], weights: list[WrappedWeight]) -> None:
     """For a call that torch is about to compute from the weights' values."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    if len(tensors) == len(weights) or _torch.is_watched():
+    if len(call.operands) == len(weights) or _torch.is_watched():
         return
-    if profiler.is_open() and weights[0].remote_device.startswith("npu"):
-        resident = [tensor for tensor in tensors if backend.native.npu_holding(tensor)]
-        charge_fallback(func.overloadpacket, args, kwargs, resident, 0)
+    if profiler.is_open() and (device := device_of(weights[0])).is_mapped:
+        record_fallback(call, device, list(filter(mapped_device_of, call.operands)), 0)
 
 
 def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
@@ -68,21 +70,22 @@ def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
 
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
     weights = {id(weight): weight for weight in weights_in((args, kwargs))}
     first = next(iter(weights.values()))
-    written = weights_in(written_by_operator(func, args, kwargs))
+    written = weights_in(call.written)
     if written and torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
-    profiler.record_fallback(name_of(func.overloadpacket), first.fallback_reason())
+    profiler.record_fallback(call.name, first.fallback_reason())
     if not written:
-        _note_use(func, args, kwargs, list(weights.values()))
+        _record_fallback(call, list(weights.values()))
 
     is_load = func is aten.copy_.default and first.shared.loading == id(args[1])
     first.shared.loading = None
     values = {key: weight.read_values() for key, weight in weights.items()} | _aliased(written)
     args, kwargs = tree_map_only(WrappedWeight, lambda weight: values[id(weight)], (args, kwargs))
     result = func(*args, **kwargs)
-    if written and func.namespace == "c10d":
+    if written and call.is_collective:
         tree_leaves(result)[-1].wait()
     for weight in written:
         if values[id(weight)].shape != weight.shape:

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import _torch, backend
-from remotetensor._torch import disable_torch_function, tree_leaves, tree_map_only, untraced
-from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, npus_among, wrap
-from remotetensor.dispatch.call_info import map_new_tensors, tensors_in
-from remotetensor.dispatch.fallback.discrete import retry_on_gpu
-from remotetensor.dispatch.fallback.mapped import require_one_npu
+from remotetensor import _torch
+from remotetensor._torch import disable_torch_function, tree_map_only, untraced
+from remotetensor.backend import (
+    device_of,
+    get_device,
+)
+from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, wrap
+from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.fallback import discrete
 from remotetensor.dispatch.overrides import run_handlers
+from remotetensor.dispatch.placement import place_results, require_one_device
 from remotetensor.weights.absent_storage import refuse_memory, storage_of
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.operators import torch_dispatch, weights_in
@@ -24,8 +28,8 @@ def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
     device = args[0] if args else kwargs.get("device")
     if not isinstance(weight, WrappedWeight) or not isinstance(device, str) or device == "meta":
         return NotImplemented
-    name = backend.resolve_device(device)
-    moved = weight if name == weight.remote_device else weight.copied(name)
+    target = get_device(device)
+    moved = weight if target is device_of(weight) else weight.copied(target)
     kwargs.pop("device", None)
     return moved.to(moved.device, *args[1:], **kwargs)
 
@@ -33,7 +37,7 @@ def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
 def _cpu(weight: WrappedWeight, **options: Any) -> Any:
     if options or _torch.is_watched():
         return NotImplemented
-    if weight.remote_device != "cpu":
+    if not device_of(weight).is_host:
         values = weight.to_torch().cpu()
         weight.shared.fetched = weakref.ref(values)
         return values
@@ -108,28 +112,19 @@ _METADATA = {
 }
 
 
-def _beside_weight(result: Any, operands: Any) -> Any:
-    if not isinstance(result, Tensor | tuple | list):
-        return result
-
-    def place(tensor: Tensor) -> Tensor:
-        remote, weight = wrap(tensor), weights_in(operands)[0]
-        if _torch.is_watched():
-            return remote
-        npus = npus_among([weight, *tensors_in(tree_leaves(operands))])
-        device = npus[0] if npus else weight.remote_device
-        return remote if remote.remote_device == device else RemoteTensor.from_torch(remote, device)
-
-    return map_new_tensors(place, result, operands)
-
-
-def _in_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _in_torch(call: CallInfo[Tensor]) -> Any:
     try:
-        return func(*args, **kwargs)
+        result = call.run()
     except RuntimeError as error:
-        if (result := retry_on_gpu(func, args, kwargs, error)) is NotImplemented:
+        if (result := discrete.retry(call, error)) is NotImplemented:
             raise
-        return result
+    # A weight's device comes first: `x.type_as(weight)` goes there.
+    operands = sorted(call.operands, key=lambda x: not isinstance(x, WrappedWeight))
+    return (
+        place_results(result, operands, wrap)
+        if isinstance(result, Tensor | tuple | list)
+        else result
+    )
 
 
 def _catch_up(args: Any, kwargs: dict[str, Any]) -> None:
@@ -172,9 +167,11 @@ def _torch_function(
             return result
         if func in _METADATA:
             return func(*args, **kwargs)
-        require_one_npu(func, tensors_in(*args, *kwargs.values()))
+        call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
+        if len(call.operands) > 1 and not _torch.is_watched():
+            require_one_device(call, call.devices)
         if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
-            result = _beside_weight(_in_torch(func, args, kwargs), (args, kwargs))
+            result = _in_torch(call)
             _catch_up(args, kwargs)
             return result
     return NotImplemented  # Another subclass's turn: it reaches the operators too.

@@ -16,7 +16,7 @@ from remotetensor._torch import (
     untraced,
 )
 from remotetensor.backend import interrupts
-from remotetensor.dispatch.call_info import written_by_operator
+from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.weights.identity import become
 from remotetensor.weights.writes import Write
 
@@ -60,7 +60,8 @@ class Snapshot(Tensor):
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], Snapshot):
             with _torch.operators_unhandled():
                 return func(*args, **kwargs)
-        written = [x for x in written_by_operator(func, args, kwargs) if isinstance(x, Snapshot)]
+        call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
+        written = [x for x in call.written if isinstance(x, Snapshot)]
         linked = [x for x in written if x.untyped_storage() is x.origin[1].untyped_storage()]
         origins = {id(x.origin): x.origin for x in linked}.values()
         plain_args, plain_kwargs = tree_map_only(Snapshot, Snapshot.plain, (args, kwargs))
@@ -68,11 +69,11 @@ class Snapshot(Tensor):
             for weight, values in origins:
                 values.copy_(weight)
             result = func(*plain_args, **plain_kwargs)
-            if origins and func.namespace == "c10d":
+            if origins and call.is_collective:
                 tree_leaves(result)[-1].wait()
             for weight, values in origins:
                 _write_back(weight, values, Write.by(func))
-        if func.is_view and isinstance(args[0], Snapshot):
+        if isinstance(call.viewed, Snapshot):
             return tree_map_only(Tensor, lambda view: _view(view, args[0]), result)
         return result
 

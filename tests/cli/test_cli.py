@@ -117,7 +117,7 @@ def complaint(capsys):
 def test_info_describes_this_installation(report):
     facts = report("info")
     assert facts["Devices"].split(", ") == list(rt.devices())
-    assert facts["Instruction set"].startswith(backend.instruction_set())
+    assert facts["Instruction set"].startswith(backend.native.instruction_set())
     assert facts["Threads"] == str(torch.get_num_threads())
     assert facts["remotetensor"] == rt.__version__
     assert facts["torch"] == torch.__version__

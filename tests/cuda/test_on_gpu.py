@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def gpu():
-    if reason := backend.cuda.obstacle():
+    if reason := backend.cuda.Cuda.available().reason:
         pytest.skip(reason)
     torch.manual_seed(0)
     gc.collect()

@@ -6,13 +6,23 @@ import torch
 import remotetensor as rt
 from remotetensor import backend
 from remotetensor._torch import disable_torch_function
+from remotetensor.backend.cuda import Cuda
 from remotetensor.cli import main
 from remotetensor.core.tensor import wrap
-from remotetensor.dispatch.fallback.discrete import bring_to_gpu, retry_on_gpu
+from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.fallback import discrete
 from remotetensor.testing.checks import CASES
 from remotetensor.testing.checks.gpu import gpu_cases
 
 OLD_DRIVER = "the driver supports CUDA 12.4"
+
+
+def retry_on_gpu(function, args, kwargs, error):
+    return discrete.retry(CallInfo(function, args, kwargs), error)
+
+
+def bring_to_gpu(function, args, kwargs):
+    return discrete.upload_operands(CallInfo(function, args, kwargs))
 
 
 @pytest.fixture
@@ -24,10 +34,10 @@ def machine(monkeypatch):
         monkeypatch.setattr(backend.native, "cuda_availability", found and (lambda: found))
         monkeypatch.setattr(torch.version, "cuda", torch_version)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        backend.cuda.obstacle.cache_clear()
+        Cuda.available.cache_clear()
 
     yield describe
-    backend.cuda.obstacle.cache_clear()
+    Cuda.available.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -48,7 +58,7 @@ def test_the_reason_for_having_no_gpu_is_given(machine, capsys, facts, reason):
 
 
 def test_without_a_gpu_accelerate_leaves_the_model_alone():
-    if not backend.cuda.obstacle():
+    if Cuda.available():
         pytest.skip("there is a GPU")
     model = torch.nn.Linear(3, 3)
     with pytest.raises(ValueError, match=r"there is no device 'cuda:0': .*(CUDA|driver)"):
@@ -86,17 +96,18 @@ def test_host_operands_stay_for_a_call_that_takes_two_devices():
 @pytest.mark.parametrize("start", ["cpu", "npu"])
 def test_to_asks_for_one_of_our_buffers(monkeypatch, start):
     x = rt.ones(3, device=start)
-    monkeypatch.setattr(backend.cuda, "obstacle", lambda: None)
-    monkeypatch.setattr(backend.cuda, "resolve", lambda name: "cuda:0")
-    monkeypatch.setattr(backend.cuda, "devices", lambda: ["cuda:0"])
-    monkeypatch.setattr(rt.RemoteTensor, "from_torch", lambda x, device: (x.dtype, device))
+    monkeypatch.setattr(Cuda, "available", backend.Support)
+    monkeypatch.setattr(Cuda, "count", lambda: 1)
+    monkeypatch.setattr(Cuda, "current_index", lambda: 0)
+    monkeypatch.setattr(Cuda, "initialize", lambda _: None)
+    monkeypatch.setattr(rt.RemoteTensor, "from_torch", lambda x, device: (x.dtype, device.name))
     assert x.to("cuda") == (torch.float32, "cuda:0")
     assert x.to(device="cuda", dtype=torch.int32) == (torch.int32, "cuda:0")
 
 
 def test_a_quantized_weight_gets_a_second_try_too(monkeypatch):
     weight = rt.quantize(torch.ones(4, 8), "int8")
-    monkeypatch.setattr("remotetensor.weights.routing.retry_on_gpu", lambda *_: "tried again")
+    monkeypatch.setattr("remotetensor.dispatch.fallback.discrete.retry", lambda *_: "tried again")
     assert torch.nn.functional.linear(torch.ones(3), weight) == "tried again"
 
 

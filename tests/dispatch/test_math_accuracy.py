@@ -201,7 +201,7 @@ def test_gelu_is_relu_in_the_far_tails(dtype: torch.dtype) -> None:
     torch.testing.assert_close(run_natively(F.gelu, x), x.relu(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.skipif("baseline" not in rt.backend.instruction_sets(), reason="needs x86")
+@pytest.mark.skipif("baseline" not in rt.backend.native.instruction_sets(), reason="needs x86")
 def test_without_fused_multiply_add_steps_overflow_where_torchs_do() -> None:
     run_script("""
         import os

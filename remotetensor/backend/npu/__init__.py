@@ -1,10 +1,28 @@
-"""Which NPU a bare "npu" names. As on CUDA, each thread has its own, and starts on the first."""
+"""The simulated NPUs."""
 
-import threading
+from collections.abc import Callable
+
+from remotetensor.backend import _native as native
+from remotetensor.backend.device import Device
+from remotetensor.backend.registry import register
 
 
-class _Current(threading.local):
-    name = "npu:0"
+@register
+class Npu(Device):
+    kind = "npu"
+    is_mapped = True
 
+    @classmethod
+    def count(cls) -> int:
+        return 2
 
-current = _Current()
+    def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
+        native.record_fallback(size, multiply_adds())
+
+    def prefetch(self, size: int, copy: Callable[[], object]) -> Callable[[], object]:
+        def wait() -> None:
+            copy()  # Only the clock runs ahead, so no write in between is missed.
+            native.finish_prefetch(size)
+
+        native.start_prefetch(size)
+        return wait

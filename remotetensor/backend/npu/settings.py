@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from remotetensor.backend import interrupts, native
+from remotetensor.backend import native
 from remotetensor.backend.npu.hardware import PRESETS, Hardware
 from remotetensor.backend.sizes import Size, parse_size
 
@@ -51,7 +51,7 @@ def configure(
     *,
     memory: Size | None = None,
     precision: str | None = None,
-) -> interrupts.Shielded[Settings]:
+) -> contextlib.AbstractContextManager[Settings]:
     """Sets up both NPUs, at once. Used in a `with`, it undoes that at the end.
 
     `preset` is a name in `PRESETS`, a `Hardware`, or a dict of changes to the default preset.
@@ -62,12 +62,8 @@ def configure(
         raise ValueError(f"precision must be 'float16' or 'float32', not {precision!r}")
     capacity = _DEFAULT.memory if memory is None else parse_size(memory, "memory")
     before, new = _current, Settings(_hardware(preset), capacity, precision or _DEFAULT.precision)
-    try:
-        _apply(new)
-        return interrupts.Shielded(_Configured(before, new))
-    except KeyboardInterrupt:  # The `with` that would undo this is never entered.
-        _apply(before)
-        raise
+    _apply(new)
+    return _Configured(before, new)
 
 
 def _hardware(preset: str | Hardware | Mapping[str, Any] | None) -> Hardware:

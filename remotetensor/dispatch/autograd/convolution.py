@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch import is_legacy_batched
-from remotetensor.core.tensor import as_remote, remote_device_of
+from remotetensor.backend import device_of
+from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.autograd.support import as_output, without_autocast
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.
@@ -39,7 +40,7 @@ def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> T
     positions = grad.numel() // len(weight)
     if positions * weight.shape[1:].numel() > _MOST_PATCH_ELEMENTS or is_legacy_batched(grad):
         return None
-    if len(weight) < FEWEST_FILTERS and remote_device_of(input) == "cpu":
+    if len(weight) < FEWEST_FILTERS and device_of(input).is_host:
         return None
     source = as_remote(input).movedim(1, -1)
     sizes = list(zip(source.shape[1:-1], ctx.padding, strict=True))

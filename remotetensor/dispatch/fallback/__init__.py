@@ -1,4 +1,4 @@
-"""The calls that no kernel runs, and that cannot simply be handed to torch with dispatch off.
+"""The calls that no kernel runs, and that cannot simply be handed to torch.
 
-All other fallbacks are in csrc/bindings/dispatch.cpp. dispatch.py connects these to it.
+All other fallbacks are in csrc/bindings/dispatch.cpp, to which routes.py connects these.
 """

@@ -1,7 +1,6 @@
-"""Counts the multiply-adds of a call that falls back from an NPU."""
+"""Counts the multiply-adds of a call that falls back from a mapped device."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +8,24 @@ import torch
 from torch import Tensor
 
 from remotetensor._torch import tree_map_only
-from remotetensor.backend import interrupts
-from remotetensor.dispatch.call_info import Function, name_of, tensors_in
+from remotetensor.dispatch.call_info import CallInfo
 
 aten = torch.ops.aten
 
-_PRODUCTS = re.compile(
-    r"linear|matmul|mm$|mv$|dot$|inner|matrix_power|einsum|conv(\d|_|olution)|attention"
-    r"|lstm|gru|^rnn"
+# Only these are worth a rehearsal.
+_MATMULS = frozenset(
+    """
+    linear linear_cross_entropy matmul rmatmul imatmul linalg_matmul chain_matmul mm bmm addmm
+    baddbmm addbmm int_mm scaled_mm mv addmv dot vdot tensordot linalg_multi_dot linalg_vecdot inner
+    matrix_power linalg_matrix_power einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d conv_tbc convolution convolution_backward scaled_dot_product_attention
+    scaled_dot_product_attention_math scaled_dot_product_flash_attention_for_cpu
+    native_multi_head_attention multi_head_attention_forward lstm lstm_cell gru gru_cell rnn_tanh
+    rnn_tanh_cell rnn_relu rnn_relu_cell
+    """.split()  # noqa: SIM905
 )
 
-# Products that torch's counter lacks, from the shapes of their operands.
+# Those that torch's counter lacks, from the shapes of their operands.
 _FORMULAS: dict[Any, Callable[..., int]] = {
     **dict.fromkeys([aten.mv, aten.dot, aten.vdot], lambda a, *_: math.prod(a)),
     **dict.fromkeys([aten.addmv, aten.addmv_], lambda _, a, *__: math.prod(a)),
@@ -30,27 +36,22 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
 }
 
 
-def multiply_adds(function: Function, args: Any, kwargs: dict[str, Any]) -> int:
+def multiply_adds(call: CallInfo[Tensor]) -> int:
     """By torch's count, on a rehearsal without data. Zero if torch cannot rehearse the call."""
-    name = name_of(function).partition(".")[0]
-    if "grouped_mm" in name:
-        return _grouped(tensors_in(*args, *kwargs.values()))
-    if name == "bilinear":
-        first, _, weight, *_ = tensors_in(*args, *kwargs.values())
+    if call.name in ("grouped_mm", "scaled_grouped_mm"):
+        return _grouped(call.operands)
+    if call.name == "bilinear":
+        first, _, weight, *_ = call.operands
         return first.shape[:-1].numel() * weight.numel()
-    if not _PRODUCTS.search(name):
+    if call.name not in _MATMULS:
         return 0
     from torch.utils.flop_counter import FlopCounterMode  # It takes a second to import.
 
     formulas = {operator: _as_flops(formula) for operator, formula in _FORMULAS.items()}
     try:
-        args, kwargs = tree_map_only(Tensor, _without_data, (args, kwargs))
-        with (
-            interrupts.held(),
-            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
-            torch.no_grad(),
-        ):
-            function(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, _without_data, (call.args, call.kwargs))
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter, torch.no_grad():
+            call.function(*args, **kwargs)
     except RuntimeError:
         return 0
     return int(counter.get_total_flops()) // 2

@@ -1,75 +1,72 @@
-"""Calls that name a device: `tensor.to("npu")`, `torch.zeros_like(tensor, device="cpu")`."""
+"""Calls that name a device: `tensor.to(device)`, `torch.zeros_like(tensor, device=device)`."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from remotetensor import backend, profiler
-from remotetensor._torch import disable_torch_function, is_wrapper, tree_leaves
+from remotetensor._torch import disable_torch_function, is_watched, is_wrapper
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.dispatch.call_info import Function, name_of, tensors_in
-
-_HOST = torch.device("cpu")
+from remotetensor.dispatch.call_info import CallInfo
 
 # A device makes these itself, with nothing sent.
-_CONSTANTS = ("empty", "zeros", "ones", "full")
+_CONSTANTS = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones"),
+    *("full", "full_like", "new_full"),
+}
 
 
-def device_argument(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], backend.DeviceName):
-        return args[1]
-    return kwargs.get("device")
+def target_of(call: CallInfo[Any]) -> type[backend.Device] | None:
+    """The kind of device that it names, if it is we who must put the result there.
+
+    To torch a mapped device's tensor is the host's, so only a string names the host.
+    """
+    named = call.device_argument
+    kind = backend.kind_of(named)
+    if kind is None or kind.is_mapped:
+        return kind
+    if not isinstance(named, str):
+        return None
+    is_move = call.function is Tensor.to and not is_watched()
+    return kind if kind.is_host or (is_move and kind.available()) else None
 
 
-def names_npu(device: Any) -> bool:
-    return isinstance(device, backend.DeviceName) and str(device).startswith("npu")
-
-
-def moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
-    if isinstance(tensor, RemoteTensor) and tensor.remote_device == device:
+def moved(tensor: Tensor, device: backend.Device) -> Tensor:
+    if isinstance(tensor, RemoteTensor) and backend.device_of(tensor) is device:
         return tensor
     if isinstance(tensor, RemoteTensor) and is_wrapper(tensor):
-        return tensor.to(device)  # A quantized weight stays one.
+        return tensor.to(device.name)  # A quantized weight stays one.
     return RemoteTensor.from_torch(tensor, device)
 
 
-def converted_in_place_of_moving(args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+def converted(call: CallInfo[Tensor]) -> Tensor:
     """All that a call of `Tensor.to` with a device asks for, but the move."""
-    tensor = args[0]
-    if "device" in kwargs:
-        result: torch.Tensor = tensor.to(*args[1:], **kwargs | {"device": tensor.device})
+    tensor, *rest = call.args
+    if "device" in call.kwargs:
+        result: Tensor = tensor.to(*rest, **call.kwargs | {"device": tensor.device})
     else:
-        result = tensor.to(tensor.device, *args[2:], **kwargs)
+        result = tensor.to(tensor.device, *rest[1:], **call.kwargs)
     return result
 
 
-def made_on(device: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_on(device: backend.Device, call: CallInfo[Tensor]) -> Any:
     """Runs a function that has a `device` argument, and puts its result on one of ours."""
-    if function is torch.Tensor.to:
-        return moved(converted_in_place_of_moving(args, kwargs), device)
+    if call.function is Tensor.to:
+        return moved(converted(call), device)
+    host = backend.host()
     with disable_torch_function():
-        result = function(*args, **kwargs | {"device": _HOST})
-        operands = tensors_in(*args, *kwargs.values())
-        fresh = new_tensors(tree_leaves(result), operands)
+        result = call.function(*call.args, **call.kwargs | {"device": host.torch_device})
+        fresh = on_host(call.fresh(result))
         size = storage.relocate(fresh, device)
-    if not any(word in name_of(function) for word in _CONSTANTS):
-        profiler.record_transfer("cpu", device, size)
+    if call.name not in _CONSTANTS:
+        profiler.record_transfer(host, device, size)
     for tensor in fresh:
         wrap(tensor)
     # Functions such as as_tensor may hand back their operand.
-    return moved(result, device) if isinstance(result, torch.Tensor) and not fresh else result
+    return moved(result, device) if isinstance(result, Tensor) and not fresh else result
 
 
-def new_tensors(results: Iterable[Any], operands: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The results that are in host memory which no operand shares. Dispatch is off."""
-    on_host = [
-        result
-        for result in results
-        if storage.is_in_host_memory(result) and not backend.native.npu_holding(result)
-    ]
-    if not on_host:
-        return []
-    shared = {t.untyped_storage() for t in operands if storage.is_in_host_memory(t)}
-    return [result for result in on_host if result.untyped_storage() not in shared]
+def on_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [x for x in tensors if storage.is_in_host_memory(x) and not backend.mapped_device_of(x)]

@@ -6,31 +6,29 @@ import torch
 
 from remotetensor import backend
 from remotetensor._torch import disable_torch_function
-from remotetensor.backend import native
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.dispatch.call_info import Function
+from remotetensor.dispatch.call_info import CallInfo, tensors_in
 
 
-def with_outputs(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def with_outputs(call: CallInfo[torch.Tensor]) -> Any:
     """Runs a call with `out=`, whose tensors torch may need to grow. Dispatch is off."""
-    out = kwargs["out"]
     borrowed = [
         (tensor, tensor.detach())
-        for tensor in (out if isinstance(out, list | tuple) else [out])
+        for tensor in tensors_in(call.kwargs["out"])
         if isinstance(tensor, RemoteTensor) and not tensor.untyped_storage().resizable()
     ]
     try:
-        return function(*args, **kwargs)
-    except RuntimeError as error:
-        if not borrowed or "not resizable" not in str(error):
+        return call.run()
+    except RuntimeError:
+        if not any(storage.has_outgrown(tensor) for tensor, _ in borrowed):
             raise
     while borrowed:
         tensor, before = borrowed.pop()
-        tensor.data = before  # A failed resize leaves the larger shape on the small buffer.
+        tensor.data = before
         del before  # Or there would be a view to look for.
         storage.make_growable(tensor)
-    return function(*args, **kwargs)
+    return call.run()
 
 
 def before_resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -39,8 +37,8 @@ def before_resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         count = torch.empty(0, device="meta").resize_(*args, **kwargs).numel()
         needed = (count + tensor.storage_offset()) * tensor.element_size()
         if needed > tensor.untyped_storage().nbytes() and not tensor.requires_grad:
-            if device := native.npu_holding(tensor):
-                old, larger = tensor.untyped_storage(), backend.allocate(device, int(needed))
+            if device := backend.mapped_device_of(tensor):
+                old, larger = tensor.untyped_storage(), device.allocate(int(needed))
                 storage.bytes_of(larger, 0, len(old)).copy_(storage.bytes_of(old, 0, len(old)))
                 storage.grow(tensor, larger)
             else:

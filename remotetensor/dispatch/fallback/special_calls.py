@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from remotetensor.backend import native
+from remotetensor.backend import mapped_device_of
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, as_remote
 from remotetensor.dispatch.call_info import Function
 from remotetensor.dispatch.fallback.mapped import gradient_beside
@@ -52,7 +52,7 @@ def giving_remote_gradients(grad: Function) -> Function:
             return gradient
         if type(gradient) is torch.Tensor and gradient.layout == torch.strided:
             gradient = as_remote(gradient)
-        if native.npu_holding(input) and isinstance(gradient, RemoteTensor):
+        if mapped_device_of(input) and isinstance(gradient, RemoteTensor):
             return gradient_beside(input, gradient)
         return gradient
 

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 
 from remotetensor import backend
+from remotetensor.backend import (
+    device_for,
+    get_device,
+)
 from remotetensor.graph.frontends.symbolic import Recorder, Symbol
 from remotetensor.graph.ir.info import describe, is_foreign
 from remotetensor.graph.runtime import interpreter
@@ -55,11 +59,7 @@ class Graph:
         if isinstance(outputs, str):
             raise TypeError("compile takes the graph's outputs first, and then the device")
         constants = [node.value for node in self._recorder.dag.constants]
-        name = (
-            interpreter.device_among(constants)
-            if device is None
-            else backend.resolve_device(device)
-        )
+        name = device_for(constants) if device is None else get_device(device)
         # Nothing tells a tensor that was made for this graph from one that is kept: copy them all.
         return CompiledGraph(Compiled(self._recorder, outputs, Snapshot(name), freeze, list))
 

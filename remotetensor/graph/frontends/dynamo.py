@@ -7,7 +7,12 @@ from typing import Any
 import torch
 
 from remotetensor import _torch, profiler
-from remotetensor.backend import native
+from remotetensor.backend import (
+    Device,
+    device_for,
+    host,
+    native,
+)
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.frontends.importing import import_graph
 from remotetensor.graph.ir.info import is_foreign
@@ -65,7 +70,6 @@ class _Captured:
             if isinstance(x, torch.nn.Parameter | WrappedWeight)
             or (isinstance(x, torch.Tensor) and _torch.is_buffer_input(node))
         ]
-        self._wrapped = [i for i in self._weights if isinstance(examples[i], WrappedWeight)][:1]
         # Dynamo's guards on each quantized weight's parts would take as long as a token's kernels.
         self._quantized = [i for i in self._weights if isinstance(examples[i], QuantizedWeight)]
         self._kinds = self._read_kinds(examples)
@@ -78,9 +82,8 @@ class _Captured:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if reason := self._dag.unsupported or native.active_mode():
             return self._run_eager(inputs, reason)
-        device = native.npu_among(inputs) if self._remote else None
-        device = device or next((inputs[i].remote_device for i in self._wrapped), "cpu")
-        if device != "cpu" and self._why_not_off_cpu:
+        device = device_for(inputs) if self._remote else host()
+        if not device.is_host and self._why_not_off_cpu:
             return self._run_eager(inputs, self._why_not_off_cpu)
         result_type = RemoteTensor if self._remote else torch.Tensor
         return self._executable_for(inputs, device)(inputs, result_type)
@@ -88,7 +91,7 @@ class _Captured:
     def _read_kinds(self, inputs: Sequence[Any]) -> list[Hashable]:
         return [assumed_of(inputs[index]) for index in self._quantized]
 
-    def _executable_for(self, inputs: tuple[Any, ...], device: str) -> Executable:
+    def _executable_for(self, inputs: tuple[Any, ...], device: Device) -> Executable:
         # One graph can serve several modules of a class, each with its own weights.
         frozen = [inputs[index] for index in self._weights] if self._freeze else []
         kinds = self._read_kinds(inputs)

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 from remotetensor import _torch
 from remotetensor._torch import disable_torch_function, inference_mode
-from remotetensor.backend import interrupts
 from remotetensor.core import storage
 from remotetensor.dispatch.call_info import Function, tensors_in
 from remotetensor.graph.ir.values import substitute
@@ -26,12 +25,11 @@ class Fakes:
     ) -> torch.Tensor:
         with disable_torch_function():
             if not storage.has_ordinary_memory(tensor):
-                with interrupts.held():
-                    fake: torch.Tensor = self._mode.from_tensor(tensor.detach())
+                fake: torch.Tensor = self._mode.from_tensor(tensor.detach())
                 return fake
             shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
             span = storage.span_bytes(tensor) // dtype.itemsize if requires_grad else 0
-        with interrupts.held(), self._mode, inference_mode(False):
+        with self._mode, inference_mode(False):
             if not requires_grad:
                 return torch.empty_strided(shape, strides, dtype=dtype, device=device)
             leaf = torch.empty(span, dtype=dtype, device=device, requires_grad=True)
@@ -40,9 +38,9 @@ class Fakes:
     def run(self, function: Function, args: Any, kwargs: Any, may_recall: bool) -> Any:
         """With `may_recall`, a result may have the layout that an equal call gave before."""
         if torch.is_inference_mode_enabled():  # It takes fake tensors' calls apart by other rules.
-            with interrupts.held(), inference_mode(False), torch.no_grad():
+            with inference_mode(False), torch.no_grad():
                 return self.run(function, args, kwargs, may_recall)
-        with interrupts.held(), self._mode:
+        with self._mode:
             if may_recall and function in _COSTLY and "out" not in kwargs:
                 return self._recalled(function, args, kwargs)
             result = function(*args, **kwargs)

@@ -3,6 +3,7 @@
 None of that reaches `__torch_function__`, so it is seen through Python's profiling hook.
 """
 
+import contextlib
 import dataclasses
 import sys
 import threading
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 
 from remotetensor._torch import forward_gradients_enabled
-from remotetensor.backend import interrupts
 
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 _INFERENCE_MODE = torch.inference_mode.__enter__.__code__
@@ -65,7 +65,7 @@ class GradientWatch:
         self._thread: int | None = None
         self._no_grad_depth = 0
 
-    @interrupts.context
+    @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._thread = threading.get_ident()
         self.resume()

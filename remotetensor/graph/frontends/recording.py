@@ -41,7 +41,12 @@ def record(
         ours, theirs = _storages(result), _storages(operands)
         node.shares_memory = None in ours | theirs or not ours.isdisjoint(theirs)
     if isinstance(info, TensorInfo):
-        written = first if effects.writes_first_argument(function, kwargs) else kwargs.get("out")
+        call = effects.call_info(node)
+        written = (
+            first
+            if call.is_in_place and call.is_known and not call.is_operator
+            else kwargs.get("out")
+        )
         if isinstance(written, Node) and isinstance(written.info, TensorInfo):
             if written.info.shape == info.shape:
                 return written

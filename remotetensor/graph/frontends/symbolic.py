@@ -9,7 +9,9 @@ import torch
 
 from remotetensor import _torch
 from remotetensor._torch import disable_torch_function
-from remotetensor.backend import native
+from remotetensor.backend import (
+    native,
+)
 from remotetensor.dispatch.call_info import Function, name_of
 from remotetensor.graph.frontends import recording
 from remotetensor.graph.frontends.fakes import Fakes

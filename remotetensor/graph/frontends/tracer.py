@@ -13,9 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from remotetensor import _torch, backend
 from remotetensor._torch import autocast_off, disable_torch_function, inference_mode
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    Device,
+    device_for,
+    get_device,
+)
 from remotetensor.core import storage
-from remotetensor.dispatch.call_info import Function, opened
+from remotetensor.dispatch.call_info import Function
+from remotetensor.dispatch.overrides import redispatching
 from remotetensor.graph.frontends.gradients import GradMode
 from remotetensor.graph.frontends.symbolic import GraphError, Recorder
 from remotetensor.graph.ir.aliases import Aliases
@@ -30,7 +35,7 @@ from remotetensor.weights import WrappedWeight
 CACHE_SIZE = 16
 
 # One call that hides its products.
-_OPENED = {F.multi_head_attention_forward: opened(F.multi_head_attention_forward)}
+_OPENED = {F.multi_head_attention_forward: redispatching(F.multi_head_attention_forward)}
 
 # `torch.compiler.is_compiling` is one flag for the whole process.
 _tracing = threading.RLock()
@@ -46,7 +51,7 @@ class _Recording(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in _OPENED:
-            with interrupts.in_mode(self):
+            with self:
                 return _OPENED[func](*args, **(kwargs or {}))
         return self._recorder.call(func, args, kwargs or {})
 
@@ -61,9 +66,9 @@ class _Entry(NamedTuple):
 class Traced:
     """Called like the function that it was traced from. Printing it shows its latest graph."""
 
-    def __init__(self, function: Callable[..., Any], device: str | None, freeze: bool) -> None:
+    def __init__(self, function: Callable[..., Any], device: Device | None, freeze: bool) -> None:
         self._function, self._device, self._freeze = function, device, freeze
-        self._snapshots: dict[str, Snapshot] = {}
+        self._snapshots: dict[Device, Snapshot] = {}
         self._cache: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._lock = threading.Lock()
         self.traces = 0
@@ -105,7 +110,7 @@ class Traced:
             structure,
             layouts,
             others,
-            interpreter.device_among(inputs),
+            device_for(inputs),
             torch.get_default_dtype(),
         )
 
@@ -148,7 +153,7 @@ class Traced:
         with _tracing, autocast_off():
             recorder, outputs, watch = self._record(args, kwargs, inputs, mode)
             constants = [node.value for node in recorder.dag.constants]
-            device = self._device or interpreter.device_among([*inputs, *constants])
+            device = self._device or device_for([*inputs, *constants])
             snapshot = self._snapshots.setdefault(device, Snapshot(device))
             self.traces += 1
             with inference_mode(False):
@@ -171,8 +176,8 @@ class Traced:
             try:
                 with (
                     watch.tracing(recorder),
-                    interrupts.Shielded(_torch.compiling()),
-                    interrupts.in_mode(_Recording(recorder)),
+                    _torch.compiling(),
+                    _Recording(recorder),
                     recorder.gradients.watching(),
                 ):
                     outputs = self._function(*args, **kwargs)
@@ -235,6 +240,6 @@ def trace(
     """
     if not callable(fn):
         raise TypeError(f"trace takes a module or a function, not {type(fn).__name__}")
-    traced = Traced(fn, None if device is None else backend.resolve_device(device), freeze)
+    traced = Traced(fn, None if device is None else get_device(device), freeze)
     traced.prepare(examples, keyword_examples)
     return traced

@@ -11,6 +11,10 @@ import torch
 
 from remotetensor import profiler
 from remotetensor._torch import enable_torch_function, inference_mode
+from remotetensor.backend import (
+    Device,
+    device_of,
+)
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
@@ -117,12 +121,12 @@ def _digests(dag: Dag) -> dict[Node, bytes]:
     return digests
 
 
-def _evaluate(dag: Dag, nodes: list[Node], device: str) -> list[torch.Tensor]:
+def _evaluate(dag: Dag, nodes: list[Node], device: Device) -> list[torch.Tensor]:
     part = dag.copy(tuple(nodes), only_fixed=True)
     with profiler.unobserved(), inference_mode(False), torch.no_grad():
         return [_placed(value, device) for value in Executable(part, device)([])]
 
 
-def _placed(value: torch.Tensor, device: str) -> torch.Tensor:
-    is_elsewhere = type(value) is RemoteTensor and value.remote_device != device
+def _placed(value: torch.Tensor, device: Device) -> torch.Tensor:
+    is_elsewhere = type(value) is RemoteTensor and device_of(value) is not device
     return RemoteTensor.from_torch(value, device) if is_elsewhere else value

@@ -2,7 +2,8 @@
 
 import torch
 
-from remotetensor.dispatch.fallback.moves import device_argument
+from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.fallback.moves import target_of
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
 
@@ -11,8 +12,8 @@ def _names_cpu(node: Node) -> bool:
     """As for any RemoteTensor, only a string does: to torch, an NPU's tensor is the CPU's too."""
     if not node.function:
         return False
-    device = device_argument(node.function, node.args, node.kwargs)
-    return node.function is torch.Tensor.cpu or (isinstance(device, str) and device[:3] == "cpu")
+    kind = target_of(CallInfo(node.function, node.args, node.kwargs, Node))
+    return node.function is torch.Tensor.cpu or bool(kind and kind.is_host)
 
 
 def why_not_on_one_device(dag: Dag) -> str | None:

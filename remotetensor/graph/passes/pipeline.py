@@ -2,6 +2,9 @@
 
 import torch
 
+from remotetensor.backend import (
+    GraphPass,
+)
 from remotetensor.graph.ir.dag import Dag
 from remotetensor.graph.passes import (
     batch_norm,
@@ -33,7 +36,7 @@ def compile_dag(
     for index, weight in (weights or {}).items():
         dag.inputs[index].value = weight
     quantized.follow_changes(dag)
-    if snapshot.device != "cpu":
+    if not snapshot.device.is_host:
         moves.leave_results_on_cpu(dag)
     layouts.correct_predictions(dag)
     in_place.remove_local_writes(dag)
@@ -51,12 +54,12 @@ def compile_dag(
     grouped_heads.share(dag)
     batch_norm.split(dag)
     shared_inputs.merge_products(dag)
-    if snapshot.device == "cpu":
+    if GraphPass.MERGE_QUANTIZED_MATMULS in snapshot.device.graph_passes:
         shared_inputs.merge_quantized_products(dag)
     epilogues.absorb(dag)
     rows.fuse(dag)
     epilogues.absorb(dag)  # Again, for the activations that take several steps.
-    if snapshot.device == "cpu":
+    if GraphPass.PACK_WEIGHTS in snapshot.device.graph_passes:
         packing.pack_weights(dag)
 
     layouts.restore_observed(dag)

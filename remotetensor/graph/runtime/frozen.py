@@ -5,6 +5,10 @@ import weakref
 import torch
 
 from remotetensor._torch import disable_torch_function, inference_mode
+from remotetensor.backend import (
+    Device,
+    device_of,
+)
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.graph.ir.dag import Dag, Node
@@ -16,7 +20,7 @@ from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 class Snapshot:
     """Graphs that are traced from one function for different shapes share one of these."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
         self.derived = weakref.WeakValueDictionary[bytes, torch.Tensor]()
         """Folded constants, by a digest of how they were computed."""
@@ -33,7 +37,7 @@ class Snapshot:
         return self._copies[key][1]
 
 
-def copy_of(weight: torch.Tensor, device: str | None, whole: bool) -> torch.Tensor:
+def copy_of(weight: torch.Tensor, device: Device | None, whole: bool) -> torch.Tensor:
     """With `whole`, it lies in a copy of the weight's storage as the weight lies in that."""
     catch_up(weight)
     if isinstance(weight, QuantizedWeight):
@@ -45,7 +49,7 @@ def copy_of(weight: torch.Tensor, device: str | None, whole: bool) -> torch.Tens
             return weight.detach().clone()
         if whole:
             twin = storage.view_like(weight, weight.untyped_storage())
-            storage.relocate([twin], device or storage.device_of(weight))
+            storage.relocate([twin], device or device_of(weight))
             return wrap(twin)
     return RemoteTensor.from_torch(weight, device)
 

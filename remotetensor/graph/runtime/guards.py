@@ -1,5 +1,6 @@
 """Notices when the modules that a trace went through are changed."""
 
+import contextlib
 import operator
 import threading
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ import torch
 from torch import nn
 
 from remotetensor._torch import module_tables
-from remotetensor.backend import interrupts
 from remotetensor.graph.frontends.symbolic import GraphError, Recorder, Symbol
 from remotetensor.graph.ir.values import substitute
 
@@ -40,7 +40,7 @@ class Watch:
             tables = [vars(module), *(x for x in vars(module).values() if isinstance(x, dict))]
             self._before += [(table, dict(table)) for table in tables]
 
-    @interrupts.context
+    @contextlib.contextmanager
     def tracing(self, recorder: Recorder) -> Iterator[None]:
         """Takes in each module that is called, and afterwards clears it of symbolic tensors."""
         thread = threading.get_ident()

@@ -6,13 +6,10 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import disable_torch_function, function_mode_enabled
-from remotetensor.backend import interrupts, native
-from remotetensor.core import storage
+from remotetensor._torch import function_mode_enabled
+from remotetensor.backend import native
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import is_foreign
 from remotetensor.graph.ir.values import substitute
-from remotetensor.weights import WrappedWeight
 
 
 def is_in_a_mode() -> bool:
@@ -24,22 +21,11 @@ def is_in_a_mode() -> bool:
     )
 
 
-def device_among(tensors: Sequence[torch.Tensor | None]) -> str:
-    """Where a call on these tensors would run."""
-    names = (
-        x.remote_device if isinstance(x, WrappedWeight) else storage.device_of(x)
-        for x in tensors
-        if x is not None and not is_foreign(x)
-    )
-    with disable_torch_function():
-        return next((name for name in names if name != "cpu"), "cpu")
-
-
 def gradient_mode(enabled: bool | None) -> contextlib.AbstractContextManager[None]:
     """None leaves the mode as it is."""
     if enabled is None:
         return contextlib.nullcontext()
-    return interrupts.Shielded(torch.enable_grad() if enabled else torch.no_grad())
+    return torch.enable_grad() if enabled else torch.no_grad()
 
 
 def interpret(

@@ -7,8 +7,12 @@ import torch
 
 from remotetensor import profiler
 from remotetensor._torch import disable_torch_function, enable_torch_function, increment_versions
-from remotetensor.backend import native
-from remotetensor.core import storage
+from remotetensor.backend import (
+    Device,
+    device_of,
+    host,
+    native,
+)
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch.call_info import name_of
 from remotetensor.graph.ir import effects, operations, printing
@@ -63,9 +67,9 @@ def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]])
 
 
 class Executable:
-    """A graph that is ready to run on the CPU or an NPU, where no gradient is needed."""
+    """A graph that is ready to run on its device, where no gradient is needed."""
 
-    def __init__(self, dag: Dag, device: str) -> None:
+    def __init__(self, dag: Dag, device: Device) -> None:
         self._dag, self._device = dag, device
         used = [node for node in dag.constants if node.users]
         constants = [node for node in used if not node.wrapper]
@@ -89,11 +93,13 @@ class Executable:
         self._outputs_are_flat = list(dag.output.args) == outputs
         known: dict[Any, tuple[Any, ...]] = {}
         steps = tuple(_step(node, slots, known) for node in dag.nodes)
-        self._plan = native.Plan(device, len(sources), steps, [slots[node] for node in outputs])
+        self._plan = native.Plan(
+            device.name, len(sources), steps, [slots[node] for node in outputs]
+        )
         self._declined: set[Node] = set()
 
     def __str__(self) -> str:
-        return printing.listing(self._dag, self._device, self._declined)
+        return printing.listing(self._dag, self._device.name, self._declined)
 
     def __call__(self, inputs: Sequence[Any], result_type: type = RemoteTensor) -> Sequence[Any]:
         """Results that are not the inputs themselves are of `result_type`."""
@@ -130,10 +136,10 @@ class Executable:
         args, kwargs = substitute((node.args, node.kwargs), by_node.__getitem__)
         with enable_torch_function():
             result = node.function(*args, **kwargs)
-        is_placed = self._device == "cpu" or node.is_on_cpu
+        is_placed = self._device.is_host or node.is_on_cpu
         if is_placed or not isinstance(node.info, TensorInfo) or viewed_by(node):
             return result
-        stays = not node.info.ordinary or storage.device_of(result) == self._device
+        stays = not node.info.ordinary or device_of(result) == self._device
         return result if stays else RemoteTensor.from_torch(result, self._device)
 
     def _make_reportable(self, node: Node, values: dict[Node, Any]) -> None:
@@ -141,12 +147,10 @@ class Executable:
         assert node.function
         tensors = [operand for operand, x in values.items() if isinstance(x, torch.Tensor)]
         remote = [x for x in values.values() if isinstance(x, RemoteTensor)]
-        if not tensors or any(self._device in ("cpu", x.remote_device) for x in remote):
+        if not tensors or any(self._device in (host(), device_of(x)) for x in remote):
             return
-        is_usual = tensors[0].tensor.ordinary and (
-            node.call or effects.is_understood(node.function)
-        )
-        if self._device == "cpu" and is_usual:
+        is_usual = tensors[0].tensor.ordinary and (node.call or effects.call_info(node).is_known)
+        if self._device.is_host and is_usual:
             with disable_torch_function():
                 values[tensors[0]] = values[tensors[0]].as_subclass(RemoteTensor)
         else:

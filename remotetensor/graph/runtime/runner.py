@@ -9,6 +9,9 @@ import torch
 
 from remotetensor import _torch
 from remotetensor._torch import disable_torch_function
+from remotetensor.backend import (
+    device_of,
+)
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
 from remotetensor.graph.frontends.symbolic import GraphError, Recorder, copying_symbols
@@ -115,11 +118,10 @@ class Compiled:
                 if any(node.value is x for x in renewed):
                     copy_in_each_call(dag, node, id(node.value) in self._addressed)
 
-        why_spread = why_not_on_one_device(self.dag) if snapshot.device != "cpu" else None
+        why_spread = why_not_on_one_device(self.dag) if not snapshot.device.is_host else None
         self._has_one_device = why_spread is None
         self.dag.unsupported = self.dag.unsupported or why_spread
-        if snapshot.device.startswith("cuda"):
-            self.dag.unsupported = "on CUDA, each operation is a kernel of its own"
+        self.dag.unsupported = snapshot.device.supports_graphs().reason or self.dag.unsupported
         for key in constants.keys() - self._written if freeze else ():
             self._frozen(constants[key])
         self._executable = None if self.dag.unsupported else compile_dag(self.dag, snapshot, freeze)
@@ -200,7 +202,7 @@ class Compiled:
         if not is_usual or interpreter.is_in_a_mode() or not storage.has_ordinary_memory(value):
             return value
         with interpreter.gradient_mode(self.enables_gradients or None):
-            if move and storage.device_of(value) != self._snapshot.device:
+            if move and device_of(value) != self._snapshot.device:
                 return RemoteTensor.from_torch(value, self._snapshot.device)
             return as_remote(value)
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, make_subclass
-from remotetensor.backend import native
+from remotetensor.backend import mapped_device_of
 from remotetensor.core.tensor import RemoteTensor
 
 
@@ -16,7 +16,7 @@ class _BeingMade(Tensor):
 def memory_of(lazy: Tensor) -> Tensor:
     """An ordinary tensor on its empty storage, which is all that tells the device."""
     with disable_torch_function():
-        return make_subclass(RemoteTensor if native.npu_holding(lazy) else Tensor, lazy)
+        return make_subclass(RemoteTensor if mapped_device_of(lazy) else Tensor, lazy)
 
 
 def like(lazy: Tensor, converted: Any) -> Any:
@@ -24,7 +24,7 @@ def like(lazy: Tensor, converted: Any) -> Any:
     return make_subclass(type(lazy), converted) if isinstance(converted, Tensor) else converted
 
 
-def make_on_npu(lazy: Tensor) -> None:
+def make_on_device(lazy: Tensor) -> None:
     """Called as `materialize` sets the data. Its next step is to become `self.cls_to_become`."""
     if isinstance(lazy, nn.Parameter):
         setattr(lazy, PARAMETER_FLAG, True)

@@ -1,14 +1,13 @@
 """CUDA's rules for which devices the tensors of one call may be on."""
 
-from typing import Any
-
-import torch
+from torch import Tensor
 
 from remotetensor import _torch
+from remotetensor.backend import Device, device_of, host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.dispatch.call_info import Function, name_of, tensors_in, written_by
-from remotetensor.dispatch.fallback.mapped import ACROSS_DEVICES, mixed_devices_error
+from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.placement import require_one_device
 
 # These take lengths or split points from the host.
 _WITH_HOST_INTEGERS = {
@@ -19,25 +18,23 @@ _WITH_HOST_INTEGERS = {
 _INDEXING = {"getitem", "setitem", "index_put"}
 
 
-def place_of(tensor: torch.Tensor) -> str:
-    is_ours = isinstance(tensor, RemoteTensor) and tensor.is_cpu
-    return tensor.remote_device if is_ours else str(tensor.device)  # type: ignore[attr-defined]
+def place_of(tensor: Tensor) -> Device:
+    """A plain tensor is the host's even on a device's memory, as `as_plain` gives it."""
+    is_plain = not isinstance(tensor, RemoteTensor) and tensor.is_cpu
+    return host() if is_plain else device_of(tensor)
 
 
-def check_placement(function: Function, args: Any, kwargs: dict[str, Any]) -> None:
-    operands = tensors_in(*args, *kwargs.values())
-    if len(operands) < 2:
-        return
-    places = [place_of(tensor) for tensor in operands]
-    if len(set(places)) == 1 or not any(place.startswith("npu") for place in places):
-        return
-    name = name_of(function)
+def check_placement(call: CallInfo[Tensor]) -> None:
     # A torch.func transform's tensors do not tell their device, and sparse ones are the host's.
-    if name in ACROSS_DEVICES or _torch.functorch_active():
+    if len(call.operands) < 2 or _torch.functorch_active():
         return
-    anchored = operands[:1] if name in _INDEXING else written_by(function, args, kwargs)
+    places = list(map(place_of, call.operands))
+    if len(set(places)) == 1:
+        return
+    name = call.name
+    anchored = call.operands[:1] if name in _INDEXING else call.written
 
-    def may_stay_on_host(tensor: torch.Tensor) -> bool:
+    def may_stay_on_host(tensor: Tensor) -> bool:
         if not storage.has_ordinary_memory(tensor):
             return True
         if any(tensor is target for target in anchored):
@@ -45,10 +42,5 @@ def check_placement(function: Function, args: Any, kwargs: dict[str, Any]) -> No
         is_length = name in _WITH_HOST_INTEGERS and not tensor.is_floating_point()
         return name in _INDEXING or is_length or (tensor.dim() == 0 and name != "stack")
 
-    devices = {
-        place
-        for tensor, place in zip(operands, places, strict=True)
-        if not (place == "cpu" and may_stay_on_host(tensor))
-    }
-    if len(devices) > 1:
-        raise mixed_devices_error(function, devices)
+    placed = zip(call.operands, places, strict=True)
+    require_one_device(call, (at for x, at in placed if not (at.is_host and may_stay_on_host(x))))

@@ -1,5 +1,7 @@
-"""Makes "npu" a device type that torch can parse. Torch has no way to undo that."""
+"""Makes a kind of mapped device one that torch can parse. Torch has no way to undo that."""
 
+import contextlib
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -8,82 +10,75 @@ import torch
 from torch.utils import backend_registration
 
 from remotetensor import _torch, backend
-from remotetensor.backend import interrupts
 
-_Device = backend.DeviceName | int | None
-
-
-def _npu(device: _Device = None) -> str:
-    name = backend.resolve_device(f"npu:{device}" if isinstance(device, int) else device or "npu")
-    if not name.startswith("npu"):
-        raise ValueError(f"expected an NPU, not {device!r}")
-    return name
+_Name = backend.DeviceName | int | None
+_registered: type[backend.Device] | None = None
 
 
-def _set_device(device: _Device) -> None:
-    backend.npu.current.name = _npu(device)
+def _resolve(kind: type[backend.Device], name: _Name = None) -> backend.Device:
+    device = backend.get_device(
+        f"{kind.kind}:{name}" if isinstance(name, int) else name or kind.kind
+    )
+    if not isinstance(device, kind):
+        raise ValueError(f"expected an {kind.kind.upper()}, not {name!r}")
+    return device
 
 
-@interrupts.context
-def _device(device: _Device) -> Iterator[None]:
-    before = _npu()
-    try:
-        _set_device(device)
-        yield
-    finally:
-        _set_device(before)
+def _device_module(kind: type[backend.Device]) -> types.ModuleType:
+    """What torch and accelerator code look for in a module such as `torch.cuda`."""
+    find = functools.partial(_resolve, kind)
+
+    @contextlib.contextmanager
+    def as_current(device: _Name) -> Iterator[None]:
+        before = find()
+        try:
+            find(device).make_current()
+            yield
+        finally:
+            before.make_current()
+
+    module = types.ModuleType(f"torch.{kind.kind}")
+    vars(module).update(
+        # Otherwise torch's optimizers, data loader and compiler ask for streams and pinned memory.
+        is_available=lambda: False,
+        is_initialized=lambda: False,
+        device_count=kind.count,
+        current_device=kind.current_index,
+        set_device=lambda device: find(device).make_current(),
+        device=as_current,
+        synchronize=lambda device=None: find(device).synchronize(),
+        empty_cache=lambda: find().empty_cache(),
+        memory_allocated=lambda device=None: find(device).memory_stats().allocated,
+        max_memory_allocated=lambda device=None: find(device).memory_stats().peak,
+        reset_peak_memory_stats=lambda device=None: backend.reset_peak_memory(find(device)),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        # Random numbers come from the host's generator.
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        _is_in_bad_fork=lambda: False,
+    )
+    return module
 
 
-# What torch and accelerator code look for in `torch.npu`. It must not claim to be available:
-# torch's optimizers, data loader and compiler would then ask it for streams and pinned memory.
-_FUNCTIONS: dict[str, Any] = {
-    "is_available": lambda: False,
-    "is_initialized": lambda: False,
-    "device_count": lambda: sum(
-        name.startswith("npu") for name in backend.native.built_in_devices()
-    ),
-    "current_device": lambda: torch.device(_npu()).index,
-    "set_device": _set_device,
-    "device": _device,
-    "synchronize": lambda device=None: backend.synchronize(_npu(device)),
-    "empty_cache": lambda: backend.empty_cache("npu"),
-    "memory_allocated": lambda device=None: backend.memory_stats(_npu(device)).allocated,
-    "max_memory_allocated": lambda device=None: backend.memory_stats(_npu(device)).peak,
-    "reset_peak_memory_stats": lambda device=None: backend.reset_peak_memory(_npu(device)),
-    "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
-    # Random numbers come from the host's generator.
-    "manual_seed_all": lambda seed: None,
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-    "_is_in_bad_fork": lambda: False,
-}
-
-
-def _to_npu(self: Any, device: _Device = None, **options: Any) -> Any:
-    return self.to(_npu(device), **options)
-
-
-# Torch can generate these, but its own call `to` and `device` with the mode off.
-_MEMBERS = (
-    (torch.Tensor, "npu", _to_npu),
-    (torch.nn.Module, "npu", _to_npu),
-    (torch.Tensor, "is_npu", property(lambda tensor: tensor.device.type == "npu")),
-)
-
-_module = types.ModuleType("torch.npu")
-vars(_module).update(_FUNCTIONS)
-
-
-def register() -> None:
-    if vars(torch).get("npu") is _module:
+def register(kind: type[backend.Device]) -> None:
+    global _registered
+    name, holder = kind.kind, _torch.custom_backend_name()
+    if _registered is kind:
         return
-    holder = _torch.custom_backend_name()
     if holder != "privateuseone":
         raise RuntimeError(
             f"device_mode needs torch's one slot for a custom device, but {holder!r} holds it. "
-            'rt.accelerate(model, "npu") works without it.'
+            f'rt.accelerate(model, "{name}") works without it.'
         )
-    backend_registration.rename_privateuse1_backend("npu")
-    _torch.register_device_module("npu", _module)
-    for owner, name, member in _MEMBERS:
-        setattr(owner, name, member)
+    backend_registration.rename_privateuse1_backend(name)
+    _torch.register_device_module(name, _device_module(kind))
+    _registered = kind
+
+    # Torch can generate these, but its own call `to` and `device` with the mode off.
+    def move(self: Any, device: _Name = None, **options: Any) -> Any:
+        return self.to(_resolve(kind, device).name, **options)
+
+    setattr(torch.Tensor, name, move)
+    setattr(torch.nn.Module, name, move)
+    setattr(torch.Tensor, f"is_{name}", property(lambda tensor: tensor.device.type == name))

@@ -15,7 +15,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from remotetensor.backend import interrupts, native
+from remotetensor.backend import (
+    interrupts,
+    native,
+)
 from remotetensor.weights.offloaded import forks
 from remotetensor.weights.offloaded.folders import default_folder
 from remotetensor.weights.offloaded.mappings import Mapping

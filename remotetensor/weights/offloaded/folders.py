@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from remotetensor.weights.offloaded.mounts import mounts
+from remotetensor.backend.cpu.mounts import mounts
 
 _IN_RAM = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs")
 _RAM_DISKS = ("/dev/ram", "/dev/zram")

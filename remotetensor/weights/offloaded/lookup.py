@@ -8,8 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import _torch, profiler
-from remotetensor.core.tensor import RemoteTensor, npus_among, wrap
-from remotetensor.dispatch.fallback.mapped import require_one_npu
+from remotetensor.backend import (
+    device_for,
+    host,
+)
+from remotetensor.core.tensor import RemoteTensor, wrap
+from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.placement import require_one_device
 from remotetensor.weights.offloaded.gradients import LookUp
 from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
 from remotetensor.weights.quantized import QuantizedWeight
@@ -27,7 +32,8 @@ def look_up(
 ) -> Any:
     if max_norm is not None or _torch.is_watched() or not _suits(input, weight, padding_idx):
         return NotImplemented
-    require_one_npu(F.embedding, [input, weight])
+    call: CallInfo[Tensor] = CallInfo(F.embedding, (input, weight), None)
+    require_one_device(call, call.devices)
     if not (weight.requires_grad and torch.is_grad_enabled()):
         return _rows(input, weight)
     unlearnt = -1 if padding_idx is None else padding_idx % len(weight)
@@ -40,14 +46,14 @@ def _rows(input: Tensor, weight: OffloadedWeight) -> Tensor:
     index = input.cpu()
     wanted, places = (index // step).unique(return_inverse=True)
     table = _gathered(weight, wanted.tolist(), step)
-    if weight.remote_device == "cpu" and not weight.packing:
+    if weight.streamer.device.is_host and not weight.packing:
         wrap(table)
     elif not weight.packing:
         profiler.record_fallback("embedding", weight.fallback_reason())
     with _torch.enable_torch_function():
         rows = F.embedding(places * step + index % step, table)
-    device = next(iter(npus_among([input])), weight.remote_device)
-    return rows if device == "cpu" else RemoteTensor.from_torch(rows, device)
+    device = device_for([input, weight])
+    return rows if device.is_host else RemoteTensor.from_torch(rows, device)
 
 
 def _suits(index: Any, weight: Any, padding_idx: int | None) -> bool:
@@ -75,4 +81,4 @@ def _gathered(weight: OffloadedWeight, wanted: list[int], step: int) -> Tensor:
         return data.view(weight.dtype)
     packed = wrap(data.view(-1, *weight.packing.shape[1:]))
     shape = (len(wanted) * step, weight.size(1))
-    return QuantizedWeight.of_packed(packed, shape, weight.dtype, False, "cpu")
+    return QuantizedWeight.of_packed(packed, shape, weight.dtype, False, host())

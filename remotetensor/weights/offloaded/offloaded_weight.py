@@ -8,7 +8,10 @@ from torch import Tensor
 
 from remotetensor import backend
 from remotetensor._torch import disable_torch_function, inference_mode, modes_off
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    get_device,
+    interrupts,
+)
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights import Layout, Snapshot, WrappedWeight, Write
@@ -17,10 +20,6 @@ from remotetensor.weights.offloaded.sources import InFile
 from remotetensor.weights.offloaded.spill import Spilled
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
 from remotetensor.weights.quantized import QuantizedWeight
-
-
-def torch_device(device: str) -> torch.device:
-    return torch.device("cpu" if device.startswith("npu") else device)
 
 
 def bytes_and_layout(values: Tensor) -> tuple[Tensor, Layout]:
@@ -64,7 +63,7 @@ class OffloadedWeight(WrappedWeight):
         )
         return OffloadedWeight.make(
             Layout.of(weight) if packing else layout,
-            torch_device(streamer.device),
+            streamer.device.torch_device,
             stored=Stored(streamer.keep(data), len(data)),
             streamer=streamer,
             packing=packing,
@@ -72,7 +71,7 @@ class OffloadedWeight(WrappedWeight):
 
     @property
     def remote_device(self) -> str:
-        return self.streamer.device
+        return self.streamer.device.name
 
     @property
     def format(self) -> str | None:
@@ -146,7 +145,7 @@ class OffloadedWeight(WrappedWeight):
     def write_values(self, values: Tensor, write: Write) -> None:
         with self.streamer.lock, interrupts.held(), inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
-            backend.synchronize(self.remote_device)  # A GPU may still be copying the old values.
+            self.streamer.device.synchronize()  # A GPU may still be copying the old values.
             new = self.on_host()
             new = (
                 new.updated(values, write)
@@ -175,14 +174,14 @@ class OffloadedWeight(WrappedWeight):
 
     def copied(self, device: backend.DeviceName | None = None) -> Any:
         """On another device the copy is resident, since the budget is for this one."""
-        name = self.remote_device if device is None else backend.resolve_device(device)
+        target = self.streamer.device if device is None else get_device(device)
         with disable_torch_function():
-            if name == self.remote_device:
+            if target is self.streamer.device:
                 return self.hand_on(OffloadedWeight.of(self, self.streamer))
             weight = self.on_host()
         if isinstance(weight, QuantizedWeight):
-            return self.hand_on(weight.copied(name))
-        return RemoteTensor.from_torch(weight, name)
+            return self.hand_on(weight.copied(target))
+        return RemoteTensor.from_torch(weight, target)
 
     def flattened(self) -> NoReturn:
         raise RuntimeError(

@@ -4,16 +4,21 @@ import dataclasses
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from remotetensor import profiler
 from remotetensor._torch import inference_mode
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    Device,
+    interrupts,
+)
+from remotetensor.core import storage
 from remotetensor.weights.offloaded.sources import InFile, InMemory, Source
 from remotetensor.weights.offloaded.spill import Spill, Spilled
-from remotetensor.weights.offloaded.transports import Arrival, send
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +43,7 @@ class Stored:
 
 
 class Streamer:
-    def __init__(self, device: str, max_memory: int | None, folder: Path | None) -> None:
+    def __init__(self, device: Device, max_memory: int | None, folder: Path | None) -> None:
         self.device, self.max_memory, self.folder = device, max_memory, folder
         self.window = 0
         """The bytes that streamed weights may take on the device together."""
@@ -50,17 +55,17 @@ class Streamer:
         self._first: weakref.ref[Stored] | None = None
         self._last: tuple[weakref.ref[Stored], weakref.ref[Stored]] | None = None
         """The two that were used last."""
-        self._prefetched: tuple[Stored, Arrival] | None = None
+        self._prefetched: tuple[Stored, Callable[[], Tensor]] | None = None
         _streamers.add(self)
 
     @property
     def uses_disk(self) -> bool:
-        return self.device == "cpu" or self.folder is not None
+        return self.device.is_host or self.folder is not None
 
     def keep(self, data: Tensor) -> Source:
         """Puts bytes, which it may hold on to, where this model's offloaded weights wait."""
         if not self.uses_disk:
-            return InMemory(data.pin_memory() if self.device.startswith("cuda") else data)
+            return InMemory(self.device.pin(data))
         return InFile(Spilled(self._spill, data), 0, len(data))
 
     def remove_files(self) -> None:
@@ -93,11 +98,26 @@ class Streamer:
             arrive, self._prefetched = self._prefetched[1], None
         else:
             self.drop_prefetched()
-            arrive = send(stored.source, stored.size, self.device)
+            arrive = self._send(stored)
         data = arrive()
         if upcoming := self._learn_and_predict(stored):
             self._prefetch(upcoming, self.window - stored.size)
         return data
+
+    def _send(self, stored: Stored) -> Callable[[], Tensor]:
+        """Starts a transfer. The result waits for it, and gives the bytes on the device."""
+        source, buffer = (
+            stored.source,
+            storage.bytes_of(self.device.allocate(stored.size), 0, stored.size),
+        )
+        wait = self.device.prefetch(stored.size, lambda: source.read_into(buffer))
+
+        def arrive() -> Tensor:
+            wait()
+            profiler.charge("stream")
+            return buffer
+
+        return arrive
 
     def drop_prefetched(self) -> None:
         if self._prefetched:
@@ -119,8 +139,8 @@ class Streamer:
 
     def _prefetch(self, stored: Stored, room: int) -> None:
         source = stored.source
-        if self.device != "cpu" and stored.size <= room:
-            self._prefetched = (stored, send(source, stored.size, self.device))
+        if not self.device.is_host and stored.size <= room:
+            self._prefetched = (stored, self._send(stored))
         if isinstance(source, InFile):
             source.contents.read_ahead(source.offset, source.size)
 

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from remotetensor import backend
 from remotetensor._torch import autocast_off, disable_torch_function, inference_mode, modes_off
-from remotetensor.backend import interrupts
+from remotetensor.backend import (
+    interrupts,
+    mapped_device_of,
+)
 from remotetensor.weights.quantized import kernels
 from remotetensor.weights.quantized.packing import BITS
 
@@ -27,7 +29,7 @@ def fit(matrix: Tensor, format: str, label: str) -> Tensor:
     ):
         matrix = matrix.detach().cpu().resolve_neg()
         # GPT-2's mapped checkpoints are misaligned, and a plain tensor may be in an NPU's memory.
-        if matrix.data_ptr() % matrix.element_size() or backend.native.npu_holding(matrix):
+        if matrix.data_ptr() % matrix.element_size() or mapped_device_of(matrix):
             matrix = matrix.clone()
         if not is_in_range(matrix):
             raise ValueError(

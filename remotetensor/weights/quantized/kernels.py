@@ -8,7 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch import autocast_off, disable_torch_function, untraced
-from remotetensor.backend import interrupts, native
+from remotetensor.backend import (
+    interrupts,
+    mapped_device_of,
+    native,
+)
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.weights.quantized import packing
 
@@ -55,7 +59,7 @@ def _define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any
 def fetched(value: Any) -> Any:
     """A tensor where torch computes: itself, unless it is on an NPU."""
     return (
-        value.to_torch() if isinstance(value, RemoteTensor) and native.npu_holding(value) else value
+        value.to_torch() if isinstance(value, RemoteTensor) and mapped_device_of(value) else value
     )
 
 

@@ -12,6 +12,12 @@ from remotetensor._torch import (
     inference_mode,
     views_tracked,
 )
+from remotetensor.backend import (
+    Device,
+    device_of,
+    get_device,
+    host,
+)
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights import Layout, WrappedWeight, Write
@@ -50,11 +56,11 @@ class QuantizedWeight(WrappedWeight):
 
     @staticmethod
     def of_packed(
-        packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: str
+        packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: Device
     ) -> "QuantizedWeight":
         """A contiguous weight. It keeps `packed` itself if that is on the device."""
         with inference_mode(False):
-            if not isinstance(packed, RemoteTensor) or packed.remote_device != device:
+            if not isinstance(packed, RemoteTensor) or device_of(packed) is not device:
                 packed = RemoteTensor.from_torch(packed, device)
             return QuantizedWeight.make(
                 Layout(tuple(shape), (shape[1], 1), 0, dtype),
@@ -92,7 +98,7 @@ class QuantizedWeight(WrappedWeight):
         new = self.updated(values, write)
         if isinstance(new, QuantizedWeight) and new.format == self.format:
             self.packed.copy_(new.packed)
-            profiler.record_transfer("cpu", self.remote_device, self.packed.nbytes)
+            profiler.record_transfer(host(), device_of(self), self.packed.nbytes)
         else:
             self.widen(self._beside(new))
             # Whatever took these bytes, such as a graph, must fail and not give the old values.
@@ -182,9 +188,7 @@ def quantize(
     check_format(format)
     if reason := why_not_quantizable(x):
         raise ValueError(f"cannot quantize {label}: {reason}")
-    if device is None:
-        device = x.remote_device if isinstance(x, RemoteTensor) else x.device
-    name = backend.resolve_device(device)
+    target = get_device(device_of(x) if device is None else device)
     values = x.to_torch() if isinstance(x, RemoteTensor) else x
     packed = fit(values.t() if transposed else values, format, label)
-    return QuantizedWeight.of_packed(packed, x.shape, x.dtype, transposed, name)
+    return QuantizedWeight.of_packed(packed, x.shape, x.dtype, transposed, target)

@@ -240,7 +240,7 @@ def test_sizes_are_read_as_written(size, capacity):
     assert rt.memory_stats("npu:1").capacity == capacity
 
 
-@pytest.mark.parametrize("name", ["npu:2", "npu:-1", "npu:x", "npus"])
+@pytest.mark.parametrize("name", ["npu:2", "npu:-1", "npu:x"])
 def test_a_bad_index_names_the_devices(name):
     for call in (lambda: rt.ones(1, device=name), lambda: rt.ones(1).to(name)):
         with pytest.raises(ValueError, match=f"no device '{name}'.*'npu:0', 'npu:1'"):

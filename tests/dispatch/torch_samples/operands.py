@@ -1,6 +1,5 @@
 """Copies of a sample's operands that keep their strides, offsets and shared memory."""
 
-import functools
 
 import torch
 
@@ -53,7 +52,7 @@ def plain_copy(operands):
 
 def remote_copy(operands, growable=False):
     """In our buffers, or if `growable` in torch's, where the results of fallbacks are."""
-    allocate = torch.UntypedStorage if growable else functools.partial(backend.allocate, "cpu")
+    allocate = torch.UntypedStorage if growable else backend.host().allocate
     return _copy(operands, allocate, rt.RemoteTensor)
 
 

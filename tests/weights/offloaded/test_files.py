@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import remotetensor as rt
-from remotetensor.weights.offloaded import folders, mounts
+from remotetensor.backend.cpu import mounts
+from remotetensor.weights.offloaded import folders
 from remotetensor.weights.offloaded.files import require_folder
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
 

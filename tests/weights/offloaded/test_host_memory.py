@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 import remotetensor as rt
-from remotetensor.weights.offloaded import mounts
-from remotetensor.weights.offloaded.host_memory import available_memory, held_memory
+from remotetensor.backend.cpu import mounts
+from remotetensor.backend.cpu.host_memory import available_memory, held_memory
 
 from .support import LAYER, WIDTH, assert_close, offloaded, on_meta, stack
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from remotetensor.weights.offloaded import mounts
-from remotetensor.weights.offloaded.mounts import read_system_file
+from remotetensor.backend.cpu import mounts
+from remotetensor.backend.cpu.mounts import read_system_file
 
 
 class _Controller(NamedTuple):

@@ -1,0 +1,138 @@
+"""What every device answers. The rest of the package asks these, and never a device's name."""
+
+import enum
+import threading
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from remotetensor.backend import _native as native
+
+
+class MemoryStats(NamedTuple):
+    """A device's memory, in bytes."""
+
+    allocated: int
+    """Held by live tensors."""
+    reserved: int
+    """Taken from the device: what is allocated, and freed buffers kept for reuse."""
+    peak: int
+    """The most that was allocated since `reset_peak_memory`."""
+    capacity: int
+
+
+class Support(NamedTuple):
+    """True if a device can do something, and otherwise false, with the reason."""
+
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.reason is None
+
+
+class GraphPass(enum.Flag):
+    """The passes that only some devices have kernels for."""
+
+    MERGE_QUANTIZED_MATMULS = enum.auto()
+    PACK_WEIGHTS = enum.auto()
+
+
+_current = threading.local()
+
+
+class Device:
+    """A subclass is a kind of device, and each device of that kind is its only instance there.
+
+    The defaults use the native device of the same name.
+    """
+
+    kind: ClassVar[str]
+    is_host: ClassVar[bool] = False
+    is_mapped: ClassVar[bool] = False
+    """Whether torch takes its memory for the host's, so that it is we who keep tensors on it."""
+    graph_passes: ClassVar[GraphPass] = GraphPass(0)
+
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"{self.kind}:{index}"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __deepcopy__(self, memo: object) -> "Device":
+        return self
+
+    @property
+    def torch_device(self) -> torch.device:
+        """The device that torch reports for its tensors."""
+        return torch.device("cpu" if self.is_mapped else self.name)
+
+    # Which devices there are
+
+    @classmethod
+    def available(cls) -> Support:
+        return Support()
+
+    @classmethod
+    def count(cls) -> int:
+        return 1
+
+    @classmethod
+    def current_index(cls) -> int:
+        """Of the one that the bare kind names. As on CUDA, each thread starts on the first."""
+        return getattr(_current, cls.kind, 0)
+
+    def make_current(self) -> None:
+        setattr(_current, self.kind, self.index)
+
+    def initialize(self) -> None:
+        """Called whenever a user names it."""
+
+    # What it runs
+
+    def supports(self, op: str) -> Support:
+        """Whether it has a kernel for an operation. That may still decline some arguments."""
+        return Support(native.supports(self.name, op))
+
+    def supports_graphs(self) -> Support:
+        """Whether the native executor runs its graphs. Otherwise they run call by call."""
+        return Support()
+
+    def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
+        """Told, if it is mapped, that the host has run a call on `size` bytes of its tensors."""
+
+    # Memory
+
+    def allocate(self, size: int) -> torch.UntypedStorage:
+        """An uninitialized buffer of `size` bytes."""
+        return native.allocate(self.name, size).untyped_storage()
+
+    def memory_stats(self) -> MemoryStats:
+        return MemoryStats(*native.memory_stats(self.name))
+
+    def free_memory(self) -> int:
+        """The bytes that can still be allocated."""
+        stats = self.memory_stats()
+        return stats.capacity - stats.reserved
+
+    def empty_cache(self) -> None:
+        native.empty_cache(self.name)
+
+    # Transfers
+
+    def copy(self, target: Tensor, source: Tensor) -> Tensor:
+        """As `target.copy_(source)`, for a plain target on this device."""
+        return target.copy_(source)
+
+    def pin(self, data: Tensor) -> Tensor:
+        """A host tensor's values, in the memory that this device reads fastest."""
+        return data
+
+    def prefetch(self, size: int, copy: Callable[[], object]) -> Callable[[], object]:
+        """Starts `copy`, of `size` bytes to the device, and gives a function that waits for it."""
+        copy()
+        return lambda: None
+
+    def synchronize(self) -> None:
+        native.synchronize(self.name)
