@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F  # noqa: F401
 from torch import Tensor, nn
 
-from remotetensor._torch import has_forward_hooks
+from remotetensor._torch import _detect_is_causal_mask, _get_seq_len, has_forward_hooks  # noqa: F401
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.model.state_dict import is_trainable
 

@@ -1,6 +1,5 @@
 """Copies of a sample's operands that keep their strides, offsets and shared memory."""
 
-
 import torch
 
 import remotetensor as rt
