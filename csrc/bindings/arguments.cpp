@@ -2,9 +2,6 @@
 
 #include <span>
 
-#include "bindings/gpu.h"
-#include "cpu/device.h"
-
 namespace rt::bindings {
 namespace {
 
@@ -48,7 +45,7 @@ int index_of_numpy_keyword(const Signature& signature, PyObject* key) {
 }
 
 bool is_host_device(PyObject* object) {
-  if (Py_TYPE(object) != torch.device_type) return is_text(object, "cpu");
+  if (Py_TYPE(object) != torch.device_type) return is_text(object, host_device().name().c_str());
   return PyObject_RichCompareBool(object, torch.cpu_device, Py_EQ) == 1;
 }
 
@@ -126,15 +123,15 @@ bool match(const Route& route, const Overload& overload, PyObject* args, PyObjec
   return !arguments.destination || is_tensor(arguments.destination);
 }
 
-Refusal Converter::convert(const Arguments& arguments, Call& call) {
+FallbackReason Converter::convert(const Arguments& arguments, Call& call) {
   const std::vector<Parameter>& parameters = op_.signature.parameters;
   call.count = parameters.size();
   for (int i = 0; i < call.count; ++i) {
     if (!arguments.objects[i]) {
       call.values[i] = *parameters[i].fallback;
-    } else if (const Refusal refusal =
+    } else if (const FallbackReason reason =
                    convert(arguments.objects[i], parameters[i].kinds, call.values[i])) {
-      return refusal;
+      return reason;
     }
     if (const Dims* sizes = call.get_if<Dims>(i); sizes && !(parameters[i].kinds & kGaps))
       elements += sizes->product();
@@ -143,7 +140,8 @@ Refusal Converter::convert(const Arguments& arguments, Call& call) {
   if (call.in_place) {
     call.destination = call.tensor(0);
   } else if (arguments.destination) {
-    if (const Refusal refusal = convert(arguments.destination, call.destination)) return refusal;
+    if (const FallbackReason reason = convert(arguments.destination, call.destination))
+      return reason;
   }
   if (!all_float_) {
     const int index = index_in(torch.dtypes, call_without_arguments(torch.default_dtype).ptr());
@@ -153,7 +151,7 @@ Refusal Converter::convert(const Arguments& arguments, Call& call) {
   return nullptr;
 }
 
-Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
+FallbackReason Converter::convert(PyObject* object, unsigned kinds, Value& value) {
   int overflow = 0;
   const auto integer = [&](PyObject* item) -> int64_t {
     int beyond;
@@ -174,7 +172,7 @@ Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
   } else if (kinds & kTensors) {
     auto& tensors = value.emplace<std::vector<Tensor>>(items_of(object).size());
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (const Refusal refusal = convert(items_of(object)[i], tensors[i])) return refusal;
+      if (const FallbackReason reason = convert(items_of(object)[i], tensors[i])) return reason;
     }
   } else if (is_sequence(object)) {
     Dims& dims = value.emplace<Dims>();
@@ -190,16 +188,12 @@ Refusal Converter::convert(PyObject* object, unsigned kinds, Value& value) {
   return overflow ? "an integer needs more than 64 bits" : nullptr;
 }
 
-Refusal Converter::convert(PyObject* object, Tensor& tensor) {
-  if (const Refusal refusal = borrow_tensor(object, tensor, true)) return refusal;
+FallbackReason Converter::convert(PyObject* object, Tensor& tensor) {
+  if (const FallbackReason reason = borrow_tensor(object, tensor, true)) return reason;
   if (!(op_.dtypes & only(tensor.dtype()))) return "no kernel for this dtype";
   elements += tensor.numel();
-  if (&tensor.device() != &cpu::device()) {
-    all_on_host = false;
-    any_on_gpu |= ordinal_of(tensor.device()) >= 0;
-  } else {
-    any_array_on_host |= tensor.rank() > 0;
-  }
+  placement.add(tensor.device());
+  any_array_on_host |= tensor.rank() > 0 && tensor.device().memory() == MemoryKind::Host;
   all_float_ &= is_float(tensor.dtype());
   if (watch_gradients_ && !needs_gradient && is_float(tensor.dtype())) {
     const descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;

@@ -1,7 +1,7 @@
 // Matches a Python call to an operation's signature.
 #pragma once
 
-#include "bindings/exchange.h"
+#include "bindings/placement.h"
 #include "bindings/routes.h"
 
 namespace rt::bindings {
@@ -23,18 +23,17 @@ class Converter {
  public:
   Converter(const ops::Op& op, bool watch_gradients) : op_(op), watch_gradients_(watch_gradients) {}
 
-  Refusal convert(const Arguments& arguments, ops::Call& call);
+  FallbackReason convert(const Arguments& arguments, ops::Call& call);
 
+  Placement placement;
   bool needs_gradient = false;
-  bool all_on_host = true;
-  bool any_on_gpu = false;
   bool any_array_on_host = false;  // A tensor of no dimensions does not count.
   bool asks_for_host = false;      // By name, which moves a result. `tensor.device` does not.
   int64_t elements = 0;            // In all the tensors, and in any shapes asked for.
 
  private:
-  Refusal convert(PyObject* object, unsigned kinds, ops::Value& value);
-  Refusal convert(PyObject* object, Tensor& tensor);
+  FallbackReason convert(PyObject* object, unsigned kinds, ops::Value& value);
+  FallbackReason convert(PyObject* object, Tensor& tensor);
 
   const ops::Op& op_;
   const bool watch_gradients_;

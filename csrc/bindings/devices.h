@@ -1,17 +1,20 @@
 #pragma once
 
 #include "bindings/torch.h"
-#include "core/device.h"
+#include "core/registry.h"
 
 namespace rt::bindings {
 
-// Throws Error if there is none. The name is in full: "npu:0".
-Device& device_named(const std::string& name);
+// Throws InvalidArgument if there is none. The name is in full, with its index.
+Device& device_named(std::string_view name);
 
-// Adds the functions on devices and their memory.
-void define_devices(nb::module_& module);
-
-// Adds the simulated NPU's settings and clock.
+// Each registers a kind of device and adds the functions that only it has. No other file of the
+// bindings knows one kind from another.
+void define_cpu(nb::module_& module);
+void define_cuda(nb::module_& module);
 void define_npu(nb::module_& module);
+
+// Adds the functions on any device and its memory. Call it after the others.
+void define_devices(nb::module_& module);
 
 }  // namespace rt::bindings

@@ -3,22 +3,25 @@
 #include <functional>
 
 #include "bindings/containers.h"
-#include "bindings/gpu.h"
 #include "bindings/native_call.h"
 #include "bindings/placement.h"
 
 namespace rt::bindings {
 namespace {
 
-// Python functions, which remotetensor/dispatch.py documents. Never released.
+// Python functions, which remotetensor/dispatch documents. Never released.
 struct Hooks {
-  PyObject *name_of, *with_foreign_operands, *with_outputs, *beside_accelerator, *keep_on_npu,
-      *bring_to_gpu, *retry_on_gpu;
+  PyObject *name_of, *with_foreign_operands, *with_outputs, *beside_accelerator, *keep_on_device,
+      *bring_to_device, *retry_on_device;
   PyObject* observer = nullptr;  // Set only while a profile or strict() is open.
 } hooks;
 
 bool holds(PyObject* container, PyObject* tensor) {
   return any_leaf(container, [&](PyObject* leaf) { return leaf == tensor; });
+}
+
+bool any_discrete_device() {
+  return std::ranges::count(registered_devices(), MemoryKind::Discrete, &Device::memory) > 0;
 }
 
 // One call of __torch_function__.
@@ -37,19 +40,20 @@ class Dispatch {
       if (result.ptr() != Py_NotImplemented) return result;
     }
     Attempt attempt;
-    attempt.refusal = "no native kernel";
+    attempt.reason = "no native kernel";
     bool on_accelerator;
     nb::object moved = nb::none();
     {
-      const DispatchOff off;
+      const DisableTorchFunction off;
       if (route_ && !route_->overloads.empty()) try_native(*route_, args_, kwargs_, attempt);
       if (attempt.launched) report(nullptr);
       if (attempt.result) return attempt.result;
-      if (attempt.mixes_gpu_and_host && may_move_operands) moved = call_hook(hooks.bring_to_gpu);
+      if (attempt.mixes_discrete_and_host && may_move_operands)
+        moved = call_hook(hooks.bring_to_device);
       on_accelerator = !is_property() &&
                        (involves_accelerator(args_) || (kwargs_ && involves_accelerator(kwargs_)));
       if (!on_accelerator && moved.is_none() && !has_formula_for(attempt))
-        return fall_back(attempt.refusal);
+        return fall_back(attempt.reason);
     }
     if (!moved.is_none()) {
       const std::span arguments = items_of(moved.ptr());
@@ -80,27 +84,27 @@ class Dispatch {
       nb::object result = call(route_->gradient, args_, kwargs_);
       if (result.ptr() != Py_NotImplemented) return result;
     }
-    const DispatchOff off;
-    return fall_back(attempt.refusal);
+    const DisableTorchFunction off;
+    return fall_back(attempt.reason);
   }
 
   // A property arrives as a fresh wrapper of its `__get__` or `__set__`.
   bool is_property() const { return !route_ && Py_TYPE(function_) == property_access_type(); }
-  nb::object fall_back(Refusal refusal) {
+  nb::object fall_back(FallbackReason reason) {
     const Reported reported = route_ ? route_->reported : Reported::Always;
     const bool is_view =
         reported == Reported::UnlessView && indexes_a_view(PyTuple_GET_ITEM(args_, 1));
     if ((reported == Reported::Always && !is_property()) ||
         (reported == Reported::UnlessView && !is_view)) {
-      report(refusal);
+      report(reason);
     }
     nb::object result = run_in_torch();
     if (reported == Reported::UnlessUnchanged && is_tensor(result.ptr()) &&
         !holds(args_, result.ptr())) {
-      report(refusal);
+      report(reason);
     }
     if (!is_property() || !names_another_tensor())
-      adopt_results(result.ptr(), type_, args_, kwargs_);
+      wrap_results(result.ptr(), type_, args_, kwargs_);
     return result;
   }
 
@@ -111,8 +115,8 @@ class Dispatch {
       return out && out != Py_None ? call_hook(hooks.with_outputs)
                                    : call(function_, args_, kwargs_);
     } catch (const nb::python_error& error) {
-      if (!any_gpu_is_in_use() || !error.matches(PyExc_RuntimeError)) throw;
-      nb::object result = call_hook(hooks.retry_on_gpu, error.value());
+      if (!any_discrete_device() || !error.matches(PyExc_RuntimeError)) throw;
+      nb::object result = call_hook(hooks.retry_on_device, error.value());
       if (result.ptr() == Py_NotImplemented) throw;
       return result;
     }
@@ -129,13 +133,13 @@ class Dispatch {
     return name.equal(nb::str("_base"));
   }
 
-  void report(Refusal refusal) {
-    fell_back_ = refusal;
+  void report(FallbackReason reason) {
+    fell_back_ = reason;
     if (!hooks.observer) return;
     const nb::object observer = nb::borrow(hooks.observer);
     const nb::object name =
         route_ ? route_->name : nb::handle(hooks.name_of)(nb::handle(function_));
-    call(observer, nb::make_tuple(name, refusal ? nb::object(nb::str(refusal)) : nb::none()).ptr());
+    call(observer, nb::make_tuple(name, reason ? nb::object(nb::str(reason)) : nb::none()).ptr());
   }
 
   PyTypeObject* const type_;
@@ -194,14 +198,14 @@ bool indexes_a_view(PyObject* index) {
          PyLong_CheckExact(index);
 }
 
-void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs,
-                   int depth) {
+void wrap_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs,
+                  int depth) {
   if (Py_TYPE(result) == torch.tensor_type) {
-    if (!(args && holds(args, result)) && !(kwargs && holds(kwargs, result))) adopt(result, type);
+    if (!(args && holds(args, result)) && !(kwargs && holds(kwargs, result))) wrap(result, type);
   } else if (is_sequence(result)) {
     // A list of numbers, such as tolist's, is not worth walking.
     any_item(result, [&](PyObject* item) {
-      adopt_results(item, type, args, kwargs, deeper(depth));
+      wrap_results(item, type, args, kwargs, deeper(depth));
       return PyList_Check(result) && (PyFloat_Check(item) || PyLong_Check(item));
     });
   }
@@ -209,21 +213,21 @@ void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObjec
 
 nb::object keep_beside(PyObject* source, nb::object result) {
   // A tracer's mode answers with a tensor of its own, which has no memory to move.
-  const Device* npu = is_ordinary_tensor(result.ptr()) ? npu_holding(source) : nullptr;
-  if (!npu || npu == npu_holding(result.ptr())) return result;
-  return call(hooks.keep_on_npu, nb::make_tuple(nb::handle(source), result).ptr());
+  const Device* device = is_ordinary_tensor(result.ptr()) ? mapped_device_of(source) : nullptr;
+  if (!device || device == mapped_device_of(result.ptr())) return result;
+  return call(hooks.keep_on_device, nb::make_tuple(nb::handle(source), result).ptr());
 }
 
 void define_dispatch(nb::module_& module) {
   module.attr("torch_function") = checked(PyCFunction_New(&torch_function_definition, nullptr));
   module.def("set_hooks",
              [](nb::callable name_of, nb::callable with_foreign_operands, nb::callable with_outputs,
-                nb::callable beside_accelerator, nb::callable keep_on_npu,
-                nb::callable bring_to_gpu, nb::callable retry_on_gpu) {
-               hooks = {name_of.release().ptr(),      with_foreign_operands.release().ptr(),
-                        with_outputs.release().ptr(), beside_accelerator.release().ptr(),
-                        keep_on_npu.release().ptr(),  bring_to_gpu.release().ptr(),
-                        retry_on_gpu.release().ptr()};
+                nb::callable beside_accelerator, nb::callable keep_on_device,
+                nb::callable bring_to_device, nb::callable retry_on_device) {
+               hooks = {name_of.release().ptr(),        with_foreign_operands.release().ptr(),
+                        with_outputs.release().ptr(),   beside_accelerator.release().ptr(),
+                        keep_on_device.release().ptr(), bring_to_device.release().ptr(),
+                        retry_on_device.release().ptr()};
              });
   module.def(
       "set_observer",

@@ -10,11 +10,11 @@ namespace rt::bindings {
 void define_dispatch(nb::module_& module);
 
 // Makes the tensors in a result of torch's RemoteTensors, except those that were arguments.
-void adopt_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs,
-                   int depth = 0);
+void wrap_results(PyObject* result, PyTypeObject* type, PyObject* args, PyObject* kwargs,
+                  int depth = 0);
 
-// Torch makes gradients, and the copy that a reshape may need, on the host. If `source` is on an
-// NPU, this gives such a result's copy there.
+// Torch makes gradients, and the copy that a reshape may need, on the host. If `source` is in
+// mapped memory, this gives such a result's copy on its device.
 nb::object keep_beside(PyObject* source, nb::object result);
 
 // Whether `tensor[index]` is a view, not a copy.

@@ -1,8 +1,7 @@
 #include "bindings/exchange.h"
 
-#include "bindings/gpu.h"
-#include "cpu/device.h"
-#include "npu/device.h"
+#include "core/mapped_memory.h"
+#include "core/registry.h"
 
 namespace rt::bindings {
 namespace {
@@ -22,24 +21,34 @@ constexpr auto kDLPackTypes = [] {
   return types;
 }();
 
-bool export_tensor(PyObject* object, dlpack::Tensor& exported, bool also_on_gpu = false) {
+// False for a tensor that is not strided, or not on one of our devices.
+bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete = false) {
   if (torch.exchange->export_borrowed(object, &exported) != 0) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();  // Ctrl-C
     PyErr_Clear();
     return false;
   }
   return exported.device.type == dlpack::kCpu ||
-         (also_on_gpu && exported.device.type == dlpack::kCuda && gpu_numbered(exported.device.id));
+         (also_discrete && find_discrete_device(exported.device));
 }
 
-// An empty tensor exports a null address, but its storage still has one.
-Device* npu_holding(PyObject* object, const dlpack::Tensor& exported) {
-  if (npu::Arena::bytes_in_use() == 0) return nullptr;
-  if (exported.data) return npu::device_holding(exported.data);
-  const DispatchOff off;
+// The export succeeds for freed and fake storage, with an address that is only an offset.
+constexpr uintptr_t kLowestAddress = 1 << 16;
+
+uintptr_t address_of(const dlpack::Tensor& exported) {
+  return reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
+}
+
+// Null for the host.
+Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
+  if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
+  if (!MappedMemory::in_use()) return nullptr;
+  if (exported.data) return MappedMemory::device_at(exported.data);
+  // An empty tensor exports a null address, but its storage still has one.
+  const DisableTorchFunction off;
   try {
     const nb::object address = nb::handle(object).attr("untyped_storage")().attr("data_ptr")();
-    return npu::device_holding(PyLong_AsVoidPtr(address.ptr()));
+    return MappedMemory::device_at(PyLong_AsVoidPtr(address.ptr()));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     return nullptr;  // A function transform's wrapper has no storage.
@@ -54,26 +63,24 @@ void set_type(PyObject* object, PyTypeObject* type) {
 }
 
 // Deleted by torch: on any thread, without the GIL, perhaps after the interpreter has gone.
-struct Loan {
+struct Export {
   dlpack::ManagedTensor managed;
   std::shared_ptr<Buffer> buffer;
   Dims shape, strides;
 };
 
-nb::object lend(const Tensor& tensor) {
-  const int gpu = ordinal_of(tensor.device());
-  auto* loan = new Loan{{}, tensor.buffer(), tensor.shape(), tensor.strides()};
-  loan->managed = {
+nb::object export_to_torch(const Tensor& tensor) {
+  auto* owner = new Export{{}, tensor.buffer(), tensor.shape(), tensor.strides()};
+  owner->managed = {
       dlpack::kVersion,
-      loan,
-      [](dlpack::ManagedTensor* managed) { delete static_cast<Loan*>(managed->owner); },
+      owner,
+      [](dlpack::ManagedTensor* managed) { delete static_cast<Export*>(managed->owner); },
       0,
-      {tensor.bytes(),
-       gpu < 0 ? dlpack::Device{dlpack::kCpu, 0} : dlpack::Device{dlpack::kCuda, gpu},
-       tensor.rank(), to_dlpack(tensor.dtype()), loan->shape.begin(), loan->strides.begin(), 0}};
+      {tensor.bytes(), tensor.device().dlpack(), tensor.rank(), to_dlpack(tensor.dtype()),
+       owner->shape.begin(), owner->strides.begin(), 0}};
   void* object = nullptr;
-  if (torch.exchange->import_managed(&loan->managed, &object) != 0) {
-    delete loan;  // A failed import does not call the deleter.
+  if (torch.exchange->import_managed(&owner->managed, &object) != 0) {
+    delete owner;  // A failed import does not call the deleter.
     throw nb::python_error();
   }
   return nb::steal(static_cast<PyObject*>(object));
@@ -81,16 +88,29 @@ nb::object lend(const Tensor& tensor) {
 
 }  // namespace
 
-Device* npu_holding(PyObject* object) {
+Device* mapped_device_of(PyObject* object) {
   dlpack::Tensor exported;
-  const bool may_be_there = npu::Arena::bytes_in_use() > 0 && is_tensor(object);
-  return may_be_there && export_tensor(object, exported) ? npu_holding(object, exported) : nullptr;
+  const bool may_be_mapped = MappedMemory::in_use() && is_tensor(object);
+  return may_be_mapped && export_from_torch(object, exported)
+             ? accelerator_holding(object, exported)
+             : nullptr;
 }
 
-Refusal borrow_tensor(PyObject* object, Tensor& view, bool also_on_gpu) {
+Device* accelerator_holding(PyObject* tensor) {
+  dlpack::Tensor exported;
+  return export_from_torch(tensor, exported, true) ? accelerator_holding(tensor, exported)
+                                                   : nullptr;
+}
+
+bool has_memory(PyObject* tensor) {
+  dlpack::Tensor exported;
+  return export_from_torch(tensor, exported, true) && address_of(exported) >= kLowestAddress;
+}
+
+FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete) {
   if (!is_ordinary_tensor(object)) return "an operand is another tensor subclass";
   dlpack::Tensor exported;
-  if (!export_tensor(object, exported, also_on_gpu))
+  if (!export_from_torch(object, exported, also_discrete))
     return "an operand is not a strided tensor on one of our devices";
   if (exported.rank > kMaxRank) return "more than 8 dimensions";
   int index = kDTypeCount - 1;
@@ -99,14 +119,11 @@ Refusal borrow_tensor(PyObject* object, Tensor& view, bool also_on_gpu) {
   if (ask(torch.is_neg, object)) return "an operand is lazily negated";
 
   const Dims shape(exported.shape, exported.shape + exported.rank);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
-  // The export succeeds for freed and fake storage, with an address that is only an offset.
-  constexpr uintptr_t kLowestAddress = 1 << 16;
+  const uintptr_t address = address_of(exported);
   if (address < kLowestAddress && shape.product() > 0) return "an operand has no memory";
   if (address % size_of(DType(index)) != 0) return "an operand is misaligned";
-  Device* const device = exported.device.type == dlpack::kCuda ? gpu_numbered(exported.device.id)
-                                                               : npu_holding(object, exported);
-  view = Tensor::borrow(device ? *device : cpu::device(), reinterpret_cast<void*>(address), shape,
+  Device* const device = accelerator_holding(object, exported);
+  view = Tensor::borrow(device ? *device : host_device(), reinterpret_cast<void*>(address), shape,
                         Dims(exported.strides, exported.strides + exported.rank), DType(index));
   return nullptr;
 }
@@ -121,10 +138,10 @@ nb::object to_tuple(const Dims& dims) {
 
 nb::object to_python(const Tensor& tensor) {
   using nb::literals::operator""_a;
-  // An empty tensor is often an `out=` that torch must grow, which it cannot do to a loan.
-  // But only a loan's address tells that it is on an NPU.
-  nb::object object = tensor.numel() > 0 || npu::is_npu(tensor.device())
-                          ? lend(tensor)
+  // An empty tensor is often an `out=` that torch must grow, which it cannot do to an export.
+  // But only an export's address tells that it is in mapped memory.
+  nb::object object = tensor.numel() > 0 || tensor.device().memory() == MemoryKind::Mapped
+                          ? export_to_torch(tensor)
                           : nb::handle(torch.empty_strided)(
                                 to_tuple(tensor.shape()), to_tuple(tensor.strides()),
                                 "dtype"_a = nb::handle(torch.dtypes[int(tensor.dtype())]),
@@ -133,9 +150,9 @@ nb::object to_python(const Tensor& tensor) {
   return object;
 }
 
-void adopt(PyObject* object, PyTypeObject* type) {
+void wrap(PyObject* object, PyTypeObject* type) {
   dlpack::Tensor exported;
-  if (Py_TYPE(object) == torch.tensor_type && export_tensor(object, exported, true))
+  if (Py_TYPE(object) == torch.tensor_type && export_from_torch(object, exported, true))
     set_type(object, type);
 }
 

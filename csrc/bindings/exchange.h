@@ -1,13 +1,11 @@
-// Tensors cross between torch and the backend without a copy. Call these with dispatch off.
+// Tensors cross between torch and the backend without a copy. Call these with torch functions
+// disabled.
 #pragma once
 
 #include "bindings/torch.h"
 #include "core/tensor.h"
 
 namespace rt::bindings {
-
-// Why torch must take a call; null if nothing stands in the way.
-using Refusal = const char*;
 
 inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, torch.tensor_type); }
 
@@ -17,12 +15,18 @@ inline bool is_ordinary_tensor(PyObject* object) {
   return type == torch.remote_type || type == torch.tensor_type || type == torch.parameter_type;
 }
 
-// The NPU whose arena holds a tensor's storage. Null for any other object.
-Device* npu_holding(PyObject* object);
+// The device whose mapped memory holds a tensor's storage. Null for any other object.
+Device* mapped_device_of(PyObject* object);
+
+// The mapped or discrete device that holds a tensor's storage, or null.
+Device* accelerator_holding(PyObject* tensor);
+
+// False for a wrapper around other tensors, and for an empty tensor.
+bool has_memory(PyObject* tensor);
 
 // A view of a torch tensor's memory, valid for as long as `object` keeps that memory.
-// Only a caller that is ready for a GPU's memory gets it.
-Refusal borrow_tensor(PyObject* object, Tensor& view, bool also_on_gpu = false);
+// Only a caller that is ready for discrete memory gets it.
+FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete = false);
 
 nb::object to_tuple(const Dims& dims);
 
@@ -31,6 +35,6 @@ nb::object to_python(const Tensor& tensor);
 
 // Turns a plain tensor into an instance of `type`, in place, unless it has no ordinary memory on
 // one of our devices: a sparse or meta tensor, or a function transform's wrapper.
-void adopt(PyObject* object, PyTypeObject* type);
+void wrap(PyObject* object, PyTypeObject* type);
 
 }  // namespace rt::bindings

@@ -10,12 +10,10 @@
 
 #include "bindings/arguments.h"
 #include "bindings/devices.h"
-#include "bindings/interrupts.h"
 #include "bindings/native_call.h"
-#include "cpu/device.h"
+#include "bindings/signals.h"
 #include "graph/executor.h"
-#include "graph/rows.h"
-#include "npu/clock.h"
+#include "graph/overloads.h"
 
 namespace rt::bindings {
 namespace {
@@ -24,21 +22,20 @@ using graph::Slot;
 
 struct PythonPlan {
   graph::Plan plan;
-  Device* device;
   nb::object steps;  // The literals' text points into these.
 };
 
-// By the tuples that they came from, each of which belongs to one row.
+// By the tuples that they came from, each of which belongs to one overload.
 using Literals = std::unordered_map<PyObject*, std::shared_ptr<const std::vector<ops::Value>>>;
 
-// `given` is a remotetensor.graph.lowering.Step.
+// `given` is one of the Steps that Python lowers a graph to.
 graph::Step to_step(nb::handle given, Literals& known) {
   graph::Step step;
   step.reads = nb::cast<std::vector<int>>(given.attr("reads"));
-  const auto row = nb::cast<std::optional<size_t>>(given.attr("row"));
-  if (!row) return step;
+  const auto overload = nb::cast<std::optional<size_t>>(given.attr("overload"));
+  if (!overload) return step;
 
-  const ops::Op& op = *graph::all_rows().at(*row);
+  const ops::Op& op = *graph::all_overloads().at(*overload);
   const nb::tuple literals = nb::cast<nb::tuple>(given.attr("literals"));
   require(literals.size() == op.signature.parameters.size(), "a step lacks arguments");
   auto& values = known[literals.ptr()];
@@ -58,9 +55,9 @@ graph::Step to_step(nb::handle given, Literals& known) {
   }
   step.destination = nb::cast<int>(given.attr("destination"));
   step.in_place = nb::cast<bool>(given.attr("in_place"));
-  step.spare = nb::cast<int>(given.attr("spare"));
+  step.donated = nb::cast<int>(given.attr("donated"));
   if (nb::cast<bool>(given.attr("channels_last"))) {
-    step.spare_format = ops::MemoryFormat::ChannelsLast;
+    step.donated_format = ops::MemoryFormat::ChannelsLast;
   }
   return step;
 }
@@ -73,7 +70,7 @@ nb::object view_within(nb::handle base, const std::byte* start, const Tensor& vi
   nb::object result =
       base.attr("as_strided")(to_tuple(view.shape()), to_tuple(view.strides()), offset)
           .attr("detach")();
-  adopt(result.ptr(), torch.remote_type);
+  wrap(result.ptr(), torch.remote_type);
   return result;
 }
 
@@ -81,7 +78,7 @@ class Run final : public graph::Host {
  public:
   Run(const PythonPlan& plan, nb::handle call_torch, bool observed)
       : plan_(plan.plan),
-        device_(*plan.device),
+        device_(*plan_.device),
         call_torch_(call_torch),
         observed_(observed),
         slots_(plan_.slot_count) {}
@@ -92,7 +89,7 @@ class Run final : public graph::Host {
         std::ranges::find(torch.dtypes, call_without_arguments(torch.default_dtype).ptr());
     const DType default_float = DType(dtype - torch.dtypes);
     {
-      const DispatchOff off;
+      const DisableTorchFunction off;
       for (int slot : plan_.used_inputs) {
         // The caller's tuple keeps it alive.
         PyObject* const input = PyTuple_GET_ITEM(inputs.ptr(), slot);
@@ -117,7 +114,7 @@ class Run final : public graph::Host {
     {
       const nb::object arguments = nb::make_tuple(step, to_objects(plan_.steps[step].reads));
       const nb::object result = call(call_torch_, arguments.ptr());
-      const DispatchOff off;
+      const DisableTorchFunction off;
       fill(slot, hold(result));
     }
     leave_python();
@@ -175,17 +172,19 @@ class Run final : public graph::Host {
     }
   }
 
-  // An NPU reads the host's tensors through one transfer each.
+  // A mapped device reads the host's tensors through one transfer each.
   bool place(Tensor& tensor) {
     if (&tensor.device() == &device_) return true;
-    if (&tensor.device() != &cpu::device()) return false;
-    npu::record_transfer(npu::Direction::ToDevice, tensor.distinct_bytes());
+    if (tensor.device().memory() != MemoryKind::Host || device_.memory() != MemoryKind::Mapped) {
+      return false;
+    }
+    device_.record_transfer(Transfer::ToDevice, tensor.distinct_bytes());
     tensor = tensor.seen_by(device_);
     return true;
   }
 
   nb::list to_objects(const std::vector<int>& indices) {
-    const DispatchOff off;
+    const DisableTorchFunction off;
     nb::list objects;
     for (int index : indices) {
       Slot& slot = slots_[index];
@@ -244,23 +243,17 @@ void define_graph(nb::module_& module) {
       .def("__init__",
            [](PythonPlan* self, const std::string& device, int input_count, nb::tuple steps,
               std::vector<int> outputs) {
-             graph::Plan plan{input_count, {}, std::move(outputs)};
+             graph::Plan plan{&device_named(device), input_count, {}, std::move(outputs)};
              Literals known;
              for (nb::handle step : steps) plan.steps.push_back(to_step(step, known));
-             graph::plan_memory(plan);
-             new (self) PythonPlan{std::move(plan), &device_named(device), steps};
+             graph::prepare(plan);
+             new (self) PythonPlan{std::move(plan), steps};
            })
       .def("run", [](const PythonPlan& plan, nb::tuple inputs, nb::callable call_torch,
                      bool observed) { return Run(plan, call_torch, observed).run(inputs); });
   module.def("active_mode", []() -> std::optional<std::string> {
-    const Refusal refusal = active_mode();
-    return refusal ? std::optional<std::string>(refusal) : std::nullopt;
-  });
-  module.def("npu_among", [](nb::tuple objects) -> std::optional<std::string> {
-    for (PyObject* object : items_of(objects.ptr())) {
-      if (const Device* device = npu_holding(object)) return device->name();
-    }
-    return std::nullopt;
+    const FallbackReason reason = active_mode();
+    return reason ? std::optional<std::string>(reason) : std::nullopt;
   });
 }
 

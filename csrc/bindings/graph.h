@@ -11,7 +11,7 @@ inline nb::object to_number(Scalar number) {
   return nb::int_(number.as<int64_t>());
 }
 
-// Adds the functions that match a graph's calls to rows of the op table.
+// Adds the functions that match a graph's calls to overloads of the op table.
 void define_graph_routes(nb::module_& module);
 
 // Adds the Plan class, which runs a graph.

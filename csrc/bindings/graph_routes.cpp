@@ -6,7 +6,7 @@
 #include "bindings/arguments.h"
 #include "bindings/graph.h"
 #include "common/elementwise_rows.h"
-#include "graph/rows.h"
+#include "graph/overloads.h"
 
 namespace rt::bindings {
 namespace {
@@ -16,9 +16,8 @@ auto& graph_routes = *new std::unordered_map<PyObject*, Route>;
 void route_in_graphs(nb::handle function, const std::string& op_name, nb::str name) {
   Route route;
   route.name = std::move(name);
-  for (const ops::Op* op : graph::all_rows()) {
-    if (op->name == op_name) route.overloads.push_back(overload_of(*op));
-  }
+  for (const ops::Op* op : graph::overloads_named(op_name))
+    route.overloads.push_back(overload_of(*op));
   if (route.overloads.empty()) fail("there is no operation named ", op_name);
   graph_routes.emplace(function.inc_ref().ptr(), std::move(route));
 }
@@ -34,7 +33,7 @@ nb::object default_of(const ops::Parameter& parameter) {
   return number ? to_number(*number) : nb::none();
 }
 
-// (row, the name to report, every parameter's value, the destination, in place), or None.
+// (overload, the name to report, every parameter's value, the destination, in place), or None.
 nb::object match_call(nb::handle function, nb::tuple args, nb::dict kwargs) {
   const auto own = graph_routes.find(function.ptr());
   const Route* route = own == graph_routes.end() ? find_route(function.ptr()) : &own->second;
@@ -47,27 +46,27 @@ nb::object match_call(nb::handle function, nb::tuple args, nb::dict kwargs) {
       PyObject* const given = arguments.objects[values.size()];
       values.append(given ? nb::borrow(given) : default_of(parameter));
     }
-    const auto& rows = graph::all_rows();
-    return nb::make_tuple(std::ranges::find(rows, overload.op) - rows.begin(), route->name, values,
-                          nb::handle(arguments.destination ? arguments.destination : Py_None),
-                          arguments.in_place);
+    const auto& overloads = graph::all_overloads();
+    return nb::make_tuple(
+        std::ranges::find(overloads, overload.op) - overloads.begin(), route->name, values,
+        nb::handle(arguments.destination ? arguments.destination : Py_None), arguments.in_place);
   }
   return nb::none();
 }
 
-// For each row: its name, its parameters' names, and the dtypes that its tensors may have.
-nb::list graph_rows() {
-  nb::list rows;
-  for (const ops::Op* op : graph::all_rows()) {
+// For each overload: its name, its parameters' names, and the dtypes that its tensors may have.
+nb::list graph_overloads() {
+  nb::list overloads;
+  for (const ops::Op* op : graph::all_overloads()) {
     nb::list names;
     for (const ops::Parameter& parameter : op->signature.parameters) names.append(parameter.name);
     nb::set dtypes;
     for (int i = 0; i < kDTypeCount; ++i) {
-      if (op->dtypes & ops::only(DType(i))) dtypes.add(nb::handle(torch.dtypes[i]));
+      if (op->dtypes & only(DType(i))) dtypes.add(nb::handle(torch.dtypes[i]));
     }
-    rows.append(nb::make_tuple(op->name, names, dtypes));
+    overloads.append(nb::make_tuple(op->name, names, dtypes));
   }
-  return rows;
+  return overloads;
 }
 
 // The operations that are one step of a program, with their own arguments in order, and whether
@@ -86,7 +85,7 @@ nb::dict elementwise_steps() {
 void define_graph_routes(nb::module_& module) {
   module.def("route_in_graphs", route_in_graphs);
   module.def("match_call", match_call);
-  module.def("graph_rows", graph_rows);
+  module.def("graph_overloads", graph_overloads);
   module.def("elementwise_steps", elementwise_steps);
 }
 

@@ -4,15 +4,12 @@
 
 #include <atomic>
 #include <csignal>
-#include <ctime>
 #include <utility>
+
+#include "bindings/signals.h"
 
 namespace rt::bindings {
 namespace {
-
-unsigned long main_thread;
-
-bool on_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
 // The press that is no longer held back, so that code that hangs can still be stopped.
 constexpr int kLastPress = 3;
@@ -52,9 +49,8 @@ void allow_interrupt() {
   handle_signals();
 }
 
-// A forked child's only thread is its main one. It may never leave the blocks that were open.
+// A forked child may never leave the blocks that were open.
 void start_afresh_in_child() {
-  main_thread = PyThread_get_thread_ident();
   presses = 0;
   if (std::exchange(holds, 0) > 0) pass_presses_on();
 }
@@ -72,34 +68,9 @@ PyMethodDef call_held_definition{"uninterrupted",
                                  reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_held)),
                                  METH_VARARGS | METH_KEYWORDS, nullptr};
 
-// It is read after each of a graph's steps, so speed matters and precision does not.
-int64_t milliseconds() {
-  timespec now;
-#ifdef CLOCK_MONOTONIC_COARSE
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-#else
-  clock_gettime(CLOCK_MONOTONIC, &now);
-#endif
-  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
-}
-
-// Taking the GIL from a busy thread costs 5 ms.
-constexpr int64_t kMillisecondsBetweenChecks = 100;
-
 }  // namespace
 
-SignalTimer::SignalTimer()
-    : due_at_(on_main_thread() ? milliseconds() + kMillisecondsBetweenChecks : INT64_MAX) {}
-
-bool SignalTimer::is_due() {
-  if (milliseconds() < due_at_) return false;
-  *this = {};
-  return true;
-}
-
 void define_interrupts(nb::module_& module) {
-  main_thread = nb::cast<unsigned long>(
-      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   pthread_atfork(nullptr, nullptr, start_afresh_in_child);
   nb::class_<InterruptsHeld>(module, "InterruptsHeld")
       .def(nb::init<>())

@@ -1,28 +1,10 @@
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "bindings/devices.h"
 #include "bindings/dispatch.h"
-#include "bindings/gpu.h"
 #include "bindings/graph.h"
 #include "bindings/interrupts.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
-#include "cpu/device.h"
-
-namespace rt::bindings {
-namespace {
-
-void define_processor(nb::module_& module) {
-  module.def("instruction_set", cpu::instruction_set);
-  module.def("instruction_sets", cpu::instruction_sets);
-  module.def("select_instruction_set", cpu::select_instruction_set);
-  module.def("measure_fma_rate", cpu::measure_fma_rate);
-  module.def("measure_read_rate", cpu::measure_read_rate);
-}
-
-}  // namespace
-}  // namespace rt::bindings
+#include "bindings/signals.h"
 
 NB_MODULE(_native, module) {
   using namespace rt::bindings;
@@ -38,11 +20,12 @@ NB_MODULE(_native, module) {
   });
   module.def("connect_to_torch", connect_to_torch);
   module.def("install_shortcuts", install_shortcuts);
+  find_main_thread();
   define_interrupts(module);
-  define_devices(module);
+  define_cpu(module);
   define_npu(module);
-  define_gpus(module);
-  define_processor(module);
+  define_cuda(module);
+  define_devices(module);
   define_routes(module);
   define_dispatch(module);
   define_graph_routes(module);

@@ -1,8 +1,7 @@
 #include "bindings/native_call.h"
 
 #include "bindings/arguments.h"
-#include "bindings/gpu.h"
-#include "bindings/placement.h"
+#include "bindings/torch_allocations.h"
 
 namespace rt::bindings {
 namespace {
@@ -11,7 +10,7 @@ namespace {
 constexpr int64_t kFewElements = 256;
 
 // These modes act inside torch's dispatcher, which a native call never reaches.
-Refusal ask_for_dispatcher_mode() {
+FallbackReason ask_for_dispatcher_mode() {
   if (ask(torch.dispatch_mode_count) || ask(torch.pre_dispatch_active))
     return "a TorchDispatchMode is active";
   if (ask(torch.autocast_enabled)) return "autocast is on";
@@ -21,7 +20,7 @@ Refusal ask_for_dispatcher_mode() {
 
 // Asking takes as long as a small kernel. But each of those modes changes the thread's dispatch
 // keys, so keys that were once found harmless need no second look.
-Refusal dispatcher_mode() {
+FallbackReason dispatcher_mode() {
   using Keys = std::array<uint64_t, 2>;
   struct Memory {
     const Keys* current = static_cast<const Keys*>(torch.find_thread_dispatch_keys());
@@ -29,9 +28,9 @@ Refusal dispatcher_mode() {
   };
   thread_local Memory memory;
   if (memory.current && *memory.current == memory.harmless) return nullptr;
-  const Refusal refusal = ask_for_dispatcher_mode();
-  if (memory.current && !refusal) memory.harmless = *memory.current;
-  return refusal;
+  const FallbackReason reason = ask_for_dispatcher_mode();
+  if (memory.current && !reason) memory.harmless = *memory.current;
+  return reason;
 }
 
 ops::Result run_without_gil(const ops::Op& op, const ops::Call& call) {
@@ -49,9 +48,9 @@ ops::Result run_without_gil(const ops::Op& op, const ops::Call& call) {
 }
 
 nb::object to_python(const Route& route, const ops::Result& result,
-                     const std::optional<TorchAllocations>& on_gpu) {
+                     const std::optional<TorchAllocations>& allocations) {
   const auto convert = [&](const Tensor& tensor) {
-    return on_gpu ? on_gpu->to_python(tensor) : bindings::to_python(tensor);
+    return allocations ? allocations->to_python(tensor) : bindings::to_python(tensor);
   };
   if (const Scalar* truth = std::get_if<Scalar>(&result.value)) return nb::bool_(truth->as<bool>());
   if (const auto* tensors = std::get_if<std::vector<Tensor>>(&result.value)) {
@@ -64,15 +63,19 @@ nb::object to_python(const Route& route, const ops::Result& result,
   return route.result_type(nb::make_tuple(values, convert(result.indices)));
 }
 
-Refusal run(const Route& route, const ops::Op& op, const Arguments& arguments, Attempt& attempt) {
-  if (const Refusal refusal = active_mode()) return refusal;
+FallbackReason run(const Route& route, const ops::Op& op, const Arguments& arguments,
+                   Attempt& attempt) {
+  if (const FallbackReason reason = active_mode()) return reason;
   ops::Call call;
   Converter converter(op, torch.grad_enabled() && (route.differentiable || arguments.destination));
-  if (const Refusal refusal = converter.convert(arguments, call)) return refusal;
-  attempt.mixes_gpu_and_host = converter.any_on_gpu && converter.any_array_on_host;
-  // First, so that torch also differentiates what it computes.
-  if (const Refusal refusal = converter.any_on_gpu ? gpu_refusal(op, call) : nullptr)
-    return refusal;
+  if (const FallbackReason reason = converter.convert(arguments, call)) return reason;
+  Placement& placement = converter.placement;
+  attempt.mixes_discrete_and_host = placement.any_discrete() && converter.any_array_on_host;
+  // First, so that torch also differentiates what it computes there.
+  if (const FallbackReason reason =
+          placement.any_discrete() ? placement.place(op, call) : nullptr) {
+    return reason;
+  }
   PyObject* const destination = arguments.destination;
   if (converter.needs_gradient) {
     attempt.needs_gradient = !destination;
@@ -82,20 +85,20 @@ Refusal run(const Route& route, const ops::Op& op, const Arguments& arguments, A
     return "an inference tensor is written outside inference mode";
   }
 
-  Placement placement;
   std::optional<SingleLaunch> single_launch;
-  std::optional<TorchAllocations> on_gpu;
-  if (converter.any_on_gpu) {
-    on_gpu.emplace();
-  } else if (!converter.all_on_host) {
+  std::optional<TorchAllocations> allocations;
+  if (placement.any_discrete()) {
+    allocations.emplace();
+  } else if (!placement.on_host()) {
     if (converter.asks_for_host) return "the result is asked for on the host";
-    if (const Refusal refusal = placement.place(call)) return refusal;
+    if (const FallbackReason reason = placement.place(op, call)) return reason;
     single_launch.emplace(placement.device());
   }
 
   ops::Result result;
   try {
-    result = converter.elements < kFewElements || on_gpu ? op.run(call) : run_without_gil(op, call);
+    result =
+        converter.elements < kFewElements || allocations ? op.run(call) : run_without_gil(op, call);
   } catch (const Error& error) {
     return (attempt.message = error.what()).c_str();
   }
@@ -108,25 +111,25 @@ Refusal run(const Route& route, const ops::Op& op, const Arguments& arguments, A
         PyObject_CallOneArg(torch.increment_versions, checked(PyTuple_Pack(1, destination)).ptr()));
     attempt.result = nb::borrow(destination);
   } else {
-    attempt.result = to_python(route, result, on_gpu);
+    attempt.result = to_python(route, result, allocations);
   }
   return nullptr;
 }
 
 }  // namespace
 
-Refusal active_mode() {
-  if (const Refusal refusal = dispatcher_mode()) return refusal;
+FallbackReason active_mode() {
+  if (const FallbackReason reason = dispatcher_mode()) return reason;
   PyObject* level = PyDict_GetItem(torch.forward_ad_state, torch.forward_ad_level_name);
   return level && PyLong_AsLong(level) >= 0 ? "forward-mode AD is on" : nullptr;
 }
 
 void try_native(const Route& route, PyObject* args, PyObject* kwargs, Attempt& attempt) {
-  attempt.refusal = "no kernel for these arguments";
+  attempt.reason = "no kernel for these arguments";
   for (const Overload& overload : route.overloads) {
     Arguments arguments;
     if (!match(route, overload, args, kwargs, arguments)) continue;
-    attempt.refusal = run(route, *overload.op, arguments, attempt);
+    attempt.reason = run(route, *overload.op, arguments, attempt);
     return;
   }
 }

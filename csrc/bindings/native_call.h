@@ -1,4 +1,4 @@
-// The one gate before every kernel.
+// The checks that precede every kernel of an eager call.
 #pragma once
 
 #include "bindings/exchange.h"
@@ -7,18 +7,19 @@
 namespace rt::bindings {
 
 struct Attempt {
-  nb::object result;      // Null if the call was refused.
+  nb::object result;      // Null if the call must fall back.
   bool launched = false;  // False if there was nothing to do.
-  Refusal refusal = nullptr;
+  FallbackReason reason = nullptr;
   bool needs_gradient = false;  // Whether that is why. The arguments may still be invalid.
-  bool mixes_gpu_and_host = false;
-  std::string message;  // Holds the text of a refusal that came as an exception.
+  bool mixes_discrete_and_host = false;
+  std::string message;  // Holds the text of a reason that came as an exception.
 };
 
 // Why no kernel may run on this thread now, whatever its arguments.
-Refusal active_mode();
+FallbackReason active_mode();
 
-// Runs the call natively unless something keeps the result from being torch's. Dispatch is off.
+// Runs the call natively unless something keeps the result from being torch's. Torch functions
+// are disabled.
 void try_native(const Route& route, PyObject* args, PyObject* kwargs, Attempt& attempt);
 
 }  // namespace rt::bindings

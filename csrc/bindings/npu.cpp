@@ -1,14 +1,12 @@
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
+// The simulated NPUs' settings and clock.
 #include "bindings/devices.h"
-#include "bindings/exchange.h"
 #include "npu/clock.h"
+#include "npu/device.h"
 
 namespace rt::bindings {
 namespace {
 
-void configure(nb::handle preset, uint64_t capacity, bool half_products) {
+void configure(nb::handle preset, uint64_t capacity, bool half_matmuls) {
   const auto count = [&](const char* name) { return nb::cast<int64_t>(preset.attr(name)); };
   const auto real = [&](const char* name) { return nb::cast<double>(preset.attr(name)); };
   const npu::Hardware hardware{
@@ -26,10 +24,10 @@ void configure(nb::handle preset, uint64_t capacity, bool half_products) {
       .launch_seconds = real("launch_seconds"),
       .host_macs_per_second = real("host_macs_per_second"),
   };
-  npu::configure({hardware, capacity, half_products});
+  npu::configure({hardware, capacity, half_matmuls});
 }
 
-// In the order of remotetensor.usage.Usage. None if nothing was used.
+// In the order of Python's Usage. None if nothing was used.
 nb::object take_usage() {
   const npu::Usage used = npu::take_usage();
   if (used.seconds == 0 && used.bytes_to_device == 0) return nb::none();
@@ -39,26 +37,15 @@ nb::object take_usage() {
                         used.bytes_to_device, used.bytes_to_host, used.peak_memory);
 }
 
-void record_transfer(const std::string& source, const std::string& target, int64_t bytes) {
-  const bool from_npu = source.starts_with("npu"), to_npu = target.starts_with("npu");
-  if (from_npu && source == target) return npu::record_task({.dma_bytes = 2.0 * bytes});
-  if (from_npu) npu::record_transfer(npu::Direction::ToHost, bytes);
-  if (to_npu) npu::record_transfer(npu::Direction::ToDevice, bytes);
-}
-
 }  // namespace
 
 void define_npu(nb::module_& module) {
+  npu::device(0);
   module.def("configure_npu", configure);
   module.def("take_npu_usage", take_usage);
-  module.def("record_transfer", record_transfer);
   module.def("start_prefetch", npu::start_prefetch);
   module.def("finish_prefetch", npu::finish_prefetch);
   module.def("record_fallback", npu::record_fallback);
-  module.def("npu_holding", [](nb::handle tensor) -> std::optional<std::string> {
-    const Device* device = npu_holding(tensor.ptr());
-    return device ? std::optional(device->name()) : std::nullopt;
-  });
 }
 
 }  // namespace rt::bindings

@@ -1,56 +1,73 @@
 #include "bindings/placement.h"
 
 #include "bindings/containers.h"
-#include "cpu/device.h"
-#include "npu/clock.h"
 
 namespace rt::bindings {
 namespace {
 
-template <class Visit>
-void for_each_tensor(ops::Call& call, const Visit& visit) {
+std::vector<Tensor*> operands_of(ops::Call& call) {
+  std::vector<Tensor*> operands;
+  operands.reserve(call.count + 1);
   for (ops::Value& value : std::span(call.values, call.count)) {
-    if (Tensor* tensor = std::get_if<Tensor>(&value)) visit(*tensor);
-    if (auto* list = std::get_if<std::vector<Tensor>>(&value)) std::ranges::for_each(*list, visit);
+    if (Tensor* tensor = std::get_if<Tensor>(&value)) operands.push_back(tensor);
+    if (auto* list = std::get_if<std::vector<Tensor>>(&value)) {
+      for (Tensor& tensor : *list) operands.push_back(&tensor);
+    }
   }
-  if (call.destination.defined()) visit(call.destination);
+  return operands;
 }
 
 bool names_accelerator(PyObject* text) {
   if (!PyUnicode_IS_ASCII(text)) return false;
-  const std::string_view name = static_cast<const char*>(PyUnicode_DATA(text));
-  return name.starts_with("npu") || name.starts_with("cuda");
+  const std::string_view kind = kind_of(static_cast<const char*>(PyUnicode_DATA(text)));
+  const auto is_of_kind = [&](const Device* device) {
+    return device->memory() != MemoryKind::Host && kind_of(device->name()) == kind;
+  };
+  return std::ranges::any_of(registered_devices(), is_of_kind) ||
+         std::ranges::count(registered_drivers(), kind, &Driver::kind) > 0;
+}
+
+// Null for the host's, and for a tensor that is on none of our devices.
+Device* device_of(PyObject* object) {
+  if (is_ordinary_tensor(object)) return accelerator_holding(object);
+  if (!PyObject_TypeCheck(object, torch.remote_type)) return nullptr;
+  if (has_memory(object)) return accelerator_holding(object);
+  static PyObject* const attribute = PyUnicode_InternFromString("remote_device");
+  const nb::object name = checked(PyObject_GetAttr(object, attribute));
+  return find_device(nb::str(name).c_str());
 }
 
 }  // namespace
 
-Refusal Placement::place(ops::Call& call) {
-  Device* const host = device_ = &cpu::device();
-  bool several = false;
-  for_each_tensor(call, [&](const Tensor& tensor) {
-    if (&tensor.device() == host) return;
-    several |= device_ != host && device_ != &tensor.device();
-    device_ = &tensor.device();
-  });
-  if (several) return "the operands are on different devices";
-  if (call.destination.defined() && &call.destination.device() != device_) {
-    return "the output is on the host";
+Placement Placement::among(std::span<PyObject* const> objects) {
+  Placement placement;
+  for (PyObject* object : objects) {
+    if (Device* device = device_of(object)) placement.add(*device);
   }
-  for_each_tensor(call, [&](Tensor& tensor) {
-    if (&tensor.device() == device_) return;
-    bytes_from_host_ += tensor.distinct_bytes();
-    tensor = tensor.seen_by(*device_);
-  });
-  return nullptr;
+  return placement;
 }
 
-void Placement::record_transfers() const {
-  npu::record_transfer(npu::Direction::ToDevice, bytes_from_host_);
+FallbackReason Placement::place(const ops::Op& op, ops::Call& call) {
+  constexpr FallbackReason kApart = "the operands are on different devices";
+  if (devices_.size() > 1) return kApart;
+  Device& chosen = device();
+  const std::vector<Tensor*> operands = operands_of(call);
+  if (const FallbackReason reason = op.support_on(chosen, operands).reason) return reason;
+  if (call.destination.defined() && &call.destination.device() != &chosen) {
+    return "the output is on the host";
+  }
+  for (Tensor* tensor : operands) {
+    if (&tensor->device() == &chosen) continue;
+    if (chosen.memory() != MemoryKind::Mapped) return kApart;
+    bytes_from_host_ += tensor->distinct_bytes();
+    *tensor = tensor->seen_by(chosen);
+  }
+  return nullptr;
 }
 
 bool involves_accelerator(PyObject* arguments) {
   return any_leaf(arguments, [](PyObject* leaf) {
-    return PyUnicode_Check(leaf) ? names_accelerator(leaf) : npu_holding(leaf) != nullptr;
+    return PyUnicode_Check(leaf) ? names_accelerator(leaf) : mapped_device_of(leaf) != nullptr;
   });
 }
 

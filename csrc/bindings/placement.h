@@ -1,27 +1,43 @@
-// Which device runs a call whose tensors are not all the host's.
+// Where a call runs: on the one device besides the host that holds an operand, or else on the host.
 #pragma once
 
 #include "bindings/exchange.h"
+#include "core/registry.h"
 #include "ops/op.h"
 
 namespace rt::bindings {
 
 class Placement {
  public:
-  // Chooses the one device besides the host that holds an operand, and shows it the host's.
-  Refusal place(ops::Call& call);
+  // Of the tensors among these objects, whatever their class.
+  static Placement among(std::span<PyObject* const> objects);
+
+  // Notes where an operand is.
+  void add(Device& device) {
+    if (device.memory() == MemoryKind::Host || std::ranges::count(devices_, &device)) return;
+    devices_.push_back(&device);
+    any_discrete_ |= device.memory() == MemoryKind::Discrete;
+  }
+
+  // Those other than the host, in order, each once.
+  std::span<Device* const> devices() const { return devices_; }
+  bool on_host() const { return devices_.empty(); }
+  bool any_discrete() const { return any_discrete_; }
+  Device& device() const { return on_host() ? host_device() : *devices_.front(); }
+
+  // Asks the device whether it takes the call. If so, a mapped one is shown the host's operands.
+  FallbackReason place(const ops::Op& op, ops::Call& call);
 
   // Counts the transfer of the host's operands, once the call has run.
-  void record_transfers() const;
-
-  Device& device() const { return *device_; }
+  void record_transfers() const { device().record_transfer(Transfer::ToDevice, bytes_from_host_); }
 
  private:
-  Device* device_ = nullptr;
+  std::vector<Device*> devices_;
+  bool any_discrete_ = false;
   int64_t bytes_from_host_ = 0;
 };
 
-// Whether the arguments hold a tensor on an NPU, or the name of an NPU or a GPU.
+// Whether the arguments hold a tensor in mapped memory, or name a device other than the host.
 bool involves_accelerator(PyObject* arguments);
 
 }  // namespace rt::bindings

@@ -34,10 +34,10 @@ void route_to_op(nb::handle function, const std::string& op_name, nb::str name, 
 nb::dict operations() {
   nb::dict table;
   for (const ops::Op& op : ops::op_table()) {
-    if (op.for_graphs) continue;
+    if (op.is_internal()) continue;
     if (!table.contains(op.name)) table[op.name] = nb::set();
     for (int i = 0; i < kDTypeCount; ++i) {
-      if (op.dtypes & ops::only(DType(i))) table[op.name].attr("add")(nb::handle(torch.dtypes[i]));
+      if (op.dtypes & only(DType(i))) table[op.name].attr("add")(nb::handle(torch.dtypes[i]));
     }
   }
   return table;

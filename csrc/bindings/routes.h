@@ -1,4 +1,4 @@
-// Where each torch function goes. remotetensor/dispatch.py fills the table.
+// Where each torch function goes. remotetensor/dispatch fills the table.
 #pragma once
 
 #include <string>

@@ -29,15 +29,15 @@ bool is_ordinary(PyObject* object) {
 // Whether torch would hand a call on ordinary arguments straight to us.
 bool we_are_next() { return ask(torch.dispatch_enabled) && !ask(torch.function_mode_enabled); }
 
-// Runs `body`, a call into torch, with dispatch off if it only makes a view or reads metadata.
+// Runs `body`, a call into torch, with torch functions disabled for a view or for metadata.
 template <class Body>
 nb::object run_in_torch(bool as_view, const Body& body) {
-  std::optional<DispatchOff> off;
+  std::optional<DisableTorchFunction> off;
   if (as_view && ask(torch.dispatch_enabled)) off.emplace();
   PyObject* made;
   park_if_ended([&] { made = body(); });
   nb::object result = checked(made);
-  if (off) adopt_results(made, torch.remote_type, nullptr, nullptr);
+  if (off) wrap_results(made, torch.remote_type, nullptr, nullptr);
   return result;
 }
 
@@ -61,12 +61,12 @@ PyObject* call_method(PyObject* method, PyObject* const* args, Py_ssize_t count,
 }
 
 nb::object get_property(PyObject* self, PyObject* name) {
-  std::optional<DispatchOff> off;
+  std::optional<DisableTorchFunction> off;
   if (!ask(torch.function_mode_enabled)) off.emplace();  // A mode may answer for the user's tensor.
   nb::object value = checked(PyObject_GenericGetAttr(self, name));
   off.reset();
   if (is_tensor(value.ptr()) && ask(torch.dispatch_enabled)) {
-    adopt(value.ptr(), torch.remote_type);
+    wrap(value.ptr(), torch.remote_type);
     return keep_beside(self, value);
   }
   return value;

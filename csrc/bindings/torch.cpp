@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/registry.h"
 
 namespace rt::bindings {
 namespace {
@@ -28,7 +29,8 @@ constexpr ThreadPool kTorchThreads{
 template <class Function>
 void look_up(Function& function, void* library, const char* name) {
   function = reinterpret_cast<Function>(dlsym(library, name));
-  if (!function) fail("this torch has no ", name, ": remotetensor needs torch 2.11 or later");
+  if (!function)
+    unsupported("this torch has no ", name, ": remotetensor needs torch 2.11 or later");
 }
 
 }  // namespace
@@ -44,8 +46,8 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   torch.exchange = static_cast<const dlpack::ExchangeApi*>(
       PyCapsule_GetPointer(get("exchange_api"), "dlpack_exchange_api"));
   if (!torch.exchange) throw nb::python_error();
-  require(torch.exchange->version.major == dlpack::kVersion.major,
-          "torch speaks another DLPack version");
+  require_supported(torch.exchange->version.major == dlpack::kVersion.major,
+                    "torch speaks another DLPack version");
 
   torch.tensor_type = type(keep(module.attr("Tensor")));
   torch.parameter_type = type(keep(module.attr("nn").attr("Parameter")));
@@ -55,7 +57,7 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   const char* formats[] = {"preserve_format", "contiguous_format", "channels_last",
                            "channels_last_3d"};
   for (int i = 0; i < 4; ++i) torch.memory_formats[i] = keep(module.attr(formats[i]));
-  torch.cpu_device = keep(module.attr("device")("cpu"));
+  torch.cpu_device = keep(module.attr("device")(host_device().name().c_str()));
   torch.default_dtype = keep(module.attr("get_default_dtype"));
   torch.empty_strided = keep(module.attr("empty_strided"));
   torch.out_of_memory_error = keep(module.attr("OutOfMemoryError"));
@@ -96,13 +98,13 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
 
 // torch's context manager remembers the state that it replaced, so each use needs its own.
 // Making one costs more than using it: they are kept in a list, which the GIL protects.
-struct DispatchOff::Guard {
+struct DisableTorchFunction::Guard {
   PyObject *enter, *exit, *no_arguments;
   Guard* next_idle;
 };
-DispatchOff::Guard* DispatchOff::idle_ = nullptr;
+DisableTorchFunction::Guard* DisableTorchFunction::idle_ = nullptr;
 
-DispatchOff::DispatchOff() {
+DisableTorchFunction::DisableTorchFunction() {
   if (!idle_) {
     const nb::object manager = nb::handle(torch.dispatch_guard_type)();
     idle_ = new Guard{nb::getattr(manager, "__enter__").release().ptr(),
@@ -113,7 +115,7 @@ DispatchOff::DispatchOff() {
   call_without_arguments(guard_->enter);
 }
 
-DispatchOff::~DispatchOff() {
+DisableTorchFunction::~DisableTorchFunction() {
   Py_XDECREF(PyObject_Call(guard_->exit, guard_->no_arguments, nullptr));
   guard_->next_idle = idle_;
   idle_ = guard_;

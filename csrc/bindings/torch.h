@@ -1,5 +1,5 @@
-// What we hold of torch. The module does not link it: remotetensor/torch_internals.py hands over
-// these objects at import.
+// What we hold of torch. The module does not link it: remotetensor/_torch hands over these
+// objects at import.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,7 +9,7 @@
 #include <functional>
 #include <span>
 
-#include "bindings/dlpack.h"
+#include "core/dlpack.h"
 #include "core/dtype.h"
 
 namespace nb = nanobind;
@@ -95,11 +95,11 @@ inline nb::object call(nb::handle function, PyObject* args, PyObject* kwargs = n
 }
 
 // While it lives, torch treats RemoteTensors as plain tensors.
-class DispatchOff {
+class DisableTorchFunction {
  public:
-  DispatchOff();
-  ~DispatchOff();
-  DispatchOff(const DispatchOff&) = delete;
+  DisableTorchFunction();
+  ~DisableTorchFunction();
+  DisableTorchFunction(const DisableTorchFunction&) = delete;
 
  private:
   struct Guard;

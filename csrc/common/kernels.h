@@ -1,6 +1,6 @@
 // What a device computes. The op layer has checked every argument and allocated every output, and
 // it launches no task whose output is empty. Tensors may have any strides unless a task says
-// otherwise. A kernel that cannot run a task throws Error.
+// otherwise. A kernel that cannot run a task throws Unsupported or TorchIsFaster.
 #pragma once
 
 #include <span>
@@ -138,7 +138,7 @@ struct AttentionTask {
 };
 
 // out[..., i, ...] = input[..., index[..., i, ...], ...] along `dim`, for an int64 index that
-// broadcasts to `out`. Throws Error if an index is out of range.
+// broadcasts to `out`. An index out of range is an InvalidArgument.
 struct GatherTask {
   const Tensor& out;
   const Tensor& input;
@@ -167,7 +167,7 @@ struct QuantizeTask {
 };
 
 // Row i of the contiguous [n, cols] `out` is row index[i] of the matrix, or row i if the index is
-// null. The index is a contiguous int64 [n]. Throws Error if one is not in [0, rows).
+// null. The index is a contiguous int64 [n]. One outside [0, rows) is an InvalidArgument.
 struct DequantizeTask {
   const Tensor& out;
   const Tensor& packed;
@@ -193,12 +193,10 @@ struct FusedQuantizedMatmulTask;
 struct PackedMatmulTask;
 struct PackedConvolutionTask;
 
-// A device overrides the tasks that it has.
+// A device overrides the tasks of the operations that it supports.
 class Kernels {
  public:
-  // Whether it picks elements by index and joins tensors. A device may copy and not do these.
-  virtual bool offers_indexing() const { return true; }
-  // Whether the operands and results of its products are rounded to float16.
+  // Whether the operands and results of its matmuls are rounded to float16.
   virtual bool multiplies_in_half() const { return false; }
 
   virtual void run(const CopyTask&) const { missing(); }
@@ -226,7 +224,7 @@ class Kernels {
 
  protected:
   ~Kernels() = default;
-  [[noreturn]] static void missing() { fail("the device has no kernel for this operation"); }
+  [[noreturn]] static void missing() { unsupported("the device has no kernel for this operation"); }
 };
 
 template <class Task>

@@ -46,7 +46,7 @@ struct Program {
     bool reduces() const { return action >= Action::Sum && action <= Action::Min; }
   };
 
-  // Throws Error if the text is not a program. Each thread remembers the latest ones.
+  // Throws InvalidArgument if the text is not a program. Each thread remembers the latest ones.
   static std::shared_ptr<const Program> parse(std::string_view text);
 
   std::vector<Step> steps;

@@ -37,7 +37,7 @@ class Dims {
   const int64_t* end() const { return values_ + size_; }
 
   void push_back(int64_t value) {
-    require(size_ < kMaxRank, "more than 8 dimensions");
+    require_supported(size_ < kMaxRank, "more than 8 dimensions");
     values_[size_++] = value;
   }
   void insert(int index, int64_t value) {

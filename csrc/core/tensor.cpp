@@ -9,7 +9,7 @@ Tensor Tensor::empty(Device& device, const Dims& shape, DType dtype) {
 Tensor Tensor::empty(Device& device, const Dims& shape, const Dims& strides, DType dtype) {
   Tensor tensor = borrow(device, nullptr, shape, strides, dtype);
   const int64_t bytes = span_of(shape, strides) * size_of(dtype);
-  tensor.data_ = static_cast<std::byte*>(device.lend(shape, strides, dtype));
+  tensor.data_ = static_cast<std::byte*>(device.allocate_externally(shape, strides, dtype));
   if (tensor.data_) return tensor;
   tensor.buffer_ = std::make_shared<Buffer>(device.allocator(), bytes);
   tensor.data_ = tensor.buffer_->data();

@@ -33,7 +33,7 @@ class Accessor {
 };
 
 // A strided window on a device's memory. Copies and views share that memory.
-// Dimension numbers may count from the end; invalid arguments throw Error.
+// Dimension numbers may count from the end; invalid arguments throw InvalidArgument.
 class Tensor {
  public:
   Tensor() = default;

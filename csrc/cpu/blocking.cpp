@@ -26,7 +26,7 @@ int64_t rows_of_a_task(int64_t rows, int64_t blocks, RegisterTile tile, int work
 }
 
 // Whether B comes from beyond the L2 cache, for so few rows that waiting for it would count.
-bool is_worth_streaming(const ProductShape& shape, RegisterTile tile, int64_t sharers,
+bool is_worth_streaming(const MatmulShape& shape, RegisterTile tile, int64_t sharers,
                         Contiguous b) {
   return b != Contiguous::Nothing && shape.rows <= (b == Contiguous::Rows ? 128 : 512) &&
          shape.rows < shape.cols && shape.cols >= kFewestTasksPerWorker * sharers * tile.cols &&
@@ -35,7 +35,7 @@ bool is_worth_streaming(const ProductShape& shape, RegisterTile tile, int64_t sh
 
 // The block in use, its packed copy and the next block are in the L2 cache together. Memory is
 // quickest in long runs, so a block of columns is deep, and one of rows nearly square.
-Blocking streamed_blocking(const ProductShape& shape, RegisterTile tile, int64_t sharers,
+Blocking streamed_blocking(const MatmulShape& shape, RegisterTile tile, int64_t sharers,
                            Contiguous b) {
   const int64_t elements = caches().l2_bytes / (b == Contiguous::Rows ? 8 : 3) / tile.element_bytes;
   const int64_t most_depth = b == Contiguous::Rows ? std::sqrt(2 * elements) : kUsualDepth;
@@ -47,7 +47,7 @@ Blocking streamed_blocking(const ProductShape& shape, RegisterTile tile, int64_t
 
 }  // namespace
 
-Blocking choose_blocking(const ProductShape& shape, RegisterTile tile, int workers, Contiguous b) {
+Blocking choose_blocking(const MatmulShape& shape, RegisterTile tile, int workers, Contiguous b) {
   const int64_t sharers = ceil_div(workers, shape.batches);
   if (is_worth_streaming(shape, tile, sharers, b))
     return streamed_blocking(shape, tile, sharers, b);
@@ -74,7 +74,7 @@ Blocking choose_blocking(const ProductShape& shape, RegisterTile tile, int worke
           ahead ? Blocking::Ahead : Blocking::ByEachWorker};
 }
 
-PackedBlocking choose_packed_blocking(const ProductShape& shape, RegisterTile tile, int workers) {
+PackedBlocking choose_packed_blocking(const MatmulShape& shape, RegisterTile tile, int workers) {
   // So many rows hide the time that their weights take to arrive.
   const int64_t many_rows = 8 * tile.rows;
   // The L2 cache holds a band of A, the weights in use and the next ones, which are prefetched.

@@ -1,4 +1,4 @@
-// How products are cut into tasks, given the caches and the number of workers.
+// How matmuls are cut into tasks, given the caches and the number of workers.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 namespace rt::cpu {
 
-struct ProductShape {
+struct MatmulShape {
   int64_t batches, rows, cols, depth;
 };
 
@@ -22,7 +22,7 @@ inline int64_t even_piece(int64_t total, int64_t most, int64_t step) {
   return round_up(ceil_div(total, ceil_div(total, most)), step);
 }
 
-// For a product that packs B as it runs. A task is `rows` x `cols` of the output, made `depth` at a
+// For a matmul that packs B as it runs. A task is `rows` x `cols` of the output, made `depth` at a
 // time, and consecutive tasks go down one block of columns.
 struct Blocking {
   enum Packing {
@@ -37,9 +37,9 @@ struct Blocking {
 // What is contiguous in B, if it is a plain matrix.
 enum class Contiguous { Nothing, Rows, Columns };
 
-Blocking choose_blocking(const ProductShape& shape, RegisterTile tile, int workers, Contiguous b);
+Blocking choose_blocking(const MatmulShape& shape, RegisterTile tile, int workers, Contiguous b);
 
-// For a product whose B was packed beforehand, and whose depth is at most kMostPackedDepth at a
+// For a matmul whose B was packed beforehand, and whose depth is at most kMostPackedDepth at a
 // time. A task is `cols` columns of one band of rows, and consecutive tasks go along a band.
 struct PackedBlocking {
   int64_t bands, cols;
@@ -48,6 +48,6 @@ struct PackedBlocking {
 // The deeper a tile, the less its start and its stores count: about 1% at this depth.
 inline constexpr int64_t kMostPackedDepth = 768;
 
-PackedBlocking choose_packed_blocking(const ProductShape& shape, RegisterTile tile, int workers);
+PackedBlocking choose_packed_blocking(const MatmulShape& shape, RegisterTile tile, int workers);
 
 }  // namespace rt::cpu

@@ -1,13 +1,12 @@
 #include "cpu/device.h"
 
-#include <pthread.h>
-
 #include <chrono>
-#include <cstring>
 
 #include "core/parallel.h"
+#include "core/registry.h"
+#include "cpu/caches.h"
 #include "cpu/host_memory.h"
-#include "cpu/level_kernels.h"
+#include "cpu/isa_kernels.h"
 #include "cpu/processor.h"
 
 namespace rt::cpu {
@@ -15,47 +14,39 @@ namespace {
 
 constexpr size_t kCacheLimit = 256 << 20;
 
-struct Level {
+struct Isa {
   std::string name;
-  const LevelKernels* kernels;
+  const IsaKernels* kernels;
 };
 
-std::vector<Level> usable_levels() {
+std::vector<Isa> usable_isas() {
 #if defined(__aarch64__)
   return {{"neon", &neon::kernels()}};
 #else
-  std::vector<Level> levels{{"baseline", &baseline::kernels()}};
+  std::vector<Isa> isas{{"baseline", &baseline::kernels()}};
 #if defined(__x86_64__)
-  if (processor().avx2) levels.push_back({"avx2", &avx2::kernels()});
-  if (processor().avx512) levels.push_back({"avx512", &avx512::kernels()});
+  if (processor().avx2) isas.push_back({"avx2", &avx2::kernels()});
+  if (processor().avx512) isas.push_back({"avx512", &avx512::kernels()});
 #endif
-  return levels;
+  return isas;
 #endif
 }
 
 class HostDevice final : public Device {
  public:
-  HostDevice() : Device("cpu", std::make_unique<HostMemory>(), kCacheLimit) {
-    const auto unlock = [] { device().allocator().mutex().unlock(); };
-    pthread_atfork([] { device().allocator().mutex().lock(); }, unlock, unlock);
-  }
+  HostDevice() : Device("cpu", MemoryKind::Host, std::make_unique<HostMemory>(), kCacheLimit) {}
 
-  const LevelKernels& kernels() const override { return *level.load()->kernels; }
-  void copy_from_host(void* target, const void* source, size_t bytes) override {
-    std::memcpy(target, source, bytes);
-  }
-  void copy_to_host(void* target, const void* source, size_t bytes) override {
-    std::memcpy(target, source, bytes);
-  }
-  void synchronize() override {}  // Its kernels finish before they return.
+  Support supports(const OpInfo&, Operands) const override { return {}; }
+  const IsaKernels& kernels() const override { return *isa.load()->kernels; }
+  int64_t prefetch_bytes() const override { return caches().l2_bytes; }
 
-  const std::vector<Level> levels = usable_levels();
-  std::atomic<const Level*> level = &levels.back();
+  const std::vector<Isa> isas = usable_isas();
+  std::atomic<const Isa*> isa = &isas.back();
 };
 
 HostDevice& host() {
-  static HostDevice* const instance = new HostDevice;
-  return *instance;
+  static auto& instance = static_cast<HostDevice&>(register_device(std::make_unique<HostDevice>()));
+  return instance;
 }
 
 template <class Work>
@@ -71,19 +62,19 @@ Device& device() { return host(); }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Level& level : host().levels) names.push_back(level.name);
+  for (const Isa& isa : host().isas) names.push_back(isa.name);
   return names;
 }
 
-std::string instruction_set() { return host().level.load()->name; }
+std::string instruction_set() { return host().isa.load()->name; }
 
 void select_instruction_set(const std::string& name) {
   std::string choices;
-  for (const Level& level : host().levels) {
-    if (level.name == name) return host().level.store(&level);
-    choices += (choices.empty() ? "" : ", ") + level.name;
+  for (const Isa& isa : host().isas) {
+    if (isa.name == name) return host().isa.store(&isa);
+    choices += (choices.empty() ? "" : ", ") + isa.name;
   }
-  fail("this processor has no instruction set '", name, "': choose from ", choices);
+  unsupported("this processor has no instruction set '", name, "': choose from ", choices);
 }
 
 double measure_fma_rate() {

@@ -7,7 +7,7 @@
 
 namespace rt::cpu {
 
-// The host. It is never destroyed, so buffers may be freed while the process exits.
+// The host. The first call registers it.
 Device& device();
 
 // The instruction sets that this build has and this processor runs, lowest first.

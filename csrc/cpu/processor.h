@@ -8,7 +8,7 @@ struct Processor {
   bool avx_vnni = false;
   bool avx512_vnni = false;
   bool dotprod = false;  // Arm's
-  bool bfloat16_products = false;
+  bool bfloat16_matmuls = false;
 };
 
 const Processor& processor();

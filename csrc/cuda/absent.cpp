@@ -1,4 +1,4 @@
-// Linked in place of this folder's other files when the build has no CUDA.
+// Linked in place of this folder's other files, but for support.cpp, when the build has no CUDA.
 #include "cuda/device.h"
 
 namespace rt::cuda {
@@ -9,6 +9,6 @@ Availability availability() {
   return {0, "remotetensor was built without CUDA: install it again with nvcc on the PATH"};
 }
 
-Device& device(int) { fail(availability().obstacle); }
+Device& device(int) { unsupported(availability().reason); }
 
 }  // namespace rt::cuda

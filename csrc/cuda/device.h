@@ -13,26 +13,29 @@ namespace rt::cuda {
 // tensors come from our pool.
 struct Host {
   void* (*current_stream)(int ordinal) = [](int) -> void* { return nullptr; };
-  // As Device::lend.
-  void* (*lend)(int ordinal, const Dims& shape, const Dims& strides, DType dtype) =
+  // As Device::allocate_externally.
+  void* (*allocate)(int ordinal, const Dims& shape, const Dims& strides, DType dtype) =
       [](int, const Dims&, const Dims&, DType) -> void* { return nullptr; };
 };
 inline Host host;
 
-// With more rows than these, a product is no longer bound by reading its weight, and cuBLAS's
+// With more rows than these, a matmul is no longer bound by reading its weight, and cuBLAS's
 // tensor cores win: for a quantized weight, even after dequantizing it.
-inline constexpr int kMostProductRows = 4, kMostQuantizedRows = 16;
+inline constexpr int kMostMatmulRows = 4, kMostQuantizedRows = 16;
 
 // The architectures that this build has code for; empty if it was built without CUDA.
 std::string architectures();
 
 struct Availability {
   int devices;
-  std::string obstacle;  // Why there are none.
+  std::string reason;  // Why there are none.
 };
 Availability availability();
 
-// A GPU by the runtime's number for it. It is never destroyed.
+// As Device::supports. It needs no GPU, nor a build with CUDA.
+Support supports(const OpInfo& op, Operands operands);
+
+// A GPU by the runtime's number for it. The first call for each registers it.
 Device& device(int ordinal);
 
 }  // namespace rt::cuda

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "core/registry.h"
+
 namespace rt::cuda {
 namespace {
 
@@ -10,7 +12,8 @@ std::string version_text(int version) { return message(version / 1000, '.', vers
 }  // namespace
 
 Gpu::Gpu(int ordinal, const cudaDeviceProp& properties, Pool* pool)
-    : Device(message("cuda:", ordinal), std::unique_ptr<MemorySource>(pool), 0),
+    : Device(message("cuda:", ordinal), MemoryKind::Discrete, std::unique_ptr<MemorySource>(pool),
+             0, {dlpack::kCuda, ordinal}),
       ordinal(ordinal),
       resident_threads(properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor),
       kernels_(),
@@ -22,7 +25,8 @@ void Gpu::copy_from_host(void* target, const void* source, size_t bytes) {
 
 void Gpu::copy_to_host(void* target, const void* source, size_t bytes) {
   const OnGpu gpu(ordinal);
-  require(!gpu.is_capturing(), "the host cannot read a value while a CUDA graph is captured");
+  require_supported(!gpu.is_capturing(),
+                    "the host cannot read a value while a CUDA graph is captured");
   RT_CUDA_CALL(cudaMemcpyAsync, target, source, bytes, cudaMemcpyDeviceToHost, gpu.stream());
   RT_CUDA_CALL(cudaStreamSynchronize, gpu.stream());
 }
@@ -52,20 +56,21 @@ Availability availability() {
 }
 
 Device& device(int ordinal) {
-  struct Registry {
+  struct Opened {
     std::mutex mutex;
-    std::map<int, Gpu*> gpus;
+    std::map<int, Device*> gpus;
   };
-  static Registry* const registry = new Registry;
-  const std::lock_guard lock(registry->mutex);
-  Gpu*& gpu = registry->gpus[ordinal];
+  static Opened* const opened = new Opened;
+  const std::lock_guard lock(opened->mutex);
+  Device*& gpu = opened->gpus[ordinal];
   if (!gpu) {
     const Availability found = availability();
-    if (found.devices == 0) fail(found.obstacle);
+    if (found.devices == 0) unsupported(found.reason);
     if (ordinal < 0 || ordinal >= found.devices) fail("there is no device cuda:", ordinal);
     cudaDeviceProp properties;
     RT_CUDA_CALL(cudaGetDeviceProperties, &properties, ordinal);
-    gpu = new Gpu(ordinal, properties, new Pool(ordinal, properties.totalGlobalMem));
+    gpu = &register_device(
+        std::make_unique<Gpu>(ordinal, properties, new Pool(ordinal, properties.totalGlobalMem)));
   }
   return *gpu;
 }

@@ -31,13 +31,16 @@ class Gpu final : public Device {
 
   static const Gpu& of(const Tensor& tensor) { return static_cast<const Gpu&>(tensor.device()); }
 
+  Support supports(const OpInfo& op, Operands operands) const override {
+    return cuda::supports(op, operands);
+  }
   const Kernels& kernels() const override { return kernels_; }
   void copy_from_host(void* target, const void* source, size_t bytes) override;
   void copy_to_host(void* target, const void* source, size_t bytes) override;
   void synchronize() override;
   void empty_cache() override;
-  void* lend(const Dims& shape, const Dims& strides, DType dtype) override {
-    return host.lend(ordinal, shape, strides, dtype);
+  void* allocate_externally(const Dims& shape, const Dims& strides, DType dtype) override {
+    return host.allocate(ordinal, shape, strides, dtype);
   }
 
   const int ordinal;

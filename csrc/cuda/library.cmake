@@ -26,7 +26,7 @@ list(FILTER cuda_host_sources EXCLUDE REGEX "absent[.]cpp$")
 
 if(NOT with_cuda)
   message(STATUS "Building without the CUDA device")
-  add_library(rt_cuda STATIC ${CMAKE_CURRENT_LIST_DIR}/absent.cpp)
+  add_library(rt_cuda STATIC ${CMAKE_CURRENT_LIST_DIR}/absent.cpp ${CMAKE_CURRENT_LIST_DIR}/support.cpp)
   target_link_libraries(rt_cuda PRIVATE rt_options)
   return()
 endif()

@@ -30,7 +30,8 @@ cudaMemPool_t create_pool(int ordinal) {
 void* Pool::acquire(size_t bytes) {
   const OnGpu gpu(ordinal_);
   // The graph would own the buffer, and could not be replayed until it was freed.
-  require(!gpu.is_capturing(), "a buffer cannot be allocated while a CUDA graph is captured");
+  require_supported(!gpu.is_capturing(),
+                    "a buffer cannot be allocated while a CUDA graph is captured");
   if (!pool_) pool_ = create_pool(ordinal_);
   void* data = nullptr;
   cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_, gpu.stream());

@@ -1,5 +1,5 @@
 // Operations that keep a graph away from the host, composed of the op table's.
-#include "graph/rows.h"
+#include "graph/overloads.h"
 #include "ops/invoke.h"
 #include "ops/primitives.h"
 #include "ops/strides.h"
@@ -62,7 +62,7 @@ Result index(const Call& call) {
 
 }  // namespace
 
-OpList composite_rows() {
+OpList composite_ops() {
   // clang-format off
   return {
     {"row_program", kAnyDType, "inputs: tensors, program: str, dtype: dtype, per_row: bool", row_program},

@@ -1,8 +1,6 @@
 #include "graph/executor.h"
 
 #include "core/team.h"
-#include "cpu/caches.h"
-#include "cpu/device.h"
 #include "ops/strides.h"
 
 namespace rt::graph {
@@ -16,7 +14,7 @@ void fill_in(const Binding& binding, const Value& given, const ops::Op& op, ops:
   Value& value = call.values[binding.parameter];
   const Tensor* tensor = std::get_if<Tensor>(&given);
   const Scalar* number = std::get_if<Scalar>(&given);
-  require(!tensor || op.dtypes & ops::only(tensor->dtype()), "no kernel for this dtype");
+  require_supported(!tensor || op.dtypes & only(tensor->dtype()), "no kernel for this dtype");
   if (binding.item == Binding::kWhole) {
     const bool takes_list = op.signature.parameters[binding.parameter].kinds & ops::kInts;
     value = number && takes_list ? Value(Dims{number->as<int64_t>()}) : given;
@@ -24,23 +22,24 @@ void fill_in(const Binding& binding, const Value& given, const ops::Op& op, ops:
     if (binding.item == 0) value.emplace<std::vector<Tensor>>().reserve(kUsualItems);
     std::get<std::vector<Tensor>>(value).push_back(*tensor);
   } else {
-    require(number, "an item is neither a tensor nor a number");
+    require_supported(number, "an item is neither a tensor nor a number");
     std::get<Dims>(value)[binding.item] = number->as<int64_t>();
   }
 }
 
-// The step's spare operand, if no view of it lives on and it fills a buffer of ours.
-const Tensor* spare_of(const Step& step, std::span<const Slot> slots) {
-  const Tensor* spare =
-      step.spare == kNoSlot ? nullptr : std::get_if<Tensor>(&slots[step.spare].value);
-  if (!spare || spare->buffer().use_count() != 1 ||
-      !strides_match(spare->shape(), spare->strides(),
-                     ops::format_strides(spare->shape(), step.spare_format))) {
+// The step's donated operand, if no view of it lives on and it fills a buffer of ours.
+const Tensor* donated_by(const Step& step, std::span<const Slot> slots) {
+  const Tensor* donated =
+      step.donated == kNoSlot ? nullptr : std::get_if<Tensor>(&slots[step.donated].value);
+  if (!donated || donated->buffer().use_count() != 1 ||
+      !strides_match(donated->shape(), donated->strides(),
+                     ops::format_strides(donated->shape(), step.donated_format))) {
     return nullptr;
   }
-  const auto is_spare = [&](const Binding& binding) { return binding.slot == step.spare; };
-  const bool fills = spare->numel() * size_of(spare->dtype()) == int64_t(spare->buffer()->bytes());
-  return fills && std::ranges::count_if(step.bindings, is_spare) == 1 ? spare : nullptr;
+  const auto is_donated = [&](const Binding& binding) { return binding.slot == step.donated; };
+  const bool fills =
+      donated->numel() * size_of(donated->dtype()) == int64_t(donated->buffer()->bytes());
+  return fills && std::ranges::count_if(step.bindings, is_donated) == 1 ? donated : nullptr;
 }
 
 // The tensor, or the first of several that share their memory.
@@ -70,7 +69,7 @@ bool run_native(const Step& step, std::span<Slot> slots, DType default_float, Sl
     return false;
   }
   ops::Call call;
-  if (const Tensor* spare = spare_of(step, slots)) call.destination = *spare;
+  if (const Tensor* donated = donated_by(step, slots)) call.destination = *donated;
   call.count = step.literals->size();
   call.default_float = default_float;
   call.in_place = step.in_place;
@@ -125,7 +124,7 @@ std::vector<Team::Read> reads_of(const Plan& plan, std::span<const Slot> slots) 
   reads.reserve(plan.fetches.size());
   for (int slot : plan.fetches) {
     const Tensor* input = slots[slot].opaque ? nullptr : std::get_if<Tensor>(&slots[slot].value);
-    const bool is_range = input && &input->device() == &cpu::device() && input->is_dense();
+    const bool is_range = input && input->is_dense();
     reads.push_back(is_range ? Team::Read(input->bytes(), input->numel() * size_of(input->dtype()))
                              : Team::Read());
   }
@@ -142,8 +141,7 @@ class Execution {
       // torch and signal handlers need the threads, so a team lasts only until the host's turn.
       Stop stop;
       if (wants_team()) {
-        Team::lead(reads_, cpu::caches().l2_bytes,
-                   [&](Team& team) { stop = run_native_steps(&team); });
+        Team::lead(reads_, prefetch_bytes_, [&](Team& team) { stop = run_native_steps(&team); });
       } else {
         stop = run_native_steps(nullptr);
       }
@@ -162,7 +160,8 @@ class Execution {
 
   // With little to read before the host's next step, most steps are too small to share.
   bool wants_team() const {
-    int64_t room = cpu::caches().l2_bytes;
+    if (prefetch_bytes_ == 0) return false;
+    int64_t room = prefetch_bytes_;
     int read = index_ > 0 ? plan_.steps[index_ - 1].fetches_end : 0;
     for (const Step& next : std::span(plan_.steps).subspan(index_)) {
       if (!next.op || room < 0) break;
@@ -193,6 +192,7 @@ class Execution {
   const std::span<Slot> slots_;
   const DType default_float_;
   Host& host_;
+  const int64_t prefetch_bytes_ = plan_.device->prefetch_bytes();
   const std::vector<Team::Read> reads_ = reads_of(plan_, slots_);
   int index_ = 0;
 };

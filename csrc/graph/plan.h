@@ -23,8 +23,8 @@ struct Step {
   int destination = kNoSlot;      // What `out=` or an in-place form writes.
   bool in_place = false;
   // An operand, shaped like the result, that the kernel can write over if it has this format.
-  int spare = kNoSlot;
-  ops::MemoryFormat spare_format = ops::MemoryFormat::Contiguous;
+  int donated = kNoSlot;
+  ops::MemoryFormat donated_format = ops::MemoryFormat::Contiguous;
 
   int result = kNoSlot;
   int fetches_end = 0;
@@ -33,6 +33,7 @@ struct Step {
 
 // The inputs take the first slots. As a plan is built, each step's result takes the next.
 struct Plan {
+  Device* device = nullptr;  // It holds every tensor that a native step reads.
   int input_count = 0;
   std::vector<Step> steps;
   std::vector<int> outputs;
@@ -42,9 +43,10 @@ struct Plan {
   int slot_count = 0;
 };
 
-// Fills in the fields after `spare_format` and `outputs`, withdraws each `spare` that is needed
-// later, and renumbers the results so that they reuse released slots. Throws Error if a slot is
-// read before it is written.
-void plan_memory(Plan& plan);
+// Leaves to the host the steps that the device does not support. Then fills in the fields after
+// `donated_format` and `outputs`, withdraws each donation that is needed later, and renumbers the
+// results so that they reuse released slots. A slot that is read before it is written is an
+// InvalidArgument.
+void prepare(Plan& plan);
 
 }  // namespace rt::graph

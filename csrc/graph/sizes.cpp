@@ -1,7 +1,7 @@
 // The integer arithmetic that graphs with dynamic shapes do between their operations.
 #include <numeric>
 
-#include "graph/rows.h"
+#include "graph/overloads.h"
 #include "ops/primitives.h"
 
 namespace rt::graph {
@@ -12,7 +12,7 @@ using namespace ops;
 // Python's integers do not overflow: leave it the large ones.
 int64_t small_integer(const Call& call, int index) {
   const int64_t value = call.integer(index);
-  require(value > INT32_MIN && value <= INT32_MAX, "an integer is large");
+  require_supported(value > INT32_MIN && value <= INT32_MAX, "an integer is large");
   return value;
 }
 
@@ -23,7 +23,7 @@ Op binary(const char* name, int64_t (*function)(int64_t, int64_t)) {
 }
 
 int64_t floor_divide(int64_t a, int64_t b) {
-  require(b > 0, "the divisor is not positive");
+  require_supported(b > 0, "the divisor is not positive");
   return a / b - (a % b < 0);
 }
 
@@ -34,7 +34,7 @@ Result sum(const Call& call) {
 
 }  // namespace
 
-OpList size_rows() {
+OpList size_ops() {
   return {
       {"size", kAnyDType, "input: tensor, dim: int",
        [](const Call& call) { return Scalar(call.tensor(0).size(call.integer(1))); }},

@@ -1,4 +1,4 @@
-#include "graph/rows.h"
+#include "graph/overloads.h"
 #include "ops/primitives.h"
 
 namespace rt::graph {
@@ -103,8 +103,8 @@ Result unfold(const Call& call) {
   const Tensor& input = call.tensor(0);
   const int dim = wrap_dim(call.integer(1), input.rank());
   const int64_t size = call.integer(2), step = call.integer(3);
-  require(size > 0 && size <= input.size(dim) && step > 0 && step <= INT32_MAX,
-          "the window is not valid");
+  require_supported(size > 0 && size <= input.size(dim) && step > 0 && step <= INT32_MAX,
+                    "the window is not valid");
   Dims shape = input.shape(), strides = input.strides();
   shape.push_back(size);
   strides.push_back(strides[dim]);
@@ -129,7 +129,7 @@ Result cut(const Tensor& input, int64_t dim, int64_t count, const Length& length
 
 Result cut_evenly(const Tensor& input, int64_t dim, int64_t length) {
   const int64_t size = input.size(dim);
-  require(size > 0 && length > 0, "a piece is empty");
+  require_supported(size > 0 && length > 0, "a piece is empty");
   return cut(input, dim, (size - 1) / length + 1,
              [&](int64_t i) { return std::min(length, size - i * length); });
 }
@@ -162,7 +162,7 @@ Result pick(const Call& call) {
 
 }  // namespace
 
-OpList view_rows() {
+OpList view_ops() {
   // clang-format off
   constexpr const char* kLikeOther = "input: tensor, other: tensor";
   return {

@@ -3,30 +3,26 @@
 #pragma once
 
 #include <atomic>
-#include <optional>
+#include <unordered_map>
 
 #include "core/allocator.h"
 
 namespace rt::npu {
 
+// Used only under its device's allocator's lock.
 class Arena final : public MemorySource {
  public:
-  explicit Arena(int index) : index_(index) {}
-
   void* acquire(size_t bytes) override;
   void release(void* data, size_t bytes) override;
   size_t capacity() const override;
 
-  // In all arenas. While it is zero, no tensor needs looking up.
+  // Of all arenas.
   static int64_t bytes_in_use() { return all_used_.load(std::memory_order_relaxed); }
-  static std::optional<int> index_holding(const void* address);
-
-  static void release_spare_pages();
-  static std::mutex& mutex();  // Held across fork().
+  static void release_cached_pages();
 
  private:
   static inline std::atomic<int64_t> all_used_ = 0;
-  const int index_;
+  std::unordered_map<void*, CachingAllocator::Block> blocks_;
   size_t used_ = 0;
 };
 

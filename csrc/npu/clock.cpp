@@ -62,9 +62,10 @@ void record_task(const Work& work) {
   note_memory();
 }
 
-void record_transfer(Direction direction, int64_t bytes) {
+void record_transfer(Transfer transfer, int64_t bytes) {
   if (bytes <= 0) return;
-  const bool inward = direction == Direction::ToDevice;
+  if (transfer == Transfer::WithinDevice) return record_task({.dma_bytes = 2.0 * bytes});
+  const bool inward = transfer == Transfer::ToDevice;
   (inward ? usage.bytes_to_device : usage.bytes_to_host) += bytes;
   spend(inward ? usage.to_device_seconds : usage.to_host_seconds,
         dma_seconds_for(settings().hardware, bytes));

@@ -1,6 +1,7 @@
 // Turns work into simulated time. Each thread has a tally of its own, as it has its own profile.
 #pragma once
 
+#include "core/device.h"
 #include "npu/work.h"
 
 namespace rt::npu {
@@ -23,8 +24,7 @@ void end_launch();
 
 void record_task(const Work& work);
 
-enum class Direction { ToDevice, ToHost };
-void record_transfer(Direction direction, int64_t bytes);
+void record_transfer(Transfer transfer, int64_t bytes);
 
 // A transfer to the device that takes only the DMA time which tasks leave idle. Finishing it waits
 // for the rest. A thread has one at a time.

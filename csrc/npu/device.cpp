@@ -1,9 +1,8 @@
 #include "npu/device.h"
 
-#include <pthread.h>
-
-#include <cstring>
-
+#include "common/op_info.h"
+#include "core/registry.h"
+#include "npu/arena.h"
 #include "npu/clock.h"
 #include "npu/kernels.h"
 
@@ -12,51 +11,60 @@ namespace {
 
 constexpr SimulatedKernels kKernels;
 
+FallbackReason why_unsupported(const OpInfo& op) {
+  constexpr FallbackReason kNoKernel = "the device has no kernel for this operation";
+  const std::string_view name = op.name;
+  switch (op.family) {
+    case OpFamily::Indexing:
+      if (name == "cat" || name == "stack") return "the device does not join tensors";
+      return name == "index_copy" ? kNoKernel : "the device does not look up indices";
+    case OpFamily::Conversion: return name == "double" ? "the device has no float64" : nullptr;
+    case OpFamily::Matmul: return name == "grouped_mm" ? kNoKernel : nullptr;
+    case OpFamily::Quantized:
+      return name == "quantize_rows" || name == "fused_quantized_linear" ? kNoKernel : nullptr;
+    case OpFamily::TransposedConvolution:
+    case OpFamily::Recurrent:
+    case OpFamily::Bag:
+    case OpFamily::Packed: return kNoKernel;
+    default: return nullptr;
+  }
+}
+
+// Only its clock is simulated: tasks finish before they return.
 class SimulatedDevice final : public Device {
  public:
   // Without a cache, sizes are not rounded up, and tensors can fill the whole capacity.
   explicit SimulatedDevice(int index)
-      : Device(message("npu:", index), std::make_unique<Arena>(index), 0) {}
+      : Device(message("npu:", index), MemoryKind::Mapped, std::make_unique<Arena>(), 0) {}
 
+  Support supports(const OpInfo& op, Operands) const override {
+    const FallbackReason reason = why_unsupported(op);
+    return {reason ? Support::No : Support::Yes, reason};
+  }
   const Kernels& kernels() const override { return kKernels; }
-  void empty_cache() override { Arena::release_spare_pages(); }
 
-  void copy_from_host(void* target, const void* source, size_t bytes) override {
-    std::memcpy(target, source, bytes);
-    record_transfer(Direction::ToDevice, bytes);
+  void empty_cache() override {
+    const std::lock_guard lock(allocator().mutex());
+    Arena::release_cached_pages();
   }
-  void copy_to_host(void* target, const void* source, size_t bytes) override {
-    std::memcpy(target, source, bytes);
-    record_transfer(Direction::ToHost, bytes);
-  }
-  void synchronize() override {}  // Only its clock is simulated: tasks finish before they return.
 
+  void record_transfer(Transfer transfer, int64_t bytes) override {
+    npu::record_transfer(transfer, bytes);
+  }
   void begin_launch() override { npu::begin_launch(); }
   void end_launch() override { npu::end_launch(); }
 };
-
-void lock_all() {
-  for (int index = 0; index < kDeviceCount; ++index) device(index).allocator().mutex().lock();
-  Arena::mutex().lock();
-}
-
-void unlock_all() {
-  Arena::mutex().unlock();
-  for (int index = 0; index < kDeviceCount; ++index) device(index).allocator().mutex().unlock();
-}
 
 }  // namespace
 
 Device& device(int index) {
   static const auto devices = [] {
     std::array<Device*, kDeviceCount> all;
-    for (int i = 0; i < kDeviceCount; ++i) all[i] = new SimulatedDevice(i);
-    pthread_atfork(lock_all, unlock_all, unlock_all);
+    for (int i = 0; i < kDeviceCount; ++i)
+      all[i] = &register_device(std::make_unique<SimulatedDevice>(i));
     return all;
   }();
   return *devices[index];
 }
-
-bool is_npu(const Device& candidate) { return &candidate.kernels() == &kKernels; }
 
 }  // namespace rt::npu

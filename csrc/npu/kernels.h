@@ -9,8 +9,7 @@ namespace rt::npu {
 
 class SimulatedKernels final : public Kernels, public OnePassReductions {
  public:
-  bool offers_indexing() const override { return false; }
-  bool multiplies_in_half() const override { return settings().half_products; }
+  bool multiplies_in_half() const override { return settings().half_matmuls; }
 
   // vector_unit.cpp
   void run(const CopyTask&) const override;

@@ -45,13 +45,13 @@ class Rounding {
                          DType::Float16);
   }
 
-  const bool half_ = settings().half_products;
+  const bool half_ = settings().half_matmuls;
   const Tensor &out_, &sums_;
 };
 
 int64_t bytes_of(const Tensor* tensor) { return tensor ? tensor->distinct_bytes() : 0; }
 
-Work work_of(const Product& product) { return product_work(settings().hardware, product); }
+Work work_of(const Matmul& matmul) { return matmul_work(settings().hardware, matmul); }
 
 Work multiply(const MatmulTask& task) {
   Rounding rounded(task.out);
@@ -115,13 +115,13 @@ void SimulatedKernels::run(const ConvolutionTask& task) const {
 }
 
 void SimulatedKernels::run(const FusedMatmulTask& task) const {
-  const Work product = multiply({task.out, task.a, task.b, bias_of_sums(task.epilogue)});
-  record_task(product + finish(task.out, task.epilogue));
+  const Work matmul = multiply({task.out, task.a, task.b, bias_of_sums(task.epilogue)});
+  record_task(matmul + finish(task.out, task.epilogue));
 }
 
 void SimulatedKernels::run(const FusedConvolutionTask& task) const {
-  const Work product = convolve(task.convolution, bias_of_sums(task.epilogue));
-  record_task(product + finish(task.out, task.epilogue));
+  const Work matmul = convolve(task.convolution, bias_of_sums(task.epilogue));
+  record_task(matmul + finish(task.out, task.epilogue));
 }
 
 void SimulatedKernels::run(const QuantizedMatmulTask& task) const {
@@ -134,7 +134,7 @@ void SimulatedKernels::run(const QuantizedMatmulTask& task) const {
                bytes_of(&task.packed), bytes_of(&task.out) + bytes_of(task.bias), true}));
 }
 
-// Two products around a softmax, whose scores never leave the chip. Causality saves nothing.
+// Two matmuls around a softmax, whose scores never leave the chip. Causality saves nothing.
 void SimulatedKernels::run(const AttentionTask& task) const {
   Rounding rounded(task.out);
   launch(AttentionTask{rounded.sums(), rounded(task.query), rounded(task.key), rounded(task.value),

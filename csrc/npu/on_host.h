@@ -11,7 +11,7 @@ namespace rt::npu {
 class OnHost {
  public:
   const Tensor& operator()(const Tensor& tensor) {
-    require(tensor.dtype() != DType::Float64, "the device has no float64");
+    require_supported(tensor.dtype() != DType::Float64, "the device has no float64");
     bytes += tensor.distinct_bytes();
     return keep(tensor.seen_by(cpu::device()));
   }

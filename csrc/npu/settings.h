@@ -21,7 +21,7 @@ struct Hardware {
 struct Settings {
   Hardware hardware;
   uint64_t capacity = 0;
-  bool half_products = true;
+  bool half_matmuls = true;
 };
 
 const Settings& settings();

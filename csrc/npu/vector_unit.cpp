@@ -109,7 +109,7 @@ void SimulatedKernels::run(const DequantizeTask& task) const {
 }
 
 void SimulatedKernels::run(const RowProgramTask& task) const {
-  require(task.compute != DType::Float64, "the device has no float64");
+  require_supported(task.compute != DType::Float64, "the device has no float64");
   OnHost host;
   const std::vector<Tensor> outputs = host.each(task.outputs), inputs = host.each(task.inputs);
   launch(RowProgramTask{outputs[0], outputs, inputs, task.program, task.shape, task.compute});

@@ -15,14 +15,14 @@ struct Work {
   }
 };
 
-// `batches` products of [rows, depth] by [depth, cols]. The bytes are those of whole operands.
-struct Product {
+// `batches` matmuls of [rows, depth] by [depth, cols]. The bytes are those of whole operands.
+struct Matmul {
   int64_t batches, rows, cols, depth;
   int64_t left_bytes, right_bytes, out_bytes;
   bool integer = false;
 };
 
-Work product_work(const Hardware& hardware, const Product& product);
+Work matmul_work(const Hardware& hardware, const Matmul& matmul);
 
 // `operations` on the vector lanes, with `bytes` each moved once.
 Work vector_work(const Hardware& hardware, double operations, double bytes);

@@ -31,18 +31,18 @@ Result attention(const Call& call) {
   const Tensor &query = call.tensor(0), &key = call.tensor(1), &value = call.tensor(2);
   const Tensor* mask = call.get_if<Tensor>(3);
   const bool causal = call.flag(5), grouped = call.flag(7);
-  require(call.real(4) == 0, "random numbers come from torch");
+  require_supported(call.real(4) == 0, "random numbers come from torch");
   require_same_dtype({&query, &key, &value});
   require(is_float(query.dtype()), "attention needs a float dtype");
-  require(query.numel() > 0 && key.numel() > 0 && value.numel() > 0, "an input is empty");
-  require(!mask || (!causal && mask->rank() >= 2 &&
-                    (only(mask->dtype()) &
-                     (only(DType::Bool) | only(DType::Float32) | only(query.dtype())))),
-          "the mask is not valid");
+  require_supported(query.numel() > 0 && key.numel() > 0 && value.numel() > 0, "an input is empty");
+  require_supported(!mask || (!causal && mask->rank() >= 2 &&
+                              (only(mask->dtype()) &
+                               (only(DType::Bool) | only(DType::Float32) | only(query.dtype())))),
+                    "the mask is not valid");
   const int64_t queries = query.size(-2), keys = key.size(-2), features = query.size(-1);
   require(key.size(-1) == features && value.size(-2) == keys, "the shapes do not match");
   const double scale = call.has(6) ? call.real(6) : 1 / std::sqrt(features);
-  require(scale > 1e-30 && scale < 1e30, "the scale is not an ordinary positive number");
+  require_supported(scale > 1e-30 && scale < 1e30, "the scale is not an ordinary positive number");
 
   const Dims leading = query.shape().slice(0, query.rank() - 2);
   Dims key_leading = leading;

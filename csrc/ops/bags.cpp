@@ -19,9 +19,9 @@ std::vector<int64_t> bounds_of(const Tensor& index, const Tensor* offsets, bool 
   require(offsets->rank() == 1, "the offsets are not a vector");
   bounds = integers_in(*offsets);
   if (!includes_last) bounds.push_back(index.numel());
-  require(bounds.size() > 1 && bounds.front() == 0 && bounds.back() == index.numel() &&
-              std::ranges::is_sorted(bounds),
-          "the offsets do not divide the index");
+  require_supported(bounds.size() > 1 && bounds.front() == 0 && bounds.back() == index.numel() &&
+                        std::ranges::is_sorted(bounds),
+                    "the offsets do not divide the index");
   return bounds;
 }
 
@@ -34,10 +34,8 @@ Result embedding_bag(const Call& call) {
   const Tensor &index = call.tensor(0), &table = call.tensor(1);
   const Tensor* given_factors = call.get_if<Tensor>(8);
   const BagTask::Mode mode = mode_named(call.get<std::string_view>(6));
-  require_on_cpu(table);
-  require_on_cpu(index);
   require(table.rank() == 2 && is_float(table.dtype()), "the weight is not a float matrix");
-  require(index.numel() > 0 && table.numel() > 0, "an operand is empty");
+  require_supported(index.numel() > 0 && table.numel() > 0, "an operand is empty");
   require(mode != BagTask::Max || !(call.flag(5) || call.flag(7)), "max takes neither option");
   require(!given_factors || (mode == BagTask::Sum && given_factors->shape() == index.shape()),
           "per_sample_weights do not suit the call");
@@ -50,7 +48,7 @@ Result embedding_bag(const Call& call) {
   const std::vector<int64_t> bounds = bounds_of(index, call.get_if<Tensor>(2), call.flag(9));
   const auto is_in_range = [limit = uint64_t(table.size(0))](uint64_t row) { return row < limit; };
   require(std::ranges::all_of(rows, is_in_range), "an index is out of range");
-  require(table.size(0) <= INT32_MAX, "the weight has too many rows");
+  require_supported(table.size(0) <= INT32_MAX, "the weight has too many rows");
   const int64_t skipped = call.has(10) ? wrap_dim(call.integer(10), table.size(0)) : -1;
   const Tensor factors =
       given_factors ? as_contiguous(as_dtype(*given_factors, widened(table.dtype()))) : Tensor();

@@ -8,7 +8,7 @@ namespace rt::ops {
 namespace {
 
 Tensor filled(Tensor out, std::optional<Scalar> value) {
-  require(!value || fits(*value, out.dtype()), "a number does not fit the dtype");
+  require_supported(!value || fits(*value, out.dtype()), "a number does not fit the dtype");
   if (value) launch(CopyTask{out, *value});
   return out;
 }
@@ -26,10 +26,11 @@ Result zero(const Call& call) { return filled(call.tensor(0), 0); }
 Result pad(const Call& call) {
   const Tensor& input = call.tensor(0);
   const Dims& widths = call.get<Dims>(1);
-  require(call.get<std::string_view>(2) == "constant" && widths.size() % 2 == 0 &&
-              widths.size() <= 2 * input.rank() && input.numel() > 0 &&
-              std::ranges::all_of(widths, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }),
-          "only constant padding that adds elements is native");
+  require_supported(
+      call.get<std::string_view>(2) == "constant" && widths.size() % 2 == 0 &&
+          widths.size() <= 2 * input.rank() && input.numel() > 0 &&
+          std::ranges::all_of(widths, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }),
+      "only constant padding that adds elements is native");
   Dims shape = input.shape();
   for (int i = 0; i < widths.size(); ++i) shape[input.rank() - 1 - i / 2] += widths[i];
   if (shape == input.shape()) return copy_of(input, strides_like(input), input.dtype());

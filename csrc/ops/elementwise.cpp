@@ -127,8 +127,8 @@ Result clamp(const Call& call) {
   require(call.has(1) || call.has(2), "clamp needs a bound");
   if (call.has(1) != call.has(2)) {
     const Operand bound = call.operand(call.has(1) ? 1 : 2);
-    require(bound.tensor || !std::isnan(bound.number.as<double>()),
-            "versions of torch disagree on a lone bound of NaN");
+    require_supported(bound.tensor || !std::isnan(bound.number.as<double>()),
+                      "versions of torch disagree on a lone bound of NaN");
   }
   if (!call.has(2)) return clamp_one_side<E::clamp_min>(call);
   if (!call.has(1)) return clamp_one_side<E::clamp_max, 2>(call);
@@ -155,7 +155,7 @@ Result round_to_decimals(const Call& call) {
   const Tensor& input = call.tensor(0);
   const double decimals = call.real(1), scale = std::pow(10, std::abs(decimals));
   const bool finer = decimals >= 0;
-  require(input.numel() > 0, "the input is empty");
+  require_supported(input.numel() > 0, "the input is empty");
   const Operand operands[] = {input};
   const Dims strides = elementwise_strides(input.shape(), operands);
   const Tensor wide = copy_of(input, strides, widened(input.dtype()));
@@ -199,7 +199,7 @@ Result masked_fill(const Call& call) {
   if (value.tensor) {
     require(value.tensor->rank() == 0, "the value has dimensions");
   } else if (!is_float(input.dtype())) {
-    require(fits(value.number, input.dtype()), "a number does not fit the dtype");
+    require_supported(fits(value.number, input.dtype()), "a number does not fit the dtype");
     value.number =
         input.dtype() == DType::Bool ? value.number.as<bool>() : value.number.as<int64_t>();
   }
@@ -216,7 +216,8 @@ Result logical_not(const Call& call) { return apply(call, E::bitwise_not, {call.
 // Outside training it gives its input back.
 Result dropout(const Call& call) {
   const double rate = call.real(1);
-  require(rate >= 0 && rate <= 1 && (rate == 0 || !call.flag(2)), "random numbers come from torch");
+  require_supported(rate >= 0 && rate <= 1 && (rate == 0 || !call.flag(2)),
+                    "random numbers come from torch");
   return {};
 }
 

@@ -20,7 +20,7 @@ void launch_on_bools(ElementwiseOp op, const Tensor& out, std::span<const Operan
   using enum ElementwiseOp;
   const bool is_or = op == maximum || (op == add && inputs[2].number.as<double>() == 1 &&
                                        !is_float(inputs[2].number.dtype()));
-  require(is_or || op == mul || op == minimum || op == sign, "no kernel for bool");
+  require_supported(is_or || op == mul || op == minimum || op == sign, "no kernel for bool");
   const Operand pair[] = {inputs[0], inputs[op == sign ? 0 : 1]};
   launch(ElementwiseTask{is_or ? bitwise_or : bitwise_and, DType::Bool, out, pair});
 }
@@ -40,7 +40,7 @@ ElementwisePlan::ElementwisePlan(ElementwiseOp op, std::span<const Operand> inpu
     if (shape_ != input.tensor->shape()) shape_ = broadcast_shapes(shape_, input.tensor->shape());
     device_ = &input.tensor->device();
   }
-  require(device_, "no operand is a tensor");
+  require_supported(device_, "no operand is a tensor");
 }
 
 DType ElementwisePlan::result_dtype() const {
@@ -78,9 +78,10 @@ Tensor ElementwisePlan::run() {
 Tensor ElementwisePlan::output(const Call& call) const {
   const Tensor& out = call.destination;
   if (!out.defined()) return Tensor::empty(*device_, shape_, result_strides(), result_dtype());
-  require(out.shape() == shape_, "the output has another shape than the result");
-  require(call.in_place ? can_store(result_dtype(), out.dtype()) : result_dtype() == out.dtype(),
-          "the output has another dtype than the result");
+  require_supported(out.shape() == shape_, "the output has another shape than the result");
+  require_supported(
+      call.in_place ? can_store(result_dtype(), out.dtype()) : result_dtype() == out.dtype(),
+      "the output has another dtype than the result");
   return out;
 }
 
@@ -108,14 +109,14 @@ void ElementwisePlan::launch_into(const Tensor& out) {
   if (compute == DType::Bool && rule == DTypeRule::Arithmetic) {
     return launch_on_bools(op_, out, std::span(inputs_, count_));
   }
-  if (!computes_in(rule, compute)) fail("no kernel for ", name_of(common));
+  if (!computes_in(rule, compute)) unsupported("no kernel for ", name_of(common));
 
   std::vector<Tensor> rounded;
   for (int i = conditions; i < count_; ++i) {
     Operand& input = inputs_[i];
     const bool rounds = is_half(common) && i < promoted_ && !keeps_precision(op_, i, input);
     if (!input.tensor) {
-      require(
+      require_supported(
           fits(input.number, rounds ? common : compute) && can_store(input.number.dtype(), compute),
           "a number does not fit the dtype");
       if (!rounds) continue;

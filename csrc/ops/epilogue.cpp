@@ -8,13 +8,14 @@ Tensor graph_output(const Call& call, const Dims& shape, const Dims& strides, DT
                     int may_be_output) {
   const Tensor& out = call.destination;
   if (!out.defined()) return Tensor::empty(call.tensor(0).device(), shape, strides, dtype);
-  require(out.shape() == shape && out.dtype() == dtype,
-          "the output has another shape or dtype than the result");
+  require_supported(out.shape() == shape && out.dtype() == dtype,
+                    "the output has another shape or dtype than the result");
   for (int i = 0; i < call.count; ++i) {
     // Op::run has refused every other overlap.
     const Tensor* input = call.get_if<Tensor>(i);
-    require(!input || i == may_be_output || input->bytes() != out.bytes() || out.numel() == 0,
-            "the output overlaps an input");
+    require_supported(
+        !input || i == may_be_output || input->bytes() != out.bytes() || out.numel() == 0,
+        "the output overlaps an input");
   }
   return out;
 }
@@ -43,10 +44,10 @@ Epilogue EpilogueArguments::over(const Dims& shape, const Dims& viewed) {
 }
 
 Tensor linear_with(const Call& call, int64_t features, int64_t depth, EpilogueArguments epilogue,
-                   int may_be_output, const MatrixProduct& product) {
+                   int may_be_output, const Matmul& matmul) {
   const Tensor& input = call.tensor(0);
   require(input.rank() > 0 && input.size(-1) == depth, "the shapes cannot be multiplied");
-  require(depth > 0, "a fused product has no depth");
+  require_supported(depth > 0, "a fused matmul has no depth");
   Dims shape = input.shape();
   shape.back() = features;
   const Tensor out =
@@ -54,7 +55,7 @@ Tensor linear_with(const Call& call, int64_t features, int64_t depth, EpilogueAr
   const Dims matrix{input.numel() / depth, features};
   const std::optional<Tensor> in_place = out.try_view(matrix);
   const Tensor target = in_place ? *in_place : Tensor::empty(out.device(), matrix, out.dtype());
-  product(target, reshape(input, {matrix[0], depth}), epilogue.over(shape, matrix));
+  matmul(target, reshape(input, {matrix[0], depth}), epilogue.over(shape, matrix));
   if (!in_place) launch(CopyTask{out, target.view(shape)});
   return out;
 }

@@ -26,10 +26,10 @@ class EpilogueArguments {
   std::shared_ptr<const Program> activation_;
 };
 
-// Runs `product(out, a, epilogue)` on the call's first argument as one matrix of rows.
-using MatrixProduct = std::function<void(const Tensor& out, const Tensor& a, const Epilogue&)>;
+// Runs `matmul(out, a, epilogue)` on the call's first argument as one matrix of rows.
+using Matmul = std::function<void(const Tensor& out, const Tensor& a, const Epilogue&)>;
 Tensor linear_with(const Call& call, int64_t features, int64_t depth, EpilogueArguments epilogue,
-                   int may_be_output, const MatrixProduct& product);
+                   int may_be_output, const Matmul& matmul);
 
 // The shape of a convolution's result. The input is [batch, channels, height, width].
 Dims convolved_shape(const Tensor& input, int64_t filters, AxisPair taps, AxisPair stride,

@@ -1,4 +1,4 @@
-// For graphs: programs over rows, and products and convolutions with an epilogue.
+// For graphs: programs over rows, and matmuls and convolutions with an epilogue.
 #include "ops/epilogue.h"
 #include "ops/images.h"
 #include "ops/primitives.h"
@@ -63,7 +63,7 @@ Result fused_rows(const Call& call) {
             "an output has another shape than its value");
   }
   if (shape.empty()) shape = {1};
-  require(!program->spans_rows || shape.back() > 0, "the rows are empty");
+  require_supported(!program->spans_rows || shape.back() > 0, "the rows are empty");
   if (shape.product() > 0) launch(RowProgramTask{out, outputs, inputs, *program, shape, compute});
   return out;
 }

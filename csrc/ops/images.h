@@ -9,7 +9,7 @@ namespace rt::ops {
 // `tensor` has `axes` spatial dimensions, 1 or 2, and perhaps no batch.
 inline Tensor as_images(const Tensor& tensor, int axes) {
   require(tensor.rank() == axes + 1 || tensor.rank() == axes + 2, "the input has the wrong rank");
-  require(tensor.numel() > 0, "the input is empty");
+  require_supported(tensor.numel() > 0, "the input is empty");
   const Tensor batched = tensor.rank() == axes + 1 ? tensor.unsqueeze(0) : tensor;
   return axes == 1 ? batched.unsqueeze(2) : batched;
 }

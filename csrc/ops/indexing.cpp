@@ -11,8 +11,7 @@ Tensor concatenate(const std::vector<Tensor>& pieces, int64_t given_dim) {
   // torch lets a one-dimensional empty tensor join anything.
   const auto counts = [](const Tensor& piece) { return piece.shape() != Dims{0}; };
   const auto first = std::ranges::find_if(pieces, counts);
-  require(first != pieces.end(), "there is nothing to join");
-  require(first->device().kernels().offers_indexing(), "the device does not join tensors");
+  require_supported(first != pieces.end(), "there is nothing to join");
   const int dim = wrap_dim(given_dim, first->rank());
   Dims shape = first->shape();
   shape[dim] = 0;
@@ -44,7 +43,7 @@ Result cat(const Call& call) {
 
 Result stack(const Call& call) {
   std::vector<Tensor> pieces = call.get<std::vector<Tensor>>(0);
-  require(!pieces.empty() && pieces[0].numel() > 0, "there is nothing to join");
+  require_supported(!pieces.empty() && pieces[0].numel() > 0, "there is nothing to join");
   Dims shape = pieces[0].shape();
   const int dim = wrap_dim(call.integer(1), shape.size() + 1);
   for (Tensor& piece : pieces) {
@@ -63,8 +62,7 @@ Result stack(const Call& call) {
 Tensor gather(const Tensor& input, int dim, const Tensor& index, const Dims& shape) {
   require(index.dtype() == DType::Int64 || index.dtype() == DType::Int32,
           "the index is not an integer");
-  require(input.numel() > 0, "the input is empty");
-  require(input.device().kernels().offers_indexing(), "the device does not look up indices");
+  require_supported(input.numel() > 0, "the input is empty");
   Tensor out = Tensor::empty(input.device(), shape, input.dtype());
   launch(GatherTask{out, input, as_dtype(index, DType::Int64), dim});
   return out;
@@ -96,12 +94,14 @@ Result gather_elements(const Call& call) {
 Result index_copy(const Call& call) {
   constexpr int64_t kFewRuns = 8, kWorthACopy = 256;
   const Tensor &input = call.tensor(0), &index = call.tensor(2), &source = call.tensor(3);
-  require_on_cpu(input);
   require_same_dtype({&input, &source});
-  require(index.dtype() == DType::Int64 && index.rank() == 1, "the index is not an int64 vector");
-  require(input.rank() > 0 && source.numel() > 0, "an operand is empty, or has no dimensions");
-  require(!call.in_place || (source.bytes() != input.bytes() && index.bytes() != input.bytes()),
-          "the output overlaps an input");
+  require_supported(index.dtype() == DType::Int64 && index.rank() == 1,
+                    "the index is not an int64 vector");
+  require_supported(input.rank() > 0 && source.numel() > 0,
+                    "an operand is empty, or has no dimensions");
+  require_supported(
+      !call.in_place || (source.bytes() != input.bytes() && index.bytes() != input.bytes()),
+      "the output overlaps an input");
   const int dim = wrap_dim(call.integer(1), input.rank());
   Dims shape = input.shape();
   shape[dim] = index.numel();
@@ -115,8 +115,9 @@ Result index_copy(const Call& call) {
   }
   // Narrow slices would each pass over all of the cache lines.
   const bool is_wide = shape_around(shape, dim)[2] >= 16;
-  require(std::ssize(ends) <= std::max(kFewRuns, is_wide ? source.numel() / kWorthACopy : 0),
-          "the indices are scattered");
+  require_worthwhile(
+      std::ssize(ends) <= std::max(kFewRuns, is_wide ? source.numel() / kWorthACopy : 0),
+      "the indices are scattered");
   const Tensor out =
       call.in_place ? input : copy_of(input, contiguous_strides(input.shape()), input.dtype());
   int64_t start = 0;

@@ -44,8 +44,11 @@ std::optional<Call> match(const Signature& signature, std::span<const Value* con
 void check_tensors(const Op& op, const Call& call) {
   const auto check = [&](const Tensor& tensor) {
     if (!tensor.defined()) fail(op.name, " was given an undefined tensor");
+    // There is no torch here to be faster.
+    const Support support = op.support_on(tensor.device());
+    require_supported(support.answer != Support::No, support.reason);
     if (!(op.dtypes & only(tensor.dtype())))
-      fail(op.name, " has no kernel for ", name_of(tensor.dtype()));
+      unsupported(op.name, " has no kernel for ", name_of(tensor.dtype()));
   };
   for (int i = 0; i < call.count; ++i) {
     if (const Tensor* tensor = call.get_if<Tensor>(i)) check(*tensor);

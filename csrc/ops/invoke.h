@@ -11,8 +11,8 @@ namespace rt::ops {
 
 using Keyword = std::pair<std::string_view, Value>;
 
-// Runs the first overload whose signature takes these arguments, or throws Error. A result that is
-// the first argument itself is filled in.
+// Runs the first overload whose signature takes these arguments, or throws an Error. A result that
+// is the first argument itself is filled in.
 Result invoke(std::string_view name, const std::vector<Value>& arguments,
               const std::vector<Keyword>& keywords = {});
 

@@ -6,7 +6,7 @@
 
 namespace rt::ops {
 
-// In the table's order. Throws Error if there is no operation of this name.
+// In the table's order. Throws InvalidArgument if there is no operation of this name.
 std::span<const Op* const> overloads_of(std::string_view name);
 
 // Negative if no parameter has this name.

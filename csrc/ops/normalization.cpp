@@ -79,8 +79,8 @@ Dims rms_norm_strides(const Tensor& input, int row_rank, const Tensor* weight) {
 Result rms_norm(const Call& call) {
   const Tensor& input = call.tensor(0);
   require_same_dtype({&input, call.get_if<Tensor>(2)});
-  require(input.numel() > 0, "the input is empty");
-  require(suggested_format(input) == MemoryFormat::Contiguous, "a channels-last input");
+  require_supported(input.numel() > 0, "the input is empty");
+  require_supported(suggested_format(input) == MemoryFormat::Contiguous, "a channels-last input");
   const double usual = input.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon()
                                                        : std::numeric_limits<float>::epsilon();
   Tensor out = normalize_trailing(call, nullptr, call.has(3) ? call.real(3) : usual, false);
@@ -112,8 +112,9 @@ MemoryFormat actual_or_suggested_format(const Tensor& input) {
 // The scale and shift are worked out on every call, so they are never stale.
 Tensor batch_norm(const Tensor& input, const Tensor& mean, const Tensor& variance,
                   const Tensor* weight, const Tensor* bias, bool training, double epsilon) {
-  require(!training, "training updates the statistics in torch");
-  require(input.rank() >= 2 && input.numel() > 0 && epsilon > 0, "the input or eps is not valid");
+  require_supported(!training, "training updates the statistics in torch");
+  require_supported(input.rank() >= 2 && input.numel() > 0 && epsilon > 0,
+                    "the input or eps is not valid");
   check_parameters(input, {input.size(1)}, {&mean, &variance, weight, bias});
 
   const Tensor scale = Tensor::empty(input.device(), mean.shape(), widened(input.dtype()));

@@ -32,7 +32,7 @@ bool has_distinct_elements(const Tensor& tensor) {
 void check_overlap(const Call& call, int may_be_output) {
   const Tensor& destination = call.destination;
   const auto check = [&](const Tensor& input, bool may_be_the_output) {
-    require(
+    require_supported(
         (may_be_the_output && same_view(input, destination)) || !share_memory(input, destination),
         "the output overlaps an input");
   };
@@ -48,15 +48,16 @@ void check_overlap(const Call& call, int may_be_output) {
 
 Result Op::run(const Call& call) const {
   if (!call.destination.defined()) return body(call);
-  require(has_distinct_elements(call.destination), "the output overlaps itself");
+  require_supported(has_distinct_elements(call.destination), "the output overlaps itself");
   check_overlap(call, call.count);
   Result result = body(call);
-  require(!std::holds_alternative<std::vector<Tensor>>(result.value), "there are several results");
+  require_supported(!std::holds_alternative<std::vector<Tensor>>(result.value),
+                    "there are several results");
   const Tensor* made = std::get_if<Tensor>(&result.value);
   if (made && !same_view(*made, call.destination)) {
-    require(made->shape() == call.destination.shape() &&
-                made->dtype() == call.destination.dtype() && !result.indices.defined(),
-            "the output has another shape or dtype than the result");
+    require_supported(made->shape() == call.destination.shape() &&
+                          made->dtype() == call.destination.dtype() && !result.indices.defined(),
+                      "the output has another shape or dtype than the result");
     // Only elementwise operations can write over an input: torch refuses, or reads what it wrote.
     check_overlap(call, call.in_place ? 1 : 0);
     launch(CopyTask{call.destination, *made});
@@ -64,18 +65,30 @@ Result Op::run(const Call& call) const {
   return result;
 }
 
+void add_family(OpList& table, OpFamily family, OpList members) {
+  for (Op& op : members) table.emplace_back(std::move(op)).family = family;
+}
+
 const OpList& op_table() {
   static const OpList* const table = [] {
     auto* all = new OpList;  // Never destroyed: daemon threads may outlive static destructors.
-    for (auto family :
-         {elementwise_ops, comparison_ops, reduction_ops, normalization_ops, product_ops,
-          convolution_ops, transposed_convolution_ops, pooling_ops, recurrent_ops, bag_ops,
-          attention_ops, conversion_ops, creation_ops, indexing_ops}) {
-      for (Op& op : family()) all->push_back(std::move(op));
-    }
-    for (auto family : {fused_ops, packed_ops, quantized_ops}) {
-      for (Op& op : family()) all->emplace_back(std::move(op)).for_graphs = true;
-    }
+    add_family(*all, OpFamily::Elementwise, elementwise_ops());
+    add_family(*all, OpFamily::Comparison, comparison_ops());
+    add_family(*all, OpFamily::Reduction, reduction_ops());
+    add_family(*all, OpFamily::Normalization, normalization_ops());
+    add_family(*all, OpFamily::Matmul, matmul_ops());
+    add_family(*all, OpFamily::Convolution, convolution_ops());
+    add_family(*all, OpFamily::TransposedConvolution, transposed_convolution_ops());
+    add_family(*all, OpFamily::Pooling, pooling_ops());
+    add_family(*all, OpFamily::Recurrent, recurrent_ops());
+    add_family(*all, OpFamily::Bag, bag_ops());
+    add_family(*all, OpFamily::Attention, attention_ops());
+    add_family(*all, OpFamily::Conversion, conversion_ops());
+    add_family(*all, OpFamily::Creation, creation_ops());
+    add_family(*all, OpFamily::Indexing, indexing_ops());
+    add_family(*all, OpFamily::Fused, fused_ops());
+    add_family(*all, OpFamily::Packed, packed_ops());
+    add_family(*all, OpFamily::Quantized, quantized_ops());
     return all;
   }();
   return *table;

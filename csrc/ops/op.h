@@ -1,11 +1,12 @@
 // An operation checks its arguments, works out its result's shape, dtype and strides as torch
-// would, and launches kernels. For anything that torch rejects, warns about or treats specially,
-// it throws Error.
+// would, and launches kernels. It throws InvalidArgument for what torch rejects, and Unsupported
+// for what torch may take, warn about or treat specially.
 #pragma once
 
 #include <functional>
 
 #include "common/kernels.h"
+#include "common/op_info.h"
 #include "ops/signature.h"
 
 namespace rt::ops {
@@ -54,39 +55,35 @@ struct Result {
   Tensor indices;
 };
 
-using DTypeSet = unsigned;
-constexpr DTypeSet only(DType dtype) { return 1u << static_cast<int>(dtype); }
-inline constexpr DTypeSet kFloats =
-    only(DType::Float16) | only(DType::BFloat16) | only(DType::Float32) | only(DType::Float64);
-inline constexpr DTypeSet kIntegers = only(DType::Int32) | only(DType::Int64) | only(DType::Bool);
-inline constexpr DTypeSet kNumbers = kFloats | kIntegers;
-inline constexpr DTypeSet kAnyDType = ~0u;
-
 // One overload of an operation. Overloads share a name, and are tried in the table's order.
-struct Op {
+struct Op : OpInfo {
   Op(const char* name, DTypeSet dtypes, const char* signature,
      std::function<Result(const Call&)> body)
-      : name(name), dtypes(dtypes), signature(signature), body(std::move(body)) {}
+      : OpInfo{name, dtypes}, signature(signature), body(std::move(body)) {}
+
+  // Every caller asks this of the device that holds the operands before it runs the operation.
+  Support support_on(const Device& device, Operands operands = {}) const {
+    return family == OpFamily::Metadata ? Support{} : device.supports(*this, operands);
+  }
 
   // Runs the body. If there is a destination, the result is stored there.
   Result run(const Call& call) const;
 
-  const char* name;
-  DTypeSet dtypes;  // What its tensor arguments may be.
   Signature signature;
   std::function<Result(const Call&)> body;
-  bool for_graphs = false;  // Then no torch function is routed to it, and it is not listed.
 };
 
 using OpList = std::vector<Op>;
 const OpList& op_table();
+
+void add_family(OpList& table, OpFamily family, OpList members);
 
 // The families that make up the table, one file each.
 OpList elementwise_ops();
 OpList comparison_ops();
 OpList reduction_ops();
 OpList normalization_ops();
-OpList product_ops();
+OpList matmul_ops();
 OpList convolution_ops();
 OpList transposed_convolution_ops();
 OpList pooling_ops();

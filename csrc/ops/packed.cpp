@@ -68,7 +68,7 @@ int cheapest_square(const Dims& out, int64_t channels) {
   return std::min({1, 2, 4}, [&](int a, int b) { return cost(a) < cost(b); });
 }
 
-// Each point of the transformed filters is a sum over the nine taps: one product for them all.
+// Each point of the transformed filters is a sum over the nine taps: one matmul for them all.
 template <int Outputs>
 Tensor transform_filters(const Tensor& weight) {
   constexpr int kSide = Outputs + 2, kPoints = kSide * kSide;
@@ -124,7 +124,8 @@ Result pack_conv2d(const Call& call) {
 
 Result packed_conv2d(const Call& call) {
   const Tensor &input = call.tensor(0), &packed = call.tensor(1);
-  require(input.rank() == 4 && input.numel() > 0, "the input is empty, or has the wrong rank");
+  require_supported(input.rank() == 4 && input.numel() > 0,
+                    "the input is empty, or has the wrong rank");
   const bool winograd = packed.rank() == 4;
   require(packed.numel() > 0 && (winograd ? packed.size(0) == 16 + 9 || packed.size(0) == 36 + 9
                                           : packed.rank() == 6),

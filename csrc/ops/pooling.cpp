@@ -37,7 +37,7 @@ Windows sliding_windows(const Call& call, AxisPair dilation, bool ceil_mode) {
     for (int64_t i = 0, start = -pad; i < count && start < size; ++i, start += stride[axis]) {
       const int64_t skipped = start < 0 ? ceil_div(-start, step) : 0;
       const int64_t inside = std::min(kernel[axis], ceil_div(size - start, step)) - skipped;
-      require(inside > 0, "a window holds only padding");
+      require_supported(inside > 0, "a window holds only padding");
       windows[axis].push_back(
           {start + skipped * step, inside, std::min(kernel[axis], size + pad - start)});
     }
@@ -46,7 +46,7 @@ Windows sliding_windows(const Call& call, AxisPair dilation, bool ceil_mode) {
 }
 
 Result max_pool2d(const Call& call) {
-  require(!call.flag(6), "indices are wanted");
+  require_supported(!call.flag(6), "indices are wanted");
   const AxisPair dilation = axis_pair(call.get<Dims>(4), 2, 1);
   return pool(ReduceOp::Max, call.tensor(0), sliding_windows(call, dilation, call.flag(5)),
               dilation);

@@ -1,6 +1,5 @@
 #include "ops/primitives.h"
 
-#include "cpu/device.h"
 #include "ops/elementwise_plan.h"
 #include "ops/strides.h"
 
@@ -37,7 +36,7 @@ Tensor apply(ElementwiseOp op, std::initializer_list<Operand> inputs) {
 }
 
 Scalar item(const Tensor& tensor) {
-  require(tensor.rank() == 0, "the value has dimensions");
+  require_supported(tensor.rank() == 0, "the value has dimensions");
   return with_type(tensor.dtype(), [&]<class T> {
     T value;
     tensor.device().copy_to_host(&value, tensor.bytes(), sizeof value);
@@ -55,10 +54,6 @@ std::vector<int64_t> integers_in(const Tensor& tensor) {
   if (!values.empty())
     tensor.device().copy_to_host(values.data(), wide.bytes(), values.size() * sizeof(int64_t));
   return values;
-}
-
-void require_on_cpu(const Tensor& tensor) {
-  require(&tensor.device() == &cpu::device(), "the device has no kernel for this operation");
 }
 
 bool all_true(const Tensor& flags) {

@@ -29,7 +29,4 @@ Scalar item(const Tensor& tensor);
 // The elements of an int32 or int64 tensor, read by the host.
 std::vector<int64_t> integers_in(const Tensor& tensor);
 
-// For an operation that the accelerators leave to torch.
-void require_on_cpu(const Tensor& tensor);
-
 }  // namespace rt::ops

@@ -53,7 +53,7 @@ Result quantized_embedding(const Call& call) {
   const Tensor& packed = checked_matrix(call.tensor(1), rows, cols);
   require(given.dtype() == DType::Int64 || given.dtype() == DType::Int32,
           "the index is not an integer");
-  require(given.rank() < kMaxRank, "more than 8 dimensions");
+  require_supported(given.rank() < kMaxRank, "more than 8 dimensions");
   Dims shape = given.shape();
   shape.push_back(cols);
   Tensor out = Tensor::empty(packed.device(), shape, checked_float(call.get<DType>(4)));
@@ -67,7 +67,7 @@ Result quantized_embedding(const Call& call) {
 Result quantized_linear(const Call& call) {
   const Tensor& input = call.tensor(0);
   const Tensor* given_bias = call.get_if<Tensor>(3);
-  require(input.rank() > 0, "a product of 0-d tensors");
+  require(input.rank() > 0, "a matmul of 0-d tensors");
   const int64_t rows = call.integer(2), cols = input.size(-1);
   const Tensor& packed = checked_matrix(call.tensor(1), rows, cols);
   require(!call.has(4) || (cols == call.integer(4) && input.dtype() == call.get<DType>(5)),
@@ -91,7 +91,7 @@ Result fused_quantized_linear(const Call& call) {
   const auto& matrices = call.get<std::vector<Tensor>>(1);
   const Dims& widths = call.get<Dims>(2);
   const auto* biases = call.get_if<std::vector<Tensor>>(3);
-  require(input.rank() > 0, "a product of 0-d tensors");
+  require(input.rank() > 0, "a matmul of 0-d tensors");
   require(!widths.empty() && std::ssize(matrices) == widths.size() &&
               (!biases || biases->size() == matrices.size()),
           "the matrices, widths and biases differ in number");

@@ -1,5 +1,5 @@
-// Recurrent networks, in inference. A layer projects the inputs of all steps in one product, which
-// leaves each step a product with the hidden state and a few elementwise operations.
+// Recurrent networks, in inference. A layer projects the inputs of all steps in one matmul, which
+// leaves each step a matmul with the hidden state and a few elementwise operations.
 #include "common/fused_tasks.h"
 #include "ops/invoke.h"
 #include "ops/primitives.h"
@@ -68,9 +68,9 @@ class Projection {
     require(weight.dtype() == dtype && (!bias || bias->dtype() == dtype), "the dtypes differ");
   }
 
-  // Worth it for many products of a few rows. One row reads a weight as fast where it lies.
-  void prepare_for(int64_t products, int64_t rows) {
-    if (products >= 16 && rows > 2 && weight_.dtype() == DType::Float32)
+  // Worth it for many matmuls of a few rows. One row reads a weight as fast where it lies.
+  void prepare_for(int64_t matmuls, int64_t rows) {
+    if (matmuls >= 16 && rows > 2 && weight_.dtype() == DType::Float32)
       packed_ = compute("pack_linear", {weight_});
   }
 
@@ -118,12 +118,12 @@ std::vector<Tensor> run_network(const Call& call, const Cell& cell, std::vector<
   const int64_t directions = call.flag(7) ? 2 : 1;
   const bool batch_first = call.flag(8);
   Tensor input = call.tensor(0);
-  require_on_cpu(input);
-  require(call.real(5) == 0 || !call.flag(6), "random numbers come from torch");
-  require(input.rank() == 3 && input.numel() > 0, "the input is empty, or has the wrong rank");
-  require(layers > 0 && layers <= std::ssize(parameters) &&
-              std::ssize(parameters) == layers * directions * per_sweep,
-          "the parameters are not those of a network without projections");
+  require_supported(call.real(5) == 0 || !call.flag(6), "random numbers come from torch");
+  require_supported(input.rank() == 3 && input.numel() > 0,
+                    "the input is empty, or has the wrong rank");
+  require_supported(layers > 0 && layers <= std::ssize(parameters) &&
+                        std::ssize(parameters) == layers * directions * per_sweep,
+                    "the parameters are not those of a network without projections");
   input = as_contiguous(batch_first ? input.transpose(0, 1) : input);
   const int64_t steps = input.size(0), batch = input.size(1), size = states[0].size(-1);
   for (Tensor& state : states) {

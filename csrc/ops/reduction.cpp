@@ -16,7 +16,7 @@ class Axes {
  public:
   // `dims` is a list or an int. None and the empty list stand for all.
   Axes(const Dims& shape, const Value& dims, bool keep) : kept(shape) {
-    require(shape.product() > 0, "the input is empty");
+    require_supported(shape.product() > 0, "the input is empty");
     unsigned reduced = ~0u;
     if (!std::holds_alternative<std::monostate>(dims)) {
       const Scalar* one = std::get_if<Scalar>(&dims);
@@ -66,7 +66,7 @@ std::pair<Tensor, DType> accumulated(const Call& call, int index) {
   // In place, and with `out=`, torch accumulates in the destination's dtype.
   const DType dtype =
       call.get_or(index, call.destination.defined() ? call.destination.dtype() : usual);
-  require(only(dtype) & kNumbers & ~only(DType::Bool), "no kernel for this dtype");
+  require_supported(only(dtype) & kNumbers & ~only(DType::Bool), "no kernel for this dtype");
   const bool widens_exactly =
       promote(input.dtype(), dtype) == dtype && is_float(input.dtype()) == is_float(dtype);
   return {widens_exactly ? input : as_dtype(input, dtype), dtype};
@@ -127,7 +127,7 @@ Result index_of_extreme(const Call& call) {
 template <ReduceOp Op>
 Result truth(const Call& call) {
   const Dims* dims = call.get_if<Dims>(1);
-  require(!dims || !dims->empty(), "there is nothing to reduce");
+  require_supported(!dims || !dims->empty(), "there is nothing to reduce");
   return reduce(Op, as_dtype(call.tensor(0), DType::Bool), Axes(call, 1));
 }
 
@@ -146,7 +146,7 @@ Tensor precise_mean(const Tensor& input, const Axes& axes) {
 
 // In double and in two passes, so that neither a large mean nor a large spread spoils it.
 Tensor variance(const Tensor& input, const Axes& axes, double correction, bool square_root) {
-  require(axes.count > correction, "there are no degrees of freedom");
+  require_supported(axes.count > correction, "there are no degrees of freedom");
   if (const OnePassReductions* one_pass = OnePassReductions::of(input)) {
     const Tensor out = Tensor::empty(input.device(), axes.result, input.dtype());
     one_pass->sum_squared_deviations({ReduceOp::SquareSum, DType::Float64, out.view(axes.kept),
@@ -185,7 +185,7 @@ Result norm(const Call& call) {
   const DType dtype = call.get_or(4, input.dtype());
   require(promote(input.dtype(), dtype) == dtype, "the dtype would narrow the input");
   if (const auto* name = call.get_if<std::string_view>(1)) {
-    require(*name == "fro" && call.get_or(2, Dims{}).size() <= 2, "a matrix norm");
+    require_supported(*name == "fro" && call.get_or(2, Dims{}).size() <= 2, "a matrix norm");
   }
   return vector_norm(as_dtype(input, dtype), Axes(call, 2),
                      call.get_if<Scalar>(1) ? call.real(1) : 2);
@@ -197,7 +197,7 @@ Result linalg_norm(const Call& call) {
   const bool suits = call.get_if<Scalar>(1) ? dims == 1
                      : call.has(1)          ? dims == 2
                                             : !call.has(2) || dims == 1 || dims == 2;
-  require(suits, "a matrix norm");
+  require_supported(suits, "a matrix norm");
   return norm(call);
 }
 

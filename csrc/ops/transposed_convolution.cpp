@@ -123,7 +123,6 @@ Tensor with_channels_last(const Tensor& weight, int64_t groups) {
 
 template <int Axes>
 Result transposed_convolution(const Call& call) {
-  require_on_cpu(call.tensor(0));
   require(call.tensor(1).rank() == Axes + 2, "the weight has the wrong rank");
   const Tensor input = as_images(call.tensor(0), Axes), weight = as_images(call.tensor(1), Axes);
   const Tensor* bias = call.get_if<Tensor>(2);
@@ -132,7 +131,8 @@ Result transposed_convolution(const Call& call) {
   const AxisPair extra = axis_pair(call.get<Dims>(5), Axes, 0);
   const int64_t groups = call.integer(6);
   require_same_dtype({&input, &weight, bias});
-  require(axis_pair(call.get<Dims>(7), Axes, 1) == AxisPair{1, 1}, "the filter is dilated");
+  require_supported(axis_pair(call.get<Dims>(7), Axes, 1) == AxisPair{1, 1},
+                    "the filter is dilated");
   require(groups > 0 && input.size(1) == weight.size(0) && input.size(1) % groups == 0 &&
               (!bias || bias->shape() == Dims{weight.size(1) * groups}),
           "the channels do not match");
@@ -140,7 +140,7 @@ Result transposed_convolution(const Call& call) {
   Dims shape{input.size(0), weight.size(1) * groups};
   for (int axis : {0, 1}) {
     const int64_t taps = weight.size(2 + axis);
-    require(taps >= stride[axis], "the stride is larger than the filter");
+    require_supported(taps >= stride[axis], "the stride is larger than the filter");
     shape.push_back((input.size(2 + axis) - 1) * stride[axis] + taps + extra[axis] -
                     2 * padding[axis]);
     require(extra[axis] < stride[axis] && shape.back() > 0, "the padding is too large");

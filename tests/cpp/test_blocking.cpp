@@ -18,7 +18,7 @@ using namespace cpu;
 constexpr RegisterTile kTiles[] = {{6, 16, 4}, {6, 64, 4}};
 
 // Layers of transformers and of convolutional networks, both ways round.
-constexpr ProductShape kLargeProducts[] = {
+constexpr MatmulShape kLargeProducts[] = {
     {1, 128, 3072, 768},  {1, 3072, 128, 768},   {1, 197, 768, 3072}, {1, 768, 197, 3072},
     {1, 1024, 384, 1536}, {1, 4096, 4096, 4096}, {1, 3136, 256, 64},  {1, 64, 12544, 147},
     {1, 32, 49152, 576},  {12, 512, 512, 64},    {5, 300, 1000, 500},
@@ -30,7 +30,7 @@ void on_every_machine(const Check& check) {
     const UseCaches caches({32 << 10, l2_bytes});
     for (int workers : {1, 2, 6, 16, 64}) {
       for (RegisterTile tile : kTiles) {
-        for (const ProductShape& shape : kLargeProducts) {
+        for (const MatmulShape& shape : kLargeProducts) {
           try {
             check(shape, tile, workers);
           } catch (Failure& failure) {
@@ -49,7 +49,7 @@ void on_every_machine(const Check& check) {
 double busy_share(int64_t tasks, int workers) { return double(tasks) / round_up(tasks, workers); }
 
 TEST(blocking_fits_the_cache_and_keeps_every_worker_busy) {
-  on_every_machine([](const ProductShape& shape, RegisterTile tile, int workers) {
+  on_every_machine([](const MatmulShape& shape, RegisterTile tile, int workers) {
     for (cpu::Contiguous b :
          {cpu::Contiguous::Nothing, cpu::Contiguous::Rows, cpu::Contiguous::Columns}) {
       const Blocking blocking = choose_blocking(shape, tile, workers, b);
@@ -65,7 +65,7 @@ TEST(blocking_fits_the_cache_and_keeps_every_worker_busy) {
 }
 
 TEST(packed_blocking_fits_the_cache_and_keeps_every_worker_busy) {
-  on_every_machine([](ProductShape shape, RegisterTile tile, int workers) {
+  on_every_machine([](MatmulShape shape, RegisterTile tile, int workers) {
     shape.depth = std::min(shape.depth, kMostPackedDepth);
     const PackedBlocking blocking = choose_packed_blocking(shape, tile, workers);
     CHECK(blocking.cols % tile.cols == 0 && blocking.bands <= ceil_div(shape.rows, tile.rows));
@@ -80,7 +80,7 @@ TEST(packed_blocking_fits_the_cache_and_keeps_every_worker_busy) {
 TEST(blocks_grow_with_the_cache) {
   const auto widths = [](int64_t l2_bytes) {
     const UseCaches caches({32 << 10, l2_bytes});
-    const ProductShape shape{1, 4096, 4096, 768};
+    const MatmulShape shape{1, 4096, 4096, 768};
     return std::pair{choose_blocking(shape, kTiles[0], 2, cpu::Contiguous::Nothing).cols,
                      choose_packed_blocking(shape, kTiles[0], 2).cols};
   };

@@ -147,8 +147,9 @@ TEST(gather_refuses_an_index_out_of_range_from_any_worker) {
   assign(index, Values(2100, 3));
   for (int64_t wrong : {int64_t{4}, int64_t{-1}, INT64_MIN}) {
     index.data<int64_t>()[2099] = wrong;
-    in_every_configuration(
-        [&] { CHECK_THROWS(Error, "out of range", launch(GatherTask{out, input, index, 0})); });
+    in_every_configuration([&] {
+      CHECK_THROWS(InvalidArgument, "out of range", launch(GatherTask{out, input, index, 0}));
+    });
   }
 }
 

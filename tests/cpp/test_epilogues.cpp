@@ -295,19 +295,22 @@ TEST(winograd_keeps_an_outlier_within_its_windows) {
 TEST(epilogue_errors_name_the_cause) {
   const HeapTensor x = random_tensor({4, 4}, Float32), w = random_tensor({4, 4}, Float32);
   const Tensor packed = ops::compute("pack_linear", {w});
-  CHECK_THROWS(Error, "not packed for", ops::compute("packed_linear", {x, packed, Scalar(17)}));
-  CHECK_THROWS(Error, "not a packed matrix", ops::compute("packed_linear", {x, w, Scalar(4)}));
-  CHECK_THROWS(Error, "cannot be multiplied",
+  CHECK_THROWS(InvalidArgument, "not packed for",
+               ops::compute("packed_linear", {x, packed, Scalar(17)}));
+  CHECK_THROWS(InvalidArgument, "not a packed matrix",
+               ops::compute("packed_linear", {x, w, Scalar(4)}));
+  CHECK_THROWS(InvalidArgument, "cannot be multiplied",
                ops::compute("packed_linear", {x.narrow(1, 0, 3), packed, Scalar(4)}));
-  CHECK_THROWS(Error, "each channel", ops::compute("fused_linear", {x, w, x}));
-  CHECK_THROWS(Error, "elementwise program",
+  CHECK_THROWS(InvalidArgument, "each channel", ops::compute("fused_linear", {x, w, x}));
+  CHECK_THROWS(InvalidArgument, "elementwise program",
                ops::compute("fused_linear", {x, w}, {{"activation", std::string_view("sum x0")}}));
-  CHECK_THROWS(Error, "overlaps", run_into(x, "packed_linear", {x, packed, Scalar(4), {}, {}, {}}));
-  CHECK_THROWS(Error, "overlaps", run_into(x, "fused_linear", {w, w, {}, {}, x, {}, {}}));
+  CHECK_THROWS(Unsupported, "overlaps",
+               run_into(x, "packed_linear", {x, packed, Scalar(4), {}, {}, {}}));
+  CHECK_THROWS(Unsupported, "overlaps", run_into(x, "fused_linear", {w, w, {}, {}, x, {}, {}}));
   const HeapTensor image = random_tensor({1, 32, 16, 16}, Float32);
   const Tensor points =
       ops::compute("pack_conv2d", {random_tensor({32, 32, 3, 3}, Float32), image.shape()});
-  CHECK_THROWS(Error, "another convolution",
+  CHECK_THROWS(InvalidArgument, "another convolution",
                ops::compute("packed_conv2d", {image, points, Scalar(32)}, {{"stride", Dims{2}}}));
 }
 

@@ -1,43 +1,15 @@
 // The executor and its memory plan, without Python.
 #include <utility>
 
-#include "graph/executor.h"
-#include "graph/rows.h"
+#include "plans.h"
 #include "tensors.h"
 
 namespace rt::testing {
 namespace {
 
-using namespace graph;
-
-// The operation's first parameters are read from `slots`, and the rest are `literals`.
-Step step_of(std::string_view name, std::vector<int> slots, std::vector<ops::Value> literals = {}) {
-  Step step;
-  step.op = *std::ranges::find_if(all_rows(), [&](const ops::Op* op) { return op->name == name; });
-  for (int slot : slots) {
-    step.bindings.push_back({int(step.bindings.size()), Binding::kWhole, slot});
-  }
-  literals.insert(literals.begin(), slots.size(), {});
-  step.literals = std::make_shared<std::vector<ops::Value>>(literals);
-  step.reads = std::move(slots);
-  return step;
-}
-
-// Answers each step that it is given with the number 7.
-struct CountingHost final : Host {
-  Slot run(int step, std::span<Slot>) override {
-    taken.push_back(step);
-    return {.value = Scalar(7), .object = nullptr};
-  }
-  void note_native(int) override { ++native; }
-
-  std::vector<int> taken;
-  int native = 0;
-};
-
 // Gives the outputs, and checks that no other result is left.
 std::vector<Slot> run(Plan plan, const Values& input, CountingHost& host) {
-  plan_memory(plan);
+  prepare(plan);
   std::vector<Slot> slots(plan.slot_count);
   const Tensor x = Tensor::empty(cpu::device(), {2, std::ssize(input) / 2}, Float32);
   assign(x, input);
@@ -50,7 +22,8 @@ std::vector<Slot> run(Plan plan, const Values& input, CountingHost& host) {
 }
 
 TEST(a_plan_runs_its_steps_and_keeps_only_its_outputs) {
-  const Plan plan{1,
+  const Plan plan{&cpu::device(),
+                  1,
                   {step_of("neg", {0}), step_of("transpose", {1}, {Scalar(0), Scalar(1)}),
                    step_of("mul", {2, 0}), step_of("select", {3}, {Scalar(0), Scalar(-1)})},
                   {4}};
@@ -63,19 +36,21 @@ TEST(a_plan_runs_its_steps_and_keeps_only_its_outputs) {
 }
 
 TEST(the_host_takes_the_steps_that_kernels_decline) {
-  const Plan plan{1, {step_of("view", {0}, {Dims{3}}), step_of("mul", {0, 1})}, {2}};
+  const Plan plan{
+      &cpu::device(), 1, {step_of("view", {0}, {Dims{3}}), step_of("mul", {0, 1})}, {2}};
   CountingHost host;
   const std::vector<Slot> slots = run(plan, {1, 2}, host);
   CHECK(host.taken == std::vector{0});
   CHECK(values_of(std::get<Tensor>(slots[0].value)) == Values{7, 14});
 }
 
-TEST(a_spare_operand_is_written_over_only_if_nothing_else_sees_it) {
+TEST(a_donated_operand_is_written_over_only_if_nothing_else_sees_it) {
   const auto allocated_for_sum = [](std::vector<int> outputs) {
-    Plan plan{1,
+    Plan plan{&cpu::device(),
+              1,
               {step_of("neg", {0}), step_of("detach", {1}), step_of("add", {1, 0}, {Scalar(3)})},
               std::move(outputs)};
-    plan.steps[2].spare = 1;
+    plan.steps[2].donated = 1;
     CountingHost host;
     CachingAllocator& allocator = cpu::device().allocator();
     const size_t before = allocator.stats().allocated;
@@ -90,15 +65,15 @@ TEST(a_spare_operand_is_written_over_only_if_nothing_else_sees_it) {
 }
 
 TEST(a_chain_of_steps_takes_two_slots) {
-  Plan plan{1, {}, {50}};
+  Plan plan{&cpu::device(), 1, {}, {50}};
   for (int slot = 0; slot < 50; ++slot) plan.steps.push_back(step_of("neg", {slot}));
-  plan_memory(plan);
+  prepare(plan);
   CHECK(plan.slot_count == 3);
 }
 
 TEST(a_plan_that_reads_ahead_is_refused) {
-  Plan plan{1, {step_of("neg", {1})}, {1}};
-  CHECK_THROWS(Error, "before it is written", plan_memory(plan));
+  Plan plan{&cpu::device(), 1, {step_of("neg", {1})}, {1}};
+  CHECK_THROWS(InvalidArgument, "before it is written", prepare(plan));
 }
 
 }  // namespace

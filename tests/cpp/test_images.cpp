@@ -85,7 +85,7 @@ TEST(convolution_of_single_pixels_as_a_matmul) {
   }
 }
 
-TEST(convolution_with_many_filters_as_a_product) {
+TEST(convolution_with_many_filters_as_a_matmul) {
   check_every_filter({2, 3, 7, 11}, 13, 1);
   check_every_filter({1, 4, 5, 37}, 18, 2);
   check_convolution({1, 3, 35, 33}, 25, 1, kFilters[0], Float32, Contiguous, Contiguous);
@@ -109,7 +109,7 @@ TEST(convolution_refuses_to_lay_out_an_image_that_is_nearly_all_padding) {
     const HeapTensor out({1, filters, 2, 2}, Float32);
     for (int64_t reach : {100'000, (1 << 30) - 1}) {
       const AxisPair both{reach, reach};
-      CHECK_THROWS(Error, "dilation",
+      CHECK_THROWS(TorchIsFaster, "dilation",
                    launch(ConvolutionTask{out, input, weight, nullptr, {1, 1}, both, both, 1}));
     }
     check_convolution({1, 2, 5, 5}, filters, 1, {{3, 3}, {1, 1}, {72, 72}, {72, 72}}, Float32,
@@ -121,7 +121,7 @@ TEST(convolution_depthwise_refuses_a_band_that_is_nearly_all_padding) {
   const HeapTensor input = random_tensor({1, 16, 4, 4}, Float32), out({1, 16, 4, 4}, Float32);
   const HeapTensor weight = random_tensor({16, 1, 3, 3}, Float32);
   const AxisPair tall{1 << 29, 1};
-  CHECK_THROWS(Error, "dilation",
+  CHECK_THROWS(TorchIsFaster, "dilation",
                launch(ConvolutionTask{out, input, weight, nullptr, {1, 1}, tall, tall, 16}));
 }
 

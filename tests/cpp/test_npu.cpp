@@ -1,3 +1,4 @@
+#include "core/registry.h"
 #include "npu/clock.h"
 #include "npu/device.h"
 #include "ops/invoke.h"
@@ -7,8 +8,8 @@ namespace rt::testing {
 namespace {
 
 // One multiply-add and one byte a second, so that times can be counted by hand.
-void configure(uint64_t capacity, bool half_products = true) {
-  npu::configure({{}, capacity, half_products});
+void configure(uint64_t capacity, bool half_matmuls = true) {
+  npu::configure({{}, capacity, half_matmuls});
   npu::take_usage();
 }
 
@@ -27,14 +28,14 @@ TEST(an_arena_knows_exactly_its_own_addresses) {
   {
     const Tensor first = Tensor::empty(npu::device(0), {256}, UInt8);
     const Tensor second = Tensor::empty(npu::device(1), {0}, UInt8);
-    CHECK(npu::device_holding(first.bytes() + 255) == &npu::device(0));
-    CHECK(npu::device_holding(first.bytes() + 256) != &npu::device(0));
-    CHECK(npu::device_holding(second.bytes()) == &npu::device(1));
-    CHECK(!npu::device_holding(&freed));
+    CHECK(mapped_device_at(first.bytes() + 255) == &npu::device(0));
+    CHECK(mapped_device_at(first.bytes() + 256) != &npu::device(0));
+    CHECK(mapped_device_at(second.bytes()) == &npu::device(1));
+    CHECK(!mapped_device_at(&freed));
     CHECK_THROWS(OutOfMemory, "npu:0", Tensor::empty(npu::device(0), {1}, UInt8));
     freed = first.bytes();
   }
-  CHECK(!npu::device_holding(freed));
+  CHECK(!mapped_device_at(freed));
 }
 
 TEST(the_npu_multiplies_rounded_operands_in_any_layout) {

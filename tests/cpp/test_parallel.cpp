@@ -72,7 +72,8 @@ TEST(parallel_exceptions_reach_the_caller_after_every_worker_has_ended) {
                  }));
     CHECK(finished == 15);
   }
-  CHECK_THROWS(Error, "worker", run_workers(16, [](int worker) { fail("worker ", worker); }));
+  CHECK_THROWS(InvalidArgument, "worker",
+               run_workers(16, [](int worker) { fail("worker ", worker); }));
   CHECK(worker_count(1000, 1) == 16);
 }
 

@@ -157,22 +157,22 @@ TEST(program_errors_name_the_cause) {
   const auto run = [&](std::string_view text) {
     return ops::compute("fused_rows", {Tensors{x}, text});
   };
-  CHECK_THROWS(Error, "no steps", run(""));
-  CHECK_THROWS(Error, "is empty", run("neg x0; "));
-  CHECK_THROWS(Error, "no step named 'cosine'", run("cosine x0"));
-  CHECK_THROWS(Error, "no step named 'bitwise_not'", run("bitwise_not x0"));
-  CHECK_THROWS(Error, "add takes 3 arguments, not 2", run("add x0 1"));
-  CHECK_THROWS(Error, "'t0' is neither", run("neg t0"));
-  CHECK_THROWS(Error, "'x16' is neither", run("neg x16"));
-  CHECK_THROWS(Error, "'1.5f' is not a value", run("mul x0 1.5f"));
-  CHECK_THROWS(Error, "number of inputs", run("mul x0 x1"));
-  CHECK_THROWS(Error, "outputs must be steps", run("neg x0 -> x0"));
-  CHECK_THROWS(Error, "epsilon must be a number", run("rms_norm x0 x0"));
-  CHECK_THROWS(Error, "even length", run("rotate_half x0"));
+  CHECK_THROWS(InvalidArgument, "no steps", run(""));
+  CHECK_THROWS(InvalidArgument, "is empty", run("neg x0; "));
+  CHECK_THROWS(InvalidArgument, "no step named 'cosine'", run("cosine x0"));
+  CHECK_THROWS(InvalidArgument, "no step named 'bitwise_not'", run("bitwise_not x0"));
+  CHECK_THROWS(InvalidArgument, "add takes 3 arguments, not 2", run("add x0 1"));
+  CHECK_THROWS(InvalidArgument, "'t0' is neither", run("neg t0"));
+  CHECK_THROWS(InvalidArgument, "'x16' is neither", run("neg x16"));
+  CHECK_THROWS(InvalidArgument, "'1.5f' is not a value", run("mul x0 1.5f"));
+  CHECK_THROWS(InvalidArgument, "number of inputs", run("mul x0 x1"));
+  CHECK_THROWS(InvalidArgument, "outputs must be steps", run("neg x0 -> x0"));
+  CHECK_THROWS(InvalidArgument, "epsilon must be a number", run("rms_norm x0 x0"));
+  CHECK_THROWS(InvalidArgument, "even length", run("rotate_half x0"));
   std::string many = "neg x0";
   for (int i = 0; i < 64; ++i) many += "; neg x0";
-  CHECK_THROWS(Error, "more than 64 steps", run(many));
-  CHECK_THROWS(Error, "another shape",
+  CHECK_THROWS(InvalidArgument, "more than 64 steps", run(many));
+  CHECK_THROWS(InvalidArgument, "another shape",
                run_into(HeapTensor({2, 1}, Float32), "fused_rows",
                         {Tensors{x}, std::string_view("neg x0"), {}}));
 }

@@ -74,14 +74,15 @@ TEST(dequantizing_gives_the_matrix_or_the_indexed_rows) {
       expect_output(describe(packed), DequantizeTask{rows, packed, &index, kRows}, picked);
       for (double outside : {-1, 35}) {
         assign(index, {0, 1, outside, 2});
-        CHECK_THROWS(Error, "out of range", launch(DequantizeTask{rows, packed, &index, kRows}));
+        CHECK_THROWS(InvalidArgument, "out of range",
+                     launch(DequantizeTask{rows, packed, &index, kRows}));
       }
     }
   }
 }
 
 // The input is integers that reach 127 * 256 in every row, so rounding them changes nothing.
-void check_product(int64_t count, int64_t rows, int64_t cols, int64_t block_bytes, DType dtype) {
+void check_matmul(int64_t count, int64_t rows, int64_t cols, int64_t block_bytes, DType dtype) {
   const HeapTensor packed =
       packed_from(random_tensor({rows, cols}, Float32, Contiguous, 0.01), block_bytes);
   const HeapTensor input = random_tensor({count, cols}, dtype, Layout(random_below(2)), 32000, 1);
@@ -106,22 +107,22 @@ void check_product(int64_t count, int64_t rows, int64_t cols, int64_t block_byte
                 FusedQuantizedMatmulTask{out, input, {&layer, 1}, nullptr, nullptr}, expected);
 }
 
-TEST(quantized_products_are_exact_on_integers) {
+TEST(quantized_matmuls_are_exact_on_integers) {
   for (int64_t block_bytes : kBlockSizes) {
     for (int64_t count : {1, 2, 3, 7, 8, 17}) {
-      check_product(count, 1 + random_below(50), 1 + random_below(100), block_bytes,
-                    kDTypes[random_below(3)]);
+      check_matmul(count, 1 + random_below(50), 1 + random_below(100), block_bytes,
+                   kDTypes[random_below(3)]);
     }
-    check_product(9, 33, 3100, block_bytes, Float32);  // Several runs of blocks.
-    check_product(301, 20, 33, block_bytes, Float32);  // Several bands of rows.
+    check_matmul(9, 33, 3100, block_bytes, Float32);  // Several runs of blocks.
+    check_matmul(301, 20, 33, block_bytes, Float32);  // Several bands of rows.
   }
 }
 
-TEST(quantized_products_follow_the_cache_size) {
+TEST(quantized_matmuls_follow_the_cache_size) {
   const cpu::Caches usual = cpu::caches();
   for (int64_t bytes : {1 << 10, 64 << 10, 4 << 20}) {
     cpu::caches().l2_bytes = bytes;
-    check_product(61, 70, 500, kBlockSizes[random_below(2)], Float32);
+    check_matmul(61, 70, 500, kBlockSizes[random_below(2)], Float32);
   }
   cpu::caches() = usual;
 }

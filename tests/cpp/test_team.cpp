@@ -44,7 +44,7 @@ TEST(a_team_ends_with_an_error_and_leaves_the_pool_usable) {
     Team::lead({}, 0, [](Team&) { run_workers(3, [](int) {}); });
     run_workers(3, [](int worker) { require(worker != 2, "planted"); });
   };
-  CHECK_THROWS(Error, "planted", Team::lead({}, 0, fail_in_a_helper));
+  CHECK_THROWS(InvalidArgument, "planted", Team::lead({}, 0, fail_in_a_helper));
   std::atomic<int> calls = 0;
   run_workers(3, [&](int) { ++calls; });
   CHECK(calls == 3 && worker_count(1000, 1) == 3);

@@ -121,10 +121,11 @@ TEST(copies_keep_every_bit) {
 
 TEST(what_has_no_kernel_is_refused) {
   const Tensor doubles = to_gpu(sixteenths({8}, Float64)), one = to_gpu(sixteenths({1}, Float32));
-  CHECK_THROWS(Error, "no CUDA kernel", ops::compute("exp", {doubles}));
-  CHECK_THROWS(Error, "no CUDA kernel", ops::compute("sum", {doubles}));
-  CHECK_THROWS(Error, "no CUDA kernel", ops::compute("neg", {to_gpu(sixteenths({8}, Int64))}));
-  CHECK_THROWS(Error, "2^31", ops::compute("sum", {one.expand({int64_t{1} << 31})}));
+  CHECK_THROWS(Unsupported, "no CUDA kernel", ops::compute("exp", {doubles}));
+  CHECK_THROWS(Unsupported, "no CUDA kernel", ops::compute("sum", {doubles}));
+  CHECK_THROWS(Unsupported, "no CUDA kernel",
+               ops::compute("neg", {to_gpu(sixteenths({8}, Int64))}));
+  CHECK_THROWS(Unsupported, "2^31", ops::compute("sum", {one.expand({int64_t{1} << 31})}));
 }
 
 }  // namespace

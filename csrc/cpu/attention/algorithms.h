@@ -4,7 +4,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/math/math.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // Two tiled products around a running softmax: the scores never exist as a whole.
 template <class T>
@@ -38,4 +38,4 @@ RT_INLINE Vec<T> softmax_weight(Vec<T> score, Vec<T> largest, T scale = 1) {
   return math::zero_where(power < kNegligible, math::rough_exp2(max(Vec<T>(kNegligible), power)));
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

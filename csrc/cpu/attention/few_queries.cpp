@@ -6,7 +6,7 @@
 #include "cpu/kernels/fold.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // A softmax's denominator, as total * exp(largest).
@@ -51,7 +51,7 @@ class FewQueries {
 
   void run() const {
     const int64_t passes = task_.key.size(0) * key_heads_ * passes_per_head_;
-    const int workers = worker_count(task_.query.numel() * keys_, kProductGrain / 4);
+    const int workers = worker_count(task_.query.numel() * keys_, kMatmulGrain / 4);
     const int64_t even = passes >= 4 * workers ? 1 : workers / std::gcd(passes, workers);
     const int64_t runs = std::clamp<int64_t>(keys_ / kShortestRun, 1, task_.causal ? 1 : even);
     const int64_t kept = runs > 1 ? passes * runs * kFewVectors : 0;
@@ -155,4 +155,4 @@ void attend_with_few_queries(const AttentionTask& task) {
 template void attend_with_few_queries<float>(const AttentionTask&);
 template void attend_with_few_queries<double>(const AttentionTask&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -1,5 +1,5 @@
 // The keys and values of a block are packed. Then a tile's rows of queries go through both
-// products and the softmax between them, while their scores stay in the L1 cache.
+// matmuls and the softmax between them, while their scores stay in the L1 cache.
 #include <cstring>
 
 #include "core/parallel.h"
@@ -9,7 +9,7 @@
 #include "cpu/kernels/fold.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // Keys and values take half of the L2 cache, and a tile's scores a quarter of the L1 cache.
@@ -242,7 +242,7 @@ void attend_in_tiles(const AttentionTask& task) {
   const int64_t heads = task.query.size(1), all_heads = task.query.size(0) * heads;
   const int64_t queries = task.query.size(2), keys = task.key.size(2);
   leave_to_bfloat16_hardware(task.out.dtype(), {all_heads, queries, keys, task.query.size(3)});
-  const int workers = worker_count(task.query.numel() * keys, kProductGrain / 4);
+  const int workers = worker_count(task.query.numel() * keys, kMatmulGrain / 4);
   const int64_t share = ceil_div(queries, ceil_div(workers > 1 ? 4 * workers : 1, all_heads));
   const int64_t block = even_piece(
       queries, std::clamp(round_up(share, kTileRows), kFewestQueries, kMostQueries), kTileRows);
@@ -259,4 +259,4 @@ void attend_in_tiles(const AttentionTask& task) {
 template void attend_in_tiles<float>(const AttentionTask&);
 template void attend_in_tiles<double>(const AttentionTask&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

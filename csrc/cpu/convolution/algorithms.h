@@ -4,11 +4,11 @@
 
 #include "cpu/fusion/epilogue.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // The filters, in place, times the image's patches, packed on the fly.
 template <class T>
-void convolve_as_product(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue);
+void convolve_as_matmul(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue);
 
 // Without packing, which a group of few filters would not pay back. The output is contiguous.
 template <class T>
@@ -27,4 +27,4 @@ void convolve_depthwise_planar(const ConvolutionTask& task, const T* bias,
 // All images are channels-last, and the epilogue's own bias is not read.
 void convolve_by_winograd(const PackedConvolutionTask& task, const float* bias);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // Along one axis, the taps of one output position that fall inside the image.
@@ -87,7 +87,7 @@ void convolve_depthwise_channels_last(const ConvolutionTask& task, const T* bias
   for (int64_t x = 0; x < width; ++x) columns.emplace_back(task, 1, x);
 
   const int64_t row_stride = task.input.size(3) * channels;
-  const int64_t grain = ceil_div(kProductGrain / 2, channels * taps);
+  const int64_t grain = ceil_div(kMatmulGrain / 2, channels * taps);
   // Threads share out positions, since a signal or a small image has too few rows.
   parallel_for(task.out.size(0) * height * width, grain, [&](int64_t begin, int64_t end) {
     const Scratch<T> sums(width * padded);
@@ -130,4 +130,4 @@ template void convolve_depthwise_channels_last(const ConvolutionTask&, const flo
 template void convolve_depthwise_channels_last(const ConvolutionTask&, const double*,
                                                const Epilogue&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -7,7 +7,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // Enough independent sums to hide a multiply-add's latency.
@@ -100,7 +100,7 @@ void convolve_depthwise_planar(const ConvolutionTask& task, const T* bias,
   const int64_t channels = task.out.size(1), height = task.out.size(2), width = task.out.size(3);
   const int64_t taps = layout.taps.size(), blocks = ceil_div(channels, kLanes);
   const int64_t band_length = layout.lines * layout.pitch * kLanes;
-  const int workers = worker_count(task.out.numel() * taps, kProductGrain / 2);
+  const int workers = worker_count(task.out.numel() * taps, kMatmulGrain / 2);
   parallel_tasks(task.out.size(0) * blocks * layout.bands, workers, [&](auto next) {
     const Scratch<T> band(band_length), weights(taps * kLanes);
     const Scratch<T> sums(std::max<int64_t>(band_length, layout.positions.size() * kLanes));
@@ -131,4 +131,4 @@ void convolve_depthwise_planar(const ConvolutionTask& task, const T* bias,
 template void convolve_depthwise_planar(const ConvolutionTask&, const float*, const Epilogue&);
 template void convolve_depthwise_planar(const ConvolutionTask&, const double*, const Epilogue&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -5,7 +5,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int kMostVectors = 8, kMostFilters = 4;
@@ -55,7 +55,7 @@ void convolve_directly(const ConvolutionTask& task, const T* bias, const Epilogu
   const TapPlanes layout(task, band_rows);
   const int64_t depth = layout.offsets.size(), jobs = task.out.size(0) * task.groups * bands;
 
-  parallel_tasks(jobs, worker_count(task.out.numel() * depth, kProductGrain / 2), [&](auto next) {
+  parallel_tasks(jobs, worker_count(task.out.numel() * depth, kMatmulGrain / 2), [&](auto next) {
     const int64_t sums_stride = band_rows * layout.pitch + kOverrun;
     const Scratch<T> planes(channels * layout.channel_elements + kOverrun);
     const Scratch<T> sums(kMostFilters * sums_stride), staging(kMostFilters * depth);
@@ -92,4 +92,4 @@ void convolve_directly(const ConvolutionTask& task, const T* bias, const Epilogu
 template void convolve_directly(const ConvolutionTask&, const float*, const Epilogue&);
 template void convolve_directly(const ConvolutionTask&, const double*, const Epilogue&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // The part of 0 <= i < extent for which origin + i * stride lies in [0, size).
@@ -36,7 +36,8 @@ TapPlanes::TapPlanes(const ConvolutionTask& task, int64_t out_rows)
   const double laid_out = 1.0 * vertical_.extent * vertical_.phases.size() * horizontal_.extent *
                           horizontal_.phases.size();
   const double read = 1.0 * task.weight.size(2) * task.weight.size(3) * out_rows * task.out.size(3);
-  require(laid_out <= std::max(16 * read, 0x1p20), "the dilation is far larger than the image");
+  require_worthwhile(laid_out <= std::max(16 * read, 0x1p20),
+                     "the dilation is far larger than the image");
 
   pitch = horizontal_.extent;
   const int64_t plane = vertical_.extent * pitch, across = horizontal_.phases.size();
@@ -80,4 +81,4 @@ void TapPlanes::fill(const Tile& target, int64_t image, int64_t channel,
   }
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

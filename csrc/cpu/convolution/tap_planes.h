@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // A layout of one input channel in which every tap of the filter reads consecutive elements.
 //
@@ -36,4 +36,4 @@ class TapPlanes {
   const Axis vertical_, horizontal_;
 };
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

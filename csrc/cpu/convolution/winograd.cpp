@@ -13,7 +13,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using V = Vec<float>;
@@ -40,7 +40,7 @@ class Squares {
 
   void run() const {
     const int64_t squares = task_.out.size(0) * down_ * across_;
-    const int workers = worker_count(squares * kPoints * channels_ * filters_, kProductGrain);
+    const int workers = worker_count(squares * kPoints * channels_ * filters_, kMatmulGrain);
     // A thread that takes squares through all three stages keeps them in its cache, but reads all
     // the weights. That needs enough squares for each; otherwise the threads share every stage.
     constexpr int64_t kFewest = 4 * kTileRows;
@@ -277,4 +277,4 @@ void convolve_by_winograd(const PackedConvolutionTask& task, const float* bias) 
   task.packed.size(0) == 16 + 9 ? Squares<2>(task, bias).run() : Squares<4>(task, bias).run();
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,7 +2,7 @@
 
 #include "cpu/fusion/interpreter.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // x0 is the sum, and those of the scale, the bias and the residual that exist follow it.
@@ -68,4 +68,4 @@ void finish_block(const Epilogue& epilogue, const Tensor& out, int64_t image,
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

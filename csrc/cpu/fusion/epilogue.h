@@ -6,7 +6,7 @@
 #include "common/fused_tasks.h"
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // A part of an output seen as [positions][channels].
 struct OutputBlock {
@@ -21,7 +21,7 @@ inline bool has_work(const Epilogue& epilogue) {
 void finish_block(const Epilogue& epilogue, const Tensor& out, int64_t image,
                   const OutputBlock& block);
 
-// Takes out of an epilogue the bias that no scale precedes, for a product to start its sums from.
+// Takes out of an epilogue the bias that no scale precedes, for a matmul to start its sums from.
 inline const Tensor* take_bias(Epilogue& epilogue) {
   return std::exchange(epilogue.scale ? epilogue.inner_bias : epilogue.bias, nullptr);
 }
@@ -32,4 +32,4 @@ inline bool is_relu(const Program* activation) {
          activation->steps[0].op == ElementwiseOp::relu;
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,7 +2,7 @@
 
 #include "cpu/kernels/fold.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using Action = Program::Action;
@@ -123,4 +123,4 @@ void Interpreter<T>::run(const Tile* tiles, int64_t rows, int64_t cols) {
 template class Interpreter<float>;
 template class Interpreter<double>;
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -9,7 +9,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 template <class T>
 class Interpreter {
@@ -40,4 +40,4 @@ class Interpreter {
   int64_t rows_ = 0, cols_ = 0, width_ = 0;  // Of the tile in hand; the width is whole vectors.
 };
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "cpu/fusion/interpreter.h"
 #include "cpu/kernels/staging.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int kMaxTensors = Program::kMaxInputs + Program::kMaxOutputs;
@@ -139,4 +139,4 @@ void VectorKernels::run(const RowProgramTask& task) const {
   with_float_type(task.compute, [&]<class T> { run_tiles<T>(task); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,25 +2,25 @@
 
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 template <class S>
-using Product = FewVectorProduct<Widened<S>>;
+using Matmul = FewVectorMatmul<Widened<S>>;
 
 template <class S>
 inline constexpr int kVectorsPerLine = std::max<int>(1, 64 / sizeof(S) / Vec<Widened<S>>::kLanes);
 
 // Rows are contiguous: dot products, several rows at once, while the next rows are prefetched.
 template <class S, int Rows, int Vectors>
-[[gnu::flatten]] void dot_rows(const Product<S>& product, int64_t first) {
+[[gnu::flatten]] void dot_rows(const Matmul<S>& matmul, int64_t first) {
   using T = Widened<S>;
   using V = Vec<T>;
   constexpr int kLine = kVectorsPerLine<S> * V::kLanes;
-  const int64_t stride = product.matrix.row_stride, depth = product.depth;
-  const int64_t x_stride = product.x_stride;
-  const S* const a = product.matrix.template as<S>() + first * stride;
-  const T* const x = product.x;
+  const int64_t stride = matmul.matrix.row_stride, depth = matmul.depth;
+  const int64_t x_stride = matmul.x_stride;
+  const S* const a = matmul.matrix.template as<S>() + first * stride;
+  const T* const x = matmul.x;
 
   V sums[Rows][Vectors];
   unrolled<Rows * Vectors>([&](int i) { sums[i / Vectors][i % Vectors] = 0; });
@@ -49,14 +49,14 @@ template <class S, int Rows, int Vectors>
   }
   for (; k + V::kLanes <= depth; k += V::kLanes) step(k);
 
-  T* const out = product.out + first;
+  T* const out = matmul.out + first;
   unrolled<Rows * Vectors>([&](int i) {
-    out[i % Vectors * product.out_stride + i / Vectors] = sum_lanes(sums[i / Vectors][i % Vectors]);
+    out[i % Vectors * matmul.out_stride + i / Vectors] = sum_lanes(sums[i / Vectors][i % Vectors]);
   });
   for (; k < depth; ++k) {
     for (int v = 0; v < Vectors; ++v) {
       for (int row = 0; row < Rows; ++row) {
-        out[v * product.out_stride + row] += T(a[row * stride + k]) * x[v * x_stride + k];
+        out[v * matmul.out_stride + row] += T(a[row * stride + k]) * x[v * x_stride + k];
       }
     }
   }
@@ -64,18 +64,18 @@ template <class S, int Rows, int Vectors>
 
 // Columns are contiguous: each is scaled and added to the output, which stays in the L1 cache.
 template <class S, int Columns, int Vectors>
-[[gnu::flatten]] void add_columns(const Product<S>& product, int64_t first) {
+[[gnu::flatten]] void add_columns(const Matmul<S>& matmul, int64_t first) {
   using T = Widened<S>;
   using V = Vec<T>;
-  const int64_t stride = product.matrix.col_stride, rows = product.rows;
-  const int64_t out_stride = product.out_stride;
-  const S* const a = product.matrix.template as<S>() + first * stride;
-  T* const out = product.out;
+  const int64_t stride = matmul.matrix.col_stride, rows = matmul.rows;
+  const int64_t out_stride = matmul.out_stride;
+  const S* const a = matmul.matrix.template as<S>() + first * stride;
+  T* const out = matmul.out;
 
   V factors[Vectors][Columns];
   unrolled<Vectors * Columns>([&](int i) {
     factors[i / Columns][i % Columns] =
-        product.x[i / Columns * product.x_stride + first + i % Columns];
+        matmul.x[i / Columns * matmul.x_stride + first + i % Columns];
   });
   int64_t row = 0;
   for (; row + V::kLanes <= rows; row += V::kLanes) {
@@ -100,41 +100,41 @@ template <class S, int Columns, int Vectors>
 }
 
 template <class S, int Vectors>
-void multiply(const Product<S>& product) {
+void multiply(const Matmul<S>& matmul) {
   int64_t i = 0;
-  if (product.matrix.col_stride == 1 && (product.depth > 1 || product.matrix.row_stride != 1)) {
+  if (matmul.matrix.col_stride == 1 && (matmul.depth > 1 || matmul.matrix.row_stride != 1)) {
     constexpr int kRows = Vectors <= 2 ? 4 : 3;  // Sums and weights fit 16 registers.
-    for (; i + kRows <= product.rows; i += kRows) dot_rows<S, kRows, Vectors>(product, i);
-    for (; i < product.rows; ++i) dot_rows<S, 1, Vectors>(product, i);
+    for (; i + kRows <= matmul.rows; i += kRows) dot_rows<S, kRows, Vectors>(matmul, i);
+    for (; i < matmul.rows; ++i) dot_rows<S, 1, Vectors>(matmul, i);
   } else {
     constexpr int kColumns = 4;
     for (int v = 0; v < Vectors; ++v)
-      std::fill_n(product.out + v * product.out_stride, product.rows, 0);
-    for (; i + kColumns <= product.depth; i += kColumns)
-      add_columns<S, kColumns, Vectors>(product, i);
-    for (; i < product.depth; ++i) add_columns<S, 1, Vectors>(product, i);
+      std::fill_n(matmul.out + v * matmul.out_stride, matmul.rows, 0);
+    for (; i + kColumns <= matmul.depth; i += kColumns)
+      add_columns<S, kColumns, Vectors>(matmul, i);
+    for (; i < matmul.depth; ++i) add_columns<S, 1, Vectors>(matmul, i);
   }
 }
 
 template <class S>
-void multiply(const Product<S>& product) {
-  static constexpr void (*kVariants[kFewVectors])(const Product<S>&) = {
+void multiply(const Matmul<S>& matmul) {
+  static constexpr void (*kVariants[kFewVectors])(const Matmul<S>&) = {
       multiply<S, 1>, multiply<S, 2>, multiply<S, 3>, multiply<S, 4>};
-  kVariants[product.vectors - 1](product);
+  kVariants[matmul.vectors - 1](matmul);
 }
 
 }  // namespace
 
 template <class T>
-void multiply_few_vectors(const FewVectorProduct<T>& product) {
+void multiply_few_vectors(const FewVectorMatmul<T>& matmul) {
   if constexpr (std::is_same_v<T, float>) {
-    if (product.matrix.dtype == DType::BFloat16) return multiply<BFloat16>(product);
-    if (product.matrix.dtype == DType::Float16) return multiply<Float16>(product);
+    if (matmul.matrix.dtype == DType::BFloat16) return multiply<BFloat16>(matmul);
+    if (matmul.matrix.dtype == DType::Float16) return multiply<Float16>(matmul);
   }
-  multiply<T>(product);
+  multiply<T>(matmul);
 }
 
-template void multiply_few_vectors(const FewVectorProduct<float>&);
-template void multiply_few_vectors(const FewVectorProduct<double>&);
+template void multiply_few_vectors(const FewVectorMatmul<float>&);
+template void multiply_few_vectors(const FewVectorMatmul<double>&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

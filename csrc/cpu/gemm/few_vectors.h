@@ -4,13 +4,13 @@
 
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 inline constexpr int kFewVectors = 4;
 
 // out[v][row] = sum over k of matrix[row][k] * x[v][k]
 template <class T>
-struct FewVectorProduct {
+struct FewVectorMatmul {
   Tile matrix;  // Of T or a type that widens to it. One of its strides is 1.
   int64_t rows, depth;
   const T* x;
@@ -21,6 +21,6 @@ struct FewVectorProduct {
 };
 
 template <class T>
-void multiply_few_vectors(const FewVectorProduct<T>& product);
+void multiply_few_vectors(const FewVectorMatmul<T>& matmul);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -5,13 +5,13 @@
 #include "cpu/gemm/few_vectors.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // All of B, packed: a block after a block, and within each a slice after a slice.
 template <class T>
 Tensor pack_ahead(const Gemm<T>& gemm, const Blocking& blocking, int workers) {
-  const ProductShape& shape = gemm.shape;
+  const MatmulShape& shape = gemm.shape;
   const int64_t across = ceil_div(shape.cols, blocking.cols);
   const int64_t panels = ceil_div(shape.cols, kPanelCols<T>),
                 slices = ceil_div(shape.depth, blocking.depth);
@@ -35,7 +35,7 @@ Tensor pack_ahead(const Gemm<T>& gemm, const Blocking& blocking, int workers) {
   return packed;
 }
 
-// One thread's share of a product.
+// One thread's share of a matmul.
 template <class T>
 class Worker {
   static constexpr int kLanes = Vec<T>::kLanes;
@@ -162,7 +162,7 @@ class Worker {
   }
 
   const Gemm<T>& gemm_;
-  const ProductShape shape_;
+  const MatmulShape shape_;
   const Blocking blocking_;
   T* const packed_;
   const bool keeps_panels_;
@@ -177,7 +177,7 @@ class Worker {
 template <class T>
 void Gemm<T>::run() const {
   const int workers =
-      worker_count(shape.batches * shape.rows * shape.cols * shape.depth, kProductGrain);
+      worker_count(shape.batches * shape.rows * shape.cols * shape.depth, kMatmulGrain);
   const Tile b = matrices(0).b;
   const Contiguous contiguous = b.col_stride == 1   ? Contiguous::Rows
                                 : b.row_stride == 1 ? Contiguous::Columns
@@ -197,4 +197,4 @@ void Gemm<T>::run() const {
 template class Gemm<float>;
 template class Gemm<double>;
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

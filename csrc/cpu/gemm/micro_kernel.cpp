@@ -5,11 +5,11 @@
 #include "core/dims.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 template <class T, int Rows, int Vectors>
-[[gnu::flatten]] void multiply_tile(const StripProduct<T>& product, int64_t first_col,
+[[gnu::flatten]] void multiply_tile(const StripMatmul<T>& matmul, int64_t first_col,
                                     const std::byte* ahead, int rows_ahead) {
   using V = Vec<T>;
   constexpr int kWidth = Vectors * V::kLanes;
@@ -20,9 +20,9 @@ template <class T, int Rows, int Vectors>
 
   const T* a[Rows];
   unrolled<Rows>(
-      [&](int row) { a[row] = opaque(product.a + product.depth + row * product.a_row_stride); });
-  const T* b = product.b + first_col * product.b_depth;
-  int64_t k = -product.depth;
+      [&](int row) { a[row] = opaque(matmul.a + matmul.depth + row * matmul.a_row_stride); });
+  const T* b = matmul.b + first_col * matmul.b_depth;
+  int64_t k = -matmul.depth;
   const auto steps_until = [&]<int Steps>(int64_t end) {
 #pragma GCC unroll 1
     do {
@@ -39,12 +39,12 @@ template <class T, int Rows, int Vectors>
   };
   if (const int64_t odd = -k % kPrefetchSpacing) steps_until.template operator()<1>(k + odd);
   while (k != 0) {
-    for (int row = 0; row < rows_ahead; ++row) prefetch(ahead + row * product.prefetch.row_bytes);
-    ahead += product.prefetch.bytes_per_step;
+    for (int row = 0; row < rows_ahead; ++row) prefetch(ahead + row * matmul.prefetch.row_bytes);
+    ahead += matmul.prefetch.bytes_per_step;
     steps_until.template operator()<kUnrolled>(k + kPrefetchSpacing);
   }
 
-  const StripProduct<T>& after = *opaque(&product);
+  const StripMatmul<T>& after = *opaque(&matmul);
   const int64_t c_stride = after.c_row_stride, addend_stride = after.addend.row_stride;
   T* c = after.c + first_col;
   const T* addend = after.addend.data;
@@ -70,11 +70,11 @@ template <class T, int Rows, int Vectors>
 }  // namespace
 
 template <class T>
-void multiply_strip(const StripProduct<T>& product, int rows, int64_t cols) {
+void multiply_strip(const StripMatmul<T>& matmul, int rows, int64_t cols) {
   static constexpr auto kVariants = []<int... I>(std::integer_sequence<int, I...>) {
     return std::array{multiply_tile<T, I / kTileVectors + 1, I % kTileVectors + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-  const Prefetch& next = product.prefetch;
+  const Prefetch& next = matmul.prefetch;
   const int share =
       next.rows > 0 && cols > 0 ? ceil_div(next.rows, ceil_div(cols, kPanelCols<T>)) : 0;
   int fetched = 0;
@@ -82,12 +82,12 @@ void multiply_strip(const StripProduct<T>& product, int rows, int64_t cols) {
     const int vectors = std::min<int64_t>(kTileVectors, (cols - col) / Vec<T>::kLanes);
     const int rows_ahead = std::min(share, next.rows - fetched);
     kVariants[(rows - 1) * kTileVectors + vectors - 1](
-        product, col, next.first + fetched * next.row_bytes, rows_ahead);
+        matmul, col, next.first + fetched * next.row_bytes, rows_ahead);
     fetched += rows_ahead;
   }
 }
 
-template void multiply_strip(const StripProduct<float>&, int, int64_t);
-template void multiply_strip(const StripProduct<double>&, int, int64_t);
+template void multiply_strip(const StripMatmul<float>&, int, int64_t);
+template void multiply_strip(const StripMatmul<double>&, int, int64_t);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

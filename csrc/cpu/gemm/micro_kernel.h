@@ -1,11 +1,11 @@
-// The register tile at the heart of products, convolution and attention.
+// The register tile at the heart of matmuls, convolution and attention.
 #pragma once
 
 #include <cstddef>
 
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // Three quarters of the registers accumulate; the rest hold a row of B and a broadcast of A.
 inline constexpr int kTileRows = 6;
@@ -48,7 +48,7 @@ struct Addend {
 // A is read in place. B is a sequence of panels as pack.h describes, and may be deeper than the
 // product. The addend may be C itself.
 template <class T>
-struct StripProduct {
+struct StripMatmul {
   const T* a;
   int64_t a_row_stride;
   const T* b;
@@ -61,6 +61,6 @@ struct StripProduct {
 
 // For 1 to kTileRows rows, one register tile after another.
 template <class T>
-void multiply_strip(const StripProduct<T>& product, int rows, int64_t cols);
+void multiply_strip(const StripMatmul<T>& matmul, int rows, int64_t cols);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,7 +2,7 @@
 
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // Whole panels from contiguous rows. Reading row by row suits the hardware's prefetcher.
@@ -52,4 +52,4 @@ void pack_panels(T* panels, const Tile& b, int64_t depth, int64_t cols) {
 template void pack_panels(float*, const Tile&, int64_t, int64_t);
 template void pack_panels(double*, const Tile&, int64_t, int64_t);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

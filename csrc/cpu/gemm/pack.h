@@ -5,7 +5,7 @@
 #include "cpu/gemm/micro_kernel.h"
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // The width of the panel that starts `cols_left` columns from the end.
 template <class T>
@@ -16,4 +16,4 @@ int64_t panel_width(int64_t cols_left) {
 template <class T>
 void pack_panels(T* panels, const Tile& b, int64_t depth, int64_t cols);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

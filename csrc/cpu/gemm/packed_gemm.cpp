@@ -5,7 +5,7 @@
 #include "cpu/fusion/epilogue.h"
 #include "cpu/fusion/interpreter.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int kLanes = Vec<float>::kLanes, kTileCols = kPanelCols<float>;
@@ -44,7 +44,7 @@ struct Plan {
   int64_t depth = 0, across, tasks;
 };
 
-// One thread's share of a product.
+// One thread's share of a matmul.
 class Worker {
  public:
   Worker(const PackedGemm& gemm, const Plan& plan)
@@ -188,8 +188,7 @@ class Worker {
 int PackedGemm::workers() const {
   // Below a few rows, reading the weights takes the time.
   return worker_count(
-      batches * std::max<int64_t>(rows, 4) * cols * segments.size() * segment_length,
-      kProductGrain);
+      batches * std::max<int64_t>(rows, 4) * cols * segments.size() * segment_length, kMatmulGrain);
 }
 
 void PackedGemm::run(int workers) const {
@@ -200,4 +199,4 @@ void PackedGemm::run(int workers) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -7,7 +7,7 @@
 
 #include "cpu/gemm/packed_kernel.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // Where the rows of A start: `width` of them in a line, and `height` lines in an image.
 struct RowGrid {
@@ -42,4 +42,4 @@ struct PackedGemm {
 // The segments of a plain matrix.
 inline constexpr int64_t kOneSegment[] = {0};
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using V = Vec<float>;
@@ -112,4 +112,4 @@ PackedKernel packed_kernel(int rows, int vectors, int64_t prefetch_step) {
   return kVariants[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -1,4 +1,4 @@
-// The register tile of products whose weights were packed beforehand. Here the activations are
+// The register tile of matmuls whose weights were packed beforehand. Here the activations are
 // broadcast from where they lie, so nothing is packed at run time and channels come out last.
 #pragma once
 
@@ -7,7 +7,7 @@
 #include "common/fused_tasks.h"
 #include "cpu/gemm/micro_kernel.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // A stretch of the depth that is contiguous in A, at `offset` from the start of every row.
 struct Run {
@@ -42,4 +42,4 @@ struct PackedTile {
 using PackedKernel = void (*)(const PackedTile&);
 PackedKernel packed_kernel(int rows, int vectors, int64_t prefetch_step);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

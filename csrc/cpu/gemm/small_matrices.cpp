@@ -2,13 +2,13 @@
 
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // A run of a series' matrices, transposed: one element of each lies side by side.
 template <class T>
 class Interleaved {
-  static constexpr int64_t kAtOnce = SmallProducts<T>::kAtOnce;
+  static constexpr int64_t kAtOnce = SmallMatmuls<T>::kAtOnce;
 
  public:
   Interleaved(T* data, const MatrixSeries& series, int64_t rows, int64_t cols)
@@ -51,27 +51,27 @@ class Interleaved {
 }  // namespace
 
 template <class T>
-[[gnu::flatten]] void multiply_small_matrices(const SmallProducts<T>& products, int64_t begin,
+[[gnu::flatten]] void multiply_small_matrices(const SmallMatmuls<T>& matmuls, int64_t begin,
                                               int64_t end) {
   using V = Vec<T>;
-  constexpr int64_t kAtOnce = SmallProducts<T>::kAtOnce;
+  constexpr int64_t kAtOnce = SmallMatmuls<T>::kAtOnce;
   constexpr int kVectors = std::min<int>(kAtOnce / V::kLanes, 8);
-  const int64_t rows = products.rows, cols = products.cols, depth = products.depth;
-  alignas(64) T staging[SmallProducts<T>::kMostElements * kAtOnce];
-  const Interleaved<T> a(staging, products.a, rows, depth), b(a.end(), products.b, depth, cols),
-      out(b.end(), products.out, rows, cols);
+  const int64_t rows = matmuls.rows, cols = matmuls.cols, depth = matmuls.depth;
+  alignas(64) T staging[SmallMatmuls<T>::kMostElements * kAtOnce];
+  const Interleaved<T> a(staging, matmuls.a, rows, depth), b(a.end(), matmuls.b, depth, cols),
+      out(b.end(), matmuls.out, rows, cols);
   if (end - begin < kAtOnce) std::fill(staging, b.end(), 0);
 
   for (int64_t first = begin; first < end; first += kAtOnce) {
     const int64_t count = std::min(kAtOnce, end - first);
-    if (first == begin || products.a.step) a.load(first, count);
-    if (first == begin || products.b.step) b.load(first, count);
+    if (first == begin || matmuls.a.step) a.load(first, count);
+    if (first == begin || matmuls.b.step) b.load(first, count);
     for (int64_t lane = 0; lane < count; lane += kVectors * V::kLanes) {
       for (int64_t row = 0; row < rows; ++row) {
         for (int64_t col = 0; col < cols; ++col) {
           const T* x = a.data() + row * a.row_pitch + lane;
           const T* y = b.data() + col * b.col_pitch + lane;
-          const V bias = products.bias.data ? *products.bias.at(row, col).data : 0;
+          const V bias = matmuls.bias.data ? *matmuls.bias.at(row, col).data : 0;
           V sums[kVectors];
           unrolled<kVectors>([&](int v) { sums[v] = 0; });
           for (int64_t k = 0; k < depth; ++k, x += a.col_pitch, y += b.row_pitch) {
@@ -88,7 +88,7 @@ template <class T>
   }
 }
 
-template void multiply_small_matrices(const SmallProducts<float>&, int64_t, int64_t);
-template void multiply_small_matrices(const SmallProducts<double>&, int64_t, int64_t);
+template void multiply_small_matrices(const SmallMatmuls<float>&, int64_t, int64_t);
+template void multiply_small_matrices(const SmallMatmuls<double>&, int64_t, int64_t);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -1,10 +1,10 @@
-// Many products too small to fill a vector. Each lane works on a product of its own.
+// Many matmuls too small to fill a vector. Each lane works on a matmul of its own.
 #pragma once
 
 #include "cpu/gemm/micro_kernel.h"
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // Matrices that lie `step` elements apart.
 struct MatrixSeries {
@@ -13,8 +13,8 @@ struct MatrixSeries {
 };
 
 template <class T>
-struct SmallProducts {
-  // The elements of one product's three matrices, and the products that are staged together.
+struct SmallMatmuls {
+  // The elements of one matmul's three matrices, and the matmuls that are staged together.
   static constexpr int64_t kMostElements = 192, kAtOnce = 32;
 
   MatrixSeries out, a, b;
@@ -23,6 +23,6 @@ struct SmallProducts {
 };
 
 template <class T>
-void multiply_small_matrices(const SmallProducts<T>& products, int64_t begin, int64_t end);
+void multiply_small_matrices(const SmallMatmuls<T>& matmuls, int64_t begin, int64_t end);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

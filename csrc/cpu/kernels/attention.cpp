@@ -1,7 +1,7 @@
 #include "cpu/attention/algorithms.h"
 #include "cpu/gemm/few_vectors.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 void VectorKernels::run(const AttentionTask& task) const {
   const bool readable_in_place = task.key.stride(3) == 1 && task.value.stride(3) == 1;
@@ -12,4 +12,4 @@ void VectorKernels::run(const AttentionTask& task) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -3,7 +3,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // A table is larger than the caches, and is read at random.
@@ -103,4 +103,4 @@ void VectorKernels::run(const BagTask& task) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "cpu/convolution/algorithms.h"
 #include "cpu/kernels/staging.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 ConvolutionTask with_tensors(const ConvolutionTask& task, const Tensor& out, const Tensor& input) {
@@ -59,7 +59,7 @@ bool is_better_direct(const ConvolutionTask& task) {
   const int64_t rows = task.out.size(0) * task.groups * task.out.size(2);
   return filters <= 8 || (filters <= 32 && filters % 4 == 0 && depth >= 128 &&
                           task.out.is_contiguous() && task.out.size(3) >= 32 &&
-                          rows >= 16 * worker_count(task.out.numel() * depth, kProductGrain));
+                          rows >= 16 * worker_count(task.out.numel() * depth, kMatmulGrain));
 }
 
 // A band of transposed planes is about four filters tall, and must stay in the cache.
@@ -93,7 +93,7 @@ void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
   }
   const Tensor planar = input.stride(3) == 1 ? input : contiguous_copy(input);
   if (!is_better_direct(task)) {
-    convolve_as_product(with_tensors(task, task.out, planar), bias.data(), epilogue);
+    convolve_as_matmul(with_tensors(task, task.out, planar), bias.data(), epilogue);
   } else if (channels_last) {
     const Tensor out = Tensor::empty(input.device(), task.out.shape(), task.out.dtype());
     convolve_directly(with_tensors(task, out, planar), bias.data(), epilogue);
@@ -125,4 +125,4 @@ void VectorKernels::run(const FusedConvolutionTask& task) const {
   with_float_type(task.out.dtype(), [&]<class T> { convolve<T>(convolution, epilogue); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

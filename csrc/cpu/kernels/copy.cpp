@@ -1,6 +1,6 @@
 #include "cpu/kernels/tile_walk.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 void VectorKernels::run(const CopyTask& task) const {
   constexpr int64_t kTileElements = 8192;
@@ -18,4 +18,4 @@ void VectorKernels::run(const CopyTask& task) const {
       });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

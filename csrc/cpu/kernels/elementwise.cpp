@@ -3,7 +3,7 @@
 #include "cpu/kernels/tile_walk.h"
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 template <class T>
@@ -17,7 +17,7 @@ class Elementwise {
  public:
   explicit Elementwise(const ElementwiseTask& task)
       : loop_(elementwise_loop<T>(task.op)), count_(task.inputs.size() + 1) {
-    require(loop_, "the operation has no kernel for this dtype");
+    require_supported(loop_, "the operation has no kernel for this dtype");
     tensors_[0] = &task.out;
     for (int i = 1; i < count_; ++i) {
       const Operand& input = task.inputs[i - 1];
@@ -139,4 +139,4 @@ void VectorKernels::run(const ElementwiseTask& task) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -3,7 +3,7 @@
 #include "common/functors.h"
 #include "cpu/math/math.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // Cheap functors take two vectors a turn, or the loop itself would be their limit.
@@ -88,4 +88,4 @@ template ElementwiseLoop<int32_t> elementwise_loop(ElementwiseOp);
 template ElementwiseLoop<int64_t> elementwise_loop(ElementwiseOp);
 template ElementwiseLoop<uint8_t> elementwise_loop(ElementwiseOp);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

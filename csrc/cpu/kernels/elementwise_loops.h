@@ -2,7 +2,7 @@
 
 #include "cpu/kernels/kernels.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // Rows of whole vectors that a loop reads or writes. Strides count elements.
 template <class T>
@@ -20,4 +20,4 @@ using ElementwiseLoop = void (*)(const Stream<T>* streams, int64_t rows, int64_t
 template <class T>
 ElementwiseLoop<T> elementwise_loop(ElementwiseOp op);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

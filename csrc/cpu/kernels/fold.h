@@ -6,7 +6,7 @@
 #include "common/reducers.h"
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // What a reduction combines: a `Centered` one first subtracts the center.
 template <ReduceOp Op, bool Centered, class V>
@@ -153,4 +153,4 @@ RT_INLINE void fill_padded(T* x, int64_t count, std::type_identity_t<Vec<T>> val
   for (int64_t i = 0; i < count; i += Vec<T>::kLanes) value.store(x + i);
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

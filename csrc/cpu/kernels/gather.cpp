@@ -4,7 +4,7 @@
 #include "core/parallel.h"
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 enum { kOut, kInput, kIndex };
@@ -150,4 +150,4 @@ void VectorKernels::run(const GatherTask& task) const {
   }
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,9 +2,9 @@
 
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
-const LevelKernels& kernels() {
+const IsaKernels& kernels() {
   static constexpr VectorKernels instance;
   return instance;
 }
@@ -26,4 +26,4 @@ float VectorKernels::burn(int64_t operations) const {
   return result;
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -1,17 +1,17 @@
 // One instruction set's kernels. Each is defined in the file named after its task.
 #pragma once
 
-#include "cpu/level_kernels.h"
-#include "cpu/simd/level.h"
+#include "cpu/isa_kernels.h"
+#include "cpu/simd/isa.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // A parallel region costs a microsecond or two: about this many elements of a simple loop.
 inline constexpr int64_t kElementGrain = 8192;
-// And about this many multiply-adds of a product, with the cache misses that sharing brings.
-inline constexpr int64_t kProductGrain = 65536;
+// And about this many multiply-adds of a matmul, with the cache misses that sharing brings.
+inline constexpr int64_t kMatmulGrain = 65536;
 
-class VectorKernels final : public LevelKernels {
+class VectorKernels final : public IsaKernels {
  public:
   void run(const CopyTask&) const override;
   void run(const ElementwiseTask&) const override;
@@ -58,4 +58,4 @@ void with_lane_type(DType dtype, const Function& function) {
 template <class T>
 inline constexpr DType lane_dtype = std::is_same_v<T, uint8_t> ? DType::Bool : dtype_of<T>;
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -2,7 +2,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int64_t kBlock = 512;
@@ -95,4 +95,4 @@ void VectorKernels::run(const LocateTask& task) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

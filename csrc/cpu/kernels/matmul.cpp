@@ -8,7 +8,7 @@
 
 #include "cpu/kernels/staging.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 template <class T>
@@ -77,7 +77,7 @@ struct Problem {
 
   Tile out, a, b;
   Addend<T> bias;
-  ProductShape shape;
+  MatmulShape shape;
   LoopNest batches;
   bool swapped = false;
   const FusedMatmulTask* fused = nullptr;
@@ -108,7 +108,7 @@ class MatrixGemm final : public Gemm<T> {
 template <class T>
 void multiply_by_few_columns(const Problem<T>& problem) {
   const auto [batches, rows, cols, depth] = problem.shape;
-  const int workers = worker_count(batches * rows * depth, kProductGrain / 4);
+  const int workers = worker_count(batches * rows * depth, kMatmulGrain / 4);
   // Contiguous rows are dealt out in small tasks. Contiguous columns want long, unbroken runs.
   const bool by_rows = problem.a.col_stride == 1;
   const int64_t share = ceil_div(rows, ceil_div(workers, batches));
@@ -120,7 +120,7 @@ void multiply_by_few_columns(const Problem<T>& problem) {
   parallel_tasks(batches * tasks_per_batch, workers, [&](auto next) {
     const Scratch<T> staging(problem.shape.cols * problem.shape.depth),
         sums(problem.shape.cols * task_rows);
-    const ProductShape& shape = problem.shape;
+    const MatmulShape& shape = problem.shape;
     int64_t current = -1;
     typename Problem<T>::Batch tiles{};
     while (const auto task = next()) {
@@ -147,7 +147,7 @@ void multiply_by_few_columns(const Problem<T>& problem) {
 // Takes a batch of small matrices, or the rows of a tall matrix by a tiny one, and tells if it did.
 template <class T>
 bool multiply_if_small(Problem<T>& problem) {
-  using Small = SmallProducts<T>;
+  using Small = SmallMatmuls<T>;
   using P = Problem<T>;
   const int64_t batches = problem.shape.batches, cols = problem.shape.cols,
                 depth = problem.shape.depth;
@@ -192,7 +192,7 @@ bool multiply_if_small(Problem<T>& problem) {
 
 template <class T>
 void multiply(Problem<T>& problem) {
-  const ProductShape& shape = problem.shape;
+  const MatmulShape& shape = problem.shape;
   if (multiply_if_small(problem)) return;
   if (std::min(shape.rows, shape.cols) <= kFewVectors) {
     if (shape.cols > shape.rows) problem.transpose();
@@ -270,4 +270,4 @@ void VectorKernels::run(const FusedMatmulTask& task) const {
   run_matmul({task.out, task.a, task.b, bias}, has_work(rest.epilogue) ? &rest : nullptr);
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/kernels.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // The statistics of some elements, which can be merged with those of others.
 struct Moments {
@@ -24,4 +24,4 @@ struct Moments {
 // The NormTask of [images, positions, groups, channels].
 void normalize_channels_last(const NormTask& task);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

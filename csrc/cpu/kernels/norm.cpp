@@ -3,7 +3,7 @@
 #include "cpu/kernels/moments.h"
 #include "cpu/kernels/row_pieces.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // A contiguous tensor as an array of T, or null.
@@ -93,4 +93,4 @@ void VectorKernels::run(const NormTask& task) const {
   with_float_type(task.out.dtype(), [&]<class T> { normalize<T>(task); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -7,7 +7,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // An image is cut into blocks of positions, which stay in the cache for both passes over them.
@@ -124,4 +124,4 @@ void normalize_channels_last(const NormTask& task) {
   with_float_type(task.out.dtype(), [&]<class T> { GroupNorm<T>(task).run(); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

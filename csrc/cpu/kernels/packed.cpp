@@ -1,10 +1,10 @@
-// Gives products and convolutions with packed weights the layouts that their engines want.
+// Gives matmuls and convolutions with packed weights the layouts that their engines want.
 #include "core/parallel.h"
 #include "cpu/convolution/algorithms.h"
 #include "cpu/gemm/packed_gemm.h"
 #include "cpu/kernels/staging.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 Tensor with_contiguous_rows(const Tensor& matrix) {
@@ -121,4 +121,4 @@ void VectorKernels::run(const PackedConvolutionTask& task) const {
   if (!in_place) launch(CopyTask{task.out, out});
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -6,7 +6,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // Pools one row of output from lines whose positions have `depth` channels each.
@@ -132,4 +132,4 @@ void VectorKernels::run(const PoolTask& task) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

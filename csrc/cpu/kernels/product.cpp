@@ -5,7 +5,7 @@
 #include "cpu/math/representation.h"
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using V = Vec<double>;
@@ -193,4 +193,4 @@ void multiply_out(const ReduceTask& task) {
   with_float_type(task.compute, [&]<class T> { Product<T>(task).run(); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

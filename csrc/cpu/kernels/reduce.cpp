@@ -5,7 +5,7 @@
 #include "cpu/kernels/fold.h"
 #include "cpu/kernels/reduction_walk.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 template <class T>
@@ -57,7 +57,7 @@ struct Folds {
       if (op == ReduceOp::AbsMax) return of<ReduceOp::AbsMax>();
       if (op == ReduceOp::SquareSum) return of<ReduceOp::SquareSum>();
     }
-    fail("the reduction has no kernel for this dtype");
+    unsupported("the reduction has no kernel for this dtype");
   }
 };
 
@@ -172,4 +172,4 @@ void VectorKernels::run(const ReduceTask& task) const {
   with_lane_type(task.compute, [&]<class T> { Reduction<T>(task).run(); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

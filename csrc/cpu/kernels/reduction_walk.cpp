@@ -2,7 +2,7 @@
 
 #include <bit>
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 ReductionWalk::ReductionWalk(const ReduceTask& task, int lanes) : task_(task) {
   for (int dim = task.input.rank() - 1; dim >= 0; --dim) {
@@ -42,4 +42,4 @@ ReductionWalk::Strip ReductionWalk::strip_at(int64_t index) const {
           width * joined_};
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

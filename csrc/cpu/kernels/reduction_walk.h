@@ -6,7 +6,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // The outputs are cut into strips along the innermost kept loop, and the reduced elements into
 // blocks along the innermost reduced loop. Vectors run along a block or across a strip, whichever
@@ -120,4 +120,4 @@ class ReductionWalk {
 // The reduction of floats by ReduceOp::Product.
 void multiply_out(const ReduceTask& task);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -6,7 +6,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 struct RowPiece {
   int64_t row, first, count;
@@ -75,4 +75,4 @@ class RowPieces {
   int64_t per_row_, longest_;
 };
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

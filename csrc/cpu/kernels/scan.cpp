@@ -5,7 +5,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int64_t kBlock = 1024;
@@ -120,4 +120,4 @@ void VectorKernels::run(const ScanTask& task) const {
   is_float(task.out.dtype()) ? scan<double>(task) : scan<int64_t>(task);
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "cpu/math/math.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int64_t kGrain = kElementGrain / 4;
@@ -106,4 +106,4 @@ void VectorKernels::run(const SoftmaxTask& task) const {
   with_float_type(task.out.dtype(), [&]<class T> { softmax<T>(task); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

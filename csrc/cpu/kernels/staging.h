@@ -5,7 +5,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 inline Dims channels_last_strides(const Dims& shape) { return dense_strides(shape, {1, 3, 2, 0}); }
 
@@ -36,4 +36,4 @@ class BiasArray {
   const T* data_ = nullptr;
 };
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

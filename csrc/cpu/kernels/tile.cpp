@@ -3,7 +3,7 @@
 #include "cpu/simd/memory.h"
 #include "cpu/simd/transpose.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // The plain loops in this file are left to the compiler to vectorize: see CMakeLists.txt.
@@ -173,4 +173,4 @@ void copy_tile(Tile target, Tile source, int64_t rows, int64_t cols) {
   copy_in_steps(target, source, rows, cols, convert != nullptr);
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

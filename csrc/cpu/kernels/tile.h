@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/kernels.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // A strided matrix without its size. Strides count elements.
 struct Tile {
@@ -60,4 +60,4 @@ const T* row_of(const Tile& source, int64_t count, T* buffer) {
   return rows_of(source, 1, count, buffer).template as<T>();
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "core/parallel.h"
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // Cuts operands that broadcast to the first one into matching two-dimensional tiles.
 class TileWalk {
@@ -82,4 +82,4 @@ class TileWalk {
   int64_t rows_, cols_;
 };
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -8,7 +8,7 @@
 #include "cpu/math/representation.h"
 #include "cpu/math/wide.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // Up to here the parts of pi / 2 are enough for the reduction. Without a fused multiply-add, the
 // quadrant's number must also fit into half a significand.
@@ -94,4 +94,4 @@ RT_INLINE ReducedAngle<T> reduce_angle(Vec<T> angle) {
   return reduced;
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

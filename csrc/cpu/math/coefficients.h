@@ -8,7 +8,7 @@
 
 #include "cpu/math/representation.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // log(2) as a sum; the first part times any exponent is exact.
 template <class T>
@@ -193,4 +193,4 @@ inline constexpr auto kStirling =
                     std::array{0.08333333333323442, -0.0027777777075311525, 0.0007936338483391143,
                                -0.0005933998283312282, 0.0007482490373642595});
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -7,7 +7,7 @@
 #include "cpu/math/polynomial.h"
 #include "cpu/math/representation.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // exp rounds to zero below the first, and even exp / 2 overflows at the second.
 template <class T>
@@ -91,4 +91,4 @@ RT_INLINE Vec<T> expm1(Vec<T> x) {
   return select(abs(x) < kEpsilon<T> / 4, x, half + half);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

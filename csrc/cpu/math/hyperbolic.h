@@ -4,7 +4,7 @@
 #include "cpu/math/exponential.h"
 #include "cpu/math/logarithm.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 template <class T>
 RT_INLINE Vec<T> sinh(Vec<T> x) {
@@ -57,4 +57,4 @@ RT_INLINE Vec<T> atanh(Vec<T> x) {
   return copysign(select(size < 1, inside, nan_where(size != 1, Vec<T>(kInfinity<T>))), x);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -7,7 +7,7 @@
 #include "cpu/math/polynomial.h"
 #include "cpu/math/representation.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // count * pi / 2 - angle, for a count of 0, 1 or 2.
 template <class T>
@@ -61,4 +61,4 @@ RT_INLINE Vec<T> atan2(Vec<T> y, std::type_identity_t<Vec<T>> x) {
                   y);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -9,7 +9,7 @@
 #include "cpu/math/representation.h"
 #include "cpu/math/wide.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // x = 2^exponent (1 + fraction), with 1 + fraction between sqrt(1/2) and sqrt(2).
 template <class T>
@@ -109,4 +109,4 @@ RT_INLINE Wide<T> wide_log(Vec<T> x) {
   return exact_sum(cubic_sum.high, fma(exponent, kLn2Parts<T>[1], errors) + higher);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -14,7 +14,7 @@
 #include "cpu/math/special.h"
 #include "cpu/math/trigonometric.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 using math::acos;
 using math::acosh;
@@ -39,4 +39,4 @@ using math::sinh;
 using math::tan;
 using math::tanh;
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

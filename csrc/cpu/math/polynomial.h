@@ -6,7 +6,7 @@
 
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // c[First] + x c[First + Stride] + x^2 c[First + 2 Stride] + ...
 template <size_t First, size_t Stride, class T, size_t Terms>
@@ -46,4 +46,4 @@ RT_INLINE Vec<T> odd_series(Vec<T> x, const std::array<T, Terms>& c) {
   return fma(x * square, polynomial(square, c), x);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -8,7 +8,7 @@
 #include "cpu/math/logarithm.h"
 #include "cpu/math/wide.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // exp(x + correction), for a correction of the order of x's rounding error. Before its last
 // rounding it is within half an ulp, so a power that is representable comes out exactly.
@@ -68,4 +68,4 @@ Vec<T> pow(Vec<T> x, std::type_identity_t<Vec<T>> y) {
   return nan_where((x < 0) & is_fractional, flip_sign(pow_of_nonnegative(abs(x), y), sign));
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

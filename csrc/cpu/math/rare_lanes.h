@@ -3,7 +3,7 @@
 
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // Out of line, so that the calls do not make the hot loop spill its registers.
 template <class T, class Function, class... Arguments>
@@ -25,4 +25,4 @@ RT_INLINE Vec<T> with_rare_lanes(typename Vec<T>::Mask rare, Vec<T> result, Func
   return result;
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -9,7 +9,7 @@
 #include "cpu/math/representation.h"
 #include "cpu/math/wide.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 template <class T>
 inline constexpr T kLargestShortQuotient = 0.25 / kEpsilon<T>;
@@ -53,4 +53,4 @@ RT_INLINE Vec<T> fmod(Vec<T> x, std::type_identity_t<Vec<T>> y) {
   return with_rare_lanes(!is_ordinary, result, scalar, x, y);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

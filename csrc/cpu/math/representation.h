@@ -6,7 +6,7 @@
 
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 template <class T, class ForFloat, class ForDouble>
 constexpr auto by_precision(ForFloat for_float, ForDouble for_double) {
@@ -83,4 +83,4 @@ RT_INLINE Vec<T> nan_where(typename Vec<T>::Mask condition, Vec<T> x) {
   return bit_cast<T>(bit_cast<IntegerOf<T>>(x) | condition.raw);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

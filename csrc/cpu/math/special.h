@@ -8,7 +8,7 @@
 #include "cpu/math/rare_lanes.h"
 #include "cpu/math/trigonometric.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 template <class T>
 RT_INLINE Vec<T> erf(Vec<T> x) {
@@ -104,4 +104,4 @@ Vec<T> lgamma(Vec<T> x) {
   return any(!is_far) ? select(is_far, reflected, lgamma_from_minus_two(x)) : reflected;
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -4,7 +4,7 @@
 #include "cpu/math/angles.h"
 #include "cpu/math/polynomial.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // |x| = n pi / 2 + r, with |r| <= pi / 4.
 template <class T>
@@ -46,4 +46,4 @@ RT_INLINE Vec<T> tan(Vec<T> x) {
   return flip_sign(select(is_odd, -cosine, sine) / select(is_odd, sine, cosine), x);
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -3,7 +3,7 @@
 
 #include "cpu/math/representation.h"
 
-namespace rt::cpu::RT_LEVEL::math {
+namespace rt::cpu::RT_ISA::math {
 
 // The unevaluated sum high + low, with up to twice the precision of T.
 template <class T>
@@ -50,4 +50,4 @@ RT_INLINE Vec<T> residual(Vec<T> c, Vec<T> a, Vec<T> b) {
   }
 }
 
-}  // namespace rt::cpu::RT_LEVEL::math
+}  // namespace rt::cpu::RT_ISA::math

@@ -3,7 +3,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/integer_dot.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using quantized::kBlockCols;
@@ -90,4 +90,4 @@ float round_activations(Activations target, const Tile& row, int64_t cols, int e
   return finite ? range / kLargestInteger : std::numeric_limits<float>::quiet_NaN();
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

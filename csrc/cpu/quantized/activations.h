@@ -8,7 +8,7 @@
 #include "common/quantized.h"
 #include "cpu/kernels/tile.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 inline constexpr int kBlockSteps = quantized::kBlockCols / 2;
 
@@ -34,4 +34,4 @@ struct Activations {
 // NaN if the row is not finite. The sums are filled in only if asked for.
 float round_activations(Activations target, const Tile& row, int64_t cols, int elements, bool sums);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using namespace quantized;
@@ -84,4 +84,4 @@ void VectorKernels::run(const DequantizeTask& task) const {
   });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

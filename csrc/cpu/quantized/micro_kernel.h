@@ -9,7 +9,7 @@
 #include "cpu/simd/integer_dot.h"
 #include "cpu/simd/memory.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 inline constexpr int kPanelVectors = quantized::kPanelRows / Words::kLanes;
 inline constexpr int kStripVectors = std::max(2, kPanelVectors);
@@ -161,4 +161,4 @@ template <class Dot, int Rows, class Strip>
   }
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "cpu/kernels/tile.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using namespace quantized;
@@ -151,4 +151,4 @@ void VectorKernels::run(const QuantizeTask& task) const {
   with_block_type(task.out.size(2), [&]<class Block> { quantize<Block>(task); });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

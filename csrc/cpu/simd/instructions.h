@@ -1,13 +1,13 @@
-// Operations that the vector extensions cannot express, with each level's intrinsics.
+// Operations that the vector extensions cannot express, with each ISA's intrinsics.
 #pragma once
 
 #include <cmath>
 
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
-// RT_X86(sqrt, ps) is _mm512_sqrt_ps, _mm256_sqrt_ps or _mm_sqrt_ps. The emulated AVX-512 level,
+// RT_X86(sqrt, ps) is _mm512_sqrt_ps, _mm256_sqrt_ps or _mm_sqrt_ps. The emulated AVX-512 ISA,
 // which exists for tests, takes the portable branches.
 #if defined(__AVX512F__)
 #define RT_X86(name, type) _mm512_##name##_##type
@@ -144,4 +144,4 @@ RT_INLINE bool any(LaneMask<Integer> mask) {
 #endif
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

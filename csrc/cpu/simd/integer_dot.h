@@ -1,12 +1,12 @@
 // Integer dot products within 32-bit lanes. All are exact: none saturates.
 //
-// The extensions are written in assembly and chosen at run time, which spares them a level each.
+// The extensions are written in assembly and chosen at run time, which spares them an ISA each.
 #pragma once
 
 #include "cpu/processor.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 using Words = Vec<int32_t>;
 
@@ -79,4 +79,4 @@ void with_integer_dot(const Function& function) {
   function.template operator()<PairDot>();
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -4,7 +4,7 @@
 #include "core/dtype.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // The type in which elements stored as S are computed.
 template <class S>
@@ -78,4 +78,4 @@ RT_INLINE void store_narrowed(Vec<float> x, Float16* target) {
 #endif
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

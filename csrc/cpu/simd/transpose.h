@@ -2,7 +2,7 @@
 
 #include "cpu/simd/vec.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 // The side of the squares that transpose_square moves: 16 bytes, twice over where vectors allow.
 template <class T>
@@ -66,4 +66,4 @@ RT_INLINE void transpose_square(T* target, int64_t target_stride, const T* sourc
   }
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -7,9 +7,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "cpu/simd/level.h"
+#include "cpu/simd/isa.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 template <class T, int Lanes>
 struct RawVectorOf {
@@ -171,4 +171,4 @@ RT_INLINE T sum_lanes(Vec<T> x) {
   return fold_lanes(x, [](Vec<T> a, Vec<T> b) { return a + b; });
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

@@ -73,8 +73,9 @@ void dequantize(const DequantizeTask& task) {
 }  // namespace
 
 void GpuKernels::run(const DequantizeTask& task) const {
-  require(is_aligned(task.packed, 16), "the quantized weight is misaligned");
-  require(task.out.size(0) <= INT32_MAX && task.out.size(1) <= INT32_MAX, "a size is 2^31 or more");
+  require_supported(is_aligned(task.packed, 16), "the quantized weight is misaligned");
+  require_supported(task.out.size(0) <= INT32_MAX && task.out.size(1) <= INT32_MAX,
+                    "a size is 2^31 or more");
   with_float_type(task.out.dtype(), [&]<class T> {
     with_block_type(task.packed.size(2), [&]<class Block> { dequantize<T, Block>(task); });
   });

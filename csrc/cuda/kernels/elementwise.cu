@@ -59,8 +59,8 @@ void launch_elements(ElementwiseOp op, const Walk& walk, uint32_t first) {
 }  // namespace
 
 void GpuKernels::run(const ElementwiseTask& task) const {
-  require(task.compute == DType::Float32 && computes_in(rule_of(task.op), task.compute),
-          "no CUDA kernel for this dtype");
+  require_supported(task.compute == DType::Float32 && computes_in(rule_of(task.op), task.compute),
+                    "no CUDA kernel for this dtype");
   const Walk walk(task.out, task.inputs);
   const uint32_t done = elementwise_in_packs(task.op, walk);
   if (done < task.out.numel()) launch_elements(task.op, walk, done);

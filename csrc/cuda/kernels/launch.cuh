@@ -20,15 +20,16 @@ void launch_kernel(const Gpu& gpu, void (*kernel)(Arguments), dim3 blocks, int t
   configuration.stream = current.stream();
   const cudaError_t status = cudaLaunchKernelEx(&configuration, kernel, arguments);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
-    fail("this GPU cannot run kernels built for ", architectures());
+    unsupported("this GPU cannot run kernels built for ", architectures());
   }
   check(status, "a kernel's launch");
 }
 
 // Kernels count in 32 bits, which a GPU does at twice the speed and in half the registers.
 inline void require_32_bit_offsets(const Tensor& tensor) {
-  require(std::max(tensor.numel(), span_of(tensor.shape(), tensor.strides())) <= INT32_MAX,
-          "a tensor spans 2^31 elements or more");
+  require_supported(
+      std::max(tensor.numel(), span_of(tensor.shape(), tensor.strides())) <= INT32_MAX,
+      "a tensor spans 2^31 elements or more");
 }
 
 // Calls `function.operator()<T>()` with the type that stores one of the three dtypes with kernels.
@@ -36,7 +37,7 @@ template <class Function>
 decltype(auto) with_float_type(DType dtype, const Function& function) {
   if (dtype == DType::Float16) return function.template operator()<Float16>();
   if (dtype == DType::BFloat16) return function.template operator()<BFloat16>();
-  require(dtype == DType::Float32, "no CUDA kernel for this dtype");
+  require_supported(dtype == DType::Float32, "no CUDA kernel for this dtype");
   return function.template operator()<float>();
 }
 

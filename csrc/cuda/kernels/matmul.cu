@@ -67,7 +67,7 @@ void multiply(const MatmulTask& task) {
   const int64_t lines = ceil_div(features, kFeatures);
   const Teams teams = Teams::plan(gpu, lines, depth / Width, false, {2, kWarpThreads});
   launch_kernel(gpu,
-                rows == 1 ? multiply_rows<T, 1, Width> : multiply_rows<T, kMostProductRows, Width>,
+                rows == 1 ? multiply_rows<T, 1, Width> : multiply_rows<T, kMostMatmulRows, Width>,
                 dim3(teams.blocks_for(lines)), teams.threads(),
                 Arguments<T>{task.out.data<T>(), task.a.data<T>(), task.b.data<T>(),
                              task.bias ? task.bias->data<T>() : nullptr, rows, features, depth,
@@ -79,11 +79,11 @@ void multiply(const MatmulTask& task) {
 
 void GpuKernels::run(const MatmulTask& task) const {
   const Tensor &a = task.a, &b = task.b;
-  require(a.rank() == 2 && b.rank() == 2 && a.size(0) <= kMostProductRows &&
-              (a.size(1) == 1 || (a.stride(1) == 1 && b.stride(0) == 1)) &&
-              task.out.is_contiguous() && task.out.dtype() == a.dtype() &&
-              (!task.bias || task.bias->rank() == 1),
-          "cuBLAS is better at this product");
+  require_worthwhile(a.rank() == 2 && b.rank() == 2 && a.size(0) <= kMostMatmulRows &&
+                         (a.size(1) == 1 || (a.stride(1) == 1 && b.stride(0) == 1)) &&
+                         task.out.is_contiguous() && task.out.dtype() == a.dtype() &&
+                         (!task.bias || task.bias->rank() == 1),
+                     "cuBLAS is better at this matmul");
   for (const Tensor* tensor : {&task.out, &a, &b, task.bias}) {
     if (tensor) require_32_bit_offsets(*tensor);
   }

@@ -66,7 +66,8 @@ void GpuKernels::run(const NormTask& task) const {
   const Dims shape{task.input.size(0), task.input.size(1), 1};
   const auto tensors = {&task.out, &task.input, task.weight, task.bias};
   for (const Tensor* tensor : tensors) {
-    require(!tensor || tensor->dtype() == task.input.dtype(), "no CUDA kernel for mixed dtypes");
+    require_supported(!tensor || tensor->dtype() == task.input.dtype(),
+                      "no CUDA kernel for mixed dtypes");
   }
   with_float_type(task.input.dtype(), [&]<class T> {
     const bool packed = Lines::are_packed(shape, kPackWidth<T>, tensors);

@@ -140,22 +140,21 @@ template <class T, class Block>
 void multiply(const QuantizedMatmulTask& task) {
   const Tensor input = in_whole_words(task.input);
   const uint32_t rows = input.size(0), features = task.out.size(1);
-  launch_kernel(
-      Gpu::of(task.out),
-      rows == 1 ? multiply_panel<T, Block, 1> : multiply_panel<T, Block, kMostProductRows>,
-      dim3(panel_count(features), ceil_div(rows, kMostProductRows)), kTeams.threads(),
-      Arguments<T, Block>{task.out.data<T>(), input.data<T>(),
-                          task.bias ? task.bias->data<T>() : nullptr,
-                          reinterpret_cast<const Block*>(task.packed.bytes()), rows, features,
-                          uint32_t(task.packed.size(1)), uint32_t(input.size(1)),
-                          uint32_t(input.stride(0)), kTeams});
+  launch_kernel(Gpu::of(task.out),
+                rows == 1 ? multiply_panel<T, Block, 1> : multiply_panel<T, Block, kMostMatmulRows>,
+                dim3(panel_count(features), ceil_div(rows, kMostMatmulRows)), kTeams.threads(),
+                Arguments<T, Block>{task.out.data<T>(), input.data<T>(),
+                                    task.bias ? task.bias->data<T>() : nullptr,
+                                    reinterpret_cast<const Block*>(task.packed.bytes()), rows,
+                                    features, uint32_t(task.packed.size(1)),
+                                    uint32_t(input.size(1)), uint32_t(input.stride(0)), kTeams});
 }
 
 }  // namespace
 
 void GpuKernels::run(const QuantizedMatmulTask& task) const {
-  require(task.input.size(0) <= kMostQuantizedRows, "cuBLAS is better at this product");
-  require(is_aligned(task.packed, 16), "the quantized weight is misaligned");
+  require_worthwhile(task.input.size(0) <= kMostQuantizedRows, "cuBLAS is better at this matmul");
+  require_supported(is_aligned(task.packed, 16), "the quantized weight is misaligned");
   require_32_bit_offsets(task.input);
   require_32_bit_offsets(task.out);
   with_float_type(task.input.dtype(), [&]<class T> {

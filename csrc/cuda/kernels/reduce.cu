@@ -107,14 +107,16 @@ void reduce_bools(const ReduceTask& task) {
   using enum ReduceOp;
   if (task.op == Min) return reduce<Plain<Min>, bool>(task);
   if (task.op == Max) return reduce<Plain<Max>, bool>(task);
-  require(task.op == Sum && task.compute == DType::Float32, "no CUDA kernel for this dtype");
+  require_supported(task.op == Sum && task.compute == DType::Float32,
+                    "no CUDA kernel for this dtype");
   reduce<Plain<Sum>, bool>(task);
 }
 
 template <class T>
 void reduce_floats(const ReduceTask& task) {
   using enum ReduceOp;
-  require(task.compute == DType::Float32 && !task.center, "no CUDA kernel for this dtype");
+  require_supported(task.compute == DType::Float32 && !task.center,
+                    "no CUDA kernel for this dtype");
   switch (task.op) {
     case Sum: return reduce<Plain<Sum>, T>(task);
     case Product: return reduce<ScaledProduct, T>(task);

@@ -69,9 +69,9 @@ void scan(const ScanTask& task) {
 void GpuKernels::run(const ScanTask& task) const {
   constexpr int64_t kLongestSingleLine = 1 << 16;
   const Dims& shape = task.input.shape();
-  require(task.out.dtype() == task.input.dtype(), "no CUDA kernel for mixed dtypes");
-  require(shape[0] * shape[2] > 1 || shape[1] <= kLongestSingleLine,
-          "torch spreads the scan of one long line over the whole GPU");
+  require_supported(task.out.dtype() == task.input.dtype(), "no CUDA kernel for mixed dtypes");
+  require_worthwhile(shape[0] * shape[2] > 1 || shape[1] <= kLongestSingleLine,
+                     "torch spreads the scan of one long line over the whole GPU");
   with_float_type(task.out.dtype(), [&]<class T> {
     const bool packed = Lines::are_packed(shape, kPackWidth<T>, {&task.out, &task.input});
     packed ? scan<T, kPackWidth<T>>(task) : scan<T, 1>(task);

@@ -67,7 +67,7 @@ void softmax(const SoftmaxTask& task) {
 void GpuKernels::run(const SoftmaxTask& task) const {
   with_float_type(task.input.dtype(), [&]<class T> {
     if (task.out.dtype() == DType::Float32) return softmax<float, T>(task);
-    require(task.out.dtype() == task.input.dtype(), "no CUDA kernel for this dtype");
+    require_supported(task.out.dtype() == task.input.dtype(), "no CUDA kernel for this dtype");
     softmax<T, T>(task);
   });
 }

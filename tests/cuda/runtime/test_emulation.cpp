@@ -54,14 +54,15 @@ TEST(the_emulation_shows_a_missing_barrier) {
 TEST(an_old_or_missing_driver_is_explained) {
   const Setting old(emulation::driver_version, 12040);
   CHECK(cuda::availability().devices == 0);
-  CHECK_THROWS(Error, "supports CUDA 12.4, and remotetensor was built with 13.0", cuda::device(7));
+  CHECK_THROWS(Unsupported, "supports CUDA 12.4, and remotetensor was built with 13.0",
+               cuda::device(7));
   emulation::driver_version = 0;
-  CHECK_THROWS(Error, "no NVIDIA driver", cuda::device(7));
+  CHECK_THROWS(Unsupported, "no NVIDIA driver", cuda::device(7));
 }
 
 TEST(a_gpu_that_the_build_has_no_code_for_leaves_the_call_to_torch) {
   const Setting missing(emulation::has_kernel_image, false);
-  CHECK_THROWS(Error, "cannot run kernels built for",
+  CHECK_THROWS(Unsupported, "cannot run kernels built for",
                ops::compute("exp", {to_gpu(sixteenths({4}, Float32))}));
 }
 

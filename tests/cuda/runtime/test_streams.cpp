@@ -16,7 +16,7 @@ class SideStream {
     cuda::device(0).synchronize();
     RT_CUDA_CALL(cudaStreamCreateWithFlags, &stream, cudaStreamNonBlocking);
     cuda::host.current_stream = [](int) -> void* { return stream; };
-    cuda::host.lend = [](int, const Dims& shape, const Dims& strides, DType dtype) -> void* {
+    cuda::host.allocate = [](int, const Dims& shape, const Dims& strides, DType dtype) -> void* {
       const int64_t bytes = round_up(span_of(shape, strides) * size_of(dtype), 256);
       std::byte* lent = arena_.bytes();
       arena_ = arena_.narrow(0, bytes, arena_.numel() - bytes);
@@ -45,9 +45,9 @@ TEST(a_captured_graph_replays_on_new_values) {
   RT_CUDA_CALL(cudaStreamBeginCapture, side.stream, cudaStreamCaptureModeGlobal);
   const Tensor out = several_steps(x);
   // What would spoil the capture is refused or put off.
-  CHECK_THROWS(Error, "captured", ops::invoke("equal", {x, x}));
-  CHECK_THROWS(Error, "captured", to_gpu(sixteenths({4}, Float32)));
-  CHECK_THROWS(Error, "captured", Buffer(x.device().allocator(), 64));
+  CHECK_THROWS(Unsupported, "captured", ops::invoke("equal", {x, x}));
+  CHECK_THROWS(Unsupported, "captured", to_gpu(sixteenths({4}, Float32)));
+  CHECK_THROWS(Unsupported, "captured", Buffer(x.device().allocator(), 64));
   x.device().empty_cache();
   cudaGraph_t graph;
   cudaGraphExec_t executable;
@@ -97,7 +97,7 @@ TEST(each_gpu_works_on_its_own_and_the_current_one_stays) {
     RT_CUDA_CALL(cudaGetDevice, &current);
     CHECK(current == 0);
   }
-  CHECK_THROWS(Error, "there is no device", cuda::device(count));
+  CHECK_THROWS(InvalidArgument, "there is no device", cuda::device(count));
 }
 
 TEST(the_device_works_after_running_out_of_memory) {

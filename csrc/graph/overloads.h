@@ -1,4 +1,4 @@
-// Rows of the op table that only graphs use. Eager calls leave views and sizes to torch, which
+// Operations that only graphs use. Eager calls leave views and sizes to torch, which
 // must track them for autograd.
 #pragma once
 
@@ -6,12 +6,13 @@
 
 namespace rt::graph {
 
-// The op table's rows, and then these families'.
-const std::vector<const ops::Op*>& all_rows();
+// The op table's overloads, and then these families'.
+const std::vector<const ops::Op*>& all_overloads();
+std::vector<const ops::Op*> overloads_named(std::string_view name);
 
-ops::OpList view_rows();
-ops::OpList size_rows();
-ops::OpList composite_rows();
+ops::OpList view_ops();
+ops::OpList size_ops();
+ops::OpList composite_ops();
 
 // `shape` with its dimensions [first, last) replaced.
 inline Dims spliced(const Dims& shape, int first, int last, const Dims& sizes) {

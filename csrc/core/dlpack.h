@@ -12,6 +12,7 @@ inline constexpr Version kVersion{1, 3};
 
 struct Device {
   int32_t type, id;
+  bool operator==(const Device&) const = default;
 };
 inline constexpr int32_t kCpu = 1, kCuda = 2;
 

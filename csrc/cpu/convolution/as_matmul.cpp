@@ -4,7 +4,7 @@
 #include "cpu/gemm/gemm.h"
 #include "cpu/simd/instructions.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 // A batch is one group of one image, a row is a filter, and a column is an output position.
@@ -13,7 +13,7 @@ class PatchGemm final : public Gemm<T> {
   using V = Vec<T>;
 
  public:
-  PatchGemm(const ProductShape& shape, const ConvolutionTask& task, const T* bias,
+  PatchGemm(const MatmulShape& shape, const ConvolutionTask& task, const T* bias,
             const Epilogue& epilogue, const TapPlanes& layout, const T* planes, int64_t first_image)
       : Gemm<T>(shape),
         task_(task),
@@ -107,15 +107,14 @@ class PatchGemm final : public Gemm<T> {
 }  // namespace
 
 template <class T>
-void convolve_as_product(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue) {
+void convolve_as_matmul(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue) {
   constexpr int64_t kElementsAtOnce = 1 << 20;  // Images are laid out a cacheful at a time.
   const TapPlanes layout(task, task.out.size(2));
   const int64_t images = task.input.size(0), channels = task.input.size(1);
   const int64_t image_elements = channels * layout.channel_elements;
   const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce / image_elements, 1, images);
-  ProductShape shape{images * task.groups, task.out.size(1) / task.groups,
-                     task.out.size(2) * task.out.size(3),
-                     task.weight.numel() / task.weight.size(0)};
+  MatmulShape shape{images * task.groups, task.out.size(1) / task.groups,
+                    task.out.size(2) * task.out.size(3), task.weight.numel() / task.weight.size(0)};
   leave_to_bfloat16_hardware(task.out.dtype(), shape);
 
   const Tensor storage =
@@ -136,7 +135,7 @@ void convolve_as_product(const ConvolutionTask& task, const T* bias, const Epilo
   }
 }
 
-template void convolve_as_product(const ConvolutionTask&, const float*, const Epilogue&);
-template void convolve_as_product(const ConvolutionTask&, const double*, const Epilogue&);
+template void convolve_as_matmul(const ConvolutionTask&, const float*, const Epilogue&);
+template void convolve_as_matmul(const ConvolutionTask&, const double*, const Epilogue&);
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

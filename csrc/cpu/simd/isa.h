@@ -1,7 +1,7 @@
 // The instruction set that this translation unit is built for.
 //
-// Everything in the subfolders of cpu/ is compiled once per level, inside the namespace
-// rt::cpu::RT_LEVEL, so that the linker never merges two levels' code.
+// Everything in the subfolders of cpu/ is compiled once per ISA, inside the namespace
+// rt::cpu::RT_ISA, so that the linker never merges two ISAs' code.
 #pragma once
 
 #if defined(__x86_64__)
@@ -10,13 +10,13 @@
 #include <arm_neon.h>
 #endif
 
-#ifndef RT_LEVEL
-#error "RT_LEVEL must name the instruction set, as CMakeLists.txt does"
+#ifndef RT_ISA
+#error "RT_ISA must name the instruction set, as CMakeLists.txt does"
 #endif
 
 #define RT_INLINE inline __attribute__((always_inline))
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 
 #if defined(__AVX512F__) || defined(RT_EMULATE_AVX512)
 inline constexpr int kVectorBytes = 64;
@@ -39,4 +39,4 @@ inline constexpr bool kHasFusedMultiplyAdd = true;
 inline constexpr bool kHasFusedMultiplyAdd = false;
 #endif
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

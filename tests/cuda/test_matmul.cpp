@@ -22,11 +22,11 @@ TEST(linear_agrees_for_a_few_rows) {
   expect_same("linear", {x, sixteenths({7, 64}, Float32)}, kExact, {}, 1);
 }
 
-TEST(other_products_are_left_to_cublas) {
+TEST(other_matmuls_are_left_to_cublas) {
   const Tensor few = to_gpu(sixteenths({2, 8}, Float32)),
                square = to_gpu(sixteenths({8, 8}, Float32));
-  CHECK_THROWS(Error, "cuBLAS", ops::compute("linear", {square, square}));
-  CHECK_THROWS(Error, "cuBLAS", ops::compute("mm", {few, square}));
+  CHECK_THROWS(TorchIsFaster, "cuBLAS", ops::compute("linear", {square, square}));
+  CHECK_THROWS(TorchIsFaster, "cuBLAS", ops::compute("mm", {few, square}));
 }
 
 Tensor quantized_matrix(int64_t rows, int64_t cols, int bits) {
@@ -60,7 +60,7 @@ TEST(the_largest_weights_of_a_dtype_stay_finite) {
 }
 
 // The CPU's own quantized product rounds its input, so the reference is its float product.
-TEST(the_quantized_product_is_that_of_the_dequantized_weight) {
+TEST(the_quantized_matmul_is_that_of_the_dequantized_weight) {
   std::vector<Dims> cases(std::begin(kProducts), std::end(kProducts));
   cases.insert(cases.end(), {{7, 20, 40}, {cuda::kMostQuantizedRows, 16, 32}});
   for (int bits : {8, 4}) {

@@ -23,7 +23,7 @@ void find_last_reads(Plan& plan) {
       if (!needed_later[slot] && slot >= plan.input_count) step.releases.push_back(slot);
       needed_later[slot] = true;
     }
-    if (std::ranges::count(step.releases, step.spare) == 0) step.spare = kNoSlot;
+    if (std::ranges::count(step.releases, step.donated) == 0) step.donated = kNoSlot;
   }
   plan.used_inputs.clear();
   for (int slot = 0; slot < plan.input_count; ++slot) {
@@ -45,7 +45,7 @@ void reuse_slots(Plan& plan) {
     std::ranges::for_each(step.reads, rename);
     std::ranges::for_each(step.releases, rename);
     rename(step.destination);
-    rename(step.spare);
+    rename(step.donated);
     free.insert(free.end(), step.releases.begin(), step.releases.end());
   }
   std::ranges::for_each(plan.outputs, rename);
@@ -62,7 +62,10 @@ void list_fetches(Plan& plan) {
 
 }  // namespace
 
-void plan_memory(Plan& plan) {
+void prepare(Plan& plan) {
+  for (Step& step : plan.steps) {
+    if (step.op && step.op->support_on(*plan.device).reason) step.op = nullptr;
+  }
   find_last_reads(plan);
   list_fetches(plan);
   reuse_slots(plan);

@@ -6,7 +6,7 @@
 #include "cpu/quantized/micro_kernel.h"
 #include "cpu/scratch.h"
 
-namespace rt::cpu::RT_LEVEL {
+namespace rt::cpu::RT_ISA {
 namespace {
 
 using V = Vec<float>;
@@ -14,7 +14,7 @@ using V = Vec<float>;
 // A task is about this many multiply-adds or more, so that fetching it is a small part of it.
 constexpr int64_t kTaskWork = 65536;
 // Reading weights takes longer than multiplying them, so a thread pays sooner than with floats.
-constexpr int64_t kGrain = kProductGrain / 2;
+constexpr int64_t kGrain = kMatmulGrain / 2;
 
 // Many enough that unpacking a strip is a small part of the work, and few enough that the rounded
 // input of a typical layer stays in half of the L2 cache. Fewer, if threads would lack strips.
@@ -51,9 +51,9 @@ PackedStrip<Dot, Block> strip_at(const Tensor& packed, int64_t strip, int64_t bl
 }
 
 template <class Dot>
-class Product {
+class Matmul {
  public:
-  explicit Product(const FusedQuantizedMatmulTask& task)
+  explicit Matmul(const FusedQuantizedMatmulTask& task)
       : task_(task),
         rows_(task.out.size(0)),
         cols_(task.input.size(1)),
@@ -205,7 +205,7 @@ class Product {
 }  // namespace
 
 void VectorKernels::run(const FusedQuantizedMatmulTask& task) const {
-  with_integer_dot([&]<class Dot> { Product<Dot>(task).run(); });
+  with_integer_dot([&]<class Dot> { Matmul<Dot>(task).run(); });
 }
 
 void VectorKernels::run(const QuantizedMatmulTask& task) const {
@@ -213,4 +213,4 @@ void VectorKernels::run(const QuantizedMatmulTask& task) const {
   run(FusedQuantizedMatmulTask{task.out, task.input, {&layer, 1}, nullptr, nullptr});
 }
 
-}  // namespace rt::cpu::RT_LEVEL
+}  // namespace rt::cpu::RT_ISA

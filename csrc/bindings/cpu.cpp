@@ -1,0 +1,35 @@
+// The host: its processor, its heap and its files.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/devices.h"
+#include "bindings/exchange.h"
+#include "cpu/device.h"
+#include "cpu/file.h"
+#include "cpu/host_memory.h"
+#include "cpu/scratch.h"
+
+namespace rt::bindings {
+
+void define_cpu(nb::module_& module) {
+  cpu::device();
+  module.def("instruction_set", cpu::instruction_set);
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("select_instruction_set", cpu::select_instruction_set);
+  module.def("measure_fma_rate", cpu::measure_fma_rate);
+  module.def("measure_read_rate", cpu::measure_read_rate);
+  module.def("fail_scratch", cpu::fail_scratch);
+  module.def("trim_heap", cpu::trim_heap);
+  module.def("read_file", [](int descriptor, int64_t offset, nb::handle target) {
+    Tensor bytes;
+    if (const FallbackReason reason = borrow_tensor(target.ptr(), bytes)) fail(reason);
+    require(bytes.is_contiguous(), "the target is not contiguous");
+    const nb::gil_scoped_release released;
+    return cpu::read_file(descriptor, offset, {bytes.bytes(), size_t(bytes.distinct_bytes())});
+  });
+  module.def("map_file", cpu::map_file);
+  module.def("unmap_file", cpu::unmap_file);
+  module.def("punch_hole", cpu::punch_hole, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace rt::bindings

@@ -1,0 +1,64 @@
+#include "bindings/torch_allocations.h"
+
+#include <unordered_map>
+#include <utility>
+
+namespace rt::bindings {
+namespace {
+
+thread_local TorchAllocations* innermost = nullptr;
+
+// The GIL guards these, and they are never released.
+PyObject* torch_device_of(const Device& device) {
+  static auto& known = *new std::unordered_map<const Device*, PyObject*>;
+  PyObject*& object = known[&device];
+  const nb::handle make(reinterpret_cast<PyObject*>(torch.device_type));
+  return object ? object : object = make(device.name().c_str()).release().ptr();
+}
+
+nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides, DType dtype) {
+  static PyObject* const keywords =
+      PyTuple_Pack(2, PyUnicode_InternFromString("dtype"), PyUnicode_InternFromString("device"));
+  const nb::object sizes = to_tuple(shape), steps = to_tuple(strides);
+  PyObject* const args[] = {sizes.ptr(), steps.ptr(), torch.dtypes[int(dtype)],
+                            torch_device_of(device)};
+  PyObject* made;
+  const auto attempt = [&] { made = PyObject_Vectorcall(torch.empty_strided, args, 2, keywords); };
+  park_if_ended(attempt);
+  if (!made && PyErr_ExceptionMatches(torch.out_of_memory_error)) {
+    PyErr_Clear();
+    device.empty_cache();  // Torch has emptied its own.
+    park_if_ended(attempt);
+  }
+  return checked(made);
+}
+
+}  // namespace
+
+TorchAllocations::TorchAllocations() : outer_(std::exchange(innermost, this)) {}
+TorchAllocations::~TorchAllocations() { innermost = outer_; }
+
+void* TorchAllocations::allocate(Device& device, const Dims& shape, const Dims& strides,
+                                 DType dtype) {
+  if (!innermost) return nullptr;
+  Allocation made{empty_in_torch(device, shape, strides, dtype), {}};
+  if (const FallbackReason reason = borrow_tensor(made.object.ptr(), made.tensor, true)) {
+    unsupported(reason);
+  }
+  return innermost->allocations_.emplace_back(std::move(made)).tensor.bytes();
+}
+
+nb::object TorchAllocations::to_python(const Tensor& tensor) const {
+  for (const auto& [object, made] : allocations_) {
+    if (made.bytes() != tensor.bytes()) continue;
+    // In place, so that the result is not a view.
+    if (made.shape() != tensor.shape() || made.strides() != tensor.strides()) {
+      object.attr("as_strided_")(to_tuple(tensor.shape()), to_tuple(tensor.strides()));
+    }
+    wrap(object.ptr(), torch.remote_type);
+    return object;
+  }
+  throw std::logic_error("a result on a discrete device is not one of torch's tensors");
+}
+
+}  // namespace rt::bindings
