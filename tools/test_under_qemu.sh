@@ -10,7 +10,7 @@ export CCACHE_BASEDIR=$PWD
 
 declare -A processors=(
   [aarch64]="cortex-a53 neoverse-n1"  # Without and with dotprod.
-  [x86_64]=qemu64                     # No AVX: a stray instruction from a higher level would trap.
+  [x86_64]=qemu64                     # No AVX: a stray instruction from a higher ISA would trap.
 )
 
 (($#)) || set -- aarch64 x86_64

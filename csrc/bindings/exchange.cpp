@@ -32,13 +32,6 @@ bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_dis
          (also_discrete && find_discrete_device(exported.device));
 }
 
-// The export succeeds for freed and fake storage, with an address that is only an offset.
-constexpr uintptr_t kLowestAddress = 1 << 16;
-
-uintptr_t address_of(const dlpack::Tensor& exported) {
-  return reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
-}
-
 // Null for the host.
 Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
   if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
@@ -102,11 +95,6 @@ Device* accelerator_holding(PyObject* tensor) {
                                                    : nullptr;
 }
 
-bool has_memory(PyObject* tensor) {
-  dlpack::Tensor exported;
-  return export_from_torch(tensor, exported, true) && address_of(exported) >= kLowestAddress;
-}
-
 FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete) {
   if (!is_ordinary_tensor(object)) return "an operand is another tensor subclass";
   dlpack::Tensor exported;
@@ -119,7 +107,9 @@ FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete)
   if (ask(torch.is_neg, object)) return "an operand is lazily negated";
 
   const Dims shape(exported.shape, exported.shape + exported.rank);
-  const uintptr_t address = address_of(exported);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
+  // The export succeeds for freed and fake storage, with an address that is only an offset.
+  constexpr uintptr_t kLowestAddress = 1 << 16;
   if (address < kLowestAddress && shape.product() > 0) return "an operand has no memory";
   if (address % size_of(DType(index)) != 0) return "an operand is misaligned";
   Device* const device = accelerator_holding(object, exported);

@@ -21,9 +21,6 @@ Device* mapped_device_of(PyObject* object);
 // The mapped or discrete device that holds a tensor's storage, or null.
 Device* accelerator_holding(PyObject* tensor);
 
-// False for a wrapper around other tensors, and for an empty tensor.
-bool has_memory(PyObject* tensor);
-
 // A view of a torch tensor's memory, valid for as long as `object` keeps that memory.
 // Only a caller that is ready for discrete memory gets it.
 FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete = false);

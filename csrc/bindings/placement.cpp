@@ -31,10 +31,13 @@ bool names_accelerator(PyObject* text) {
 Device* device_of(PyObject* object) {
   if (is_ordinary_tensor(object)) return accelerator_holding(object);
   if (!PyObject_TypeCheck(object, torch.remote_type)) return nullptr;
-  if (has_memory(object)) return accelerator_holding(object);
+  // A subclass without memory of its own, such as a quantized weight, overrides the property.
   static PyObject* const attribute = PyUnicode_InternFromString("remote_device");
-  const nb::object name = checked(PyObject_GetAttr(object, attribute));
-  return find_device(nb::str(name).c_str());
+  const auto of = [](auto* owner) {
+    return checked(PyObject_GetAttr(reinterpret_cast<PyObject*>(owner), attribute));
+  };
+  if (of(Py_TYPE(object)).is(of(torch.remote_type))) return accelerator_holding(object);
+  return find_device(nb::str(of(object)).c_str());
 }
 
 }  // namespace

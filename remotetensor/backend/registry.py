@@ -89,18 +89,7 @@ def devices_among(values: Sequence[object]) -> list[Device]:
 
     This is the rule that places calls, in the native module too: a call runs on the first.
     """
-    return [_named(name) for name in _devices_among(values)]
-
-
-def _devices_among(values: Sequence[object]) -> list[str]:
-    def name(x: torch.Tensor) -> str | None:
-        if hasattr(type(x), "PARTS"):
-            return x.remote_device  # type: ignore[attr-defined,no-any-return]
-        with disable_torch_function():
-            return native.npu_holding(x) or (str(x.device) if x.is_cuda else None)
-
-    names = dict.fromkeys(name(x) for x in values if isinstance(x, torch.Tensor))
-    return [x for x in names if x and x != "cpu"]
+    return [_named(name) for name in native.devices_among(values)]
 
 
 def device_for(values: Sequence[object]) -> Device:
@@ -118,4 +107,4 @@ def device_of(tensor: torch.Tensor) -> Device:
 
 def mapped_device_of(value: object) -> Device | None:
     """The mapped device in whose memory a tensor's own storage lies. It is quick to say None."""
-    return _named(name) if (name := native.npu_holding(value)) else None
+    return _named(name) if (name := native.mapped_device_of(value)) else None

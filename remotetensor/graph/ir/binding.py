@@ -17,7 +17,7 @@ from remotetensor.graph.ir.values import substitute
 if TYPE_CHECKING:
     from remotetensor.graph.ir.dag import Node
 
-_ROWS = native.graph_rows()
+_ROWS = native.graph_overloads()
 
 
 @dataclasses.dataclass

@@ -28,12 +28,12 @@ class Step(NamedTuple):
     """As in csrc/graph/plan.h."""
 
     reads: list[int]
-    row: int | None = None
+    overload: int | None = None
     literals: tuple[Any, ...] = ()
     bindings: Sequence[tuple[int, int, int]] = ()
     destination: int = _NO_SLOT
     in_place: bool = False
-    spare: int = _NO_SLOT
+    donated: int = _NO_SLOT
     channels_last: bool = False
 
 
@@ -53,7 +53,7 @@ def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]])
             has_tensors = any(isinstance(x.info, TensorInfo) for _, x in bound)
             value = None if has_tensors else substitute(value, lambda _: 0)
         literals.append(value)
-    spare = node["residual"] if node.op in ("packed_linear", "packed_conv2d") else None
+    donated = node["residual"] if node.op in ("packed_linear", "packed_conv2d") else None
     return Step(
         reads,
         node.call.row,
@@ -61,7 +61,7 @@ def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]])
         bindings,
         slots[node.call.destination] if node.call.destination else _NO_SLOT,
         node.call.in_place,
-        slots[spare] if spare else _NO_SLOT,
+        slots[donated] if donated else _NO_SLOT,
         channels_last=node.op == "packed_conv2d",
     )
 

@@ -39,7 +39,7 @@ def gpu_cases(cases: Sequence[Case]) -> list[Case]:
     narrowed = (
         replace(case, dtypes=tuple(dtype for dtype in case.dtypes if dtype in FLOATS))
         for case in cases
-        if native.is_offered_on_gpus(case.operation) and case.operation != "linear"
+        if native.supports("cuda", case.operation) is None and case.operation != "linear"
     )
     return [
         *(case for case in narrowed if case.dtypes),
