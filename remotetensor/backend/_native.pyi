@@ -1,6 +1,5 @@
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +8,7 @@ from typing_extensions import Buffer
 _Function = Callable[..., Any]
 _Method = TypeVar("_Method", bound=_Function)
 
-def connect_to_torch(internals: ModuleType, remote_type: type, /) -> None: ...
+def connect_to_torch(interface: object, remote_type: type, /) -> None: ...
 
 # Devices
 def built_in_devices() -> list[str]: ...

@@ -23,6 +23,25 @@ class MemoryStats(NamedTuple):
     capacity: int
 
 
+class Usage(NamedTuple):
+    """A simulated device's clock and counters. Compute and DMA overlap."""
+
+    seconds: float
+    launch_seconds: float
+    compute_seconds: float
+    dma_seconds: float
+    to_device_seconds: float
+    to_host_seconds: float
+    host_seconds: float
+    launches: int
+    multiply_adds: int
+    host_multiply_adds: int
+    dma_bytes: int
+    bytes_to_device: int
+    bytes_to_host: int
+    peak_memory: int
+
+
 class Support(NamedTuple):
     """True if a device can do something, and otherwise false, with the reason."""
 
@@ -101,6 +120,11 @@ class Device:
 
     def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
         """Told, if it is mapped, that the host has run a call on `size` bytes of its tensors."""
+
+    @classmethod
+    def take_usage(cls) -> Usage | None:
+        """What a simulated kind has spent for the calling thread since it was last asked."""
+        return None
 
     # Memory
 

@@ -66,8 +66,9 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 
     """The tensor as it lies in a copy of its storage, or of the part from the byte `start` on."""
     offset = int(tensor.storage_offset()) - start // tensor.element_size()
     view = view_of(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
-    _torch.copy_lazy_signs(view, tensor)
-    return view
+    if tensor.is_neg():
+        view = _torch.negative_view(view).detach()
+    return view.conj().detach() if tensor.is_conj() else view
 
 
 def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> None:

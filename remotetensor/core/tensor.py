@@ -9,6 +9,7 @@ import torch
 
 from remotetensor import _torch, backend, profiler
 from remotetensor._torch import PARAMETER_FLAG, disable_torch_function
+from remotetensor._torch.native import INTERFACE
 from remotetensor.core import storage
 
 # Dynamo inlines these, and then finds `__torch_function__` on a RemoteTensor even with dispatch
@@ -260,4 +261,4 @@ def _on_copied_storage(
     return storage.view_like(tensor, copies[original])
 
 
-backend.native.connect_to_torch(_torch, RemoteTensor)
+backend.native.connect_to_torch(INTERFACE, RemoteTensor)

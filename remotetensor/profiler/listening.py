@@ -5,12 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from remotetensor._torch import fake_mode_active, untraced
-from remotetensor.backend import (
-    Device,
-    native,
-)
+from remotetensor.backend import Device, kinds, native
 from remotetensor.profiler.report import Profile
-from remotetensor.profiler.usage import Usage
 
 
 class FallbackError(RuntimeError):
@@ -43,10 +39,15 @@ def _notify(name: str, reason: str | None) -> None:
 
 
 def charge(name: str) -> None:
-    """Puts the NPU's time since the last charge down to an operation."""
-    if _open.profiles and (used := native.take_npu_usage()):
+    """Puts the simulated time since the last charge down to an operation."""
+    if _open.profiles:
+        _charge(name)
+
+
+def _charge(name: str) -> None:
+    for used in filter(None, (kind.take_usage() for kind in kinds())):
         for opened in _open.profiles:
-            opened.charge(name, Usage(*used))
+            opened.charge(name, used)
 
 
 @contextlib.contextmanager
@@ -71,8 +72,7 @@ def _listening(listener: _Listener) -> Iterator[None]:
 def profile() -> Iterator[Profile]:
     """Counts the calls that run natively and that fall back, and what they cost on an NPU."""
     result = Profile()
-    charge("other")
-    native.take_npu_usage()
+    _charge("other")
     profiles = _open.profiles
     profiles.append(result)
     try:

@@ -5,10 +5,11 @@ import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from remotetensor.backend.device import Usage
 from remotetensor.backend.sizes import format_size
 from remotetensor.profiler.chrome_trace import chrome_trace
 from remotetensor.profiler.module_stack import ModuleStack
-from remotetensor.profiler.usage import Cost, Event, Usage
+from remotetensor.profiler.usage import Cost, Event
 
 
 class Profile(Cost):

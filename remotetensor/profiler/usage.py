@@ -1,26 +1,9 @@
-"""What the simulated NPU's clock and counters report."""
+"""What a profile keeps of a simulated device's clock and counters."""
 
 import dataclasses
 from typing import NamedTuple
 
-
-class Usage(NamedTuple):
-    """One operation's share. All times are simulated; compute and DMA overlap."""
-
-    seconds: float
-    launch_seconds: float
-    compute_seconds: float
-    dma_seconds: float
-    to_device_seconds: float
-    to_host_seconds: float
-    host_seconds: float
-    launches: int
-    multiply_adds: int
-    host_multiply_adds: int
-    dma_bytes: int
-    bytes_to_device: int
-    bytes_to_host: int
-    peak_memory: int
+from remotetensor.backend.device import Usage
 
 
 class Event(NamedTuple):
@@ -32,7 +15,7 @@ class Event(NamedTuple):
 
 @dataclasses.dataclass
 class Cost:
-    """The sum over some operations on an NPU."""
+    """The sum over some operations on a simulated device."""
 
     simulated_seconds: float = 0.0
     launches: int = 0
@@ -45,7 +28,7 @@ class Cost:
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     peak_memory: int = 0
-    """The most bytes that the NPUs held while one of the operations ran."""
+    """The most bytes that the devices held while one of the operations ran."""
 
     def add(self, usage: Usage) -> None:
         self.simulated_seconds += usage.seconds

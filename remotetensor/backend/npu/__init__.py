@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from remotetensor.backend import _native as native
-from remotetensor.backend.device import Device
+from remotetensor.backend.device import Device, Usage
 from remotetensor.backend.registry import register
 
 
@@ -15,6 +15,10 @@ class Npu(Device):
     @classmethod
     def count(cls) -> int:
         return 2
+
+    @classmethod
+    def take_usage(cls) -> Usage | None:
+        return Usage(*used) if (used := native.take_npu_usage()) else None
 
     def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
         native.record_fallback(size, multiply_adds())

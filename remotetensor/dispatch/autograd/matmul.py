@@ -1,4 +1,4 @@
-"""Gradients of linear and the matrix products."""
+"""Gradients of linear and the matmuls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(tensor.shape[:-1].numel(), tensor.size(-1))
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """a @ b + bias, or a @ b.T + bias if `transposed`, for a and b of two dimensions or more."""
 
     @staticmethod
@@ -60,7 +60,7 @@ def _needs_copying(input: Tensor) -> bool:
 
 
 def _by_rows(formula: Callable[..., Tensor], input: Tensor, *operands: Tensor | None) -> Any:
-    """Saves the copy that the product needs anyway, as torch does: the input stays writable."""
+    """Saves the copy that the matmul needs anyway, as torch does: the input stays writable."""
     return formula(_as_rows(input), *operands).unflatten(0, input.shape[:-1])
 
 
@@ -71,7 +71,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, out: None 
         return linear(input.unsqueeze(0), weight, bias).squeeze(0)
     if _needs_copying(input):
         return _by_rows(linear, input, weight, bias)
-    return _Product.apply(lambda: F.linear(input, weight, bias), True, input, weight, bias)
+    return _Matmul.apply(lambda: F.linear(input, weight, bias), True, input, weight, bias)
 
 
 def matmul(input: Tensor, other: Tensor, out: None = None) -> Any:
@@ -83,14 +83,14 @@ def matmul(input: Tensor, other: Tensor, out: None = None) -> Any:
         return matmul(input.unsqueeze(0), other).squeeze(-2)
     if other.dim() == 2 and _needs_copying(input):
         return _by_rows(matmul, input, other)
-    return _Product.apply(lambda: input.matmul(other), False, input, other, None)
+    return _Matmul.apply(lambda: input.matmul(other), False, input, other, None)
 
 
-def _fixed_rank(product: Callable[[Tensor, Tensor], Tensor], rank: int) -> Callable[..., Any]:
+def _fixed_rank(multiply: Callable[[Tensor, Tensor], Tensor], rank: int) -> Callable[..., Any]:
     def formula(input: Tensor, mat2: Tensor, out: None = None) -> Any:
         if input.dim() != rank or mat2.dim() != rank:
             return NotImplemented
-        return _Product.apply(lambda: product(input, mat2), False, input, mat2, None)
+        return _Matmul.apply(lambda: multiply(input, mat2), False, input, mat2, None)
 
     return formula
 
@@ -100,7 +100,7 @@ def addmm(
 ) -> Any:
     if (beta, alpha) != (1, 1) or (input.dim(), mat1.dim(), mat2.dim()) != (1, 2, 2):
         return NotImplemented
-    return _Product.apply(lambda: input.addmm(mat1, mat2), False, mat1, mat2, input)
+    return _Matmul.apply(lambda: input.addmm(mat1, mat2), False, mat1, mat2, input)
 
 
 mm = _fixed_rank(torch.mm, 2)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor._torch import is_view, saved_tensors_are_hooked
+from remotetensor._torch import saved_tensors_are_hooked
 
 
 def formulas_are_safe() -> bool:
@@ -17,7 +17,7 @@ def formulas_are_safe() -> bool:
 
 def as_output(result: Tensor) -> Tensor:
     """A fallback may give a view, and a Function's output must not be one to be writable."""
-    return result.detach() if is_view(result) else result
+    return result.detach()
 
 
 def without_autocast(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:

@@ -16,7 +16,8 @@ class _BeingMade(Tensor):
 def memory_of(lazy: Tensor) -> Tensor:
     """An ordinary tensor on its empty storage, which is all that tells the device."""
     with disable_torch_function():
-        return make_subclass(RemoteTensor if mapped_device_of(lazy) else Tensor, lazy)
+        memory: Tensor = make_subclass(RemoteTensor if mapped_device_of(lazy) else Tensor, lazy)
+    return memory
 
 
 def like(lazy: Tensor, converted: Any) -> Any:

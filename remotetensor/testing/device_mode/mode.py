@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from remotetensor import _torch, backend
+from remotetensor._torch.devices import default_device_for, is_checkpointing, parses_a_device
 from remotetensor.core import factories
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_plain, make_remote
 from remotetensor.dispatch.call_info import CallInfo, Function
@@ -115,13 +117,13 @@ class _DeviceMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _torch.dispatch_enabled():  # Our own code, which wants the host's view.
+        if not _torch.torch_function_enabled():  # Our own code, which wants the host's view.
             return func(*args, **kwargs)
         if args and is_lazy(args[0]) and func in _ASKED_OF_LAZY:
             return self._run_on_lazy(func, args, kwargs)
         answers = func in _ANSWERS and _is_on_device(args[0]) and not kwargs.get("force")
         # Checkpointing compares the answer with one that it got inside a call, without the mode.
-        if answers and not _torch.checkpoint_is_asking():
+        if answers and not is_checkpointing(sys._getframe(1)):
             return _ANSWERS[func](place_of(args[0]).name)
         if func == _torch_tensor.data.__set__:
             return _set_data(*args)
@@ -151,12 +153,12 @@ def _run_if_moving(call: CallInfo[Tensor]) -> Any:
         if _is_on_device(other) or _is_on_device(args[0]):
             func, args = Tensor.to, (args[0], place_of(other).name, other.dtype, *args[2:])
             call = CallInfo(func, args, {k: v for k, v in kwargs.items() if v is not other})
-    device = call.device_argument or _torch.default_device_for(func)
+    device = call.device_argument or default_device_for(func)
     starts_on_device = any(map(_is_on_device, args[:1]))
     if func is torch.tensor and starts_on_device:
         device = device or place_of(args[0]).name
     kind = backend.kind_of(device)
-    if func in _torch.DEVICE_PARSERS:
+    if parses_a_device(func):
         return NotImplemented
     if kind and kind.is_mapped:
         if func in _FACTORIES:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from remotetensor import _torch, backend
+from remotetensor import backend
+from remotetensor._torch.devices import register_device_module
+from remotetensor._torch.lookup import MissingInTorch
 
 _Name = backend.DeviceName | int | None
 _registered: type[backend.Device] | None = None
@@ -63,16 +65,19 @@ def _device_module(kind: type[backend.Device]) -> types.ModuleType:
 
 def register(kind: type[backend.Device]) -> None:
     global _registered
-    name, holder = kind.kind, _torch.custom_backend_name()
+    name = kind.kind
     if _registered is kind:
         return
-    if holder != "privateuseone":
+    try:
+        backend_registration.rename_privateuse1_backend(name)
+        register_device_module(name, _device_module(kind))
+    except MissingInTorch:
+        raise
+    except RuntimeError as error:
         raise RuntimeError(
-            f"device_mode needs torch's one slot for a custom device, but {holder!r} holds it. "
+            f"device_mode needs torch's one slot for a custom device, but that is taken: {error} "
             f'rt.accelerate(model, "{name}") works without it.'
-        )
-    backend_registration.rename_privateuse1_backend(name)
-    _torch.register_device_module(name, _device_module(kind))
+        ) from None
     _registered = kind
 
     # Torch can generate these, but its own call `to` and `device` with the mode off.

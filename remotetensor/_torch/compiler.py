@@ -1,0 +1,157 @@
+"""Dynamo, AOTAutograd, export and fake tensors. Their modules are imported at first use."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from remotetensor._torch.lookup import COMPILE, GRAPHS, MissingInTorch, needed_for, private
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+log_api_usage = private("torch._C._log_api_usage_once", COMPILE)
+"""What Dynamo puts in a graph for calling a module."""
+
+
+@needed_for(COMPILE)
+def autocast_calls() -> tuple[Any, Any]:
+    """What Dynamo puts in a graph to enter autocast, and to leave it."""
+    return torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+
+
+@needed_for(GRAPHS)
+def grad_mode_calls() -> tuple[Any, ...]:
+    modes = torch.autograd.grad_mode
+    return torch._C._set_grad_enabled, modes._enter_inference_mode, modes._exit_inference_mode
+
+
+@needed_for(COMPILE)
+def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
+    """A size as an int or an expression, and a value that it has had. Adds no guard."""
+    if isinstance(size, int):
+        return size, size
+    expression, hint = size.node.expr, size.node.hint
+    example = 2 if hint is None else hint
+    return (int(expression) if expression.is_number else expression), example
+
+
+def is_buffer_input(placeholder: Any) -> bool:
+    """Whether Dynamo took an input of its graph from a module's buffers."""
+    return "_buffers_" in placeholder.name
+
+
+@needed_for(COMPILE)
+def drop_guards_on_parts(placeholders: Sequence[Any], wrappers: Sequence[int]) -> None:
+    """Keeps Dynamo from flattening these inputs of the graph being compiled in every call."""
+    from torch._dynamo.source import AttrSource, SubclassAttrListSource
+
+    context = torch._guards.TracingContext.try_get()
+    if context is None or not wrappers:
+        return
+    sources = [node._dynamo_source for node in placeholders]
+    parts: set[Any] = {AttrSource(sources[index], "packed") for index in wrappers} - set(sources)
+    parts |= {SubclassAttrListSource(sources[index]) for index in wrappers}
+    guards = context.guards_context.dynamo_guards
+    flattened = {(sources[index], "TENSOR_SUBCLASS_METADATA_MATCH") for index in wrappers}
+    guards.inner = type(guards.inner)(
+        guard
+        for guard in guards.inner
+        if guard.originating_source not in parts
+        and (guard.originating_source, guard.create_fn_name()) not in flattened
+    )
+
+
+@needed_for(GRAPHS)
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+@needed_for(GRAPHS)
+def errors_without_values() -> tuple[type[Exception], ...]:
+    """What a call on fake tensors raises if it cannot do without their values."""
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return (
+        GuardOnDataDependentSymNode,
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        fake_tensor.UnsupportedOperatorException,
+    )
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true, as torch.export does. Libraries then avoid
+    branching on values."""
+    before = _set_compiling(True)
+    try:
+        yield
+    finally:
+        _set_compiling(before)
+
+
+@needed_for(GRAPHS)
+def _set_compiling(value: bool) -> bool:
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, value
+    return before
+
+
+@needed_for(COMPILE)
+def is_being_compiled() -> bool:
+    """In torch 2.11, `is_compiling` is false in the code that Dynamo itself runs."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_being_exported() -> bool:
+    """torch.export takes weights apart before it sets its flag, and again to decompose."""
+    callers = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(None))
+    return torch.compiler.is_exporting() or torch.export.__name__ in callers
+
+
+@needed_for(COMPILE)
+def admit_to_compiled_graphs(subclass: type) -> None:
+    """Lets AOTAutograd's graphs take a subclass that has no `__torch_dispatch__`.
+
+    A graph's first run is checked under a dispatch mode that raises for every type not in a list.
+    """
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    _skip_frames(hide_from_dynamo)  # Raises if our frames could not be hidden.
+    names = vars(runtime_wrappers)
+    if "HANDLED_TYPES" in names and subclass not in names["HANDLED_TYPES"]:
+        names["HANDLED_TYPES"] += (subclass,)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling a function's frames, and those that it calls.
+
+    Unlike torch.compiler.disable it does not import Dynamo, and still lets it inline the function.
+    """
+    with contextlib.suppress(MissingInTorch):  # `admit_to_compiled_graphs` raises it in its turn.
+        _skip_frames(function)
+
+
+@needed_for(COMPILE)
+def _skip_frames(function: Callable[..., Any]) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For Python code that the native module calls, perhaps in the middle of a graph break."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return function(*args, **kwargs)
+
+    hide_from_dynamo(call)
+    return call

@@ -1,0 +1,72 @@
+"""The calling thread's state: which handlers, modes, tracers and transforms see a call."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from remotetensor._torch.lookup import (
+    CORE,
+    GRAPHS,
+    WRAPPED_WEIGHTS,
+    needed_for,
+    private,
+)
+
+jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+disable_torch_function = private("torch._C.DisableTorchFunctionSubclass", CORE)
+enable_torch_function = private("torch._C._EnableTorchFunction", "Graphs and offloading")
+torch_function_enabled = private("torch._C._is_torch_function_enabled", CORE)
+function_mode_enabled = private("torch._C._is_torch_function_mode_enabled", CORE)
+dispatch_mode_count = private("torch._C._len_torch_dispatch_stack", CORE)
+functorch_active = private("torch._C._are_functorch_transforms_active", CORE)
+modes_off = private("torch.utils._python_dispatch._disable_current_modes", CORE)
+autocast_off = private("torch._C._DisableAutocast", "Quantizing and tracing")
+operators_unhandled = private("torch._C._DisableTorchDispatch", WRAPPED_WEIGHTS)
+forward_gradients_enabled = private("torch._C._is_fwd_grad_enabled", GRAPHS)
+"""They are not in a custom Function's forward."""
+
+# Without it every pass counts as hooked, and so takes torch's own gradient formulas.
+_saved_tensors_hooks = private(
+    "torch._C._autograd._top_saved_tensors_default_hooks", "Native training", lambda _: ()
+)
+
+
+def saved_tensors_are_hooked() -> bool:
+    return _saved_tensors_hooks(True) is not None
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a function transform or a dispatch mode sees the operators that run."""
+    return bool(dispatch_mode_count() or functorch_active() or jit_tracing())
+
+
+@needed_for(WRAPPED_WEIGHTS)
+def views_tracked() -> contextlib.AbstractContextManager[Any]:
+    """Inside `__torch_dispatch__`, makes a view share its base's version counter, as outside."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False)
+
+
+_get_tracing_state = private("torch._C._get_tracing_state", "Exporting wrapped weights to ONNX")
+_set_tracing_state = private("torch._C._set_tracing_state", "Exporting wrapped weights to ONNX")
+
+
+@contextlib.contextmanager
+def jit_tracing_off() -> Iterator[None]:
+    state = _get_tracing_state()
+    _set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _set_tracing_state(state)
+
+
+def fake_mode_active() -> bool:
+    """A fake mode is a dispatch mode, so the usual answer needs no more private names."""
+    return bool(dispatch_mode_count()) and _has_fake_mode()
+
+
+@needed_for("Profiling under a dispatch mode")
+def _has_fake_mode() -> bool:
+    return torch._guards.active_fake_mode() is not None

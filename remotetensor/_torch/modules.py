@@ -1,0 +1,59 @@
+"""The insides of nn.Module, and of the libraries that build on it."""
+
+from typing import Any
+
+import torch
+
+from remotetensor._torch.lookup import GRAPHS, MODELS, needed_for, private
+
+MODULE_CALL = "_call_impl"
+"""The method that every call of a module passes through."""
+
+TRANSFORMERS_INITIALIZER = "_init_weights"
+"""The method by which a transformers model sets a module's weights and buffers."""
+
+# What nn.TransformerEncoder's source calls, under the names that it uses.
+_SCRIPTING = "Scripting an accelerated nn.TransformerEncoder"
+_detect_is_causal_mask = private("torch.nn.modules.transformer._detect_is_causal_mask", _SCRIPTING)
+_get_seq_len = private("torch.nn.modules.transformer._get_seq_len", _SCRIPTING)
+
+
+@needed_for(MODELS)
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A module's parameters and buffers, without its children's and with duplicates."""
+    slots = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in slots.items() if tensor is not None}
+
+
+@needed_for(MODELS)
+def put_own_tensor(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    """As `setattr` on one of `own_tensors`, without its checks and its hooks."""
+    (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+
+
+@needed_for(MODELS)
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+@needed_for(MODELS)
+def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._state_dict_hooks
+
+
+@needed_for(MODELS)
+def load_state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """Those that run before loading, each in a wrapper that has it as `hook`."""
+    return module._load_state_dict_pre_hooks
+
+
+@needed_for("Accelerating nn.TransformerEncoder")
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@needed_for(GRAPHS)
+def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """A module's parameters, buffers and children, and then its forward hooks."""
+    hooks = (module._forward_pre_hooks, module._forward_hooks)
+    return [module._parameters, module._buffers, module._modules, *hooks]
