@@ -74,3 +74,31 @@ def test_a_result_goes_to_a_quantized_weights_npu(implements):
     implements(torch.kron)(lambda x, weight: torch.ones(1))
     weight = rt.quantize(torch.ones(2, 2), "int8", "npu:1")
     assert torch.kron(torch.ones(1), weight).remote_device == "npu:1"
+
+
+def test_a_with_block_undoes_it():
+    x = rt.ones(1)
+    with rt.implements(torch.neg, lambda x: x * 5):
+        assert torch.neg(x).item() == 5
+    with rt.profile() as profile:
+        assert torch.neg(x).item() == -1
+    assert profile.native == {"neg": 1}
+
+
+def test_removing_one_leaves_the_others_in_their_order():
+    first, second, third = (
+        rt.implements(torch.abs, lambda x, digit=digit: torch.abs(x) * 10 + digit)
+        for digit in (1, 2, 3)
+    )
+    x = rt.tensor(-9)
+    with first, third:
+        assert torch.abs(x).item() == 9123
+        second.remove()
+        second.remove()
+        assert torch.abs(x).item() == 913
+    assert torch.abs(x).item() == 9
+
+
+def test_removing_it_keeps_our_own_handling_of_the_function():
+    rt.implements(torch.Tensor.cpu, lambda x: "mine").remove()
+    assert type(rt.ones(1, device="npu").cpu()) is torch.Tensor

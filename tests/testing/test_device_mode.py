@@ -244,7 +244,7 @@ try:
 except RuntimeError as error:
     print(error)
 """)
-    assert "'other' holds it" in printed
+    assert "that is taken" in printed and "other" in printed
 
 
 @pytest.mark.parametrize(
