@@ -5,21 +5,29 @@ Unlike `storage.relocate`, which serves single calls, it copies only the bytes i
 """
 
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
 
 from remotetensor import backend, profiler
 from remotetensor._torch import is_shared_between_processes
-from remotetensor.backend import Device, device_of, interrupts
+from remotetensor.backend import Device, device_of
 from remotetensor.core import storage, views
 from remotetensor.core.tensor import RemoteTensor, make_plain, make_remote
 
 _BORROWED = "is_borrowed"
 
 
-def move_in_place(tensors: Sequence[torch.Tensor], device: Device | None) -> None:
-    """To one of our devices, or with None to torch's own memory. Dispatch is off."""
+def move_in_place(
+    tensors: Sequence[torch.Tensor],
+    device: Device | None,
+    run: Callable[[Callable[[], None]], None] = lambda step: step(),
+) -> None:
+    """To one of our devices, or with None to torch's own memory. Dispatch is off.
+
+    Only the steps given to `run` change a tensor. One that was cut short can be run again.
+    """
     staying = {
         id(t): t for t in (_staying_on_host(tensors) if not device or device.is_host else ())
     }
@@ -32,16 +40,14 @@ def move_in_place(tensors: Sequence[torch.Tensor], device: Device | None) -> Non
     # Within a GPU, where that would hold it twice, each span claims its memory in turn.
     targets = [None if span.stays_on_device(device) else span.claim(device) for span in spans]
     set_class = make_remote if device else make_plain
-    for span, claimed in interrupts.between(zip(spans, targets, strict=True)):
+    for span, claimed in zip(spans, targets, strict=True):
         source = device_of(span.tensors[0])
         target = span.claim(device) if claimed is None else claimed
-        span.move_to(target, moving)
+        span.copy_to(target)
         profiler.record_transfer(source, device or backend.host(), target.nbytes())
-        for tensor in span.tensors:
-            if id(tensor) in moving:
-                set_class(tensor)
+        run(functools.partial(span.put_on, target, moving, set_class))
     for tensor in staying.values():
-        set_class(tensor)
+        run(functools.partial(set_class, tensor))
     backend.native.trim_heap()
     if spans and device:
         device.synchronize()  # Any stream may read the weights from now on.
@@ -89,17 +95,27 @@ class _Span:
             return device.allocate(size)
         return torch.UntypedStorage(size, device=self.tensors[0].device)
 
-    def move_to(self, target: torch.UntypedStorage, known: Container[int]) -> None:
+    def copy_to(self, target: torch.UntypedStorage) -> None:
         size, old = self.end - self.start, self.tensors[0].untyped_storage()
         new = storage.bytes_of(target, 0, size)
         device_of(new).copy(new, storage.bytes_of(old, self.start, size))
+
+    def put_on(
+        self,
+        target: torch.UntypedStorage,
+        known: Container[int],
+        set_class: Callable[[torch.Tensor], None],
+    ) -> None:
         for tensor in self.tensors:
-            if id(tensor) in known:
-                storage.put_on(tensor, target, self.start)
-            else:
-                storage.follow(tensor, target, old, self.start)
+            if (old := tensor.untyped_storage()) is not target:
+                if id(tensor) in known:
+                    storage.put_on(tensor, target, self.start)
+                else:
+                    storage.follow(tensor, target, old, self.start)
             if tensor.is_leaf and tensor.grad is not None and tensor.grad.device != tensor.device:
                 tensor.grad = tensor.grad.to(tensor.device)
+            if id(tensor) in known:
+                set_class(tensor)
 
 
 def _spans(tensors: Iterable[torch.Tensor]) -> list[_Span]:

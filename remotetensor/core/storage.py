@@ -115,6 +115,6 @@ def follow(
     view: torch.Tensor, new: torch.UntypedStorage, old: torch.UntypedStorage, start: int = 0
 ) -> None:
     """As `put_on`, for a tensor that we only found."""
-    put_on(view, new, start)
     if not old.resizable():  # It may be the base of a NumPy array, which cannot follow.
         weakref.finalize(view, id, old).atexit = False
+    put_on(view, new, start)

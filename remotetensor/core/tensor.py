@@ -241,8 +241,9 @@ def make_remote(tensor: torch.Tensor) -> None:
 
 def make_plain(tensor: torch.Tensor) -> None:
     """Undoes `make_remote`."""
-    is_parameter = vars(tensor).pop(PARAMETER_FLAG, False)
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
     tensor.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
+    vars(tensor).pop(PARAMETER_FLAG, None)
     if vars(tensor).pop(TRAINABLE_FLAG, False):
         tensor.requires_grad_(tensor.is_floating_point())
     if tensor.is_leaf and isinstance(tensor.grad, RemoteTensor):

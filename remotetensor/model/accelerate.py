@@ -1,25 +1,18 @@
 """Puts a model on one of our devices, and takes it back."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from remotetensor import backend
-from remotetensor._torch import disable_torch_function, inference_mode
-from remotetensor.backend import (
-    host,
-    interrupts,
-    kind_of,
-)
+from remotetensor.backend import device_of, host, kind_of
 from remotetensor.backend.sizes import Size
-from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model import checkpoints, encoder_masks, offloading
 from remotetensor.model.placement import Placement, is_plain_and_movable
-from remotetensor.model.quantizing import Widths, check_widths, quantize_model
+from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
 from remotetensor.model.state_dict import is_trainable, wrapped_weights
 from remotetensor.model.tensors import (
     attribute_tensors,
@@ -27,8 +20,7 @@ from remotetensor.model.tensors import (
     require_filled,
     require_module,
 )
-from remotetensor.model.transaction import Transaction
-from remotetensor.weights import WrappedWeight
+from remotetensor.model.transaction import Transaction, transact
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -37,7 +29,7 @@ def accelerate(
     model: _Model,
     device: backend.DeviceName | None = None,
     *,
-    weights: Widths | None = None,
+    weights: QuantizationConfig | None = None,
     max_memory: Size | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -58,38 +50,43 @@ def accelerate(
     If it raises, the model is as it was.
     """
     require_module(model)
-    placement = Placement.of(model, device, max_memory, offload_dir)
-    if weights is not None:
-        check_widths(model, weights)
-    with interrupts.held(), disable_torch_function(), Transaction(model) as transaction:
+
+    def prepare(transaction: Transaction) -> None:
+        placement = Placement.of(model, device, max_memory, offload_dir)
+        formats = None if weights is None else parse_config(model, weights)
         _fill_from_checkpoint(transaction, checkpoint, placement.folder)
         _require_values(model)
-        if weights is not None:
-            quantize_model(transaction, weights)  # On the host: only then is it known what fits.
+        if formats is not None:
+            quantize_model(transaction, formats)  # On the host: only then is it known what fits.
         placement.apply(transaction)
-    placement.finish(model)
+
+    transact(model, prepare)
     return model
 
 
 def restore(model: _Model) -> _Model:
-    """Undoes `accelerate`, in place, and returns the model."""
+    """Undoes `accelerate`, in place, and returns the model. If it raises, nothing has changed."""
     require_module(model)
-    with interrupts.held(), disable_torch_function():
-        streamer = offloading.streamer_of(model)
-        with Transaction(model) as transaction, inference_mode(False):
-            weights = interrupts.between(wrapped_weights(model))
-            transaction.replace([(w, _as_floats(w)) for w in weights])
-        _move_back(tensor for _, tensor in named_tensors(model))
-        # Results that modules kept from earlier calls would make later results RemoteTensors.
-        _move_back(tensor for _, _, tensor in attribute_tensors(model))
-        encoder_masks.leave_to_torch(model)
-        if streamer and streamer.device.torch_device != host().torch_device:
-            model.cpu()  # The streamed weights are there, and might not fit the GPU.
+    transact(model, _make_plain)
     return model
 
 
-def _as_floats(weight: WrappedWeight) -> torch.Tensor:
-    return weight.copy_of_values().requires_grad_(is_trainable(weight))
+def _make_plain(transaction: Transaction) -> None:
+    model, weights = transaction.model, wrapped_weights(transaction.model)
+    streamer = offloading.streamer_of(model)
+    transaction.replace((w, w.copy_of_values().requires_grad_(is_trainable(w))) for w in weights)
+    own = [tensor for _, tensor in named_tensors(model)]
+    if streamer and streamer.device.torch_device != host().torch_device:
+        # The streamed weights are on the host, and might not fit the GPU.
+        movable = (x for x in own if type(x) is RemoteTensor or is_plain_and_movable(x))
+        transaction.move([x for x in movable if not (x.is_cpu or x.is_meta)], host())
+    # Results that modules kept from earlier calls would make later results RemoteTensors.
+    for tensors in own, [tensor for _, _, tensor in attribute_tensors(model)]:
+        remote = [tensor for tensor in tensors if type(tensor) is RemoteTensor]
+        for device in set(map(device_of, [*remote, *weights])):
+            transaction.on_commit.callback(device.empty_cache)
+        transaction.move(remote, None)
+    transaction.on_commit.callback(encoder_masks.leave_to_torch, model)
 
 
 def _fill_from_checkpoint(
@@ -104,8 +101,7 @@ def _fill_from_checkpoint(
         checkpoint = folder
     if checkpoint is not None:
         require_filled(model)
-        with inference_mode(False):
-            transaction.replace(checkpoints.attach_checkpoint(model, Path(checkpoint).resolve()))
+        transaction.replace(checkpoints.attach_checkpoint(transaction, Path(checkpoint).resolve()))
 
 
 def _require_values(model: torch.nn.Module) -> None:
@@ -115,11 +111,3 @@ def _require_values(model: torch.nn.Module) -> None:
                 f"{label} is on the {tensor.device} device: load the model's weights into "
                 "host memory before accelerating it, or name a `checkpoint`"
             )
-
-
-def _move_back(values: Iterable[torch.Tensor]) -> None:
-    remote = [value for value in values if type(value) is RemoteTensor]
-    devices = {tensor.remote_device for tensor in remote}
-    move_in_place(remote, None)
-    for device in devices:
-        backend.empty_cache(device)

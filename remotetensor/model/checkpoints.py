@@ -1,6 +1,5 @@
 """Points a model on the meta device at its safetensors files, without reading its matrices."""
 
-import contextlib
 import copy
 import errno
 import functools
@@ -8,7 +7,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,14 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor import _torch
-from remotetensor.backend import (
-    host,
-    interrupts,
-)
+from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES
 from remotetensor.model.file_format import require_match
+from remotetensor.model.state_dict import slots
 from remotetensor.model.tensors import is_partly_frozen
+from remotetensor.model.transaction import Transaction
 from remotetensor.weights import Layout
 from remotetensor.weights.offloaded.files import CheckpointFile
 from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
@@ -69,7 +67,7 @@ def _shards(index: Path) -> list[Path]:
 
 def _entries(path: Path) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for name in interrupts.between(_files(path)):
+    for name in _files(path):
         for key, entry in read_header(CheckpointFile(name)).items():
             if key in entries:
                 raise ValueError(
@@ -118,15 +116,16 @@ class _Checkpoint:
         return None
 
 
-def attach_checkpoint(model: nn.Module, path: Path) -> list[tuple[Tensor, Tensor]]:
+def attach_checkpoint(transaction: Transaction, path: Path) -> list[tuple[Tensor, Tensor]]:
     """The replacements for a model's tensors. The model is left as it is.
 
     Matrices stay in the files. Dispatch is off.
     """
+    model = transaction.model
     checkpoint, held = _Checkpoint(model, path), _by_name(model)
     streamer, partly_frozen = Streamer(host(), None, None), is_partly_frozen(model)
     replacements, problems = [], _extra_states(model, checkpoint)
-    for tensor, names in interrupts.between(_ties(model, checkpoint)):
+    for tensor, names in _ties(transaction, checkpoint):
         tied = {id(old): old for old in (tensor, *(held[name] for name in names))}.values()
         key = next(iter(checkpoint.keys_of(names)), "")
         entry = checkpoint.entries[key] if key else None
@@ -134,7 +133,7 @@ def attach_checkpoint(model: nn.Module, path: Path) -> list[tuple[Tensor, Tensor
         if _keeps_its_values(model, names[0], tensor, entry):
             new = tensor if len(tied) > 1 else None
         elif entry is None:
-            if (new := _recomputed(model, names[0])) is None:
+            if (new := _recomputed(transaction, names[0])) is None:
                 problems.append(f"the checkpoint has no {names[0]}")
         elif problem := (
             _mismatch(names[0], tensor, entry)
@@ -180,7 +179,7 @@ def _same_values(one: Entry, other: Entry) -> bool:
         return False
     one, other = sorted((one, other), key=lambda entry: -entry.size)
     sources = _source(one, one.dtype), _source(other, one.dtype)
-    for start in interrupts.between(range(0, one.size, _COMPARED_AT_ONCE)):
+    for start in range(0, one.size, _COMPARED_AT_ONCE):
         size = min(_COMPARED_AT_ONCE, one.size - start)
         pieces = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in sources]
         for source, piece in zip(sources, pieces, strict=True):
@@ -195,27 +194,32 @@ def _by_name(model: nn.Module) -> dict[str, Tensor]:
     return dict((*parameters, *model.named_buffers(remove_duplicate=False)))
 
 
-@contextlib.contextmanager
-def _on_stand_ins(model: nn.Module) -> Iterator[dict[int, Tensor]]:
-    """Gives a model new meta tensors for a while, and then undoes what was done to its modules.
+def _on_stand_ins(
+    transaction: Transaction, model: nn.Module, action: Callable[[], object]
+) -> dict[str, Tensor]:
+    """Runs `action` while a model has new meta tensors, and undoes what it did to the modules.
 
-    It yields the originals, by the id of their stand-ins.
+    Returns, by name, the original whose stand-in the action left there.
     """
-    originals = {id(tensor): tensor for tensor in _by_name(model).values()}
-    stand_ins = {key: _stand_in(tensor) for key, tensor in originals.items()}
+    held = _by_name(model)
+    stand_ins = {id(tensor): _stand_in(tensor) for tensor in held.values()}
     states = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        for state, before in states:
-            state |= {k: copy.copy(v) for k, v in before.items() if type(v) in (dict, list, set)}
-        for module in model.modules():
-            for name, tensor in _torch.own_tensors(module).items():
-                _torch.put_own_tensor(module, name, stand_ins[id(tensor)])
-        yield {id(stand_ins[key]): tensor for key, tensor in originals.items()}
-    finally:
+
+    def undo() -> None:
         for state, before in states:
             state |= before
             for name in state.keys() - before.keys():
                 del state[name]
+
+    transaction.on_failure.callback(undo)
+    for state, before in states:
+        state |= {k: copy.copy(v) for k, v in before.items() if type(v) in (dict, list, set)}
+    for module, name, tensor in list(slots(model)):
+        _torch.put_own_tensor(module, name, stand_ins[id(tensor)])
+    action()
+    originals, now = {id(stand_ins[id(x)]): x for x in held.values()}, _by_name(model)
+    undo()
+    return {name: originals.get(id(now.get(name)), old) for name, old in held.items()}
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -225,15 +229,12 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
 
-def _ties(model: nn.Module, checkpoint: _Checkpoint) -> Iterator[tuple[Tensor, list[str]]]:
+def _ties(transaction: Transaction, checkpoint: _Checkpoint) -> Iterator[tuple[Tensor, list[str]]]:
     """Each tensor with its names. Some ways of building on the meta device lose ties, so they are
     made again, unless the checkpoint tells the tensors apart."""
-    held = tied = _by_name(model)
-    if callable(tie_weights := getattr(model, "tie_weights", None)):
-        with _on_stand_ins(model) as originals:
-            tie_weights()
-            now = _by_name(model)
-            tied = {name: originals.get(id(now.get(name)), old) for name, old in held.items()}
+    held = tied = _by_name(transaction.model)
+    if callable(tie_weights := getattr(transaction.model, "tie_weights", None)):
+        tied = _on_stand_ins(transaction, transaction.model, tie_weights)
     for tensor, names in _grouped(tied):
         if checkpoint.conflict(names):
             yield from _grouped({name: held[name] for name in names})
@@ -299,19 +300,22 @@ def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer, stays: bool) -
     )
 
 
-def _recomputed(model: nn.Module, name: str) -> Tensor | None:
+def _recomputed(transaction: Transaction, name: str) -> Tensor | None:
     """A buffer that no checkpoint holds, such as rotary frequencies, if the model can make it."""
     path, _, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
-    initialize = getattr(model, _torch.TRANSFORMERS_INITIALIZER, None)
+    module = transaction.model.get_submodule(path)
+    initialize = getattr(transaction.model, _torch.TRANSFORMERS_INITIALIZER, None)
     has_values = any(not parameter.is_meta for parameter in module.parameters())
     if initialize is None or has_values or _torch.is_persistent(module, attribute):
         return None
     # Two different fillings tell a buffer that was set from one that was left alone.
     blank = getattr(module, attribute)
     results = [torch.full_like(blank, filling, device="cpu") for filling in (0, 1)]
-    with _on_stand_ins(module):
+
+    def fill() -> None:
         for result in results:
             setattr(module, attribute, result)
             initialize(module)
+
+    _on_stand_ins(transaction, module, fill)
     return results[0] if torch.equal(*results) else None

@@ -12,10 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.backend import (
-    host,
-    interrupts,
-)
+from remotetensor.backend import host
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
 from remotetensor.weights.quantized import QuantizedWeight, packing
@@ -35,7 +32,7 @@ class Contents(NamedTuple):
 def write(path: Path, contents: Contents) -> None:
     entries: dict[str, Tensor] = {}
     quantized, storages = {}, set()
-    for name, tensor in interrupts.between(contents.tensors.items()):
+    for name, tensor in contents.tensors.items():
         if isinstance(tensor, QuantizedWeight):
             entries |= _encode(name, tensor)
             shape = tuple(tensor.shape)
@@ -46,7 +43,7 @@ def write(path: Path, contents: Contents) -> None:
         # safetensors refuses tensors that share a storage, even if they do not overlap.
         entries[name] = plain.clone() if plain.untyped_storage() in storages else plain
         storages.add(plain.untyped_storage())
-    checksums = {name: checksum(x) for name, x in interrupts.between(entries.items())}
+    checksums = {name: checksum(x) for name, x in entries.items()}
     index = Index(quantized, contents.ties, contents.transient, checksums)
     try:
         safetensors.torch.save_file(entries, path, {_KEY: index.dumps()})
@@ -119,7 +116,7 @@ def _read_version_1(file: Any, index: Index) -> Contents:
         return tensor
 
     tensors: dict[str, Tensor] = {}
-    for name, (format, shape, dtype, transposed) in interrupts.between(index.quantized.items()):
+    for name, (format, shape, dtype, transposed) in index.quantized.items():
         rows, cols = shape[::-1] if transposed else shape
         factors = (torch.bfloat16, (rows, -(-cols // _BLOCK)))
         if format == "int8":
@@ -133,7 +130,7 @@ def _read_version_1(file: Any, index: Index) -> Contents:
         tensors[name] = QuantizedWeight.of_packed(packed, shape, dtype, transposed, host())
     if twice := unread & tensors.keys():
         raise Unreadable(f"it is damaged: {min(twice)} is stored both quantized and not")
-    tensors |= {name: take(name) for name in interrupts.between(sorted(unread))}
+    tensors |= {name: take(name) for name in sorted(unread)}
     for name, first in index.ties.items():
         if name in tensors or first not in tensors:
             raise Unreadable(f"it is damaged: {name} cannot be tied to {first}")

@@ -6,11 +6,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from remotetensor._torch import inference_mode
-from remotetensor.backend import (
-    Device,
-    device_of,
-    interrupts,
-)
+from remotetensor.backend import Device, device_of
 from remotetensor.backend.cpu.host_memory import held_memory
 from remotetensor.core import storage
 from remotetensor.core.tensor import wrap
@@ -52,13 +48,13 @@ def arrange_weights(
     chosen = plan(items, budget, device.name, prefetch=not device.is_host)
     streamer = Streamer(device, max_memory, folder)
     streamer.window, streamer.names = chosen.window, frozenset(ties)
-    transaction.on_failure(streamer.remove_files)
+    transaction.on_failure.callback(streamer.remove_files)
     if chosen.streamed or max_memory is not None:
         spare = (max_memory or 0) - sum(item.size for item in items)
         transaction.widening.overflow = _Overflow(streamer, 0 if chosen.streamed else spare)
 
     replacements = []
-    for name, tensors in interrupts.between(ties.items()):
+    for name, tensors in ties.items():
         if name in chosen.streamed:
             new = _offloaded(tensors[0], streamer)
         elif isinstance(tensors[0], OffloadedWeight):

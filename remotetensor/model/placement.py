@@ -8,13 +8,7 @@ from typing import NamedTuple
 import torch
 
 from remotetensor import backend
-from remotetensor.backend import (
-    Device,
-    device_of,
-    get_device,
-    host,
-    kind_of,
-)
+from remotetensor.backend import Device, device_of, get_device, host, kind_of
 from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
@@ -50,18 +44,15 @@ class Placement(NamedTuple):
         return Placement(target, budget, folder, device is not None)
 
     def apply(self, transaction: Transaction) -> None:
-        transaction.vacate(self.device)
+        transaction.evict_replaced(self.device)
         offloading.arrange_weights(transaction, self.device, self.max_memory, self.folder)
-        transaction.vacate(self.device)
+        transaction.evict_replaced(self.device)
         self._move_wrapped(transaction)
         self._move_floats(transaction)
-
-    def finish(self, model: torch.nn.Module) -> None:
-        """Once the transaction has let go of the originals."""
-        encoder_masks.keep_fast_path_results(model)
-        if wrapped_weights(model):
-            host().empty_cache()
-            backend.native.trim_heap()
+        transaction.on_commit.callback(encoder_masks.keep_fast_path_results, transaction.model)
+        if wrapped_weights(transaction.model):  # The commit lets go of the floats.
+            transaction.on_commit.callback(backend.native.trim_heap)
+            transaction.on_commit.callback(host().empty_cache)
 
     def _move_wrapped(self, transaction: Transaction) -> None:
         weights = wrapped_weights(transaction.model)
@@ -79,7 +70,7 @@ class Placement(NamedTuple):
         elsewhere = [x for x in remote if self.is_named and device_of(x) != self.device]
         transaction.move([*loose, *elsewhere], self.device)
         for tensor in tied:
-            make_remote(tensor)
+            transaction.on_commit.callback(make_remote, tensor)
 
 
 def is_plain_and_movable(tensor: torch.Tensor) -> bool:

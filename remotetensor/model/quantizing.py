@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor._torch import own_tensors
-from remotetensor.backend import interrupts
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.model.state_dict import is_trainable
 from remotetensor.model.tensors import is_partly_frozen, overlapping, ties_in
@@ -21,12 +20,13 @@ from remotetensor.weights.quantized.quantized_weight import (
     why_not_quantizable,
 )
 
-Widths = str | Mapping[str, str | None]
+QuantizationConfig = str | Mapping[str, str | None]
 """A format for the whole model, or formats by patterns of module names. None means float."""
 
 _EVERYTHING = "*"
 # The share of the linear layers' weights that "int4" may keep at 8 bits.
 _FINE_SHARE = 0.1
+_CALLER = 5  # The stack level of `accelerate`'s caller.
 
 
 class _Use(NamedTuple):
@@ -58,17 +58,17 @@ def _covers(pattern: str, module_name: str) -> bool:
     return fnmatchcase(module_name, pattern) or fnmatchcase(module_name, f"{pattern}.*")
 
 
-def _rules(model: nn.Module, widths: Widths) -> Mapping[str, str | None]:
-    if not isinstance(widths, Mapping):
-        check_format(widths)
-        return {_EVERYTHING: widths}
+def parse_config(model: nn.Module, config: QuantizationConfig) -> Mapping[str, str | None]:
+    if not isinstance(config, Mapping):
+        check_format(config)
+        return {_EVERYTHING: config}
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    for pattern, format in widths.items():
+    for pattern, format in config.items():
         if format is not None:
             check_format(format)
         if not isinstance(pattern, str) or not any(_covers(pattern, name) for name in names):
             raise ValueError(f"weights: the pattern {pattern!r} matches no module of the model")
-    return widths
+    return config
 
 
 def _sensitive(groups: list[list[_Use]]) -> set[str]:
@@ -99,14 +99,10 @@ def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str])
     return "int8" if general and use.label in sensitive else general
 
 
-def check_widths(model: nn.Module, widths: Widths) -> None:
-    _rules(model, widths)
-
-
-def quantize_model(transaction: Transaction, widths: Widths) -> None:
+def quantize_model(transaction: Transaction, rules: Mapping[str, str | None]) -> None:
     """Onto the CPU."""
     model = transaction.model
-    rules, ties = _rules(model, widths), ties_in(model)
+    ties = ties_in(model)
     first_names = {id(tensor): name for name, tensors in ties.items() for tensor in tensors}
     groups: dict[str, list[_Use]] = {}
     for use in _uses(model):
@@ -115,7 +111,7 @@ def quantize_model(transaction: Transaction, widths: Widths) -> None:
     entangled = overlapping(model, ties)
 
     replacements, kept_float = [], []
-    for name, uses in interrupts.between(groups.items()):
+    for name, uses in groups.items():
         formats = {_format_for(use, rules, sensitive) for use in uses}
         if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
             continue
@@ -136,11 +132,11 @@ def quantize_model(transaction: Transaction, widths: Widths) -> None:
             f"{', '.join(kept_float)}: not quantized, since a buffer, an attribute or a weight in "
             "another layout shares the memory, and the tie would be lost. Clone one of them to "
             "untie it, or give its module None in `weights`",
-            stacklevel=3,
+            stacklevel=_CALLER,
         )
     elif any(rules.values()) and not any(getattr(x.weight, "format", None) for x in _uses(model)):
         warnings.warn(
             "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
             "layers and embeddings are, and in a partly frozen model only the frozen ones",
-            stacklevel=3,
+            stacklevel=_CALLER,
         )

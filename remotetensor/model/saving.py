@@ -1,23 +1,21 @@
 """Saves a model, quantized weights included, to one file, and fills a model from it."""
 
 import os
-import tempfile
+import uuid
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from remotetensor import backend
-from remotetensor._torch import disable_torch_function, inference_mode, is_persistent, own_tensors
-from remotetensor.backend import interrupts
+from remotetensor._torch import is_persistent, own_tensors
 from remotetensor.backend.sizes import Size
 from remotetensor.core import storage
 from remotetensor.model import file_format
 from remotetensor.model.placement import Placement
 from remotetensor.model.state_dict import is_trainable, set_trainable, wrapped_weights
 from remotetensor.model.tensors import require_filled, require_module, tie_key
-from remotetensor.model.transaction import Transaction
+from remotetensor.model.transaction import Transaction, transact
 from remotetensor.weights import WrappedWeight
 from remotetensor.weights.offloaded import OffloadedWeight
 from remotetensor.weights.quantized import QuantizedWeight
@@ -59,16 +57,18 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
     if target.is_dir():
         raise IsADirectoryError(f"cannot save to {path}: it is a folder, so name a file in it")
-    with interrupts.held(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.touch()
+    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.touch(exist_ok=False)
         mode = (target if target.is_file() else draft).stat().st_mode
         file_format.write(draft, file_format.Contents(tensors, ties, transient))
-        interrupts.allow()
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
         draft.replace(target)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def load(
@@ -86,19 +86,20 @@ def load(
     `max_memory` and `offload_dir` are `accelerate`'s.
     """
     require_module(model)
-    placement = Placement.of(model, device, max_memory, offload_dir)._replace(is_named=True)
-    if any(tensor.is_meta for tensor, _ in _slots(model).values()):
-        require_filled(model)
-    with interrupts.held(), disable_torch_function(), Transaction(model) as transaction:
-        with inference_mode(False), torch.no_grad():
-            _fill(transaction, Path(path))
+
+    def prepare(transaction: Transaction) -> None:
+        placement = Placement.of(model, device, max_memory, offload_dir)._replace(is_named=True)
+        _fill(transaction, Path(path))
         placement.apply(transaction)
-    placement.finish(model)
+
+    transact(model, prepare)
     return model
 
 
 def _fill(transaction: Transaction, path: Path) -> None:
     slots = _slots(transaction.model)
+    if any(slot.tensor.is_meta for slot in slots.values()):
+        require_filled(transaction.model)
     replacements, writes = _plan(slots, _match(slots, file_format.read(path), path))
     while writes:  # The file's values are let go as the old ones are set aside.
         transaction.write(*writes.pop())

@@ -1,35 +1,50 @@
-"""Changes a model's tensors: all of them, or none."""
+"""Changes a model all or nothing, whatever is raised and wherever: KeyboardInterrupt included.
 
+A change is prepared on the caller's thread, where each step first notes how to undo it. The commit
+or the rollback then runs on a thread of its own, since Python runs signal handlers only in the main
+one. It is no context manager, because a KeyboardInterrupt can skip an `__exit__`.
+"""
+
+import _thread
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from remotetensor._torch import inference_mode, own_tensors, put_own_tensor
-from remotetensor.backend import (
-    Device,
-    device_of,
-    host,
-)
+from remotetensor._torch import disable_torch_function, inference_mode, own_tensors, put_own_tensor
+from remotetensor.backend import Device, device_of, host
 from remotetensor.core.moving import move_in_place
-from remotetensor.core.tensor import RemoteTensor
+from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor
 from remotetensor.model.followers import bring_along
 from remotetensor.model.state_dict import set_hooks, slots, wrapped_weights
 from remotetensor.weights.base import WrappedWeight
-from remotetensor.weights.identity import become, standing_in
+from remotetensor.weights.identity import become, copy_gradient, standing_in
 from remotetensor.weights.writes import Widening
 
 
-class Transaction:
-    """A context whose changes are undone if its block raises. Dispatch is off, and Ctrl-C held.
+def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
+    """Calls `prepare` with torch function disabled, and commits what it did."""
+    _uninterrupted(lambda: wrapped_weights(model))  # Those that were superseded change form.
+    with disable_torch_function(), inference_mode(False):
+        transaction = Transaction(model)
+        try:
+            prepare(transaction)
+            transaction._copy_gradients()
+            _uninterrupted(transaction._commit)
+        except BaseException as error:
+            _uninterrupted(functools.partial(transaction._roll_back, error.__traceback__))
+            raise
 
-    Until it ends, a replacement only sits in the modules, and the original is untouched. Then the
-    original object takes on the new contents, so that an optimizer that holds it neither keeps the
-    old memory alive nor loses track of it.
+
+class Transaction:
+    """Until the commit, a replacement only sits in the modules, and the original is untouched.
+
+    Then the original object takes on the new contents, so that an optimizer that holds it neither
+    keeps the old memory alive nor loses track of it.
     """
 
     def __init__(self, model: Module) -> None:
@@ -37,26 +52,9 @@ class Transaction:
         self.widening = Widening()
         """For all of the model's wrapped weights, if this succeeds."""
         self.widening.has_warned = any(w.shared.widening.has_warned for w in wrapped_weights(model))
+        self.on_failure, self.on_commit = contextlib.ExitStack(), contextlib.ExitStack()
         self._originals = list(slots(model))
-        self._undo = contextlib.ExitStack()
-        self._has_vacated = False
-
-    def __enter__(self) -> "Transaction":
-        return self
-
-    def __exit__(self, kind: object, error: object, frames: TracebackType | None) -> None:
-        if kind is None:
-            self._undo.pop_all()
-            self._commit()
-        else:
-            for module, name, original in self._originals:
-                put_own_tensor(module, name, original)
-            if self._has_vacated:  # The frames hold replacements, whose room is needed again.
-                traceback.clear_frames(frames)
-            self._undo.close()
-
-    def on_failure(self, undo: Callable[[], object]) -> None:
-        self._undo.callback(undo)
+        self._unfinished: Callable[[], None] | None = None
 
     def replace(self, replacements: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Puts the second tensor of each pair wherever the model has the first.
@@ -73,60 +71,114 @@ class Transaction:
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         def fill(source: Tensor) -> None:
-            with inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.copy_(source)
+            with inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(source)
 
-        self._undo.callback(fill, tensor.detach().to("cpu", copy=True))
+        self.on_failure.callback(fill, tensor.detach().to("cpu", copy=True))
         fill(values)
 
-    def move(self, tensors: Sequence[Tensor], device: Device) -> None:
-        """Makes them RemoteTensors on a device."""
+    def move(self, tensors: Sequence[Tensor], device: Device | None) -> None:
+        """Makes them RemoteTensors on a device, or with None plain tensors."""
         origins: dict[tuple[Device, bool], list[Tensor]] = {}
         for tensor in tensors:
             origin = device_of(tensor), isinstance(tensor, RemoteTensor)
             origins.setdefault(origin, []).append(tensor)
-        self._undo.callback(device.empty_cache)
+            if vars(tensor).get(TRAINABLE_FLAG):
+                self.on_failure.callback(_hold_frozen, tensor)
+        self.on_failure.callback((device or host()).empty_cache)
         for (home, was_remote), group in origins.items():
-            self._undo.callback(_move_back, group, home, was_remote)
-        move_in_place(tensors, device)
+            self.on_failure.callback(_move_back, group, home, was_remote)
+        move_in_place(tensors, device, self._finish)
 
-    def vacate(self, device: Device) -> None:
+    def evict_replaced(self, device: Device) -> None:
         """Has the originals that were replaced wait on the host, to make room on a device."""
-        present = {id(tensor) for _, _, tensor in slots(self.model)}
-        replaced = [tensor for _, _, tensor in self._originals if id(tensor) not in present]
-        parts = {id(part): part for tensor in replaced for part in _parts(tensor)}.values()
+        replaced = self._replaced()
+        parts = {id(part): part for old, _ in replaced for part in _parts(old)}.values()
         if not device.is_host and (there := [x for x in parts if device_of(x) == device]):
-            self._has_vacated = True
             self.move(there, host())
 
+    def _finish(self, step: Callable[[], None]) -> None:
+        """Runs a step that can only be undone whole. If it is cut short, the rollback reruns it."""
+        self._unfinished = step
+        step()
+        self._unfinished = None
+
+    def _replaced(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = ((old, own_tensors(module)[name]) for module, name, old in self._originals)
+        return list({id(old): (old, new) for old, new in pairs if new is not old}.values())
+
+    def _copy_gradients(self) -> None:
+        """Ahead of the commit, which must not run out of memory."""
+        for old, new in self._replaced():
+            copy_gradient(old, new)
+
+    def _roll_back(self, frames: TracebackType | None) -> None:
+        """After a commit, there is nothing left for it to do."""
+        with self.on_failure:
+            if self._originals:
+                traceback.clear_frames(frames)  # They hold replacements, whose room is needed.
+            for module, name, original in self._originals:
+                put_own_tensor(module, name, original)
+            if self._unfinished:
+                self._unfinished()
+
     def _commit(self) -> None:
+        self.on_failure.pop_all()
+        with self.on_commit:
+            self.on_commit.callback(self._swap_contents)
+            known = {id(tensor) for _, _, tensor in (*self._originals, *slots(self.model))}
+            bring_along(self._replaced(), known)
+
+    def _swap_contents(self) -> None:
         changes = [(m, name, old, own_tensors(m)[name]) for m, name, old in self._originals]
+        self._originals.clear()
         # By the id of a tensor that sits in a module: the object that has its contents.
         holders = {id(old): old for _, _, old, _ in changes}
-        replaced = {id(old): (old, new) for _, _, old, new in changes if new is not old}
-        bring_along(replaced.values(), {id(x) for change in changes for x in change[2:]})
         done = set()
         for module, name, old, new in changes:
             if new is old:
                 continue
             if id(new) not in holders:
                 holders[id(new)] = old
-                _take_on(old, new)
+                old.give_way_to(new) if isinstance(old, WrappedWeight) else become(old, new)
             elif id(old) not in done and isinstance(holders[id(new)], WrappedWeight):
                 become(old, holders[id(new)].detach())  # Whoever else holds it stays tied.
             done.add(id(old))
             setattr(module, name, holders[id(new)])
-        self._originals.clear()
         for weight in wrapped_weights(self.model):
             weight.shared.widening = self.widening
         set_hooks(self.model)
 
 
-def _take_on(old: Tensor, new: Tensor) -> None:
-    if isinstance(old, WrappedWeight):
-        old.give_way_to(new)
-    else:
-        become(old, new)
+def _uninterrupted(action: Callable[[], object]) -> None:
+    """Runs it on another thread. What a signal raises here meanwhile is raised when it ends."""
+    unclaimed, raised, ended = [action], [], []
+    running = _thread.allocate_lock()
+    running.acquire()
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):  # Another thread has it.
+            job = unclaimed.pop()
+            try:
+                with disable_torch_function():
+                    job()
+            except BaseException as error:
+                raised.append(error)
+            del job  # It holds tensors, which must go before the caller goes on.
+            ended.append(True)
+            running.release()
+
+    while not ended:
+        try:  # An interrupt may come before or after a thread starts, so each turn starts one.
+            try:
+                _thread.start_new_thread(work, ())  # `Thread.start` can hang if interrupted.
+            except RuntimeError:  # The process can have no more.
+                work()
+            running.acquire()
+        except BaseException as error:
+            raised.append(error)
+    if raised:
+        raise raised.pop()
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
@@ -136,9 +188,15 @@ def _parts(tensor: Tensor) -> list[Tensor]:
     return [part for name in tensor.PARTS for part in _parts(getattr(tensor, name))]
 
 
+def _hold_frozen(tensor: Tensor) -> None:
+    setattr(tensor.requires_grad_(False), TRAINABLE_FLAG, True)
+
+
 def _move_back(tensors: list[Tensor], home: Device, was_remote: bool) -> None:
-    moved = [tensor for tensor in tensors if isinstance(tensor, RemoteTensor)]
+    for device in set(map(device_of, tensors)):
+        device.synchronize()  # The caller's thread may have copied them on another stream.
+    moved = [x for x in tensors if (device_of(x), type(x) is RemoteTensor) != (home, was_remote)]
     if was_remote or not home.is_host:
-        move_in_place([tensor for tensor in moved if device_of(tensor) != home], home)
+        move_in_place([x for x in moved if was_remote or device_of(x) != home], home)
     if not was_remote:
         move_in_place(moved, None)

@@ -13,7 +13,7 @@ from remotetensor._torch import tree_map_only
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model.accelerate import accelerate, restore
 from remotetensor.model.placement import home_of
-from remotetensor.model.quantizing import Widths
+from remotetensor.model.quantizing import QuantizationConfig
 from remotetensor.model.tensors import require_module
 from remotetensor.testing.agreement import model_tolerance, plain_tensors, relative_error
 from remotetensor.testing.device_mode.mode import unchecked_placement
@@ -74,7 +74,7 @@ def compare(
     model: torch.nn.Module,
     *args: Any,
     device: backend.DeviceName | None = None,
-    weights: Widths | None = None,
+    weights: QuantizationConfig | None = None,
     tolerance: float | None = None,
     **kwargs: Any,
 ) -> Comparison:

@@ -12,11 +12,7 @@ from torch import Tensor
 
 from remotetensor import _torch, backend
 from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, inference_mode
-from remotetensor.backend import (
-    Device,
-    device_of,
-    interrupts,
-)
+from remotetensor.backend import Device, device_of
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, wrap
 from remotetensor.weights.composite import Composite
 from remotetensor.weights.identity import become, standing_in, user_attributes
@@ -155,7 +151,7 @@ class WrappedWeight(Composite):
     def catch_up(self) -> None:
         """Turns it, and what it was taken from, into `_current()`. No operator may be running."""
         weight: Tensor | None = self
-        with interrupts.held(), disable_torch_function():
+        with disable_torch_function():
             while isinstance(weight, WrappedWeight) and weight.shared.successor is not None:
                 stale, weight = weight, weight.parent
                 if stale.grad_fn is None:  # Otherwise it would lose its history.
@@ -256,8 +252,7 @@ class WrappedWeight(Composite):
             self.catch_up()
             setattr(self, name, value)
         else:
-            with interrupts.held():
-                (self._rebind if name == "data" else self._set_trainable)(value)
+            (self._rebind if name == "data" else self._set_trainable)(value)
 
     def _assign_to(self, target: Tensor) -> None:
         values = self._current()

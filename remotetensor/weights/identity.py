@@ -26,10 +26,15 @@ def standing_in(new: Tensor, old: Tensor) -> Tensor:
     return new
 
 
-def become(old: Tensor, new: Tensor) -> None:
-    """Turns `old` into `new`, which is used up, for every module and optimizer that holds it."""
+def copy_gradient(old: Tensor, new: Tensor) -> None:
+    """If `new` can have it, and has none yet."""
     with disable_torch_function():
         grad = old.grad if old.is_leaf and new.is_leaf and new.requires_grad else None
-        if grad is not None and grad.shape == new.shape:
+        if grad is not None and grad.shape == new.shape and new.grad is None:
             new.grad = grad.to(new.device, new.dtype, copy=True)
+
+
+def become(old: Tensor, new: Tensor) -> None:
+    """Turns `old` into `new`, which is used up, for every module and optimizer that holds it."""
+    copy_gradient(old, new)
     swap_contents(old, standing_in(new, old))

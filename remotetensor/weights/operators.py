@@ -10,11 +10,7 @@ from torch import Tensor
 
 from remotetensor import _torch, profiler
 from remotetensor._torch import disable_torch_function, inference_mode, tree_leaves, tree_map_only
-from remotetensor.backend import (
-    device_of,
-    interrupts,
-    mapped_device_of,
-)
+from remotetensor.backend import device_of, mapped_device_of
 from remotetensor.core import storage
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback.mapped import record_fallback
@@ -31,7 +27,7 @@ def weights_in(values: Any) -> list[WrappedWeight]:
 
 def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -> Any:
     layout = Layout.of(weight)
-    with interrupts.held(), _torch.modes_off():
+    with _torch.modes_off():
         span = layout.offset + storage.span_bytes(weight) // weight.element_size()
         memory = torch.empty(span, dtype=layout.dtype, device="meta")
         views = func(memory.as_strided(*layout[:3]), *args, **kwargs)

@@ -9,10 +9,7 @@ from torch import Tensor
 
 from remotetensor import _torch
 from remotetensor._torch import disable_torch_function, tree_map_only, untraced
-from remotetensor.backend import (
-    device_of,
-    get_device,
-)
+from remotetensor.backend import device_of, get_device
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, wrap
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback import discrete

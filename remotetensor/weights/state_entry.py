@@ -15,7 +15,6 @@ from remotetensor._torch import (
     tree_map_only,
     untraced,
 )
-from remotetensor.backend import interrupts
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.weights.identity import become
 from remotetensor.weights.writes import Write
@@ -65,7 +64,7 @@ class Snapshot(Tensor):
         linked = [x for x in written if x.untyped_storage() is x.origin[1].untyped_storage()]
         origins = {id(x.origin): x.origin for x in linked}.values()
         plain_args, plain_kwargs = tree_map_only(Snapshot, Snapshot.plain, (args, kwargs))
-        with interrupts.held(), disable_torch_function():
+        with disable_torch_function():
             for weight, values in origins:
                 values.copy_(weight)
             result = func(*plain_args, **plain_kwargs)

@@ -18,6 +18,7 @@ from torch import nn
 
 import remotetensor as rt
 from remotetensor import backend
+from remotetensor.core import storage
 
 
 def tensors(model):
@@ -133,14 +134,14 @@ def test_the_old_weights_are_let_go():
     model = mlp()
     old = [weakref.ref(p.untyped_storage()) for p in model.parameters()]
     rt.accelerate(model)
-    assert [storage() for storage in old] == [None] * len(old)
+    assert [memory() for memory in old] == [None] * len(old)
 
 
 @pytest.mark.parametrize("step", ["allocate", "view_of"])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("successes", [0, 3, 5])
 def test_failing_part_way_leaves_the_model_as_it_was(monkeypatch, step, error, successes):
-    owner = backend if step == "allocate" else rt.storage
+    owner = backend.Device if step == "allocate" else storage
     real, calls = getattr(owner, step), iter(range(1000))
 
     def failing(*args):

@@ -14,14 +14,6 @@ from remotetensor.backend import native
 from remotetensor.backend.npu.settings import settings
 
 
-def _press_is_held_back():
-    try:
-        signal.raise_signal(signal.SIGINT)
-    except KeyboardInterrupt:
-        return False
-    return True
-
-
 def _is_strict():
     try:
         rt.ones(1).erfinv()
@@ -51,7 +43,6 @@ def ambient_state():
         "armed": (armed := [_armed_failure(device) for device in ("cpu", "npu:0", "npu:1")]),
         "strict": None if any(armed) else _is_strict(),
         "profiling": rt.profiler.is_open(),
-        "held back": _press_is_held_back(),
     }
 
 

@@ -1,4 +1,6 @@
-"""An `accelerate` or a `load` that fails leaves the model bit for bit as it was."""
+"""An `accelerate`, a `load` or a `restore` that fails leaves the model bit for bit as it was."""
+
+import itertools
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from weights.offloaded.support import stack
 
 import remotetensor as rt
+from remotetensor.core import moving
 
 STARTS = {
     "plain": None,
@@ -83,6 +86,27 @@ def test_load(start, weights, tmp_path):
     with pytest.raises(rt.BudgetError):
         rt.load(model, tmp_path / "model", max_memory=1000)
     assert_equal(described(model), before)
+
+
+@pytest.mark.parametrize("start", list(STARTS)[1:])
+@pytest.mark.parametrize("successes", [0, 3])
+def test_restore(start, successes, monkeypatch):
+    model, real, calls = started(start), moving._Span.copy_to, itertools.count()
+    if "int8" in start:
+        with pytest.warns(UserWarning, match="wider"):
+            model[0].weight.data.add_(1e-4)  # It is now a float that is held frozen.
+
+    def failing(*args):
+        if next(calls) == successes:
+            raise MemoryError
+        return real(*args)
+
+    before = described(model)
+    monkeypatch.setattr(moving._Span, "copy_to", failing)
+    with pytest.raises(MemoryError):
+        rt.restore(model)
+    assert_equal(described(model), before)
+    assert all(type(p) is nn.Parameter and p.requires_grad for p in rt.restore(model).parameters())
 
 
 def test_the_device_is_left_as_empty_as_it_was():

@@ -1,18 +1,21 @@
-"""Ctrl-C at any point of a change to a model or a file loses nothing."""
+"""Ctrl-C at any point of a change to a model or a file leaves it as it was, or changed whole."""
 
 import copy
 import gc
 import signal
+import threading
+import time
 
 import pytest
 import torch
 from common import assert_equal, plain
-from weights.offloaded.support import files_in
-from weights.quantized.support import TOKENS, assert_near, dequantized, formats, network
+from safetensors.torch import save_file
+from weights.offloaded.support import files_in, on_meta
+from weights.quantized.support import TOKENS, Network, assert_near, dequantized, formats, network
 
 import remotetensor as rt
 from reliability.support import interrupt_everywhere
-from remotetensor.weights.quantized import kernels
+from remotetensor.model import transaction
 
 SETTINGS = [
     {},
@@ -26,6 +29,13 @@ each_setting = pytest.mark.parametrize("settings", SETTINGS, ids=str)
 
 def contents(model):
     return {name: plain(value).clone() for name, value in model.state_dict().items()}
+
+
+def forms(model):
+    return [
+        (type(x), getattr(x, "remote_device", None), x.requires_grad)
+        for x in (*model.parameters(), *model.buffers())
+    ] + [len(module._state_dict_hooks) for module in model.modules()]
 
 
 def assert_is_one_of(model, *states):
@@ -49,6 +59,7 @@ def test_accelerate(settings, points):
         parameters = list(map(id, model.parameters()))
 
         def check():
+            assert forms(model) in (forms(network()), forms(finished))
             assert_is_one_of(model, before, after)
             rt.accelerate(model, **settings)
             assert_equal(contents(model), after)
@@ -65,14 +76,55 @@ def test_accelerate(settings, points):
 def test_restore(settings, points):
     def prepare():
         model = rt.accelerate(network(), **settings)
-        before = contents(model)
+        before, was = contents(model), forms(model)
 
         def check():
+            assert forms(model) in (was, forms(network()))
             assert_is_one_of(model, before)
             assert {type(p) for p in rt.restore(model).parameters()} == {torch.nn.Parameter}
 
         return lambda: rt.restore(model), check
 
+    interrupt_everywhere(prepare, points)
+
+
+def test_a_move_keeps_views_tied(points):
+    def prepare():
+        model, values = torch.nn.Module(), torch.arange(12.0)
+        model.register_buffer("whole", values.clone())
+        model.register_buffer("tail", model.whole[6:])
+        outside = model.whole[2:4]
+
+        def check():
+            assert type(model.whole) is type(model.tail)
+            model.whole.add_(1)
+            assert_equal([model.tail.cpu(), outside.cpu()], [values[6:] + 1, values[2:4] + 1])
+
+        return lambda: rt.accelerate(model, "npu"), check
+
+    interrupt_everywhere(prepare, points)
+
+
+def test_a_checkpoint_fills_all_of_a_model_or_none(tmp_path, points):
+    class Tying(Network):
+        def tie_weights(self):
+            self.head.weight = self.embed.weight
+
+    save_file({k: x.clone() for k, x in contents(network()).items()}, path := tmp_path / "model")
+
+    def prepare():
+        model = on_meta(Tying)
+        model.gain = network().gain
+        held = list(model.parameters())
+
+        def check():
+            assert list(map(id, model.parameters())) == list(map(id, held))
+            assert len({parameter.is_meta for parameter in held}) == 1
+            assert_is_one_of(rt.accelerate(model, **options), contents(network()))
+
+        return lambda: rt.accelerate(model, **options), check
+
+    options = {"checkpoint": path, "max_memory": 16_000}
     interrupt_everywhere(prepare, points)
 
 
@@ -122,16 +174,48 @@ def test_load_leaves_all_the_old_weights_or_all_the_new(weights, tmp_path, point
     interrupt_everywhere(prepare, points)
 
 
-def test_quantizing_stops_at_the_next_weight(monkeypatch):
-    quantize_rows, calls = kernels.quantize_rows, []
+def pressing_in(monkeypatch, owner, name):
+    """Has a function press Ctrl-C three times, on whichever thread it runs, and then go on."""
+    real = getattr(owner, name)
 
     def pressing(*args):
-        calls.append(signal.raise_signal(signal.SIGINT))
-        return quantize_rows(*args)
+        for _ in range(3):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.01)  # Presses that come together count as one.
+        return real(*args)
 
-    monkeypatch.setattr(kernels, "quantize_rows", pressing)
-    model = network()
+    monkeypatch.setattr(owner, name, pressing)
+
+
+def test_presses_during_the_commit_wait_for_it(monkeypatch):
+    model, finished = network(), rt.accelerate(network(), weights="int8")
+    pressing_in(monkeypatch, transaction, "become")
     with pytest.raises(KeyboardInterrupt):
         rt.accelerate(model, weights="int8")
-    assert len(calls) == 1
-    assert {type(p) for p in model.parameters()} == {torch.nn.Parameter}
+    assert forms(model) == forms(finished)
+    assert_is_one_of(model, contents(finished))
+
+
+def test_presses_during_the_rollback_wait_for_it(monkeypatch):
+    model = rt.accelerate(network(), "npu")
+    before = forms(model), contents(model)
+    pressing_in(monkeypatch, transaction, "_move_back")
+    with pytest.raises(KeyboardInterrupt):
+        rt.accelerate(model, weights="int8", max_memory=100)
+    assert_equal((forms(model), contents(model)), before)
+
+
+def test_a_process_that_can_start_no_thread_still_commits(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("_thread.start_new_thread", refuse)
+    assert len(formats(rt.accelerate(network(), weights="int8"))) == 4
+
+
+def test_the_signal_handler_stays_the_users(monkeypatch):
+    presses = []
+    signal.signal(signal.SIGINT, lambda *_: presses.append(True))
+    pressing_in(monkeypatch, transaction.Transaction, "move")
+    rt.accelerate(network())
+    assert len(presses) == 3

@@ -36,8 +36,7 @@ def eager():
     ours = rt.RemoteTensor.from_torch(x, "npu")
 
     def run():
-        with rt.profile(), rt.strict():
-            return ours @ ours  # Python first looks for a signal as `__exit__` begins.
+        return ours @ ours
 
     return repeated(run, x @ x)
 

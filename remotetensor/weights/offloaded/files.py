@@ -15,10 +15,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from remotetensor.backend import (
-    interrupts,
-    native,
-)
+from remotetensor.backend import native
 from remotetensor.weights.offloaded import forks
 from remotetensor.weights.offloaded.folders import default_folder
 from remotetensor.weights.offloaded.mappings import Mapping
@@ -140,15 +137,14 @@ class SpillFile(WeightFile):
         super().read(offset, target)
 
     def store(self, data: memoryview) -> "Extent":
-        with interrupts.held():
-            self._reclaim()
-            with forks.lock:
-                extent = Extent(self, self._allocate(_whole_pages(len(data))), len(data))
-            try:
-                self.write(extent.offset, data)
-            except OSError:
-                extent.release()  # The traceback would keep it, on a disk that is full.
-                raise
+        self._reclaim()
+        with forks.lock:
+            extent = Extent(self, self._allocate(_whole_pages(len(data))), len(data))
+        try:
+            self.write(extent.offset, data)
+        except OSError:
+            extent.release()  # The traceback would keep it, on a disk that is full.
+            raise
         return extent
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -174,15 +170,12 @@ class SpillFile(WeightFile):
             return self._end - size
 
     def _reclaim(self) -> None:
-        """Never waits: the garbage collector may get here in a thread that holds the lock."""
-        with interrupts.held():
-            while self._lock.acquire(blocking=False):
-                try:
-                    self._free_the_dead()
-                finally:
-                    self._lock.release()
-                if not self._dead:
-                    break
+        """The garbage collector may get here in a thread that holds the lock."""
+        while not self._lock.locked():
+            with self._lock:
+                self._free_the_dead()
+            if not self._dead:
+                break
 
     def _free_the_dead(self) -> None:
         dead = [self._dead.popleft() for _ in range(len(self._dead))]

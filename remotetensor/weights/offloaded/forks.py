@@ -9,8 +9,6 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from remotetensor.backend import native
-
 lock = threading.RLock()
 """No fork happens while another thread holds it."""
 
@@ -49,7 +47,6 @@ def living_children() -> list[int]:
 
 def _before() -> None:
     global count
-    lock.acquire()
     for number in _children.keys() - living_children():
         del _children[number]
     count += 1
@@ -65,7 +62,6 @@ def _before() -> None:
 def _after_in_parent() -> None:
     if line := _children.get(count - 1):
         os.close(line.writing)
-    lock.release()
 
 
 def _after_in_child() -> None:
@@ -73,11 +69,10 @@ def _after_in_child() -> None:
     is_child = True
     _children.clear()
     owned.clear()
-    lock.release()
 
 
 os.register_at_fork(
-    before=native.uninterrupted(_before),
-    after_in_parent=native.uninterrupted(_after_in_parent),
-    after_in_child=native.uninterrupted(_after_in_child),
+    before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child
 )
+# Registered later, these run around those. They are C, so no KeyboardInterrupt can skip them.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

@@ -8,10 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import _torch, profiler
-from remotetensor.backend import (
-    device_for,
-    host,
-)
+from remotetensor.backend import device_for, host
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.placement import require_one_device

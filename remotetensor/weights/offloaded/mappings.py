@@ -7,7 +7,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from remotetensor.backend import interrupts, native
+from remotetensor.backend import native
 
 
 class Mapping:
@@ -16,9 +16,8 @@ class Mapping:
     def __init__(self, descriptor: int, offset: int, size: int, shared: bool) -> None:
         self.size, self.address = size, 0
         self._loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
-        with interrupts.held():
-            self.point_at(descriptor, offset, shared)
-            weakref.finalize(self, native.unmap_file, self.address, size).atexit = False
+        self.point_at(descriptor, offset, shared)
+        weakref.finalize(self, native.unmap_file, self.address, size).atexit = False
 
     def point_at(self, descriptor: int, offset: int, shared: bool) -> None:
         """Its tensors follow. Writes to them reach the file only if it is `shared`."""

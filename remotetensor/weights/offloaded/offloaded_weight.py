@@ -8,10 +8,7 @@ from torch import Tensor
 
 from remotetensor import backend
 from remotetensor._torch import disable_torch_function, inference_mode, modes_off
-from remotetensor.backend import (
-    get_device,
-    interrupts,
-)
+from remotetensor.backend import get_device
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights import Layout, Snapshot, WrappedWeight, Write
@@ -99,7 +96,7 @@ class OffloadedWeight(WrappedWeight):
 
     def on_host(self) -> Tensor:
         """A copy that is not offloaded. Dispatch is off."""
-        with interrupts.held(), modes_off(), inference_mode(False):
+        with modes_off(), inference_mode(False):
             data = torch.empty(self.stored.size, dtype=torch.uint8, device="cpu")
             self.stored.source.read_into(data)
             return self._on(data) if self.packing else self._on(data).detach()
@@ -143,7 +140,7 @@ class OffloadedWeight(WrappedWeight):
         return self.copy_of_values().to(self.device)
 
     def write_values(self, values: Tensor, write: Write) -> None:
-        with self.streamer.lock, interrupts.held(), inference_mode(False), torch.no_grad():
+        with self.streamer.lock, inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
             self.streamer.device.synchronize()  # A GPU may still be copying the old values.
             new = self.on_host()

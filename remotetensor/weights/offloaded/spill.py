@@ -14,7 +14,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from remotetensor.backend import interrupts
 from remotetensor.weights.offloaded import forks
 from remotetensor.weights.offloaded.files import Extent, SpillFile
 from remotetensor.weights.offloaded.mappings import Mapping
@@ -30,7 +29,7 @@ class Spill:
         self._file: weakref.ref[SpillFile] | None = None
 
     def store(self, data: memoryview) -> Extent:
-        with interrupts.held(), forks.lock:
+        with forks.lock:
             if (file := self._own_file()) is None:
                 self._file = weakref.ref(file := SpillFile(self._folder))
         return file.store(data)
@@ -77,7 +76,7 @@ class Spilled:
 
     def mapped(self, offset: int, size: int) -> Tensor:
         """An alias: it sees every later write to the weight, and the weight sees its writes."""
-        with interrupts.held(), forks.lock:
+        with forks.lock:
             if self._private and self._extent.is_ours_alone():
                 self._settle()
             if (mapping := self._live_mapping()) is None:
@@ -88,15 +87,14 @@ class Spilled:
             return mapping.tensor(offset, size, owner=self)
 
     def overwrite(self, data: Tensor) -> None:
-        with interrupts.held():
-            if self.is_shared:
-                self._extent.file.write(self._extent.offset, data.numpy().data)
-            else:
-                self._move_to(self._spill.store(data.numpy().data))
+        if self.is_shared:
+            self._extent.file.write(self._extent.offset, data.numpy().data)
+        else:
+            self._move_to(self._spill.store(data.numpy().data))
 
     def share(self) -> None:
         """With the processes that are forked from now on, and not with earlier ones."""
-        with interrupts.held(), forks.lock:
+        with forks.lock:
             if not self.is_shared and (self._private or not self._extent.is_ours_alone()):
                 self.overwrite(self.mapped(0, self._extent.size))
             self.is_shared = True
@@ -116,7 +114,7 @@ class Spilled:
         if not (private := self._private) or private.has_tensors():
             return
         # On a full disk the writes stay in memory.
-        with interrupts.held(), forks.lock, contextlib.suppress(OSError):
+        with forks.lock, contextlib.suppress(OSError):
             if self._private is private and not private.has_tensors():
                 if self._differs_from_file(private):
                     self._move_to(self._spill.store(private.memory()))

@@ -12,10 +12,7 @@ from torch import Tensor
 
 from remotetensor import profiler
 from remotetensor._torch import inference_mode
-from remotetensor.backend import (
-    Device,
-    interrupts,
-)
+from remotetensor.backend import Device
 from remotetensor.core import storage
 from remotetensor.weights.offloaded.sources import InFile, InMemory, Source
 from remotetensor.weights.offloaded.spill import Spill, Spilled
@@ -80,7 +77,7 @@ class Streamer:
 
     def share(self, stored: Stored) -> None:
         """Lets the processes that are forked from now on see each other's writes to a weight."""
-        with self.lock, interrupts.held(), inference_mode(False):
+        with self.lock, inference_mode(False):
             self.drop_prefetched()
             if not stored.source.share():
                 stored.source = self._keep_copy(stored)

@@ -3,10 +3,7 @@
 from torch import Tensor
 
 from remotetensor._torch import autocast_off, disable_torch_function, inference_mode, modes_off
-from remotetensor.backend import (
-    interrupts,
-    mapped_device_of,
-)
+from remotetensor.backend import mapped_device_of
 from remotetensor.weights.quantized import kernels
 from remotetensor.weights.quantized.packing import BITS
 
@@ -21,7 +18,6 @@ def is_in_range(matrix: Tensor) -> bool:
 def fit(matrix: Tensor, format: str, label: str) -> Tensor:
     """On the CPU, so that every device gets the same bytes. Errors call the matrix `label`."""
     with (
-        interrupts.held(),
         disable_torch_function(),
         modes_off(),
         autocast_off(),

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch import dispatch_mode_count, to_copy
-from remotetensor.backend import interrupts
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast
@@ -57,7 +56,7 @@ def _product_kernel(name: str) -> Kernel:
     def with_gradient(input: Tensor, packed: Tensor, rows: int, bias: Any, *checks: Any) -> Any:
         if not formulas_are_safe():
             return NotImplemented
-        with interrupts.held(), torch.no_grad():
+        with torch.no_grad():
             result = run(input, packed, rows, bias, *checks)
         if result is NotImplemented:
             return result

@@ -8,11 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch import autocast_off, disable_torch_function, untraced
-from remotetensor.backend import (
-    interrupts,
-    mapped_device_of,
-    native,
-)
+from remotetensor.backend import mapped_device_of, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.weights.quantized import packing
 
@@ -43,7 +39,7 @@ def _define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any
     @untraced
     def implementation(*args: Any) -> Tensor:
         # Autograd and autocast have had their turn by now.
-        with interrupts.held(), torch.no_grad(), autocast_off(), disable_torch_function():
+        with torch.no_grad(), autocast_off(), disable_torch_function():
             result: Tensor = run(*args)
             if result is NotImplemented:
                 result = in_torch(*map(fetched, args))

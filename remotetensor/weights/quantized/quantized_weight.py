@@ -12,12 +12,7 @@ from remotetensor._torch import (
     inference_mode,
     views_tracked,
 )
-from remotetensor.backend import (
-    Device,
-    device_of,
-    get_device,
-    host,
-)
+from remotetensor.backend import Device, device_of, get_device, host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights import Layout, WrappedWeight, Write

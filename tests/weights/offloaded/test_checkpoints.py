@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import remotetensor as rt
-from remotetensor._torch import disable_torch_function
 from remotetensor.model.checkpoints import attach_checkpoint
+from remotetensor.model.transaction import transact
 
 from .support import LAYER, WIDTH, assert_close, disk_used, offloaded, on_meta, stack, tiny_llama
 
@@ -296,8 +296,7 @@ def test_reading_a_checkpoint_changes_nothing_until_its_weights_are_put_in(tmp_p
         return [(name, id(tensor)) for name, tensor in tensors.items()]
 
     before = identities()
-    with disable_torch_function():
-        attach_checkpoint(model, tmp_path)
+    transact(model, lambda transaction: attach_checkpoint(transaction, tmp_path))
     assert identities() == before and not rotary.original_inv_freq.any()
     rt.accelerate(model, max_memory="64KiB", checkpoint=tmp_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import remotetensor as rt
+from remotetensor.backend import host
 from remotetensor.backend.cpu import mounts
 from remotetensor.weights.offloaded import folders
 from remotetensor.weights.offloaded.files import require_folder
@@ -94,7 +95,7 @@ def test_entries_follow_writes_and_cost_no_descriptors(model):
 
 
 def test_weights_of_any_size_come_and_go_on_several_threads(tmp_path):
-    streamer = Streamer("cpu", None, tmp_path)
+    streamer = Streamer(host(), None, tmp_path)
     first = streamer.keep(torch.zeros(1, dtype=torch.uint8))
 
     def churn(seed):
@@ -113,7 +114,7 @@ def test_weights_of_any_size_come_and_go_on_several_threads(tmp_path):
 
 
 def test_the_order_of_use_does_not_remember_dead_weights(tmp_path):
-    streamer = Streamer("cpu", None, tmp_path)
+    streamer = Streamer(host(), None, tmp_path)
 
     def stored():
         return Stored(streamer.keep(torch.zeros(8, dtype=torch.uint8)), 8)
