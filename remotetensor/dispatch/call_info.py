@@ -48,6 +48,11 @@ _UNDECLARED_WRITES: dict[str, tuple[tuple[str, ...], str | None]] = {
     "rrelu_with_noise": (("noise",), None),
 }
 
+_ADDRESSING = {
+    *("as_strided", "as_strided_copy", "as_strided_scatter"),
+    *("reshape_alias", "reshape_alias_copy"),
+}
+
 
 class CallInfo(Generic[_T]):
     """A call of a torch function, of an ATen operator or of any other function.
@@ -120,6 +125,11 @@ class CallInfo(Generic[_T]):
     def viewed(self) -> _T | None:
         """The operand that an operator's results are views of, by its schema."""
         return self.operands[0] if getattr(self.function, "is_view", False) else None
+
+    @property
+    def addresses_storage(self) -> bool:
+        """Whether it reads an operand's storage by offsets and strides, and not its elements."""
+        return self.name in _ADDRESSING
 
     def fresh(self, result: Any) -> list[Tensor]:
         """The tensors of a result that have memory of their own, and alias no operand."""

@@ -9,9 +9,9 @@ from common import assert_close, plain, significant_strides
 
 import remotetensor as rt
 from remotetensor._torch import tree_leaves
+from remotetensor.backend import host
 from remotetensor.graph.ir.operations import BOOKKEEPING
-from remotetensor.graph.passes import folding
-from remotetensor.graph.runtime.frozen import Snapshot
+from remotetensor.graph.passes import folding, freezing, spelling
 from remotetensor.graph.runtime.lowering import Executable
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
@@ -42,25 +42,34 @@ def native_calls(run, *inputs):
     return dict(profile.native)
 
 
+def recorded(function, *inputs):
+    """Its graph, as the passes after the first get it."""
+    traced = rt.trace(function, *inputs).prepare(inputs, {})[0].interpreted
+    dag = traced.copy(traced.output.call.args)
+    spelling.spell_as_views(dag)
+    return dag
+
+
 def after(passes, function, *inputs, freeze=False, **tolerances):
     """The operations that these passes alone leave. Checks that they still compute the function."""
-    recorded = rt.trace(function, *inputs).prepare(inputs, {})[0].dag
-    dag, snapshot = recorded.copy(recorded.output.args), Snapshot("cpu")
+    dag, frozen = recorded(function, *inputs), freezing.FrozenConstants(host())
     if freeze:
-        folding.freeze(dag, snapshot)
-        folding.mark_fixed(dag)
+        for node in list(dag.constants):
+            freezing.freeze(dag, node, frozen.of(node.value, whole=False, move=True))
+        folding.mark_constant(dag)
     for rewrite in passes:
         rewrite(dag)
     if freeze:
-        folding.fold(dag, snapshot)
-    executable = Executable(dag, "cpu")
+        with torch.no_grad():
+            folding.fold(dag, frozen, lambda part: Executable(part, host())([]))
+    executable = Executable(dag, host())
     with torch.no_grad(), rt.strict():
         actual = executable(copy.deepcopy(inputs))
     with torch.no_grad():
         expected = tree_leaves(function(*copy.deepcopy(inputs)))
     assert_close(actual, expected, **(tolerances or CLOSE))
     calls = [node for node in dag.nodes if node.op not in BOOKKEEPING]
-    return [node.op + "_" * node.call.in_place for node in calls]
+    return [node.op + "_" * node.binding.in_place for node in calls]
 
 
 def built(function, *examples, **options):

@@ -1,20 +1,20 @@
 """`rt.Graph`: declare inputs, combine them as tensors, compile."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from remotetensor import backend
-from remotetensor.backend import (
-    device_for,
-    get_device,
-)
-from remotetensor.graph.frontends.symbolic import Recorder, Symbol
-from remotetensor.graph.ir.info import describe, is_foreign
+from remotetensor.backend import DeviceName, device_for, get_device, host
+from remotetensor.graph.frontends.proxy import Proxy, Recorder
+from remotetensor.graph.frontends.structures import Template
+from remotetensor.graph.ir.dag import GraphError
+from remotetensor.graph.ir.values import describe, is_foreign
+from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime import interpreter
-from remotetensor.graph.runtime.frozen import Snapshot
-from remotetensor.graph.runtime.runner import Compiled
+from remotetensor.graph.runtime.cache import GraphCache
+from remotetensor.graph.runtime.runner import Capture
 
 
 class Graph:
@@ -30,7 +30,7 @@ class Graph:
 
     def input(
         self, *shape: int | Sequence[int], dtype: torch.dtype | None = None, name: str | None = None
-    ) -> Symbol:
+    ) -> Proxy:
         """Declares the compiled graph's next argument, which can also be passed by `name`."""
         names = [node.name for node in self._recorder.dag.inputs]
         name = name or f"x{len(names)}"
@@ -38,18 +38,18 @@ class Graph:
             raise ValueError(f"the graph already has an input named {name!r}")
         sizes: Any = shape if len(shape) != 1 else shape[0]
         layout = torch.empty(sizes, dtype=dtype, device="meta")
-        return self._recorder.input(layout, name, torch.device("cpu"))
+        return self._recorder.input(layout, name, host().torch_device)
 
-    def constant(self, value: Any) -> Symbol:
+    def constant(self, value: Any) -> Proxy:
         """A tensor, which is not copied, or what `torch.as_tensor` takes.
 
         Any tensor that is used beside a symbolic one becomes a constant by itself.
         """
         is_tensor = isinstance(value, torch.Tensor)
-        return self._recorder.symbol_for(value if is_tensor else torch.as_tensor(value))
+        return self._recorder.proxy_for(value if is_tensor else torch.as_tensor(value))
 
     def compile(
-        self, outputs: Any, device: backend.DeviceName | None = None, *, freeze: bool = False
+        self, outputs: Any, device: DeviceName | None = None, *, freeze: bool = False
     ) -> "CompiledGraph":
         """`outputs` is a symbolic tensor, or a tuple, list or dict of them.
 
@@ -58,38 +58,47 @@ class Graph:
         """
         if isinstance(outputs, str):
             raise TypeError("compile takes the graph's outputs first, and then the device")
-        constants = [node.value for node in self._recorder.dag.constants]
-        name = device_for(constants) if device is None else get_device(device)
+        results = Template(outputs)
+        nodes = [self._recorder.proxy_for(x).node for x in results.tensors.values()]
+        dag = copy.copy(self._recorder.dag)  # What is recorded later is no part of it.
+        dag.inputs, dag.nodes = list(dag.inputs), list(dag.nodes)
+        constants = [node.value for node in dag.constants]
+        frozen = FrozenConstants(device_for(constants) if device is None else get_device(device))
         # Nothing tells a tensor that was made for this graph from one that is kept: copy them all.
-        return CompiledGraph(Compiled(self._recorder, outputs, Snapshot(name), freeze, list))
+        return CompiledGraph(Capture(dag, nodes, frozen, freeze, results, temporaries=list))
 
 
 class CompiledGraph:
     """Takes a tensor for each input, and gives RemoteTensors. Printing it shows what was fused."""
 
-    def __init__(self, compiled: Compiled) -> None:
-        self._compiled = compiled
-        self._inputs = {node.name: node.tensor for node in compiled.dag.inputs}
+    def __init__(self, capture: Capture) -> None:
+        self._capture, self._cache = capture, GraphCache(1)
+        self._inputs = {node.name: node.tensor for node in capture.dag.inputs}
+        self._cache.get(None, (), self._captured)
 
     def __str__(self) -> str:
-        return str(self._compiled)
+        return str(self._cache.latest)
 
     def __call__(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
         given = self._checked(args, kwargs)
-        if self._compiled.is_stale():
-            self._compiled.refresh()
-        as_given = not all(given[i].is_contiguous() for i in self._compiled.addressed_inputs)
-        with interpreter.gradient_mode(self._compiled.enables_gradients or None):
+        runner = self._cache.get(None, given, self._captured)
+        as_given = not all(given[i].is_contiguous() for i in runner.addressed_inputs)
+        with interpreter.gradient_mode(runner.enables_gradients or None):
             inputs = [x if as_given or x.is_contiguous() else x.contiguous() for x in given]
         is_usual = not (as_given or interpreter.is_in_a_mode() or any(map(is_foreign, inputs)))
-        if is_usual and self._compiled.runs_natively(inputs):
-            results = self._compiled.run_native(inputs)
-        else:
-            results = self._compiled.run_eager(inputs)
-        for index in self._compiled.written_inputs:
+        results = runner(inputs) if is_usual else runner.interpret(inputs)
+        for index in runner.written_inputs:
             if inputs[index] is not given[index]:
                 given[index].copy_(inputs[index])
         return results
+
+    def _captured(self) -> Capture:
+        """The same calls serve again when a constant has only been quantized or widened."""
+        if self._cache.latest and not self._cache.latest.live_constants.holds_but_for_storage():
+            raise GraphError(
+                "a constant has changed its shape, dtype or strides: build the graph again"
+            )
+        return self._capture
 
     def _checked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         by_keyword = list(self._inputs)[len(args) :]

@@ -13,6 +13,7 @@ from remotetensor.graph.ir.values import substitute
 
 # Each takes several fake operators and gives a new tensor, and layers repeat the same calls.
 _COSTLY = (F.linear, F.conv2d, F.layer_norm, F.scaled_dot_product_attention)
+_BATCH_NORMS = (F.batch_norm, torch.batch_norm, torch.ops.aten.batch_norm)
 
 
 class Fakes:
@@ -44,8 +45,7 @@ class Fakes:
             if may_recall and function in _COSTLY and "out" not in kwargs:
                 return self._recalled(function, args, kwargs)
             result = function(*args, **kwargs)
-            is_batch_norm = getattr(function, "__name__", "") == "batch_norm"
-            return _as_batch_norm_lays_out(result) if is_batch_norm else result
+            return _as_batch_norm_lays_out(result) if function in _BATCH_NORMS else result
 
     def _recalled(self, function: Function, args: Any, kwargs: Any) -> Any:
         if any(x.requires_grad for x in tensors_in(*args, *kwargs.values())):

@@ -1,41 +1,38 @@
 """`rt.trace`: a graph from a module or a function, recorded again for each new set of shapes."""
 
 import enum
+import functools
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import _torch, backend
+from remotetensor import _torch
 from remotetensor._torch import autocast_off, disable_torch_function, inference_mode
-from remotetensor.backend import (
-    Device,
-    device_for,
-    get_device,
-)
+from remotetensor.backend import Device, DeviceName, device_for, get_device
 from remotetensor.core import storage
+from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function
-from remotetensor.dispatch.overrides import redispatching
-from remotetensor.graph.frontends.gradients import GradMode
-from remotetensor.graph.frontends.symbolic import GraphError, Recorder
+from remotetensor.graph.frontends.module_state import ModuleState
+from remotetensor.graph.frontends.proxy import Recorder
+from remotetensor.graph.frontends.structures import PLAIN_VALUES, Template, flatten, map_tensors
 from remotetensor.graph.ir.aliases import Aliases
-from remotetensor.graph.ir.dag import Dag
-from remotetensor.graph.ir.info import catch_up, is_foreign
-from remotetensor.graph.runtime import interpreter
-from remotetensor.graph.runtime.frozen import Snapshot
-from remotetensor.graph.runtime.guards import Watch
-from remotetensor.graph.runtime.runner import Compiled, flatten, is_plain_value, map_tensors
+from remotetensor.graph.ir.dag import Dag, GraphError
+from remotetensor.graph.ir.values import catch_up, is_foreign
+from remotetensor.graph.passes.freezing import FrozenConstants
+from remotetensor.graph.runtime import guards, interpreter
+from remotetensor.graph.runtime.cache import GraphCache
+from remotetensor.graph.runtime.runner import Capture, Runner
 from remotetensor.weights import WrappedWeight
 
 CACHE_SIZE = 16
 
-# One call that hides its products.
-_OPENED = {F.multi_head_attention_forward: redispatching(F.multi_head_attention_forward)}
+# One call that hides its matmuls.
+_OPENED = {F.multi_head_attention_forward: overrides.redispatching(F.multi_head_attention_forward)}
 
 # `torch.compiler.is_compiling` is one flag for the whole process.
 _tracing = threading.RLock()
@@ -45,22 +42,16 @@ class _Recording(TorchFunctionMode):
     """Also records the calls that have no symbolic operand: on weights alone, or on nothing."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder, self.opened = recorder, set[Function | None]()
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _OPENED:
+        if func in _OPENED and func not in overrides.implemented:
+            self.opened.add(func)
             with self:
                 return _OPENED[func](*args, **(kwargs or {}))
         return self._recorder.call(func, args, kwargs or {})
-
-
-class _Entry(NamedTuple):
-    compiled: Compiled
-    watch: Watch
-    mode: GradMode | None
-    """The only one that it serves, if any."""
 
 
 class Traced:
@@ -68,16 +59,13 @@ class Traced:
 
     def __init__(self, function: Callable[..., Any], device: Device | None, freeze: bool) -> None:
         self._function, self._device, self._freeze = function, device, freeze
-        self._snapshots: dict[Device, Snapshot] = {}
-        self._cache: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
+        self._frozen: dict[Device, FrozenConstants] = {}
+        self._cache = GraphCache(CACHE_SIZE)
         self.traces = 0
         """How many times the function has been traced."""
 
     def __str__(self) -> str:
-        with self._lock:
-            latest = next(reversed(self._cache.values()), None)
-        return str(latest.compiled) if latest else "graph that has not been traced yet"
+        return str(self._cache.latest or "graph that has not been traced yet")
 
     def __reduce__(self) -> Any:
         """A copy traces its own copy of the module, when it is first called."""
@@ -86,17 +74,10 @@ class Traced:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if interpreter.is_in_a_mode():
             return self._function(*args, **kwargs)
-        compiled, inputs = self.prepare(args, kwargs)
-        if compiled.runs_natively(inputs):
-            return compiled.run_native(inputs)
-        if self._freeze and compiled.dag.can_be_interpreted:
-            return compiled.run_eager(inputs)
-        # The function itself, since it may define gradients of its own.
-        placed = dict(zip(map(id, inputs), compiled.place(inputs), strict=True))
-        args, kwargs = map_tensors(lambda x: placed[id(x)], (args, kwargs))
-        return self._function(*args, **kwargs)
+        runner, inputs = self.prepare(args, kwargs)
+        return runner(inputs)
 
-    def prepare(self, args: Any, kwargs: dict[str, Any]) -> tuple[Compiled, list[torch.Tensor]]:
+    def prepare(self, args: Any, kwargs: dict[str, Any]) -> tuple[Runner, list[torch.Tensor]]:
         """The graph for these arguments, and the distinct tensors among them."""
         is_flat = not kwargs and all(isinstance(x, torch.Tensor) for x in args)
         leaves, structure = (args, None) if is_flat else flatten((args, kwargs))
@@ -104,88 +85,79 @@ class Traced:
         positions = {identity: index for index, identity in enumerate(tensors)}
         inputs = list(tensors.values())
         with disable_torch_function():
-            layouts = tuple((x.shape, x.dtype, _strides(x), _kind_of(x)) for x in inputs)
+            layouts = tuple(map(_layout_of, inputs))
         others = tuple(positions[id(x)] if id(x) in tensors else _key_of(x) for x in leaves)
-        call = (
-            structure,
-            layouts,
-            others,
-            device_for(inputs),
-            torch.get_default_dtype(),
-        )
+        key = (structure, layouts, others, device_for(inputs), torch.get_default_dtype())
+        return self._cache.get(key, inputs, lambda: self._trace(args, kwargs, inputs)), inputs
 
-        with self._lock:
-            # A graph serves every gradient mode, unless its function asked about that.
-            key: Hashable = (call, None)
-            if (entry := self._cache.get(key)) is None:
-                key = (call, self._mode_of(inputs))
-                entry = self._cache.get(key)
-            if entry:
-                self._cache.move_to_end(key)
-        is_stale = entry and not self._freeze and entry.watch.has_changed()
-        if entry is None or is_stale or entry.compiled.is_stale():
-            entry = self._trace(args, kwargs, inputs, self._mode_of(inputs))
-            with self._lock:
-                self._cache.pop(key, None)
-                self._cache[call, entry.mode] = entry
-                if len(self._cache) > CACHE_SIZE:
-                    self._cache.popitem(last=False)
-        return entry.compiled, inputs
-
-    def _mode_of(self, inputs: list[torch.Tensor]) -> GradMode:
-        with disable_torch_function():
-            mode = GradMode.of(inputs)
-        # The function itself then serves the calls whose inputs need a gradient.
-        is_moot = mode.enabled and not self._freeze
-        return mode._replace(inputs=(False,) * len(inputs)) if is_moot else mode
-
-    def _trace(
-        self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor], mode: GradMode
-    ) -> _Entry:
+    def _trace(self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Capture:
         def made_anew(constants: list[torch.Tensor]) -> list[torch.Tensor]:
             """Only a second run tells `from_numpy(kept)` from `from_numpy(numpy.zeros(2))`."""
-            if not constants:
-                return []
-            again = self._record(args, kwargs, inputs, mode)[0].dag.constants
+            again = self._record(args, kwargs, inputs).dag.constants if constants else ()
             kept = {_address_of(node.value) for node in again if node.value is not None}
             return [x for x in constants if _address_of(x) not in kept]
 
-        with _tracing, autocast_off():
-            recorder, outputs, watch = self._record(args, kwargs, inputs, mode)
-            constants = [node.value for node in recorder.dag.constants]
-            device = self._device or device_for([*inputs, *constants])
-            snapshot = self._snapshots.setdefault(device, Snapshot(device))
-            self.traces += 1
-            with inference_mode(False):
-                compiled = Compiled(recorder, outputs, snapshot, self._freeze, made_anew)
-            return _Entry(compiled, watch, mode if recorder.gradients.was_read else None)
+        capture = self._record(args, kwargs, inputs)
+        capture.temporaries = made_anew
+        self.traces += 1
+        return capture
 
-    def _record(
-        self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor], mode: GradMode
-    ) -> tuple[Recorder, Any, Watch]:
-        watch, owner = Watch(), getattr(self._function, "__self__", self._function)
-        if isinstance(owner, torch.nn.Module):
-            watch.add(owner)
-        with inference_mode(mode.inference), interpreter.gradient_mode(mode.enabled):
-            recorder = Recorder(self._freeze)
-            symbols = {
-                id(x): recorder.input(x, f"x{i}", x.device, mode.inputs[i])
-                for i, x in enumerate(inputs)
+    def _record(self, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Capture:
+        function, freeze = self._function, self._freeze
+        enabled, inference, flags = mode = _mode_of(inputs, freeze)
+        modules = ModuleState()
+        if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
+            modules.add(owner)
+        with inference_mode(inference), interpreter.gradient_mode(enabled):
+            recorder = Recorder(freeze)
+            proxies = {
+                id(x): recorder.input(x, f"x{i}", x.device, flags[i]) for i, x in enumerate(inputs)
             }
-            args, kwargs = map_tensors(lambda x: symbols[id(x)], (args, kwargs))
+            args, kwargs = map_tensors(lambda x: proxies[id(x)], (args, kwargs))
+            itself = functools.partial(_call_itself, function, Template((args, kwargs)))
             try:
                 with (
-                    watch.tracing(recorder),
+                    _tracing,
+                    autocast_off(),
+                    modules.tracing(recorder),
                     _torch.compiling(),
-                    _Recording(recorder),
-                    recorder.gradients.watching(),
+                    _Recording(recorder) as recording,
+                    recorder.gradients.observing(),
                 ):
-                    outputs = self._function(*args, **kwargs)
+                    results = function(*args, **kwargs)
             finally:
                 recorder.closed = True
-        outputs = map_tensors(recorder.symbol_for, outputs)
+        results = Template(map_tensors(recorder.proxy_for, results))
+        outputs = [recorder.proxy_for(x).node for x in results.tensors.values()]
         _refuse_written_temporaries(recorder.dag)
-        return recorder, outputs, watch
+
+        device = self._device or device_for([*inputs, *(x.value for x in recorder.dag.constants)])
+        frozen = self._frozen.setdefault(device, FrozenConstants(device))
+        capture = Capture(recorder.dag, outputs, frozen, freeze, results)
+        capture.state_guards += [] if freeze else modules.guards()
+        if recording.opened:
+            capture.state_guards.append(guards.same_implementations(recording.opened))
+        if recorder.gradients.was_read:  # Otherwise the graph serves every gradient mode.
+            capture.input_guards.append(lambda given: _mode_of(given, freeze) == mode)
+        if not freeze or recorder.saw_a_mode:
+            capture.fallback = itself
+        return capture
+
+
+def _call_itself(function: Function, arguments: Template, runner: Runner, inputs: Any) -> Any:
+    """In place of its calls, since it may define gradients of its own."""
+    args, kwargs = arguments(runner.place(inputs))
+    return function(*args, **kwargs)
+
+
+def _mode_of(inputs: Sequence[torch.Tensor], freeze: bool) -> tuple[bool, bool, list[bool]]:
+    """All that a function can ask: if gradients are on, if inference mode is, and of each input."""
+    enabled = torch.is_grad_enabled()
+    # The function itself then serves the calls whose inputs need a gradient.
+    is_moot = enabled and not freeze
+    with disable_torch_function():
+        flags = [x.requires_grad and not is_moot for x in inputs]
+    return enabled, torch.is_inference_mode_enabled(), flags
 
 
 def _address_of(tensor: torch.Tensor) -> int:
@@ -195,8 +167,7 @@ def _address_of(tensor: torch.Tensor) -> int:
 
 def _refuse_written_temporaries(dag: Dag) -> None:
     """A tensor that no torch function made is a constant, which would keep what a call wrote."""
-    aliases = Aliases(dag)
-    for node in filter(aliases.is_written, dag.constants):
+    for node in Aliases(dag).written.intersection(dag.constants):
         reference = weakref.ref(node.value)
         node.value = None
         node.value = reference()
@@ -207,17 +178,14 @@ def _refuse_written_temporaries(dag: Dag) -> None:
             )
 
 
-def _kind_of(tensor: torch.Tensor) -> Hashable:
-    catch_up(tensor)
-    return is_foreign(tensor), isinstance(tensor, WrappedWeight)
-
-
-def _strides(tensor: torch.Tensor) -> Hashable:
-    return tensor.stride() if tensor.layout == torch.strided else tensor.layout
+def _layout_of(x: torch.Tensor) -> Hashable:
+    catch_up(x)
+    strides = x.stride() if x.layout == torch.strided else x.layout
+    return x.shape, x.dtype, strides, is_foreign(x), isinstance(x, WrappedWeight)
 
 
 def _key_of(value: Any) -> Hashable:
-    if is_plain_value(value) or isinstance(value, enum.Enum | slice | type(...)):
+    if isinstance(value, (PLAIN_VALUES, enum.Enum, slice, type(...))):
         return repr(value)  # Which tells 1 from 1.0 and True, and 0.0 from -0.0.
     raise TypeError(
         f"a traced function cannot take a {type(value).__name__}: its arguments must be tensors, "
@@ -229,7 +197,7 @@ def trace(
     fn: Callable[..., Any],
     /,
     *examples: Any,
-    device: backend.DeviceName | None = None,
+    device: DeviceName | None = None,
     freeze: bool = False,
     **keyword_examples: Any,
 ) -> Traced:

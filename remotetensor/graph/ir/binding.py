@@ -1,44 +1,50 @@
-"""Finds a call's row of the op table, with the matcher and the routes that eager calls use."""
-
-from __future__ import annotations
+"""Finds a call's overload in the op table, with the matcher and the routes that eager calls use."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from remotetensor._torch import enable_torch_function, make_subclass
 from remotetensor.backend import native
-from remotetensor.dispatch import overrides
-from remotetensor.dispatch.call_info import Function
-from remotetensor.graph.ir.info import TensorInfo
-from remotetensor.graph.ir.values import substitute
+from remotetensor.dispatch.call_info import CallInfo, Function
+from remotetensor.graph.ir.values import TensorInfo, Value, substitute
 
-if TYPE_CHECKING:
-    from remotetensor.graph.ir.dag import Node
-
-_ROWS = native.graph_overloads()
+_OVERLOADS = native.graph_overloads()
 
 
 @dataclasses.dataclass
-class Call:
-    row: int
-    op: str
-    reported: str
+class Binding:
+    """The overload that a call matches, if any."""
+
+    fallback_reason: str | None
+    """Why no kernel takes the call, if that is known before it runs."""
+    overload: int | None = None
+    op: str | None = None
+    reported: str = ""
     """Its name in a profile."""
-    arguments: dict[str, Any]
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Every parameter's value, in order, with the defaults filled in."""
-    destination: Node | None
-    in_place: bool
-    refusal: str | None
-    """Why the kernel cannot take it, if that is known before it runs."""
+    destination: Any = None
+    in_place: bool = False
+    is_random: bool = False
+
+
+UNMATCHED = Binding("no native kernel for this call")
+IMPLEMENTED = Binding("it has an implementation of yours")
 
 
 class _Intercepted(Exception):
     pass
 
 
-class _Tensor(torch.Tensor):
+class _StandIn:
+    """An object that has the Python type of a value, and leads back to it."""
+
+    value: Value
+
+
+class _Tensor(torch.Tensor, _StandIn):
     @classmethod
     def __torch_function__(
         cls, func: Function, types: Any, args: Any = (), kwargs: Any = None
@@ -46,86 +52,54 @@ class _Tensor(torch.Tensor):
         raise _Intercepted(func, args, kwargs or {})
 
 
-class _Tensors(tuple[Any, ...]):
-    pass
-
-
-class _Int(int):
-    pass
-
-
-class _Float(float):
-    pass
-
-
-class _Other:
-    pass
-
-
-_STAND_INS = (_Tensor, _Tensors, _Int, _Float, _Other)
+_STAND_INS: dict[Any, Any] = {x: type(x.__name__, (x, _StandIn), {}) for x in (tuple, int, float)}
 _EMPTY = torch.empty(0, device="cpu")
 
 
-def _stand_in(node: Node) -> Any:
-    """An object that has the Python type of the node's value, and leads back to the node."""
+def _stand_in(value: Value) -> Any:
     made: Any
-    if isinstance(node.info, TensorInfo):
+    if isinstance(value.info, TensorInfo):
         made = make_subclass(_Tensor, _EMPTY)
-    elif isinstance(node.info, tuple) and all(isinstance(x, TensorInfo) for x in node.info):
-        made = _Tensors([_EMPTY])
+    elif value.is_tensor_sequence:
+        made = _STAND_INS[tuple]([_EMPTY])
     else:
-        made = _Int(1) if node.info is int else _Float(1) if node.info is float else _Other()
-    made.node = node
+        made = _STAND_INS[value.info](1) if value.info in (int, float) else _StandIn()
+    made.value = value
     return made
 
 
-def _with_stand_ins(value: Any) -> Any:
-    return substitute(value, _stand_in)
+def _with_values(arguments: Any) -> Any:
+    return substitute(arguments, lambda made: made.value, _StandIn)
 
 
-def _with_nodes(value: Any) -> Any:
-    return substitute(value, lambda made: made.node, _STAND_INS)
-
-
-def as_dispatched(function: Function, args: Any, kwargs: Any) -> tuple[Function, Any, Any] | None:
-    """The call as `__torch_function__` gets it: `2 * x` as `mul(x, 2)`, for example."""
-    args, kwargs = _with_stand_ins((args, kwargs))
+def as_dispatched(function: Function, args: Any, kwargs: Any) -> Any:
+    """The call as `__torch_function__` gets it, or None: `2 * x` as `mul(x, 2)`, for example."""
+    args, kwargs = substitute((args, kwargs), _stand_in)
     try:
         with enable_torch_function():
             function(*args, **kwargs)
     except _Intercepted as intercepted:
-        seen, args, kwargs = intercepted.args
-        return seen, _with_nodes(args), _with_nodes(kwargs)
+        return _with_values(intercepted.args)
     except (TypeError, ValueError, RuntimeError):  # It looked at a stand-in before it dispatched.
         pass
     return None
 
 
-def bind(node: Node) -> Call | None:
-    assert node.function
-    matched = native.match_call(node.function, *_with_stand_ins((node.args, node.kwargs)))
+def bind(call: CallInfo[Any], fallback_reason: str | None) -> Binding:
+    matched = native.match_call(call.function, *substitute((call.args, call.kwargs), _stand_in))
     if matched is None:
-        return None
-    row, reported, values, destination, in_place = matched
-    op, parameters, dtypes = _ROWS[row]
-    arguments = dict(zip(parameters, _with_nodes(values), strict=True))
-    refusal = _refusal(node, op, arguments, dtypes)
-    return Call(row, op, reported, arguments, _with_nodes(destination), in_place, refusal)
-
-
-def _refusal(
-    node: Node, op: str, arguments: dict[str, Any], dtypes: set[torch.dtype]
-) -> str | None:
-    if node.function in overrides.implemented:
-        return "it has an implementation of yours"
-    if node.is_on_cpu:
-        return "its result is for the CPU"
-    for info in (operand.info for operand in node.operands):
-        if isinstance(info, TensorInfo) and not info.ordinary:
-            return "an operand is not an ordinary tensor"
-        if isinstance(info, TensorInfo) and info.dtype not in dtypes:
-            return "no kernel for this dtype"
-    if op == "batch_norm" and arguments["training"]:
-        return "training updates the statistics in torch"
-    drops = arguments["training"] and arguments["p"] if op == "dropout" else None
-    return "random numbers come from torch" if drops or arguments.get("dropout_p") else None
+        return UNMATCHED
+    overload, reported, values, destination, in_place = _with_values(matched)
+    op, parameters, dtypes = _OVERLOADS[overload]
+    given = dict(zip(parameters, values, strict=True))
+    drops = bool(given["training"] and given["p"] if op == "dropout" else given.get("dropout_p"))
+    tensors = [x.info for x in call.operands if isinstance(x.info, TensorInfo)]
+    if not all(x.ordinary for x in tensors):
+        fallback_reason = "an operand is not an ordinary tensor"
+    elif not all(x.dtype in dtypes for x in tensors):
+        fallback_reason = "no kernel for this dtype"
+    elif op == "batch_norm" and given["training"]:
+        fallback_reason = "training updates the statistics in torch"
+    elif drops:
+        fallback_reason = "random numbers come from torch"
+    return Binding(fallback_reason, overload, op, reported, given, destination, in_place, drops)

@@ -1,31 +1,37 @@
 """A graph as the passes see it: calls of torch functions, in the order in which they run."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 
-from remotetensor.dispatch.call_info import Function
-from remotetensor.graph.ir import binding, effects
-from remotetensor.graph.ir.info import Info, TensorInfo
-from remotetensor.graph.ir.values import Value, substitute, values_in
+from remotetensor.dispatch import overrides
+from remotetensor.dispatch.call_info import CallInfo, Function
+from remotetensor.graph.ir.binding import IMPLEMENTED, UNMATCHED, bind
+from remotetensor.graph.ir.effects import Effect, effect_of
+from remotetensor.graph.ir.values import Info, TensorInfo, Value, substitute
+
+
+class GraphError(RuntimeError):
+    """Something was done to a symbolic tensor that a graph cannot express."""
+
+
+def _as_given(*values: Any) -> tuple[Any, ...]:
+    return values
 
 
 class Node(Value):
-    """A call and its result. One without a function is a source: an input or a constant."""
+    """A call and its result, or a source: an input or a constant."""
 
     def __init__(self, info: Info, name: str = "") -> None:
-        self.info = info
-        self.name = name
-        self.function: Function | None = None
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
+        self.info, self.name = info, name
+        self.call = CallInfo(_as_given, (), None, Node)
         self.operands: list[Node] = []
         self.users: dict[Node, None] = {}
-        self.call: binding.Call | None = None
-        """The row of the op table that the arguments match, if any."""
-        self.effect = effects.Effect.NONE
+        self.binding, self.effect, self.written = UNMATCHED, Effect.NONE, list[Node]()
+        self.recorded: Function | None = None
+        """What the user's code called. `rt.implements` applies to that, and to no pass's calls."""
         self.epoch = 0
         """How many writes precede it. Work may move only among nodes of one epoch."""
         self.shares_memory = False
@@ -40,7 +46,7 @@ class Node(Value):
         """For a result of such an `apply`: the same value, from the calls that `forward` made."""
         self.in_function = False
         """Whether it is one of those calls."""
-        self.is_on_cpu = False
+        self.is_on_host = False
         """Whether the code has put it there, though the graph's device is another."""
         self.fuses: tuple[str, ...] = ()
         """The operations that it stands for, if a pass has made it of several."""
@@ -48,8 +54,8 @@ class Node(Value):
         """A constant's tensor, or an example of an input that is a weight."""
         self.wrapper: Node | None = None
         """For a source that is the `packed` attribute of another."""
-        self.fixed = False
-        """Whether it is the same in every call, and so can be computed once."""
+        self.is_constant = False
+        """Whether it has the same values in every call. A weight has only if it is frozen."""
 
     @property
     def tensor(self) -> TensorInfo:
@@ -57,35 +63,52 @@ class Node(Value):
         return self.info
 
     @property
+    def is_source(self) -> bool:
+        return self.call.function is _as_given
+
+    @property
     def op(self) -> str | None:
         """The name of the native operation that runs it. None if torch does."""
-        return self.call.op if self.call and not self.call.refusal else None
+        return None if self.binding.fallback_reason else self.binding.op
 
     def __getitem__(self, parameter: str) -> Any:
         """An argument, by the name that the op table gives it."""
-        assert self.call
-        return self.call.arguments[parameter]
+        return self.binding.arguments[parameter]
+
+    def get(self, parameter: str, default: Any = None) -> Any:
+        """Likewise, for a parameter that only some overloads have."""
+        return self.binding.arguments.get(parameter, default)
+
+    def arguments_with(self, convert: Callable[["Node"], Any]) -> Any:
+        """Its `args` and `kwargs`, with each operand converted."""
+        return substitute((self.call.args, self.call.kwargs), convert)
+
+    def run(self, value_of: Callable[["Node"], Any]) -> Any:
+        args, kwargs = self.arguments_with(value_of)
+        return self.call.function(*args, **kwargs)
 
     def become(self, function: Function, *args: Any, **kwargs: Any) -> None:
         """Computes the same value in another way."""
-        before = self.operands
-        self.function, self.args, self.kwargs = function, args, kwargs
-        self.operands = values_in((args, kwargs))
-        self.call = binding.bind(self)
-        self.effect = effects.classify(self)
+        before, self.call = self.operands, CallInfo(function, args, kwargs, Node)
+        self.operands = list(dict.fromkeys(self.call.operands))
+        if self.recorded in overrides.implemented:
+            self.binding = IMPLEMENTED
+        else:
+            self.binding = bind(self.call, "its result is for the CPU" if self.is_on_host else None)
+        self.effect, self.written = effect_of(self.call, self.binding, self.info)
         for operand in self.operands:
             operand.users[self] = None
-        self._let_go([operand for operand in before if operand not in self.operands])
+        self.let_go([operand for operand in before if operand not in self.operands])
 
-    def replace_operand(self, old: "Node", new: "Node") -> None:
-        assert self.function
-        args, kwargs = substitute((self.args, self.kwargs), lambda x: new if x is old else x)
-        self.become(self.function, *args, **kwargs)
+    def rebind(self, convert: Callable[["Node"], "Node"] = lambda operand: operand) -> None:
+        """Makes the same call on other operands, or on ones that have changed."""
+        args, kwargs = self.arguments_with(convert)
+        self.become(self.call.function, *args, **kwargs)
 
-    def replace_by(self, other: "Node") -> None:
+    def replace_by(self, other: "Node", among: Container["Node"] | None = None) -> None:
         for user in list(self.users):
-            if user is not other:
-                user.replace_operand(self, other)
+            if user is not other and (among is None or user in among):
+                user.rebind(lambda x: other if x is self else x)
 
     def feeds_only(self, user: "Node") -> bool:
         """Whether its work can be done inside `user` instead."""
@@ -93,13 +116,10 @@ class Node(Value):
 
     @property
     def is_dead(self) -> bool:
-        return not self.users and self.effect is effects.Effect.NONE
+        return not self.users and self.effect is Effect.NONE
 
-    def retire(self) -> None:
-        operands, self.operands = self.operands, []
-        self._let_go(operands)
-
-    def _let_go(self, operands: list["Node"]) -> None:
+    def let_go(self, operands: list["Node"]) -> None:
+        """Stops being their user, as does each that is then dead of its own operands."""
         pending = [(self, operand) for operand in operands]
         while pending:
             user, operand = pending.pop()
@@ -109,10 +129,6 @@ class Node(Value):
                 operand.operands = []
 
 
-def _output(*values: Any) -> tuple[Any, ...]:
-    return values
-
-
 class Dag:
     def __init__(self) -> None:
         self.inputs: list[Node] = []
@@ -120,11 +136,15 @@ class Dag:
         self.nodes: list[Node] = []
         self.output = Node(None)
         """Its arguments are the graph's results."""
-        self.unsupported: str | None = None
+        self.fallback_reason: str | None = None
         """Why the graph can run only call by call."""
-        self.can_be_interpreted = True
-        """False if the calls ran in a mode that they do not record, such as autocast."""
+        self.lacks_gradients = False
+        """Whether it went through a custom Function whose `apply` could not be recorded."""
         self._epoch = 0
+
+    @property
+    def sources(self) -> list[Node]:
+        return [*self.inputs, *self.constants]
 
     def add_input(self, info: Info, name: str) -> Node:
         self.inputs.append(Node(info, name))
@@ -139,7 +159,9 @@ class Dag:
         """Appends a call. During a walk, it goes just before the node being visited."""
         node = Node(info)
         node.become(function, *args, **kwargs)
-        node.fixed = bool(node.operands) and all(operand.fixed for operand in node.operands)
+        node.is_constant = bool(node.operands) and all(
+            operand.is_constant for operand in node.operands
+        )
         self._append(node)
         return node
 
@@ -149,8 +171,8 @@ class Dag:
         self.nodes.insert(0, self.nodes.pop())
         source.replace_by(node)
 
-    def set_outputs(self, *values: Any) -> None:
-        self.output.become(_output, *values)
+    def set_outputs(self, values: Any) -> None:
+        self.output.become(_as_given, *values)
 
     def walk(self) -> Iterator[Node]:
         """Visits the live calls in order, to rewrite them, and then drops the dead ones."""
@@ -165,42 +187,37 @@ class Dag:
     def drop_dead(self) -> None:
         for node in reversed(self.nodes):
             if node.is_dead:
-                node.retire()
+                node.let_go(node.operands)
+                node.operands = []
         self.nodes = [node for node in self.nodes if not node.is_dead]
 
-    def copy(
-        self, outputs: tuple[Any, ...], only_fixed: bool = False, for_gradients: bool = False
-    ) -> "Dag":
-        """What computes these values, and every call that has an effect.
+    def copy(self, outputs: Any, only_constant: bool = False, for_gradients: bool = False) -> "Dag":
+        """What computes these values, and every call that has an effect. Each is bound afresh.
 
         With `for_gradients` a custom Function is called, and otherwise what its `forward` called.
         """
-        twin, twins = Dag(), dict[Node, Node]()
-        for node in (*self.inputs, *self.constants, *self.nodes):
-            if only_fixed and not node.fixed:
+        dag, copies = Dag(), dict[Node, Node]()
+        for node in (*self.sources, *self.nodes):
+            if only_constant and not node.is_constant:
                 continue
             if node.for_gradients and not for_gradients:
                 if node.stands_for:
-                    twins[node] = twins[node.stands_for]
+                    copies[node] = copies[node.stands_for]
                 continue
-            new = twins[node] = copy.copy(node)
+            new = copies[node] = copy.copy(node)
             new.users, new.operands = {}, []
-            if node.function:
-                args, kwargs = substitute((node.args, node.kwargs), twins.__getitem__)
-                new.become(node.function, *args, **kwargs)
+            if not node.is_source:
+                new.rebind(copies.__getitem__)
                 if node.in_function and for_gradients:
-                    new.effect = effects.Effect.NONE  # `apply` has that effect.
-                twin._append(new)
-        twin.inputs = [twins[node] for node in self.inputs if node in twins]
-        twin.set_outputs(*substitute(outputs, twins.__getitem__))
-        twin.drop_dead()
-        twin.constants = [
-            twins[node] for node in self.constants if node in twins and twins[node].users
-        ]
-        twin.unsupported, twin.can_be_interpreted = self.unsupported, self.can_be_interpreted
-        return twin
+                    new.effect = Effect.NONE  # `apply` has that effect.
+                dag._append(new)
+        dag.set_outputs(substitute(outputs, copies.__getitem__))
+        dag.drop_dead()
+        dag.inputs = [copies[node] for node in self.inputs if node in copies]
+        dag.constants = [copies[x] for x in self.constants if x in copies and copies[x].users]
+        return dag
 
     def _append(self, node: Node) -> None:
         node.epoch = self._epoch
         self.nodes.append(node)
-        self._epoch += node.effect is effects.Effect.WRITES
+        self._epoch += node.effect is Effect.WRITES

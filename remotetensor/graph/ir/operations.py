@@ -5,7 +5,7 @@ Each body is what the kernel computes, in torch. It runs when a device declines 
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,8 @@ from torch import Tensor
 
 from remotetensor.backend import native
 from remotetensor.dispatch.call_info import Function
-from remotetensor.graph import programs
+from remotetensor.graph.ir import programs
 from remotetensor.weights.quantized import kernels
-
-_Function = TypeVar("_Function", bound=Function)
 
 _TORCH_VIEWS = """
     view view_as reshape reshape_as flatten unflatten expand expand_as permute transpose squeeze
@@ -25,6 +23,7 @@ _TORCH_VIEWS = """
 VIEWS = frozenset((*_TORCH_VIEWS.split(), "slice", "pick"))
 _CASTS = "to type type_as float double half bfloat16 long int short char byte bool"
 CASTS = frozenset(_CASTS.split())
+GEOMETRY = ("stride", "padding", "dilation", "groups")
 _SIZE_ARITHMETIC: dict[Function, str] = {
     operator.add: "size_add",
     operator.sub: "size_sub",
@@ -46,8 +45,8 @@ for _function, _name in _SIZE_ARITHMETIC.items():
     native.route_in_graphs(_function, _name, _name)
 
 
-def routed(op: str, reported: str | None = None) -> Callable[[_Function], _Function]:
-    def route(function: _Function) -> _Function:
+def routed(op: str, reported: str | None = None) -> Callable[[Function], Function]:
+    def route(function: Function) -> Function:
         native.route_in_graphs(function, op, reported or op)
         return function
 
@@ -84,42 +83,31 @@ def row_program(
     return programs.evaluate(program, inputs).to(dtype, copy=True)
 
 
-def _finish(out: Tensor, channels: Sequence[int], *epilogue: Any) -> Tensor:
-    bias, scale, residual, activation, inner_bias = epilogue
-    result = out if inner_bias is None else out + inner_bias.view(channels)
-    result = result if scale is None else result * scale.view(channels)
-    result = result if bias is None else result + bias.view(channels)
+def _finish(
+    out: Tensor,
+    channels: Sequence[int],
+    residual: Tensor | None,
+    activation: str | None,
+    **vectors: Tensor | None,
+) -> Tensor:
+    given = {name: x.view(channels) for name, x in vectors.items() if x is not None}
+    result = out + given["inner_bias"] if "inner_bias" in given else out
+    result = result * given["scale"] if "scale" in given else result
+    result = result + given["bias"] if "bias" in given else result
     result = result if residual is None else result + residual
     return (programs.evaluate(activation, [result]) if activation else result).to(out.dtype)
 
 
 @routed("fused_linear", "linear")
-def fused_linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    inner_bias: Tensor | None,
-) -> Tensor:
+def fused_linear(input: Tensor, weight: Tensor, **epilogue: Any) -> Tensor:
     """`activation((input @ weight.T + inner_bias) * scale + bias + residual)`"""
-    return _finish(F.linear(input, weight), [-1], bias, scale, residual, activation, inner_bias)
+    return _finish(F.linear(input, weight), [-1], **epilogue)
 
 
 @routed("fused_conv2d", "conv2d")
-def fused_conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    inner_bias: Tensor | None,
-    **geometry: Any,
-) -> Tensor:
-    out = F.conv2d(input, weight, **geometry)
-    return _finish(out, [-1, 1, 1], bias, scale, residual, activation, inner_bias)
+def fused_conv2d(input: Tensor, weight: Tensor, **given: Any) -> Tensor:
+    geometry = {name: given.pop(name) for name in GEOMETRY}
+    return _finish(F.conv2d(input, weight, **geometry), [-1, 1, 1], **given)
 
 
 @routed("quantized_linear", "linear")
@@ -136,11 +124,11 @@ def fused_quantized_linear(
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """The products of several layers, side by side, and then the epilogue."""
+    """The matmuls of several layers, side by side, and then the epilogue."""
     each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
     layers = zip(packed, rows, each_bias, strict=True)
     out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
-    return _finish(out, [-1], None, None, residual, activation, None)
+    return _finish(out, [-1], residual, activation)
 
 
 @routed("quantized_embedding", "embedding")

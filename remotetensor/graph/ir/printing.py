@@ -1,13 +1,10 @@
 """A compiled graph as text: one line for each kernel, and for each call of torch."""
 
 from collections.abc import Collection
-from typing import Any
 
-from remotetensor.dispatch.call_info import name_of
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import TensorInfo
 from remotetensor.graph.ir.operations import BOOKKEEPING
-from remotetensor.graph.ir.values import substitute
+from remotetensor.graph.ir.values import TensorInfo, substitute
 
 
 class _Name(str):
@@ -34,31 +31,22 @@ def listing(dag: Dag, device: str, declined: Collection[Node]) -> str:
             described = f": {node.info}" if isinstance(node.info, TensorInfo) else ""
             line = f"  {names[node]}{described} = {_call(node, names)}"
             if not node.op or node in declined:
-                line += f"  # calls torch: {_reason(node)}"
+                reason = node.binding.fallback_reason or "the kernel declined these arguments"
+                line += f"  # calls torch: {reason}"
                 in_torch += 1
             elif node.fuses:
                 line += f"  # fused: {', '.join(node.fuses)}"
                 fused += 1
             lines.append(line)
-    results = ", ".join(map(repr, substitute(dag.output.args, names.__getitem__)))
+    results = ", ".join(map(repr, substitute(dag.output.call.args, names.__getitem__)))
     counts = f"{len(lines) - in_torch} native ({fused} fused), {in_torch} in torch"
     return "\n".join([f"graph on {device}: {counts}", *lines, f"  return {results}"])
 
 
 def _call(node: Node, names: dict[Node, _Name]) -> str:
-    assert node.function
-    args, kwargs = substitute((node.args, node.kwargs), names.__getitem__)
-    shown: list[Any] = list(args)
-    while shown and shown[-1] is None:
-        shown.pop()
-    words = [*map(repr, shown), *(f"{key}={x!r}" for key, x in kwargs.items() if x is not None)]
-    writes = node.call and node.call.in_place
-    return f"{node.op or name_of(node.function)}{'_' * bool(writes)}({', '.join(words)})".replace(
-        "__(", "_("
-    )
-
-
-def _reason(node: Node) -> str:
-    if node.call:
-        return node.call.refusal or "the kernel declined these arguments"
-    return "no native kernel for this call"
+    args, kwargs = node.arguments_with(names.__getitem__)
+    while args and args[-1] is None:
+        args = args[:-1]
+    words = [*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items() if x is not None)]
+    name = (node.op or node.call.name).removesuffix("_") + "_" * node.binding.in_place
+    return f"{name}({', '.join(words)})"

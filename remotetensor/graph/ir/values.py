@@ -1,15 +1,59 @@
-"""Nested arguments, with a graph's values among them."""
+"""A graph's values: what is known of each before it runs, and where they lie among arguments."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from remotetensor.graph.ir.info import Info
+from remotetensor._torch import disable_torch_function, size_and_example
+from remotetensor.core import storage
+from remotetensor.core.tensor import ORDINARY_TYPES
+from remotetensor.weights import WrappedWeight
+
+# An int, or an expression for a size that varies. Two are equal only if they always are.
+Size = Any
+
+_MAX_RANK = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...] | None = None
+    """torch's layout: the dimensions from outermost to innermost. None if not known to be dense."""
+    example_shape: tuple[int, ...] = ()
+    """The shape in the call that was recorded, for choosing between algorithms."""
+    ordinary: bool = True
+    """False if kernels cannot read it: it is sparse, say, or a wrapper around other tensors."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        spread = [dim for dim in self.order or () if self.shape[dim] != 1]
+        return self.order is not None and spread == sorted(spread)
+
+    def reshaped(self, shape: Sequence[Size]) -> "TensorInfo":
+        return TensorInfo(tuple(shape), self.dtype, ordinary=self.ordinary)
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+
+# A tensor's description, `int` or `float` for a number, a tuple of these, or None for all else.
+Info = TensorInfo | type | tuple[Any, ...] | None
 
 
 class Value:
     info: Info
+
+    @property
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self.info, tuple) and all(isinstance(x, TensorInfo) for x in self.info)
 
 
 def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> Any:
@@ -28,7 +72,49 @@ def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> 
     return value
 
 
-def values_in(arguments: Any) -> list[Any]:
-    found: dict[Value, None] = {}
-    substitute(arguments, found.setdefault)
-    return list(found)
+def describe(value: Any) -> Info:
+    if isinstance(value, torch.Tensor):
+        with disable_torch_function():
+            return _describe_tensor(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(describe, value))
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+        return int
+    return float if isinstance(value, float | torch.SymFloat) else None
+
+
+def catch_up(tensor: torch.Tensor) -> None:
+    """A weight that was widened through an alias changes only at its next use, such as this."""
+    if isinstance(tensor, WrappedWeight) and tensor.shared.successor is not None:
+        tensor.catch_up()
+
+
+def is_foreign(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that may give any call a meaning of its own."""
+    is_usual = type(tensor) in ORDINARY_TYPES
+    return not is_usual and not isinstance(tensor, WrappedWeight)
+
+
+def _describe_tensor(tensor: torch.Tensor) -> TensorInfo:
+    if tensor.is_nested:
+        return TensorInfo((), tensor.dtype, ordinary=False)
+    sizes = [size_and_example(size) for size in tensor.shape]
+    example = tuple(size for _, size in sizes)
+    ordinary = (
+        storage.has_ordinary_memory(tensor)
+        and not (isinstance(tensor, WrappedWeight) or tensor.is_complex() or tensor.is_neg())
+        and len(sizes) <= _MAX_RANK
+    )
+    strides = [size_and_example(stride)[1] for stride in tensor.stride()] if ordinary else None
+    order = None if strides is None else _dense_order(example, strides)
+    return TensorInfo(tuple(size for size, _ in sizes), tensor.dtype, order, example, ordinary)
+
+
+def _dense_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    covered = 1
+    for dim in reversed(order):
+        if shape[dim] != 1 and strides[dim] != covered:
+            return None
+        covered *= shape[dim]
+    return tuple(order)

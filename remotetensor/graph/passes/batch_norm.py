@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from remotetensor.graph import programs
-from remotetensor.graph.ir import operations
+from remotetensor.graph.ir import operations, programs
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import TensorInfo
+from remotetensor.graph.ir.values import TensorInfo
 from remotetensor.graph.passes.matching import compute_dtype, is_number, is_op
 
 SCALE_SHIFT = "scale_shift x0 x1 x2"

@@ -15,18 +15,17 @@ def remove_copies(dag: Dag) -> None:
     for node in dag.walk():
         if _returns_its_input(node):
             node.replace_by(node["input"])
-        elif not aliases.is_observed(node):
+        elif node not in aliases.observed:
             _simplify_view(node)
             source = _same_values(node)
-            if source and not aliases.may_change(source):
+            if source and source not in aliases.changing:
                 node.replace_by(source)
 
 
 def _returns_its_input(node: Node) -> bool:
     if not is_op(node, "dropout", *CASTS) or node["input"].tensor.dtype != node.tensor.dtype:
         return False
-    assert node.call
-    return not node.call.arguments.get("copy") and not node.call.arguments.get("memory_format")
+    return not node.get("copy") and not node.get("memory_format")
 
 
 def _simplify_view(node: Node) -> None:

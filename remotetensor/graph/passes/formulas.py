@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from remotetensor.backend import native
-from remotetensor.graph import programs
+from remotetensor.graph.ir import programs
 from remotetensor.graph.ir.dag import Node
 from remotetensor.graph.ir.operations import CASTS
 from remotetensor.graph.passes.matching import (
@@ -31,8 +31,7 @@ ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
 def is_fusible(node: Node) -> bool:
     if not is_op(node, *_FUSIBLE) or not all(map(is_tensor, node.operands)):
         return False
-    assert node.call
-    arguments = node.call.arguments
+    arguments = node.binding.arguments
     dtypes = [operand.tensor.dtype for operand in node.operands]
     if node.op in _COMPARISONS:
         if not dtypes[0].is_floating_point or len(set(dtypes)) > 1:
@@ -91,8 +90,7 @@ def write(writer: programs.Writer, node: Node, written: dict[Node, str]) -> None
             return written.get(value) or writer.input(value)
         return [name(item) for item in value] if isinstance(value, list | tuple) else value
 
-    assert node.call and node.op
-    arguments = {key: name(value) for key, value in node.call.arguments.items()}
+    arguments = {key: name(value) for key, value in node.binding.arguments.items()}
     dtype = (node.operands[0] if node.op in _COMPARISONS else node).tensor.dtype
     if dtype in ROUNDINGS and node.op in ("add", "sub", "rsub", *_COMPARISONS):
         # torch rounds a number to a half type before it adds or compares.

@@ -37,8 +37,7 @@ def recognize(dag: Dag) -> None:
 
 
 def _divisor(node: Node) -> float | None:
-    assert node.call
-    is_plain = not node.call.arguments.get("rounding_mode") and is_number(node["other"])
+    is_plain = not node.get("rounding_mode") and is_number(node["other"])
     return node["other"] or None if is_plain else None
 
 

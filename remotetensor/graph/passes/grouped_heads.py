@@ -18,8 +18,7 @@ def share(dag: Dag) -> None:
             continue
         heads = {node[name].tensor.shape[-3:-2] for name in ("query", "key", "value")}
         if len(heads) == 1:
-            assert node.call
-            arguments = node.call.arguments | {"enable_gqa": True}
+            arguments = node.binding.arguments | {"enable_gqa": True}
             arguments |= {"key": _squeezed(dag, key), "value": _squeezed(dag, value)}
             node.become(F.scaled_dot_product_attention, **arguments)
 

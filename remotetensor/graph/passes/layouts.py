@@ -10,7 +10,7 @@ from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.aliases import Aliases, viewed_by
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
-from remotetensor.graph.ir.info import TensorInfo
+from remotetensor.graph.ir.values import TensorInfo
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.matching import is_op, is_tensor
 
@@ -23,11 +23,7 @@ def correct_predictions(dag: Dag) -> None:
         info = node.info
         is_contiguous = isinstance(info, TensorInfo) and info.is_contiguous
         if is_op(node, "pow") and not is_tensor(node["input"]) and not is_contiguous:
-            assert node.function
-            order = tuple(range(node.tensor.rank))
-            made = dag.add(info, node.function, *node.args, **node.kwargs)
-            node.info = dataclasses.replace(node.tensor, order=order)
-            node.become(operations.laid_out, made, order)
+            _lay_out(dag, node, tuple(range(node.tensor.rank)))
             corrected.add(node)
         elif corrected.isdisjoint(node.operands):
             continue
@@ -44,8 +40,12 @@ def restore_observed(dag: Dag) -> None:
         info = node.info
         if not (node.op and node.effect is Effect.NONE and isinstance(info, TensorInfo)):
             continue
-        if info.rank > 1 and info.order and aliases.is_observed(node) and not viewed_by(node):
-            assert node.function
-            made = dag.add(info, node.function, *node.args, **node.kwargs)
-            made.fuses, node.fuses = node.fuses, ()
-            node.become(operations.laid_out, made, info.order)
+        if info.rank > 1 and info.order and node in aliases.observed and not viewed_by(node):
+            _lay_out(dag, node, info.order)
+
+
+def _lay_out(dag: Dag, node: Node, order: tuple[int, ...]) -> None:
+    made = dag.add(node.info, node.call.function, *node.call.args, **node.call.kwargs)
+    made.fuses, node.fuses = node.fuses, ()
+    node.info = dataclasses.replace(node.tensor, order=order)
+    node.become(operations.laid_out, made, order)

@@ -6,7 +6,7 @@ import torch
 
 from remotetensor.graph.ir.dag import Node
 from remotetensor.graph.ir.effects import Effect
-from remotetensor.graph.ir.info import TensorInfo
+from remotetensor.graph.ir.values import TensorInfo
 
 
 def is_op(value: Any, *ops: str) -> bool:
@@ -52,6 +52,4 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def names_of(*nodes: Node) -> tuple[str, ...]:
     """The user's operations that these nodes stand for."""
-    return tuple(
-        name for node in nodes for name in node.fuses or (node.call.reported if node.call else "",)
-    )
+    return tuple(name for node in nodes for name in node.fuses or (node.binding.reported,))

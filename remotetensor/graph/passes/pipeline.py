@@ -1,10 +1,6 @@
 """The order of the passes."""
 
-import torch
-
-from remotetensor.backend import (
-    GraphPass,
-)
+from remotetensor.backend import GraphPass
 from remotetensor.graph.ir.dag import Dag
 from remotetensor.graph.passes import (
     batch_norm,
@@ -13,58 +9,48 @@ from remotetensor.graph.passes import (
     folding,
     gelu,
     grouped_heads,
+    host_moves,
     in_place,
     layouts,
-    moves,
-    packing,
-    products,
-    quantized,
+    prepacking,
+    quantized_ops,
     rms_norm,
     rotary,
     rows,
     shared_inputs,
+    spelling,
 )
-from remotetensor.graph.runtime.frozen import Snapshot
-from remotetensor.graph.runtime.lowering import Executable
+from remotetensor.graph.passes.freezing import FrozenConstants
 
 
-def compile_dag(
-    recorded: Dag, snapshot: Snapshot, freeze: bool, weights: dict[int, torch.Tensor] | None = None
-) -> Executable:
-    """Leaves `recorded` as it is. `weights` gives the inputs that are weights, by position."""
-    dag = recorded.copy(recorded.output.args)
-    for index, weight in (weights or {}).items():
-        dag.inputs[index].value = weight
-    quantized.follow_changes(dag)
-    if not snapshot.device.is_host:
-        moves.leave_results_on_cpu(dag)
+def optimize(dag: Dag, frozen: FrozenConstants, evaluate: folding.Evaluate) -> None:
+    """Rewrites a graph for `frozen`'s device. Call it with gradients off."""
+    quantized_ops.follow_changes(dag)
+    spelling.spell_as_views(dag)
+    if not frozen.device.is_host:
+        host_moves.leave_results_on_host(dag)
     layouts.correct_predictions(dag)
     in_place.remove_local_writes(dag)
-    if freeze:
-        folding.freeze(dag, snapshot)
-        folding.fold_quantized_views(dag, snapshot)
-    products.spell_as_linear(dag)
-    quantized.open_weights(dag)
+    folding.fold_quantized_views(dag, frozen)
+    spelling.spell_as_linear(dag)
+    quantized_ops.open_weights(dag)
     copies.remove_copies(dag)
-    folding.mark_fixed(dag)
+    folding.mark_constant(dag)
 
     rms_norm.recognize(dag)
     gelu.recognize(dag)
     rotary.recognize(dag)
     grouped_heads.share(dag)
     batch_norm.split(dag)
-    shared_inputs.merge_products(dag)
-    if GraphPass.MERGE_QUANTIZED_MATMULS in snapshot.device.graph_passes:
-        shared_inputs.merge_quantized_products(dag)
+    shared_inputs.merge_matmuls(dag)
+    if GraphPass.MERGE_QUANTIZED_MATMULS in frozen.device.graph_passes:
+        shared_inputs.merge_quantized_matmuls(dag)
     epilogues.absorb(dag)
     rows.fuse(dag)
     epilogues.absorb(dag)  # Again, for the activations that take several steps.
-    if GraphPass.PACK_WEIGHTS in snapshot.device.graph_passes:
-        packing.pack_weights(dag)
+    if GraphPass.PACK_WEIGHTS in frozen.device.graph_passes:
+        prepacking.pack_weights(dag)
 
     layouts.restore_observed(dag)
-    folding.mark_fixed(dag)  # Again: the passes have added calls under results and written values.
-    folding.fold(dag, snapshot)
-    for node in dag.inputs:
-        node.value = None  # The graph must not keep a model alive.
-    return Executable(dag, snapshot.device)
+    folding.mark_constant(dag)  # Again: passes have added calls under results and written values.
+    folding.fold(dag, frozen, evaluate)

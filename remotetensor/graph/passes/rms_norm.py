@@ -12,14 +12,13 @@ def recognize(dag: Dag) -> None:
     for node in dag.walk():
         if is_op(node, "mul"):
             _absorb_weight(node)
-        if is_op(node, "mul", "div") and node.tensor.dtype in (torch.float32, torch.float64):
+        is_plain = is_op(node, "mul", "div") and not node.get("rounding_mode")
+        if is_plain and node.tensor.dtype in (torch.float32, torch.float64):
             _rewrite(node)
 
 
 def _rewrite(node: Node) -> None:
     is_product = node.op == "mul"
-    if not is_product and node.call and node.call.arguments.get("rounding_mode"):
-        return
     for x, root in either_way(node) if is_product else [(node["input"], node["other"])]:
         if not (is_tensor(x) and is_inner(root, node, "rsqrt" if is_product else "sqrt")):
             continue

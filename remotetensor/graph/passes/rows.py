@@ -4,8 +4,7 @@ import heapq
 
 from torch import Tensor
 
-from remotetensor.graph import programs
-from remotetensor.graph.ir import operations
+from remotetensor.graph.ir import operations, programs
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.passes import formulas
@@ -16,7 +15,7 @@ def fuse(dag: Dag) -> None:
     _drop_unused_indices(dag)
     _keep_reduced_dimensions(dag)
     position = {node: index for index, node in enumerate(dag.nodes)}
-    fusible = {node for node in dag.nodes if not node.fixed and formulas.is_fusible(node)}
+    fusible = {node for node in dag.nodes if not node.is_constant and formulas.is_fusible(node)}
     for root in reversed(dag.nodes):
         if root in fusible and not root.is_dead:
             group = _group_ending_in(root, fusible, position)

@@ -1,4 +1,4 @@
-"""Products of one input, such as attention's three, become one product."""
+"""Matmuls of one input, such as attention's three, become one matmul."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,21 +10,21 @@ import torch.nn.functional as F
 from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import TensorInfo
+from remotetensor.graph.ir.values import TensorInfo
 from remotetensor.graph.passes.matching import is_op
 
 # As many widths as a call's list of ints can hold.
 _MOST_LAYERS = 8
 
 
-def merge_products(dag: Dag) -> None:
+def merge_matmuls(dag: Dag) -> None:
     """Float weights are joined, so they must be constant."""
     for group in _groups(dag, _float_kind):
         _merge_floats(dag, group)
 
 
-def merge_quantized_products(dag: Dag) -> None:
-    """Quantized weights are read where they lie. A lone product can then take an epilogue."""
+def merge_quantized_matmuls(dag: Dag) -> None:
+    """Quantized weights are read where they lie. A lone matmul can then take an epilogue."""
     for group in _groups(dag, _quantized_kind, _MOST_LAYERS):
         wide = dag.add(_wide_info(group), operations.fused_quantized_linear, *_layers(group))
         _share_out(wide, group)
@@ -36,13 +36,13 @@ def merge_quantized_products(dag: Dag) -> None:
 def _groups(
     dag: Dag, kind_of: Callable[[Node], Any], most: int | None = None
 ) -> Iterator[list[Node]]:
-    """Each set of products of one input and kind, during a walk that has reached its first."""
+    """Each set of matmuls of one input and kind, during a walk that has reached its first."""
     aliases = Aliases(dag)
     groups = defaultdict(list)
     for node in dag.walk():
-        kind = None if node.fixed else kind_of(node)
+        kind = None if node.is_constant else kind_of(node)
         # Each result becomes a slice of the wide one, with other strides than torch's.
-        if kind is not None and not aliases.is_observed(node):
+        if kind is not None and node not in aliases.observed:
             groups[node["input"], node.epoch, kind].append(node)
 
     by_first = {group[0]: group[:most] for group in groups.values() if len(group) > 1}
@@ -53,8 +53,10 @@ def _float_kind(node: Node) -> Any:
     if not is_op(node, "linear") or node.tensor.rank == 0:
         return None
     weight, bias = node["weight"], node["bias"]
-    has_plain_bias = bias is None or (bias.fixed and bias.tensor.shape == node.tensor.shape[-1:])
-    can_merge = weight.tensor.rank == 2 and weight.fixed and has_plain_bias
+    has_plain_bias = bias is None or (
+        bias.is_constant and bias.tensor.shape == node.tensor.shape[-1:]
+    )
+    can_merge = weight.tensor.rank == 2 and weight.is_constant and has_plain_bias
     return weight.tensor.shape[1:] if can_merge else None
 
 
@@ -63,7 +65,7 @@ def _quantized_kind(node: Node) -> Any:
     if not is_op(node, "quantized_linear"):
         return None
     bias = node["bias"]
-    return bias is not None if bias is None or bias.fixed or bias.function is None else None
+    return bias is not None if bias is None or bias.is_constant or bias.is_source else None
 
 
 def _layers(group: list[Node]) -> tuple[Any, ...]:

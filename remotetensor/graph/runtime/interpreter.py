@@ -1,4 +1,4 @@
-"""Runs a graph one eager call at a time: for gradients, for torch's modes, and on CUDA."""
+"""Runs a graph one eager call at a time: for gradients, for modes, and where no executor runs."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ import torch
 from remotetensor._torch import function_mode_enabled
 from remotetensor.backend import native
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.values import substitute
 
 
 def is_in_a_mode() -> bool:
@@ -28,25 +27,17 @@ def gradient_mode(enabled: bool | None) -> contextlib.AbstractContextManager[Non
     return torch.enable_grad() if enabled else torch.no_grad()
 
 
-def interpret(
-    dag: Dag,
-    inputs: Sequence[Any],
-    constant: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
-    place: Callable[[Any], Any] = lambda value: value,
-) -> Sequence[Any]:
-    """`constant` gives what stands for each constant, and `place` what a new tensor becomes."""
+def interpret(dag: Dag, inputs: Sequence[Any], place: Callable[[Any], Any] = lambda x: x) -> Any:
+    """`place` gives what stands for each constant, and for each result that has no operands."""
     values: dict[Node, Any] = dict(zip(dag.inputs, inputs, strict=True))
-    values |= {node: constant(node.value) for node in dag.constants if node.value is not None}
+    values |= {node: place(node.value) for node in dag.constants if node.users}
     readers = {node: len(node.users) for node in dag.nodes}
     for node in dag.nodes:
-        assert node.function
-        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__)
         with gradient_mode(node.gradients):
-            result = node.function(*args, **kwargs)
+            result = node.run(values.__getitem__)
         values[node] = result if node.operands else place(result)
         for operand in readers.keys() & node.operands:
             readers[operand] -= 1
             if not readers[operand]:
                 del values[operand]
-    results: Sequence[Any] = substitute(dag.output.args, values.__getitem__)
-    return results
+    return dag.output.run(values.__getitem__)

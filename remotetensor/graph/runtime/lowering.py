@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 import torch
 
 from remotetensor import profiler
-from remotetensor._torch import disable_torch_function, enable_torch_function, increment_versions
-from remotetensor.backend import (
-    Device,
-    device_of,
-    host,
-    native,
+from remotetensor._torch import (
+    autocast_off,
+    disable_torch_function,
+    enable_torch_function,
+    increment_versions,
+    inference_mode,
 )
+from remotetensor.backend import Device, device_of, host, native
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.dispatch.call_info import name_of
-from remotetensor.graph.ir import effects, operations, printing
+from remotetensor.graph.ir import operations, printing
 from remotetensor.graph.ir.aliases import Aliases, viewed_by
+from remotetensor.graph.ir.binding import UNMATCHED
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import TensorInfo
-from remotetensor.graph.ir.values import substitute
+from remotetensor.graph.ir.values import TensorInfo, substitute
+from remotetensor.graph.passes import pipeline
+from remotetensor.graph.passes.freezing import FrozenConstants
 
 _NO_SLOT = _WHOLE = -1
 
@@ -40,10 +42,11 @@ class Step(NamedTuple):
 def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]]) -> Step:
     """Steps with equal literals share the tuple in `known`, and so the native copy of it."""
     reads = [slots[operand] for operand in node.operands]
-    if not (node.call and node.op):
+    binding = node.binding
+    if not node.op:
         return Step(reads)
     literals, bindings = [], []
-    for parameter, value in enumerate(node.call.arguments.values()):
+    for parameter, value in enumerate(binding.arguments.values()):
         if isinstance(value, Node):
             bindings.append((parameter, _WHOLE, slots[value]))
             value = None
@@ -53,15 +56,15 @@ def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]])
             has_tensors = any(isinstance(x.info, TensorInfo) for _, x in bound)
             value = None if has_tensors else substitute(value, lambda _: 0)
         literals.append(value)
-    donated = node["residual"] if node.op in ("packed_linear", "packed_conv2d") else None
+    donated: Any = node["residual"] if node.op in ("packed_linear", "packed_conv2d") else None
     return Step(
         reads,
-        node.call.row,
-        known.setdefault((node.call.row, repr(literals)), tuple(literals)),
+        binding.overload,
+        known.setdefault((binding.overload, repr(literals)), tuple(literals)),
         bindings,
-        slots[node.call.destination] if node.call.destination else _NO_SLOT,
-        node.call.in_place,
-        slots[donated] if donated else _NO_SLOT,
+        slots.get(binding.destination, _NO_SLOT),
+        binding.in_place,
+        slots.get(donated, _NO_SLOT),
         channels_last=node.op == "packed_conv2d",
     )
 
@@ -71,44 +74,47 @@ class Executable:
 
     def __init__(self, dag: Dag, device: Device) -> None:
         self._dag, self._device = dag, device
-        used = [node for node in dag.constants if node.users]
-        constants = [node for node in used if not node.wrapper]
-        opened = [node for node in used if node.wrapper]
-        self._constants: tuple[Any, ...] = tuple(node.value for node in constants)
-        # A wrapper may be given other parts at any time, so they are looked up in each call.
-        given = {node: index for index, node in enumerate((*dag.inputs, *constants))}
-        self._wrappers: list[tuple[int | None, Any]] = [
-            (given.get(node.wrapper), node.wrapper.value) for node in opened if node.wrapper
-        ]
-
-        sources = [*dag.inputs, *constants, *opened]
+        opened = [node for node in dag.constants if node.wrapper and node.users]
+        used = [node.wrapper or node for node in dag.constants if node.users]
+        given = list(dict.fromkeys([*dag.inputs, *used]))
+        self._constants: list[Any] = [node.value for node in given[len(dag.inputs) :]]
+        sources = [*given, *opened]
         slots = {node: slot for slot, node in enumerate((*sources, *dag.nodes))}
+        # A wrapper may be given other parts at any time, so they are looked up in each call.
+        self._wrappers = [slots[node.wrapper] for node in opened if node.wrapper]
+
         aliases = Aliases(dag)
         # torch notes its own writes.
-        targets = [node.call.destination for node in dag.nodes if node.op and node.call]
-        written = {alias for target in targets if target for alias in aliases.group(target)}
+        targets = [x for node in dag.nodes if node.op for x in node.written]
+        written = {alias for target in targets for alias in aliases.group(target)}
         self._written = [slots[node] for node in sources if node in written]
-        self._returned = [slots[node] for node in sources if aliases.is_returned(node)]
-        outputs = dag.output.operands
-        self._outputs_are_flat = list(dag.output.args) == outputs
+        self._returned = [slots[node] for node in sources if node in aliases.returned]
+        self._outputs_are_flat = list(dag.output.call.args) == dag.output.operands
         known: dict[Any, tuple[Any, ...]] = {}
         steps = tuple(_step(node, slots, known) for node in dag.nodes)
-        self._plan = native.Plan(
-            device.name, len(sources), steps, [slots[node] for node in outputs]
-        )
+        outputs = [slots[node] for node in dag.output.operands]
+        self._plan = native.Plan(device.name, len(sources), steps, outputs)
         self._declined: set[Node] = set()
+
+    @staticmethod
+    def of(dag: Dag, frozen: FrozenConstants) -> "Executable":
+        """Rewrites the graph by every pass, and lowers it."""
+        with profiler.unobserved(), autocast_off(), inference_mode(False), torch.no_grad():
+            pipeline.optimize(dag, frozen, lambda part: Executable(part, frozen.device)([]))
+        for node in dag.inputs:
+            node.value = None  # The graph must not keep a model alive.
+        return Executable(dag, frozen.device)
 
     def __str__(self) -> str:
         return printing.listing(self._dag, self._device.name, self._declined)
 
-    def __call__(self, inputs: Sequence[Any], result_type: type = RemoteTensor) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], result_type: type = RemoteTensor) -> Any:
         """Results that are not the inputs themselves are of `result_type`."""
-        given = (*inputs, *self._constants)
-        parts = [(weight if at is None else given[at]).packed for at, weight in self._wrappers]
-        sources = (*given, *parts)
-        written = [sources[slot] for slot in self._written]
-        if written:
-            _announce_writes(written)
+        sources = (*inputs, *self._constants)
+        if self._wrappers:
+            sources += tuple([sources[slot].packed for slot in self._wrappers])
+        if self._written:
+            _announce_writes([sources[slot] for slot in self._written])
         observed = profiler.is_open()
         results, native_steps = self._plan.run(sources, self._call_torch, observed)
         if observed:
@@ -122,21 +128,18 @@ class Executable:
         if self._outputs_are_flat:
             return results
         by_node = dict(zip(self._dag.output.operands, results, strict=True))
-        rebuilt: Sequence[Any] = substitute(self._dag.output.args, by_node.__getitem__)
-        return rebuilt
+        return self._dag.output.run(by_node.__getitem__)
 
     def _call_torch(self, index: int, values: list[Any]) -> Any:
         """Makes a step's call as eager code would: it is placed, reported or refused likewise."""
         node = self._dag.nodes[index]
-        assert node.function
         if node.op and node.op not in operations.BOOKKEEPING:
             self._declined.add(node)
         by_node = dict(zip(node.operands, values, strict=True))
         self._make_reportable(node, by_node)
-        args, kwargs = substitute((node.args, node.kwargs), by_node.__getitem__)
         with enable_torch_function():
-            result = node.function(*args, **kwargs)
-        is_placed = self._device.is_host or node.is_on_cpu
+            result = node.run(by_node.__getitem__)
+        is_placed = self._device.is_host or node.is_on_host
         if is_placed or not isinstance(node.info, TensorInfo) or viewed_by(node):
             return result
         stays = not node.info.ordinary or device_of(result) == self._device
@@ -144,24 +147,23 @@ class Executable:
 
     def _make_reportable(self, node: Node, values: dict[Node, Any]) -> None:
         """A call that has no operand on the graph's device would go unnoticed."""
-        assert node.function
         tensors = [operand for operand, x in values.items() if isinstance(x, torch.Tensor)]
         remote = [x for x in values.values() if isinstance(x, RemoteTensor)]
         if not tensors or any(self._device in (host(), device_of(x)) for x in remote):
             return
-        is_usual = tensors[0].tensor.ordinary and (node.call or effects.call_info(node).is_known)
-        if self._device.is_host and is_usual:
+        is_usual = node.binding is not UNMATCHED or node.call.is_known
+        if self._device.is_host and is_usual and tensors[0].tensor.ordinary:
             with disable_torch_function():
                 values[tensors[0]] = values[tensors[0]].as_subclass(RemoteTensor)
         else:
-            profiler.record_fallback(name_of(node.function), "no native kernel")
+            profiler.record_fallback(node.call.name, "no native kernel")
 
     def _report(self, native_steps: list[int]) -> None:
         profiler.charge("graph")
         for index in native_steps:
-            call = self._dag.nodes[index].call
-            if call and call.op not in operations.BOOKKEEPING:
-                profiler.record_native(call.reported)
+            binding = self._dag.nodes[index].binding
+            if binding.op not in operations.BOOKKEEPING:
+                profiler.record_native(binding.reported)
 
 
 def _announce_writes(tensors: list[torch.Tensor]) -> None:

@@ -38,7 +38,7 @@ def test_a_transformers_model_runs_natively(name, freeze):
         assert_close(result[1].layers[0].keys, expected[1].layers[0].keys, **CLOSE)
 
 
-def test_a_product_that_overwrites_its_residual_can_be_returned():
+def test_a_matmul_that_overwrites_its_residual_can_be_returned():
     narrow, wide = randn(8, 8), randn(24, 8)
     function = lambda x: (x @ wide.T) @ wide + x @ narrow  # noqa: E731
     assert_like_torch(rt.trace(function, x := randn(4, 8), freeze=True), function, x)
@@ -145,7 +145,7 @@ class Remembering(nn.Module):
         return self.memory
 
 
-def test_no_symbol_is_left_in_a_module():
+def test_no_proxy_is_left_in_a_module():
     module = Remembering(None)
     rt.trace(module, randn(3))
     assert module.memory is None
@@ -155,7 +155,7 @@ def test_no_symbol_is_left_in_a_module():
     assert module.memory is memory
 
 
-def test_branching_on_a_value_is_an_error_unless_the_value_is_fixed():
+def test_branching_on_a_value_is_an_error_unless_the_value_is_constant():
     with pytest.raises(rt.GraphError, match="cannot branch"):
         rt.trace(lambda x: x if x.sum() > 0 else -x, randn(3))
     assert not torch.compiler.is_compiling()

@@ -17,13 +17,13 @@ from remotetensor.graph.passes import (
     gelu,
     in_place,
     layouts,
-    packing,
-    products,
-    quantized,
+    prepacking,
+    quantized_ops,
     rms_norm,
     rotary,
     rows,
     shared_inputs,
+    spelling,
 )
 
 X, Y = randn(3, 5, 16), randn(3, 5, 16, seed=1)
@@ -89,16 +89,16 @@ def test_a_copy_that_matters_stays(function):
     assert "clone" in after([copies.remove_copies], function, X)
 
 
-def test_products_with_a_matrix_become_linear():
+def test_matmuls_with_a_matrix_become_linear():
     def function(x):
         return x @ W, torch.addmm(B, x.view(-1, 16), W).view(3, 5, 16), x @ x.mT
 
-    assert after([products.spell_as_linear], function, X) == ["linear", "linear", "matmul"]
+    assert after([spelling.spell_as_linear], function, X) == ["linear", "linear", "matmul"]
 
 
 def test_a_scaled_addmm_is_not_linear():
     function = lambda x: torch.addmm(B, x[0], W, alpha=2)  # noqa: E731
-    assert after([products.spell_as_linear], function, X) == ["addmm"]
+    assert after([spelling.spell_as_linear], function, X) == ["addmm"]
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
@@ -108,7 +108,7 @@ def test_quantized_weights_are_opened(format):
     def function(ids):
         return F.linear(F.embedding(ids, weight) @ turned, weight)
 
-    passes = [products.spell_as_linear, quantized.open_weights]
+    passes = [spelling.spell_as_linear, quantized_ops.open_weights]
     calls = after(passes, function, torch.arange(7))
     assert calls == ["quantized_embedding", "quantized_linear", "quantized_linear"]
 
@@ -183,21 +183,21 @@ def test_batch_norm_is_split():
     assert after([batch_norm.split], norm_layer(), IMAGE) == ["row_program"] * 3
 
 
-def test_constant_products_of_one_input_merge():
+def test_constant_matmuls_of_one_input_merge():
     def function(x):
         return F.linear(x, W, B).sin(), F.linear(x, V).cos(), F.linear(x.exp(), W).neg()
 
-    merge = [shared_inputs.merge_products]
+    merge = [shared_inputs.merge_matmuls]
     assert after(merge, function, X, freeze=True).count("linear") == 2
     assert after(merge, function, X).count("linear") == 3
 
 
-QUANTIZED = [shared_inputs.merge_quantized_products, epilogues.absorb]
+QUANTIZED = [shared_inputs.merge_quantized_matmuls, epilogues.absorb]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 5, 200])
-def test_quantized_products_of_one_input_merge_whatever_their_formats(rows, dtype):
+def test_quantized_matmuls_of_one_input_merge_whatever_their_formats(rows, dtype):
     layers = [(700, "int4"), (19, "int8"), (130, "int4")]
     weights = [rt.quantize(randn(n, 300, seed=n).to(dtype) / 17, kind) for n, kind in layers]
     biases = [randn(n, seed=1).to(dtype) for n, _ in layers]
@@ -206,28 +206,28 @@ def test_quantized_products_of_one_input_merge_whatever_their_formats(rows, dtyp
         plain = [F.linear(x, weight).neg() for weight in weights]
         return plain + [F.linear(x, *layer).neg() for layer in zip(weights, biases, strict=True)]
 
-    passes = [quantized.open_weights, shared_inputs.merge_quantized_products]
+    passes = [quantized_ops.open_weights, shared_inputs.merge_quantized_matmuls]
     calls = after(passes, function, randn(rows, 300).to(dtype), rtol=0, atol=0)
     assert sorted(calls) == ["fused_quantized_linear"] * 2 + ["neg"] * 6
 
 
-def test_a_quantized_product_does_not_move_before_its_bias():
+def test_a_quantized_matmul_does_not_move_before_its_bias():
     first, second = rt.quantize(W, "int8"), rt.quantize(V[:16], "int8")
 
     def function(x):
         y = F.linear(x, first, B).sin()
         return F.linear(x, second, y[0, 0]).cos()
 
-    calls = after([quantized.open_weights, *QUANTIZED], function, X)
+    calls = after([quantized_ops.open_weights, *QUANTIZED], function, X)
     assert calls.count("fused_quantized_linear") == 2
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 640), (7, 37), (200, 100)])
-def test_bias_residual_and_activation_join_a_quantized_product(format, rows, width):
+def test_bias_residual_and_activation_join_a_quantized_matmul(format, rows, width):
     weight, bias = rt.quantize(randn(width, 300) / 17, format), randn(width, seed=1)
     x, y = randn(rows, 300, seed=2), randn(rows, width, seed=3)
-    passes = [quantized.open_weights, *QUANTIZED]
+    passes = [quantized_ops.open_weights, *QUANTIZED]
     for residual in (y, y.T.contiguous().T):
         function = lambda x, y: F.gelu(F.linear(x, weight) + bias + y)  # noqa: E731
         assert after(passes, function, x, residual) == ["fused_quantized_linear"]
@@ -259,7 +259,7 @@ def test_a_frozen_scale_does_not_overflow_a_weight_or_a_bias(dtype, x, weight, b
     assert_like_torch(rt.trace(function, x, freeze=True), function, x)
 
 
-def test_a_frozen_finite_scale_joins_a_product_with_a_bias():
+def test_a_frozen_finite_scale_joins_a_matmul_with_a_bias():
     function = lambda x: F.linear(x, W, B) * B.view(1, 1, 16)  # noqa: E731
     assert after([epilogues.absorb], function, X, freeze=True) == ["fused_linear"]
 
@@ -324,12 +324,12 @@ def test_attention_reads_repeated_heads_where_they_lie(function, shares):
     assert_like_torch(run, function, *inputs)
 
 
-def test_products_on_both_sides_of_a_write_do_not_merge():
+def test_matmuls_on_both_sides_of_a_write_do_not_merge():
     function = lambda x: (F.linear(x, W).sin(), F.linear(x.add_(1), V).cos())  # noqa: E731
-    assert after([shared_inputs.merge_products], function, X, freeze=True).count("linear") == 2
+    assert after([shared_inputs.merge_matmuls], function, X, freeze=True).count("linear") == 2
 
 
-def test_bias_scale_residual_and_activation_join_a_product():
+def test_bias_scale_residual_and_activation_join_a_matmul():
     function = lambda x, y: F.gelu(y + (F.linear(x, W) * B + B)) * 2  # noqa: E731
     assert after([epilogues.absorb], function, X, Y) == ["fused_linear"]
 
@@ -400,14 +400,14 @@ def test_integers_and_other_dimensions_are_not_fused():
 
 def test_constant_weights_are_packed():
     function = lambda x, image: (F.linear(x, V), F.conv2d(image, FILTERS, B, padding=1))  # noqa: E731
-    pack = [packing.pack_weights]
+    pack = [prepacking.pack_weights]
     assert after(pack, function, X, IMAGE, freeze=True) == ["packed_linear", "packed_conv2d"]
     assert after(pack, function, X, IMAGE) == ["linear", "conv2d"]
 
 
 def test_only_a_layout_that_can_be_seen_is_restored():
     function = lambda x: F.conv2d(F.conv2d(x, FILTERS), FILTERS).view(2, -1)  # noqa: E731
-    calls = after([packing.pack_weights, layouts.restore_observed], function, IMAGE, freeze=True)
+    calls = after([prepacking.pack_weights, layouts.restore_observed], function, IMAGE, freeze=True)
     assert calls == ["packed_conv2d", "packed_conv2d", "laid_out"]
 
 

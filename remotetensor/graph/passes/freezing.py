@@ -5,19 +5,16 @@ import weakref
 import torch
 
 from remotetensor._torch import disable_torch_function, inference_mode
-from remotetensor.backend import (
-    Device,
-    device_of,
-)
+from remotetensor.backend import Device, device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import catch_up
+from remotetensor.graph.ir.values import catch_up, describe
 from remotetensor.weights import WrappedWeight
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 
-class Snapshot:
+class FrozenConstants:
     """Graphs that are traced from one function for different shapes share one of these."""
 
     def __init__(self, device: Device) -> None:
@@ -28,7 +25,7 @@ class Snapshot:
         """Likewise for views of quantized weights. They are kept, as digests hold their ids."""
         self._copies: dict[tuple[int, bool, bool], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def of(self, weight: torch.Tensor, whole: bool = False, move: bool = True) -> torch.Tensor:
+    def of(self, weight: torch.Tensor, whole: bool, move: bool) -> torch.Tensor:
         """Its values when this was first asked. Without `move`, they stay on its own device."""
         key = (id(weight), whole, move)
         if key not in self._copies:
@@ -48,10 +45,18 @@ def copy_of(weight: torch.Tensor, device: Device | None, whole: bool) -> torch.T
         if not storage.has_ordinary_memory(weight):
             return weight.detach().clone()
         if whole:
-            twin = storage.view_like(weight, weight.untyped_storage())
-            storage.relocate([twin], device or device_of(weight))
-            return wrap(twin)
+            alias = storage.view_like(weight, weight.untyped_storage())
+            storage.relocate([alias], device or device_of(weight))
+            return wrap(alias)
     return RemoteTensor.from_torch(weight, device)
+
+
+def freeze(dag: Dag, source: Node, values: torch.Tensor) -> Node:
+    """Replaces a weight by what `FrozenConstants` has for it."""
+    frozen = dag.add_constant(describe(values), values, source.name)
+    frozen.is_constant = values is not source.value
+    source.replace_by(frozen)
+    return frozen
 
 
 def copy_in_each_call(dag: Dag, constant: Node, whole: bool) -> None:

@@ -105,7 +105,7 @@ def test_folded_constants_follow_the_default_dtype():
         torch.set_default_dtype(torch.float32)
 
 
-def test_tracing_leaves_no_symbol_in_a_modules_cache():
+def test_tracing_leaves_no_proxy_in_a_modules_cache():
     class Caching(nn.Module):
         def __init__(self):
             super().__init__()

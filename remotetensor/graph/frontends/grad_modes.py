@@ -8,31 +8,18 @@ import dataclasses
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from remotetensor._torch import forward_gradients_enabled
+from remotetensor.graph.ir.dag import Dag
 
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 _INFERENCE_MODE = torch.inference_mode.__enter__.__code__
 _APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
-
-
-class GradMode(NamedTuple):
-    """All that a function can ask about the gradients of one call."""
-
-    enabled: bool
-    inference: bool
-    inputs: tuple[bool, ...]
-    """Whether each requires a gradient."""
-
-    @staticmethod
-    def of(inputs: Sequence[torch.Tensor]) -> "GradMode":
-        flags = tuple(x.requires_grad for x in inputs)
-        return GradMode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), flags)
 
 
 @dataclasses.dataclass
@@ -50,15 +37,15 @@ class Application:
     result: Any = None
 
 
-class GradientWatch:
+class GradientObserver:
     """One for each recorder. It never displaces a profiler of the user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, dag: Dag) -> None:
+        self._dag = dag
         self.was_read = False
-        """Whether the code may do otherwise in another `GradMode`. `no_grad` does not count."""
+        """Whether the code may do otherwise in another gradient mode. `no_grad` does not count."""
         self.application: Application | None = None
         """The outermost one that is running, or that has returned and is still to be recorded."""
-        self.missed_a_function = False
         self._enabled_outside = torch.is_grad_enabled()
         self._forward_outside = forward_gradients_enabled()
         self._applying_outside = len(_apply_frames())
@@ -66,7 +53,7 @@ class GradientWatch:
         self._no_grad_depth = 0
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def observing(self) -> Iterator[None]:
         self._thread = threading.get_ident()
         self.resume()
         try:
@@ -100,7 +87,7 @@ class GradientWatch:
         frames = _apply_frames()[self._applying_outside :]
         if not frames or sys.getprofile():
             is_explained = torch.is_inference_mode_enabled() or not self._forward_outside
-            self.missed_a_function |= bool(frames) or not is_explained
+            self._dag.lacks_gradients |= bool(frames) or not is_explained
             return None
         given = frames[0].f_locals
         self.application = Application(

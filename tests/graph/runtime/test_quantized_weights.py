@@ -55,7 +55,7 @@ def test_frozen_views_are_read_as_bytes_and_shared_by_every_shape():
 
 @in_every_way()
 @pytest.mark.parametrize("finish", [lambda y: y, torch.relu_], ids=["returned", "written"])
-def test_a_product_is_not_taken_for_a_view_of_its_weight(make, finish):
+def test_a_matmul_is_not_taken_for_a_view_of_its_weight(make, finish):
     model = two_layers("int8")
     run = make(lambda x: finish(model[2](model[0](x))), X)
     assert_close(run(X), finish(model[2](model[0](X))), **CLOSE)

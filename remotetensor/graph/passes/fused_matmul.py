@@ -1,32 +1,29 @@
-"""A product or convolution with its epilogue, as the passes that rewrite one see it."""
+"""A matmul or convolution with its epilogue, as the passes that rewrite one see it."""
 
 import dataclasses
 from typing import Any
 
 import torch
 
-from remotetensor import profiler
 from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.dag import Node
-from remotetensor.graph.ir.info import Size
+from remotetensor.graph.ir.values import Size
 from remotetensor.graph.passes.folding import value_of
 from remotetensor.graph.passes.matching import is_op
 
-_GEOMETRY = ("stride", "padding", "dilation", "groups")
-
+_EPILOGUE = ("bias", "scale", "residual", "activation", "inner_bias")
 _LARGEST_FOLDED_SCALE = 2.0**15
 
 
 def can_be_folded(scale: Node) -> bool:
     """Multiplied into a bias or a weight, it must not overflow where their sum would not."""
-    if not scale.fixed or scale.tensor.dtype == torch.float16:
+    if not scale.is_constant or scale.tensor.dtype == torch.float16:
         return False
-    with profiler.unobserved():
-        return bool((value_of(scale).abs() < _LARGEST_FOLDED_SCALE).all())
+    return bool((value_of(scale).abs() < _LARGEST_FOLDED_SCALE).all())
 
 
 @dataclasses.dataclass
-class Product:
+class FusedMatmul:
     """`activation((input x weight + inner_bias) * scale + bias + residual)`"""
 
     input: Node
@@ -47,24 +44,26 @@ class Product:
         return self.weight.tensor.shape[:1] if self.rows is None else (self.rows,)
 
     @staticmethod
-    def of(node: Any) -> "Product | None":
+    def of(node: Any) -> "FusedMatmul | None":
         if is_op(node, "fused_quantized_linear") and len(node["rows"]) == 1:
-            x, (packed,), (rows,), biases, residual, activation = node.call.arguments.values()
-            return Product(x, packed, biases and biases[0], None, residual, activation, rows=rows)
+            x, (packed,), (rows,), biases, residual, activation = node.binding.arguments.values()
+            return FusedMatmul(
+                x, packed, biases and biases[0], None, residual, activation, rows=rows
+            )
         if not is_op(node, "linear", "conv2d", "fused_linear", "fused_conv2d"):
             return None
-        given = dict(node.call.arguments)
-        geometry = {key: given.pop(key) for key in _GEOMETRY if key in given}
-        product = Product(**given, geometry=geometry)
+        given = dict(node.binding.arguments)
+        geometry = {key: given.pop(key) for key in operations.GEOMETRY if key in given}
+        matmul = FusedMatmul(**given, geometry=geometry)
 
         is_usual = (
-            product.weight.tensor.rank == (4 if geometry else 2)
-            and (product.input.tensor.rank == 4 or not geometry)
-            and (product.bias is None or product.bias.tensor.shape == product.channels)
-            and 0 not in product.input.tensor.shape + product.weight.tensor.shape
+            matmul.weight.tensor.rank == (4 if geometry else 2)
+            and (matmul.input.tensor.rank == 4 or not geometry)
+            and (matmul.bias is None or matmul.bias.tensor.shape == matmul.channels)
+            and 0 not in matmul.input.tensor.shape + matmul.weight.tensor.shape
             and not isinstance(geometry.get("padding"), str)
         )
-        return product if is_usual else None
+        return matmul if is_usual else None
 
     def store_in(self, node: Node) -> None:
         if self.rows is not None:
@@ -72,14 +71,6 @@ class Product:
             epilogue = {"residual": self.residual, "activation": self.activation}
             node.become(operations.fused_quantized_linear, self.input, *layers, **epilogue)
             return
-        node.become(
-            operations.fused_conv2d if self.geometry else operations.fused_linear,
-            self.input,
-            self.weight,
-            bias=self.bias,
-            scale=self.scale,
-            residual=self.residual,
-            activation=self.activation,
-            inner_bias=self.inner_bias,
-            **self.geometry,
-        )
+        function = operations.fused_conv2d if self.geometry else operations.fused_linear
+        epilogue = {name: getattr(self, name) for name in _EPILOGUE}
+        node.become(function, self.input, self.weight, **epilogue, **self.geometry)

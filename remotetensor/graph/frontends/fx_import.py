@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from remotetensor import _torch
-from remotetensor.dispatch.call_info import Function, name_of
-from remotetensor.graph.frontends import recording
-from remotetensor.graph.ir import binding, effects
+from remotetensor.dispatch.call_info import Function, instances_in, name_of, tensors_in
+from remotetensor.graph.frontends.record_call import record
+from remotetensor.graph.ir import binding
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.info import TensorInfo, describe
-from remotetensor.graph.ir.values import substitute, values_in
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.values import TensorInfo, describe, substitute
+from remotetensor.graph.passes.matching import is_tensor
 
 
 def import_graph(module: torch.fx.GraphModule) -> Dag:
@@ -22,26 +23,28 @@ def import_graph(module: torch.fx.GraphModule) -> Dag:
     values: dict[torch.fx.Node, Any] = {}
     for node in module.graph.nodes:
         example = _example_of(node)
-        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__, torch.fx.Node)
+        args, kwargs = substitute((node.call.args, node.kwargs), values.__getitem__, torch.fx.Node)
         if node.op == "placeholder":
             values[node] = dag.add_input(describe(example), _short_name(node.name))
         elif node.op == "output":
-            dag.set_outputs(*args[0])
+            dag.set_outputs(args[0])
         elif node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(module)
-            is_tensor = isinstance(value, torch.Tensor)
-            values[node] = dag.add_constant(describe(value), value) if is_tensor else value
+            is_constant = isinstance(value, torch.Tensor)
+            values[node] = dag.add_constant(describe(value), value) if is_constant else value
         elif _is_needless(node, values):
             values[node] = None
         else:
             function, args, kwargs = _as_dispatched(module, node, args, kwargs)
             operands = [_example_of(operand) for operand in node.all_input_nodes]
-            values[node] = recording.record(dag, function, args, kwargs, example, operands)
+            values[node] = record(dag, function, args, kwargs, example, operands)
             if _has_gradient(example):
-                dag.unsupported = "a gradient is needed"
+                dag.fallback_reason = "a gradient is needed"
             elif _changes_modes(function, values[node]):
-                dag.unsupported = f"{name_of(function)} changes how torch runs the calls after it"
-        if dag.unsupported:
+                dag.fallback_reason = (
+                    f"{name_of(function)} changes how torch runs the calls after it"
+                )
+        if dag.fallback_reason:
             break
     return dag
 
@@ -68,9 +71,9 @@ def _is_needless(node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> bool:
 
 def _as_dispatched(
     module: torch.fx.GraphModule, node: torch.fx.Node, args: Any, kwargs: Any
-) -> tuple[Function, Any, Any]:
+) -> Any:
     target: Any = node.target
-    on_tensor = bool(args) and isinstance(getattr(args[0], "info", None), TensorInfo)
+    on_tensor = bool(args) and is_tensor(args[0])
     if node.op == "call_module":
         return module.get_submodule(target), args, kwargs
     if node.op == "call_method":
@@ -84,7 +87,7 @@ def _as_dispatched(
     is_wrapper = isinstance(target, types.FunctionType) and getattr(F, name, None) is target
     if not (is_operator or is_wrapper):
         return target, args, kwargs
-    if not any(isinstance(x.info, TensorInfo) for x in values_in((args, kwargs))):
+    if not any(map(is_tensor, instances_in((args, kwargs), Node))):
         return target, args, kwargs
     seen = binding.as_dispatched(target, args, kwargs)
     if seen and (is_operator or seen[0] is target):
@@ -106,9 +109,8 @@ def _unknown(function: Function) -> Function:
 
 
 def _has_gradient(example: Any) -> bool:
-    tensors = [x for x in _torch.tree_leaves(example) if isinstance(x, torch.Tensor)]
     with _torch.disable_torch_function():
-        return any(map(_has_history, tensors))
+        return any(map(_has_history, tensors_in(example)))
 
 
 def _has_history(tensor: torch.Tensor) -> bool:
@@ -120,6 +122,6 @@ def _has_history(tensor: torch.Tensor) -> bool:
 
 def _changes_modes(function: Function, node: Node) -> bool:
     """A call that neither takes nor gives a value must be setting something."""
-    if node.effect is not effects.Effect.WRITES or function in _torch.GRAD_MODE_CALLS:
+    if node.effect is not Effect.WRITES or function in _torch.GRAD_MODE_CALLS:
         return False
     return not node.operands and not isinstance(node.info, TensorInfo | tuple)

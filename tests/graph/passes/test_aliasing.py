@@ -75,9 +75,9 @@ def test_results_share_memory_as_in_torch(make):
         return x, x[1], x.clone(), x * 1, y, y[2], torch.zeros(2)
 
     run = make(function, x := torch.zeros(3, 2))
-    same, row, copy, product, y, y_row, zeros = run(x)
+    same, row, copy, matmul, y, y_row, zeros = run(x)
     assert same is x
-    for result in (row, copy, product, y_row, zeros):
+    for result in (row, copy, matmul, y_row, zeros):
         result += 10
     assert_close((x[:, 0], y[:, 0]), (torch.tensor([0.0, 10, 0]), torch.tensor([1.0, 1, 11])))
     assert_close(run(x)[-1], torch.zeros(2))

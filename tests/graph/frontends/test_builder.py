@@ -22,11 +22,11 @@ def test_operators_methods_and_functions_combine():
     assert native_calls(run, *inputs) == {"linear": 2, "max": 1}
 
 
-def test_symbols_have_shapes_and_dtypes():
+def test_proxies_have_shapes_and_dtypes():
     graph = rt.Graph()
     y = (graph.input(2, 3, dtype=torch.int64) / 2).T
     assert (y.shape, y.dtype, y.ndim, y.size(0), len(y)) == ((3, 2), torch.float32, 2, 3, 3)
-    assert repr(y) == "Symbol(float32[3, 2])"
+    assert repr(y) == "Proxy(float32[3, 2])"
     with pytest.raises(RuntimeError, match="broadcast"):
         y + graph.input(5)
 

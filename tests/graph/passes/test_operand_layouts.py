@@ -21,9 +21,7 @@ class Case:
         self.choices, self.dtype, self.device = random.Random(seed), dtype, device
         torch.manual_seed(seed)
         self.inputs = []
-        self.body = self.choices.choice(
-            [self.products, self.products, self.convolution, self.rows]
-        )()
+        self.body = self.choices.choice([self.matmuls, self.matmuls, self.convolution, self.rows])()
 
     def __call__(self, *inputs):
         return self.body(inputs)
@@ -63,7 +61,7 @@ class Case:
         return self.operand(*shape) if self.pick(0, 1) else lambda inputs: None
 
     def epilogue(self, shape, channel):
-        """Steps that a product can absorb, and near misses."""
+        """Steps that a matmul can absorb, and near misses."""
         shapes = [channel, channel, channel, shape, shape, shape[1:], (*shape[:-1], 1), (1,)]
         steps = [
             (
@@ -100,7 +98,7 @@ class Case:
 
         return apply
 
-    def products(self):
+    def matmuls(self):
         leading, depth = self.pick((1,), (3,), (13,), (2, 5)), self.pick(8, 33, 64)
         x = self.operand(*leading, depth, is_input=True)
         layers = [self.product(leading, depth) for _ in range(self.pick(1, 1, 3))]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import remotetensor as rt
-from graph.support import CLOSE, assert_like_torch, native_calls
+from graph.support import CLOSE, assert_like_torch, native_calls, recorded
 from remotetensor.backend import native
-from remotetensor.graph import programs
+from remotetensor.graph.ir import programs
 from remotetensor.graph.passes import rows
 from remotetensor.testing.checks.case import Random
 from remotetensor.testing.checks.elementwise import ROWS
@@ -28,8 +28,7 @@ def test_it_is_fused_with_its_neighbour(name):
         assert_like_torch(run, function, *inputs)
 
     # What runs if a device declines the program.
-    recorded = run.prepare(inputs, {})[0].dag
-    dag = recorded.copy(recorded.output.args)
+    dag = recorded(function, *inputs)
     rows.fuse(dag)
     (node,) = [node for node in dag.nodes if node.op == "row_program"]
     in_torch = programs.evaluate(node["program"], inputs)

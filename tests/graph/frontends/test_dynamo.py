@@ -30,7 +30,7 @@ def fresh_dynamo():
 
 
 def test_the_entry_point_names_the_backend():
-    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
     target = re.search(r'torch_dynamo_backends]\nremotetensor = "(.*)"', project)[1]
     assert importlib.metadata.EntryPoint("", target, "").load() is rt.graph.compile_graph
 

@@ -1,0 +1,53 @@
+"""The tuples, dicts and other objects that hold a graph's arguments and results."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from remotetensor import _torch
+from remotetensor.graph.frontends.proxy import copying_proxies
+
+_TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
+PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, *_TORCH_VALUES)
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """As torch's, except that a size is a leaf: it would be put together again as a tuple."""
+    return _torch.tree_flatten(value, lambda x: type(x) is torch.Size)
+
+
+def map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    leaves, structure = flatten(value)
+    leaves = [convert(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+    return _torch.tree_unflatten(leaves, structure)
+
+
+class Template:
+    """Makes copies of a value with other tensors in it. It sees into an object only for proxies."""
+
+    def __init__(self, value: Any) -> None:
+        self._leaves, self._structure = flatten(value)
+        self.tensors: dict[int, torch.Tensor] = {}
+        """Its distinct ones, by id."""
+        self._convert(lambda tensor: self.tensors.setdefault(id(tensor), tensor))
+        self._positions = {key: index for index, key in enumerate(self.tensors)}
+
+    def __call__(self, tensors: Sequence[Any]) -> Any:
+        leaves = self._convert(lambda tensor: tensors[self._positions[id(tensor)]])
+        return _torch.tree_unflatten(leaves, self._structure)
+
+    def _convert(self, convert: Callable[[torch.Tensor], Any]) -> list[Any]:
+        def converted(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return convert(leaf)
+            if isinstance(leaf, PLAIN_VALUES):
+                return leaf
+            token = copying_proxies.set(convert)
+            try:
+                return copy.deepcopy(leaf)
+            finally:
+                copying_proxies.reset(token)
+
+        return [converted(leaf) for leaf in self._leaves]
