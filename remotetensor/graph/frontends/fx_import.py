@@ -23,7 +23,7 @@ def import_graph(module: torch.fx.GraphModule) -> Dag:
     values: dict[torch.fx.Node, Any] = {}
     for node in module.graph.nodes:
         example = _example_of(node)
-        args, kwargs = substitute((node.call.args, node.kwargs), values.__getitem__, torch.fx.Node)
+        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__, torch.fx.Node)
         if node.op == "placeholder":
             values[node] = dag.add_input(describe(example), _short_name(node.name))
         elif node.op == "output":
