@@ -1,7 +1,6 @@
 #include "bindings/devices.h"
 #include "bindings/dispatch.h"
 #include "bindings/graph.h"
-#include "bindings/interrupts.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "bindings/signals.h"
@@ -21,7 +20,6 @@ NB_MODULE(_native, module) {
   module.def("connect_to_torch", connect_to_torch);
   module.def("install_shortcuts", install_shortcuts);
   find_main_thread();
-  define_interrupts(module);
   define_cpu(module);
   define_npu(module);
   define_cuda(module);

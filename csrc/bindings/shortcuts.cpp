@@ -27,13 +27,15 @@ bool is_ordinary(PyObject* object) {
 }
 
 // Whether torch would hand a call on ordinary arguments straight to us.
-bool we_are_next() { return ask(torch.dispatch_enabled) && !ask(torch.function_mode_enabled); }
+bool we_are_next() {
+  return ask(torch.torch_function_enabled) && !ask(torch.function_mode_enabled);
+}
 
 // Runs `body`, a call into torch, with torch functions disabled for a view or for metadata.
 template <class Body>
 nb::object run_in_torch(bool as_view, const Body& body) {
   std::optional<DisableTorchFunction> off;
-  if (as_view && ask(torch.dispatch_enabled)) off.emplace();
+  if (as_view && ask(torch.torch_function_enabled)) off.emplace();
   PyObject* made;
   park_if_ended([&] { made = body(); });
   nb::object result = checked(made);
@@ -56,7 +58,7 @@ PyObject* call_method(PyObject* method, PyObject* const* args, Py_ssize_t count,
     const bool as_view = ordinary && route.overloads.empty();
     nb::object result =
         run_in_torch(as_view, [&] { return PyObject_Vectorcall(method, args, count, keywords); });
-    return as_view && ask(torch.dispatch_enabled) ? keep_beside(args[0], result) : result;
+    return as_view && ask(torch.torch_function_enabled) ? keep_beside(args[0], result) : result;
   });
 }
 
@@ -65,7 +67,7 @@ nb::object get_property(PyObject* self, PyObject* name) {
   if (!ask(torch.function_mode_enabled)) off.emplace();  // A mode may answer for the user's tensor.
   nb::object value = checked(PyObject_GenericGetAttr(self, name));
   off.reset();
-  if (is_tensor(value.ptr()) && ask(torch.dispatch_enabled)) {
+  if (is_tensor(value.ptr()) && ask(torch.torch_function_enabled)) {
     wrap(value.ptr(), torch.remote_type);
     return keep_beside(self, value);
   }

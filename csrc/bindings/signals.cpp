@@ -9,6 +9,8 @@ namespace {
 
 unsigned long main_thread;
 
+bool on_main_thread() { return PyThread_get_thread_ident() == main_thread; }
+
 // It is read after each of a graph's steps, so speed matters and precision does not.
 int64_t milliseconds() {
   timespec now;
@@ -31,8 +33,6 @@ void find_main_thread() {
   // A forked child's only thread is its main one.
   pthread_atfork(nullptr, nullptr, [] { main_thread = PyThread_get_thread_ident(); });
 }
-
-bool on_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
 SignalTimer::SignalTimer()
     : due_at_(on_main_thread() ? milliseconds() + kMillisecondsBetweenChecks : INT64_MAX) {}

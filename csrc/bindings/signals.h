@@ -8,14 +8,11 @@ namespace rt::bindings {
 // Call it at import.
 void find_main_thread();
 
-// Only there does Python handle signals.
-bool on_main_thread();
-
 // Tells a long native run, which does not hold the GIL, when to let Python handle its signals.
 class SignalTimer {
  public:
   SignalTimer();
-  // True ten times a second, and only on the main thread.
+  // True ten times a second, and only on the main thread: Python handles signals on no other.
   bool is_due();
 
  private:

@@ -37,11 +37,11 @@ void look_up(Function& function, void* library, const char* name) {
 
 Torch torch;
 
-void connect_to_torch(nb::handle internals, nb::handle remote_type) {
+void connect_to_torch(nb::handle interface, nb::handle remote_type) {
   const auto keep = [](nb::object object) { return object.release().ptr(); };
-  const auto get = [&](const char* name) { return keep(internals.attr(name)); };
+  const auto get = [&](const char* name) { return keep(interface.attr(name)); };
   const auto type = [](PyObject* object) { return reinterpret_cast<PyTypeObject*>(object); };
-  const nb::object module = internals.attr("torch");
+  const nb::object module = interface.attr("torch");
 
   torch.exchange = static_cast<const dlpack::ExchangeApi*>(
       PyCapsule_GetPointer(get("exchange_api"), "dlpack_exchange_api"));
@@ -66,9 +66,9 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
   torch.is_neg = keep(module.attr("Tensor").attr("is_neg"));
   torch.is_inference = keep(module.attr("Tensor").attr("is_inference"));
 
-  torch.dispatch_enabled = get("dispatch_enabled");
+  torch.torch_function_enabled = get("torch_function_enabled");
   torch.function_mode_enabled = get("function_mode_enabled");
-  torch.dispatch_guard_type = get("dispatch_off");
+  torch.disable_torch_function = get("disable_torch_function");
   torch.autocast_enabled = get("autocast_enabled");
   torch.functorch_active = get("functorch_active");
   torch.jit_tracing = get("jit_tracing");
@@ -80,7 +80,7 @@ void connect_to_torch(nb::handle internals, nb::handle remote_type) {
 
   // A lookup in torch's extension module also searches the libraries that it depends on.
   void* library =
-      dlopen(nb::cast<const char*>(internals.attr("extension_path")), RTLD_NOW | RTLD_NOLOAD);
+      dlopen(nb::cast<const char*>(interface.attr("extension_path")), RTLD_NOW | RTLD_NOLOAD);
   require(library, "torch's extension module is not loaded");
   look_up(torch_get_num_threads, library, "torch_get_num_threads");
   look_up(torch_parallel_for, library, "torch_parallel_for");
@@ -106,7 +106,7 @@ DisableTorchFunction::Guard* DisableTorchFunction::idle_ = nullptr;
 
 DisableTorchFunction::DisableTorchFunction() {
   if (!idle_) {
-    const nb::object manager = nb::handle(torch.dispatch_guard_type)();
+    const nb::object manager = nb::handle(torch.disable_torch_function)();
     idle_ = new Guard{nb::getattr(manager, "__enter__").release().ptr(),
                       nb::getattr(manager, "__exit__").release().ptr(), PyTuple_New(0), nullptr};
   }

@@ -1,5 +1,5 @@
-// What we hold of torch. The module does not link it: remotetensor/_torch hands over these
-// objects at import.
+// What we hold of torch. The module does not link it: remotetensor/_torch/native.py hands over
+// these objects at import.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -29,7 +29,8 @@ struct Torch {
   std::function<const void*()> find_thread_dispatch_keys;
 
   // Functions of no arguments.
-  PyObject *dispatch_enabled, *function_mode_enabled, *dispatch_guard_type, *inference_mode_enabled;
+  PyObject *torch_function_enabled, *function_mode_enabled, *disable_torch_function,
+      *inference_mode_enabled;
   PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count,
       *pre_dispatch_active;
   PyObject *forward_ad_state, *forward_ad_level_name;
@@ -40,7 +41,7 @@ struct Torch {
 
 extern Torch torch;
 
-void connect_to_torch(nb::handle internals, nb::handle remote_type);
+void connect_to_torch(nb::handle interface, nb::handle remote_type);
 
 // Takes a new reference from the Python API, and throws the error that null stands for.
 inline nb::object checked(PyObject* object) {
