@@ -33,7 +33,10 @@ std::span<std::byte> keep_memory(nb::handle exporter) {
 void add_device(const std::string& name, nb::handle memory,
                 const std::vector<std::string>& operations) {
   const std::string_view kind = kind_of(name);
-  if (kind.empty() || kind == name || kind == host_device().name()) {
+  const std::string index = name.substr(std::min(kind.size() + 1, name.size()));
+  const bool is_built_in =
+      kind == host_device().name() || std::ranges::count(registered_drivers(), kind, &Driver::kind);
+  if (kind.empty() || is_built_in || index != std::to_string(std::abs(std::atol(index.c_str())))) {
     fail("a device's name is its own kind and an index, such as 'toy:0', not '", name, "'");
   }
   if (registered_device(name)) fail("there is already a device named ", name);

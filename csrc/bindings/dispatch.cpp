@@ -36,7 +36,8 @@ class Dispatch {
 
   nb::object run(bool may_move_operands = true) {
     if (route_ && route_->handler) {
-      nb::object result = call(route_->handler, args_, kwargs_);
+      const nb::object handler = route_->handler;  // It may be removed while it runs.
+      nb::object result = call(handler, args_, kwargs_);
       if (result.ptr() != Py_NotImplemented) return result;
     }
     Attempt attempt;
@@ -53,7 +54,7 @@ class Dispatch {
       on_accelerator = !is_property() &&
                        (involves_accelerator(args_) || (kwargs_ && involves_accelerator(kwargs_)));
       if (!on_accelerator && moved.is_none() && !has_formula_for(attempt))
-        return fall_back(attempt.reason);
+        return fall_back(attempt);
     }
     if (!moved.is_none()) {
       const std::span arguments = items_of(moved.ptr());
@@ -85,23 +86,24 @@ class Dispatch {
       if (result.ptr() != Py_NotImplemented) return result;
     }
     const DisableTorchFunction off;
-    return fall_back(attempt.reason);
+    return fall_back(attempt);
   }
 
   // A property arrives as a fresh wrapper of its `__get__` or `__set__`.
   bool is_property() const { return !route_ && Py_TYPE(function_) == property_access_type(); }
-  nb::object fall_back(FallbackReason reason) {
+
+  // An invalid call is no fallback: it goes to torch only for torch's own exception.
+  nb::object fall_back(const Attempt& attempt) {
     const Reported reported = route_ ? route_->reported : Reported::Always;
-    const bool is_view =
-        reported == Reported::UnlessView && indexes_a_view(PyTuple_GET_ITEM(args_, 1));
-    if ((reported == Reported::Always && !is_property()) ||
-        (reported == Reported::UnlessView && !is_view)) {
-      report(reason);
-    }
+    const bool counts =
+        (reported == Reported::Always && !is_property()) ||
+        (reported == Reported::UnlessView && !indexes_a_view(PyTuple_GET_ITEM(args_, 1)));
+    if (counts && !attempt.is_invalid) report(attempt.reason);
     nb::object result = run_in_torch();
-    if (reported == Reported::UnlessUnchanged && is_tensor(result.ptr()) &&
-        !holds(args_, result.ptr())) {
-      report(reason);
+    if ((counts && attempt.is_invalid) ||
+        (reported == Reported::UnlessUnchanged && is_tensor(result.ptr()) &&
+         !holds(args_, result.ptr()))) {
+      report(attempt.reason);
     }
     if (!is_property() || !names_another_tensor())
       wrap_results(result.ptr(), type_, args_, kwargs_);

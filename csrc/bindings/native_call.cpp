@@ -100,6 +100,7 @@ FallbackReason run(const Route& route, const ops::Op& op, const Arguments& argum
     result =
         converter.elements < kFewElements || allocations ? op.run(call) : run_without_gil(op, call);
   } catch (const Error& error) {
+    attempt.is_invalid = !destination && dynamic_cast<const InvalidArgument*>(&error);
     return (attempt.message = error.what()).c_str();
   }
   attempt.launched = !std::holds_alternative<std::monostate>(result.value);

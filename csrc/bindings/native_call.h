@@ -12,7 +12,8 @@ struct Attempt {
   FallbackReason reason = nullptr;
   bool needs_gradient = false;  // Whether that is why. The arguments may still be invalid.
   bool mixes_discrete_and_host = false;
-  std::string message;  // Holds the text of a reason that came as an exception.
+  bool is_invalid = false;  // Torch is expected to reject it, and writes nothing if it does not.
+  std::string message;      // Holds the text of a reason that came as an exception.
 };
 
 // Why no kernel may run on this thread now, whatever its arguments.

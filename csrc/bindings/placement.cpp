@@ -5,18 +5,6 @@
 namespace rt::bindings {
 namespace {
 
-std::vector<Tensor*> operands_of(ops::Call& call) {
-  std::vector<Tensor*> operands;
-  operands.reserve(call.count + 1);
-  for (ops::Value& value : std::span(call.values, call.count)) {
-    if (Tensor* tensor = std::get_if<Tensor>(&value)) operands.push_back(tensor);
-    if (auto* list = std::get_if<std::vector<Tensor>>(&value)) {
-      for (Tensor& tensor : *list) operands.push_back(&tensor);
-    }
-  }
-  return operands;
-}
-
 bool names_accelerator(PyObject* text) {
   if (!PyUnicode_IS_ASCII(text)) return false;
   const std::string_view kind = kind_of(static_cast<const char*>(PyUnicode_DATA(text)));
@@ -30,7 +18,8 @@ bool names_accelerator(PyObject* text) {
 // Null for the host's, and for a tensor that is on none of our devices.
 Device* device_of(PyObject* object) {
   if (is_ordinary_tensor(object)) return accelerator_holding(object);
-  if (!PyObject_TypeCheck(object, torch.remote_type)) return nullptr;
+  // Torch itself places another library's subclass, unless it cannot tell where the memory is.
+  if (!PyObject_TypeCheck(object, torch.remote_type)) return mapped_device_of(object);
   // A subclass without memory of its own, such as a quantized weight, overrides the property.
   static PyObject* const attribute = PyUnicode_InternFromString("remote_device");
   const auto of = [](auto* owner) {
@@ -54,18 +43,19 @@ FallbackReason Placement::place(const ops::Op& op, ops::Call& call) {
   constexpr FallbackReason kApart = "the operands are on different devices";
   if (devices_.size() > 1) return kApart;
   Device& chosen = device();
-  const std::vector<Tensor*> operands = operands_of(call);
-  if (const FallbackReason reason = op.support_on(chosen, operands).reason) return reason;
+  if (const FallbackReason reason = op.support_on(chosen, call).reason) return reason;
   if (call.destination.defined() && &call.destination.device() != &chosen) {
     return "the output is on the host";
   }
-  for (Tensor* tensor : operands) {
-    if (&tensor->device() == &chosen) continue;
-    if (chosen.memory() != MemoryKind::Mapped) return kApart;
-    bytes_from_host_ += tensor->distinct_bytes();
-    *tensor = tensor->seen_by(chosen);
-  }
-  return nullptr;
+  bool apart = false;
+  for_each_tensor(call, [&](Tensor& tensor) {
+    if (&tensor.device() == &chosen) return;
+    apart = chosen.memory() != MemoryKind::Mapped;
+    if (apart) return;
+    bytes_from_host_ += tensor.distinct_bytes();
+    tensor = tensor.seen_by(chosen);
+  });
+  return apart ? kApart : nullptr;
 }
 
 bool involves_accelerator(PyObject* arguments) {

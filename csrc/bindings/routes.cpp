@@ -30,6 +30,10 @@ void route_to_op(nb::handle function, const std::string& op_name, nb::str name, 
   for (const ops::Op* op : ops::overloads_of(op_name)) route.overloads.push_back(overload_of(*op));
 }
 
+void set_handler(nb::handle function, nb::str name, nb::object handler) {
+  route_for(function, std::move(name)).handler = handler.is_none() ? nb::object() : handler;
+}
+
 // Operation name -> the dtypes that some overload's tensors may have.
 nb::dict operations() {
   nb::dict table;
@@ -73,9 +77,7 @@ void define_routes(nb::module_& module) {
   module.def("set_not_differentiable", [](nb::handle function, nb::str name) {
     route_for(function, name).differentiable = false;
   });
-  module.def("set_handler", [](nb::handle function, nb::str name, nb::callable handler) {
-    route_for(function, name).handler = handler;
-  });
+  module.def("set_handler", set_handler, "function"_a, "name"_a, "handler"_a.none());
   module.def("set_gradient", [](nb::handle function, nb::str name, nb::callable gradient) {
     route_for(function, name).gradient = gradient;
   });

@@ -62,9 +62,9 @@ void link_to_base(Slot& out, const Slot& operand) {
   }
 }
 
-// False if the host must take the step. Then nothing has been written.
-bool run_native(const Step& step, std::span<Slot> slots, DType default_float, Slot& out,
-                bool& launched) try {
+// False if the host must take the step, or raise its own error for it. Nothing has been written.
+bool run_native(const Step& step, const Device& device, std::span<Slot> slots, DType default_float,
+                Slot& out, bool& launched) try {
   if (!step.op || std::ranges::any_of(step.reads, [&](int slot) { return slots[slot].opaque; })) {
     return false;
   }
@@ -80,6 +80,7 @@ bool run_native(const Step& step, std::span<Slot> slots, DType default_float, Sl
   if (step.destination != kNoSlot) {
     call.destination = std::get<Tensor>(slots[step.destination].value);
   }
+  if (step.op->support_on(device, call).reason) return false;
 
   ops::Result result = step.op->run(call);
   launched = !std::holds_alternative<std::monostate>(result.value);
@@ -174,7 +175,8 @@ class Execution {
     for (bool launched; !is_done();) {
       prefetch_after(plan_, index_, slots_);
       if (team) team->expect_read(step().fetches_end);
-      if (!run_native(step(), slots_, default_float_, slots_[step().result], launched))
+      Slot& out = slots_[step().result];
+      if (!run_native(step(), *plan_.device, slots_, default_float_, out, launched))
         return Stop::HostStep;
       if (launched) host_.note_native(index_);
       advance();

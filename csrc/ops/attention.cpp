@@ -51,6 +51,10 @@ Result attention(const Call& call) {
             "the heads do not match");
     key_leading.back() = key.size(-3);
   }
+  for (const Tensor* tensor : {&key, &value}) {
+    const Dims own = tensor->shape().slice(0, tensor->rank() - 2);
+    require_supported(broadcast_shapes(own, key_leading) == key_leading, "the query is broadcast");
+  }
   Dims shape = query.shape();
   shape.back() = value.size(-1);
   const bool like_query = keeps_query_layout(query, key, value, mask, grouped);

@@ -19,8 +19,8 @@ DType dtype_of(const Operand& operand) {
 
 Tensor run_row(const Call& call, E op, std::span<const Operand> inputs, int promoted) {
   for (int i = 0; i < std::ssize(inputs); ++i) {
-    require(dtype_of(inputs[i]) != DType::Bool || (i < promoted && op != E::sub),
-            "a bool is not allowed here");
+    require_supported(dtype_of(inputs[i]) != DType::Bool || (i < promoted && op != E::sub),
+                      "a bool is not allowed here");
   }
   return ElementwisePlan(op, inputs, promoted, call.default_float).run(call);
 }
@@ -173,7 +173,10 @@ Result gelu(const Call& call) {
 
 Result lerp(const Call& call) {
   const Operand inputs[] = {call.operand(0), call.operand(1), call.operand(2)};
-  require_same_dtype({inputs[0].tensor, inputs[1].tensor, inputs[2].tensor});
+  for (const Operand& input : inputs) {  // Torch promotes a 0-d tensor.
+    require_supported(!input.tensor || input.tensor->dtype() == call.tensor(0).dtype(),
+                      "the dtypes differ");
+  }
   return run_row(call, E::lerp, inputs, inputs[2].tensor ? 3 : 2);
 }
 

@@ -31,8 +31,10 @@ inline MemoryFormat convolved_format(const Tensor& input, const Tensor& weight, 
 // One value for every axis, or one for all. With one axis, the height gets `least`.
 inline AxisPair axis_pair(const Dims& values, int axes, int64_t least) {
   require(values.size() == 1 || values.size() == axes, "a list has the wrong length");
-  for (int64_t value : values)
-    require(value >= least && value < (1 << 30), "a size is out of range");
+  for (int64_t value : values) {
+    require(value >= least, "a size is out of range");
+    require_supported(value < (1 << 30), "a size is 2^30 or more");
+  }
   return {axes == 1 ? least : values[0], values[values.size() - 1]};
 }
 

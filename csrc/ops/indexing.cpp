@@ -69,6 +69,7 @@ Tensor gather(const Tensor& input, int dim, const Tensor& index, const Dims& sha
 }
 
 Tensor select_slices(const Tensor& input, int64_t given_dim, const Tensor& index) {
+  require_supported(input.rank() > 0, "the input has no dimensions");
   const int dim = wrap_dim(given_dim, input.rank());
   Dims shape = input.shape(), index_shape = Dims::filled(input.rank(), 1);
   shape[dim] = index_shape[dim] = index.numel();
@@ -82,10 +83,15 @@ Result index_select(const Call& call) {
 
 Result gather_elements(const Call& call) {
   const Tensor &input = call.tensor(0), &index = call.tensor(2);
+  require_supported(input.rank() > 0 && index.rank() > 0, "an operand has no dimensions");
   const int dim = wrap_dim(call.integer(1), input.rank());
-  require(index.rank() == input.rank(), "the index has the wrong rank");
+  // Torch checks nothing about an empty index.
+  const auto check = index.numel() > 0 ? require : require_supported;
+  check(index.dtype() == DType::Int64 || index.dtype() == DType::Int32,
+        "the index is not an integer");
+  check(index.rank() == input.rank(), "the index has the wrong rank");
   for (int i = 0; i < input.rank(); ++i) {
-    require(i == dim || index.size(i) <= input.size(i), "the index is larger than the input");
+    check(i == dim || index.size(i) <= input.size(i), "the index is larger than the input");
   }
   return gather(input, dim, index, index.shape());
 }

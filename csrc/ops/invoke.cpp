@@ -42,18 +42,17 @@ std::optional<Call> match(const Signature& signature, std::span<const Value* con
 }
 
 void check_tensors(const Op& op, const Call& call) {
-  const auto check = [&](const Tensor& tensor) {
+  Device* device = nullptr;
+  for_each_tensor(call, [&](const Tensor& tensor) {
     if (!tensor.defined()) fail(op.name, " was given an undefined tensor");
-    // There is no torch here to be faster.
-    const Support support = op.support_on(tensor.device());
-    require_supported(support.answer != Support::No, support.reason);
+    if (device && device != &tensor.device()) fail(op.name, " was given tensors on two devices");
+    device = &tensor.device();
     if (!(op.dtypes & only(tensor.dtype())))
       unsupported(op.name, " has no kernel for ", name_of(tensor.dtype()));
-  };
-  for (int i = 0; i < call.count; ++i) {
-    if (const Tensor* tensor = call.get_if<Tensor>(i)) check(*tensor);
-    if (const auto* list = call.get_if<std::vector<Tensor>>(i)) std::ranges::for_each(*list, check);
-  }
+  });
+  // There is no torch here to be faster.
+  const Support support = device ? op.support_on(*device, call) : Support{};
+  require_supported(support.answer != Support::No, support.reason);
 }
 
 }  // namespace

@@ -138,9 +138,9 @@ Result batch_norm(const Call& call) {
 Result group_norm(const Call& call) {
   const Tensor& input = call.tensor(0);
   const int64_t groups = call.integer(1);
-  require(input.rank() >= 2 && groups > 0 && input.size(1) % groups == 0 &&
-              input.numel() > input.size(0) * groups,
+  require(input.rank() >= 2 && groups > 0 && input.size(1) % groups == 0,
           "the groups do not suit the input");
+  require_supported(input.numel() > input.size(0) * groups, "a group has under two elements");
   const Tensor *weight = call.get_if<Tensor>(2), *bias = call.get_if<Tensor>(3);
   check_parameters(input, {input.size(1)}, {weight, bias});
 

@@ -46,6 +46,23 @@ void check_overlap(const Call& call, int may_be_output) {
 
 }  // namespace
 
+Support Op::support_on(const Device& device) const {
+  return family == OpFamily::Metadata ? Support{} : device.supports(*this, {});
+}
+
+Support Op::support_on(const Device& device, const Call& call) const {
+  if (family == OpFamily::Metadata || device.memory() == MemoryKind::Host) return {};
+  const Tensor* few[kMaxParameters];
+  std::vector<const Tensor*> many;
+  size_t count = 0;
+  for_each_tensor(call, [&](const Tensor&) { ++count; });
+  if (count > std::size(few)) many.resize(count);
+  const Tensor** const operands = many.empty() ? few : many.data();
+  count = 0;
+  for_each_tensor(call, [&](const Tensor& tensor) { operands[count++] = &tensor; });
+  return device.supports(*this, {operands, count});
+}
+
 Result Op::run(const Call& call) const {
   if (!call.destination.defined()) return body(call);
   require_supported(has_distinct_elements(call.destination), "the output overlaps itself");

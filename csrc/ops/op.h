@@ -44,6 +44,15 @@ struct Call {
   }
 };
 
+// Visits the tensors among a call's arguments, in order. The destination is not one of them.
+template <class AnyCall, class Visit>
+void for_each_tensor(AnyCall& call, const Visit& visit) {
+  for (auto& value : std::span(call.values, call.count)) {
+    if (auto* tensor = std::get_if<Tensor>(&value)) visit(*tensor);
+    if (auto* list = std::get_if<std::vector<Tensor>>(&value)) std::ranges::for_each(*list, visit);
+  }
+}
+
 struct Result {
   Result() = default;  // The first argument itself: there was nothing to do.
   Result(Tensor tensor) : value(std::move(tensor)) {}
@@ -61,10 +70,10 @@ struct Op : OpInfo {
      std::function<Result(const Call&)> body)
       : OpInfo{name, dtypes}, signature(signature), body(std::move(body)) {}
 
-  // Every caller asks this of the device that holds the operands before it runs the operation.
-  Support support_on(const Device& device, Operands operands = {}) const {
-    return family == OpFamily::Metadata ? Support{} : device.supports(*this, operands);
-  }
+  // Whether a device takes any call of it.
+  Support support_on(const Device& device) const;
+  // Whether it takes this one. Every caller asks before `run`.
+  Support support_on(const Device& device, const Call& call) const;
 
   // Runs the body. If there is a destination, the result is stored there.
   Result run(const Call& call) const;

@@ -70,8 +70,9 @@ Result quantized_linear(const Call& call) {
   require(input.rank() > 0, "a matmul of 0-d tensors");
   const int64_t rows = call.integer(2), cols = input.size(-1);
   const Tensor& packed = checked_matrix(call.tensor(1), rows, cols);
-  require(!call.has(4) || (cols == call.integer(4) && input.dtype() == call.get<DType>(5)),
-          "the input's width or dtype is not the weight's");
+  require_supported(
+      !call.has(4) || (cols == call.integer(4) && input.dtype() == call.get<DType>(5)),
+      "the input's width or dtype is not the weight's");
   require_same_dtype({&input, given_bias});
   require(!given_bias || given_bias->shape() == Dims{rows}, "the bias is not a matching vector");
   Dims shape = input.shape();

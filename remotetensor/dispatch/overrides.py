@@ -30,7 +30,7 @@ def _set_handlers(function: Function, handlers: tuple[Function, ...]) -> None:
     is_implemented = any(isinstance(handler, _UserHandler) for handler in handlers)
     (implemented.add if is_implemented else implemented.discard)(function)
     run = untraced(lambda *args, **kwargs: run_handlers(function, args, kwargs))
-    native.set_handler(function, name_of(function), run)
+    native.set_handler(function, name_of(function), run if handlers else None)
 
 
 def run_handlers(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -47,6 +47,8 @@ def test_an_added_device_runs_only_its_operations():
     [
         ("scratch", bytearray(64), "add", ValueError, "kind and an index"),
         ("cpu:1", bytearray(64), "add", ValueError, "its own kind"),
+        ("cuda:0", bytearray(64), "add", ValueError, "its own kind"),
+        ("other:x", bytearray(64), "add", ValueError, "kind and an index"),
         ("npu:0", bytearray(64), "add", ValueError, "already a device named npu:0"),
         ("other:0", bytearray(64), "plus", ValueError, "no operation named 'plus'"),
         ("other:0", bytes(64), "add", BufferError, "not writable"),
@@ -103,3 +105,10 @@ def test_a_subclass_is_where_its_memory_is_unless_it_says_otherwise(size):
     x = rt.ones(size, device="npu:0")
     assert x.as_subclass(Ordinary).remote_device == "npu:0"
     assert native.devices_among([x.as_subclass(Elsewhere)]) == ["npu:1"]
+
+
+def test_another_librarys_subclass_is_where_its_memory_is():
+    class Foreign(torch.Tensor):
+        pass
+
+    assert native.devices_among([rt.ones(2, device="npu:1").as_subclass(Foreign)]) == ["npu:1"]

@@ -14,9 +14,11 @@ class Negator final : public Device, Kernels {
  public:
   Negator() : Device("negator:0", MemoryKind::Mapped, std::make_unique<cpu::HostMemory>(), 0) {}
 
-  Support supports(const OpInfo& op, Operands) const override {
-    if (op.name == std::string_view("neg")) return {};
-    return {Support::No, "it only negates"};
+  Support supports(const OpInfo& op, Operands operands) const override {
+    if (op.name != std::string_view("neg")) return {Support::No, "it only negates"};
+    if (operands.empty()) return {};
+    if (operands[0]->dtype() != Float32) return {Support::No, "it only has float32"};
+    return operands[0]->numel() > 1 ? Support{} : Support{Support::TorchIsFaster, "too small"};
   }
   const Kernels& kernels() const override { return *this; }
   void record_transfer(Transfer transfer, int64_t bytes) override {
@@ -73,6 +75,30 @@ TEST(a_device_declines_before_anything_is_allocated_or_launched) {
   device.allocator().reset_peak();
   CHECK_THROWS(Unsupported, "it only negates", ops::compute("exp", {x}));
   CHECK(device.tasks == 0 && device.allocator().stats().peak == 8);
+}
+
+TEST(a_device_is_shown_the_operands) {
+  Negator& device = fresh_negator();
+  const Tensor pair = pair_on(device, 1, 2), integers = Tensor::empty(device, {2}, Int32);
+  const auto leaves_to_host = [&](const Tensor& input) {
+    Plan plan{&device, 1, {step_of("neg", {0})}, {1}};
+    prepare(plan);
+    std::vector<Slot> slots(plan.slot_count);
+    slots[0].value = input;
+    CountingHost host;
+    execute(plan, slots, Float32, host);
+    return !host.taken.empty();
+  };
+  CHECK(leaves_to_host(integers) && leaves_to_host(pair.narrow(0, 0, 1)) && device.tasks == 0);
+  CHECK(!leaves_to_host(pair));
+  // Without torch, a call that torch is faster at still runs.
+  CHECK(values_of(ops::compute("neg", {pair.narrow(0, 0, 1)})) == Values{-1});
+  CHECK_THROWS(Unsupported, "only has float32", ops::compute("neg", {integers}));
+}
+
+TEST(operands_on_two_devices_are_invalid) {
+  const Tensor here = pair_on(cpu::device(), 1, 2), there = pair_on(fresh_negator(), 1, 2);
+  CHECK_THROWS(InvalidArgument, "two devices", ops::compute("add", {here, there}));
 }
 
 TEST(a_plan_leaves_to_the_host_what_its_device_lacks) {

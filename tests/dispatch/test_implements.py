@@ -1,5 +1,7 @@
 """A user's own implementations of torch functions."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,3 +104,22 @@ def test_removing_one_leaves_the_others_in_their_order():
 def test_removing_it_keeps_our_own_handling_of_the_function():
     rt.implements(torch.Tensor.cpu, lambda x: "mine").remove()
     assert type(rt.ones(1, device="npu").cpu()) is torch.Tensor
+
+
+def test_a_function_regains_its_shortcut_when_the_last_registration_is_removed():
+    x, calls = rt.ones(2), []
+    with rt.implements(torch.Tensor.squeeze, lambda x: "mine"):
+        assert x.squeeze() == "mine"
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        x.squeeze()
+    finally:
+        sys.setprofile(None)
+    assert calls == []
+
+
+def test_an_implementation_may_remove_itself():
+    registration = rt.implements(torch.signbit)
+    registration(lambda x: registration.remove() or "mine")
+    assert torch.signbit(rt.ones(1)) == "mine"
+    assert torch.signbit(rt.ones(1)).tolist() == [False]

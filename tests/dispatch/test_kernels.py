@@ -85,7 +85,7 @@ def runs_natively(case, dtype):
     try:
         with rt.strict():
             case.function(*remote)
-    except rt.FallbackError:
+    except RuntimeError:  # A FallbackError, or what torch raises for the dtype.
         return False
     return True
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import remotetensor as rt
 
@@ -57,6 +58,43 @@ def test_strict_raises_before_a_fallback_writes_and_then_lets_go():
         x.mul_(2).tril_()
     assert x.tolist() == [[2, 2], [2, 2]]
     assert x.tril_().tolist() == [[2, 0], [2, 2]]
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_an_invalid_call_raises_torchs_error_and_is_no_fallback(device):
+    x = rt.ones(2, 3, device=device)
+    with rt.profile() as profile, rt.strict():
+        with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
+            x @ x
+        with pytest.raises(IndexError, match="Dimension out of range"):
+            x.sum(2)
+    assert not profile.fallback
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[0, 0].gather(0, torch.tensor(0)),
+        lambda x: x[0, 0].index_select(0, torch.tensor([0])),
+        lambda x: x.gather(0, torch.zeros(0)),
+        lambda x: x.lerp(x, torch.tensor(0.5, dtype=torch.float64)),
+        lambda x: F.group_norm(x, 3),
+        lambda x: F.scaled_dot_product_attention(x, x.expand(4, 2, 3), x.expand(4, 2, 3)),
+    ],
+)
+def test_a_call_that_only_torch_takes_counts_as_a_fallback(function):
+    with rt.profile() as profile:
+        result = function(rt.ones(2, 3))
+    assert sum(profile.fallback.values()) == 1
+    torch.testing.assert_close(result.cpu(), function(torch.ones(2, 3)))
+
+
+def test_a_graphs_invalid_step_raises_torchs_error_and_is_no_fallback():
+    table = rt.ones(2, 3)
+    traced = rt.trace(lambda rows: table.index_select(0, rows), rt.tensor([1]))
+    with rt.profile() as profile, rt.strict(), pytest.raises(IndexError, match="out of range"):
+        traced(rt.tensor([2]))
+    assert not profile.fallback
 
 
 def test_other_threads_are_unaffected():
