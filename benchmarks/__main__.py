@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import (
     ceilings,
+    csv_files,
     families,
     kernels,
     models,
@@ -32,6 +33,7 @@ SUITES = {
     "kernels": kernels,
     "operations": operations,
     "overhead": overhead,
+    "csv": csv_files,
     "peers": peers,
 }
 # The peers need packages of their own.

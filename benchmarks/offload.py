@@ -2,13 +2,9 @@
 
 import argparse
 import copy
-import multiprocessing
-import re
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from timeit import Timer
 from typing import Any
 
@@ -16,6 +12,7 @@ import torch
 from torch import nn
 
 import remotetensor as rt
+from benchmarks.memory import in_new_process, resident_bytes
 from benchmarks.models import SMOLLM
 from benchmarks.suite import Row, Section, below_floor
 from benchmarks.workloads import PROMPT, PROMPT_TOKENS
@@ -76,20 +73,13 @@ class Speed:
         return Row(cells, below_floor(speedup, 1.5), agrees)
 
 
-def _resident_bytes(key: str) -> int:
-    found = re.search(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024
-
-
 def _run_alone(checkpoint: str, how: str) -> tuple[object, dict[str, str]]:
-    """Runs in a new process, whose peak memory is then that of this way alone."""
     transformers = import_transformers()
     rt.npu.configure(memory=BUDGET, precision="float32")
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    idle = _resident_bytes("VmRSS")
+    idle = resident_bytes("VmRSS")
     if "checkpoint" not in how:
         model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
     with tempfile.TemporaryDirectory() as folder:
@@ -103,8 +93,8 @@ def _run_alone(checkpoint: str, how: str) -> tuple[object, dict[str, str]]:
         with rt.profile() as profile:
             tokens = _workload(model).run()
         cells = {
-            "Peak resident": format_size(_resident_bytes("VmHWM")),
-            "At the end": format_size(_resident_bytes("VmRSS")),
+            "Peak resident": format_size(resident_bytes("VmHWM")),
+            "At the end": format_size(resident_bytes("VmRSS")),
             "Before loading": format_size(idle),
         }
     if streamed := _streamed_bytes(model):
@@ -120,11 +110,10 @@ class Memory:
 
     def measure(self, seconds: float) -> Row:
         plain = _workload(load_pretrained(SMOLLM, torch.float32))
-        spawning = multiprocessing.get_context("spawn")
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning) as pool:
+        with tempfile.TemporaryDirectory() as folder:
             model: Any = plain.model
             model.save_pretrained(folder)
-            tokens, cells = pool.submit(_run_alone, folder, self.name).result()
+            tokens, cells = in_new_process(_run_alone, folder, self.name)
         agrees = tokens == plain.run()
         return Row(cells | {"Tokens": "same" if agrees else "other"}, agrees=agrees)
 

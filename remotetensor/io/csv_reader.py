@@ -1,25 +1,30 @@
-"""`from_csv`: finds the table in a text file, and refuses to guess where it could be misread."""
+"""`from_csv`: numpy reads a table of plain numbers, and any other is read cell by cell."""
 
 import csv
 import os
 import re
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from functools import cache, partial
+from itertools import chain, islice, pairwise
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from remotetensor.backend import (
-    DeviceName,
-    get_device,
-)
+from remotetensor.backend import DeviceName, get_device
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.io.csv_numbers import NO_VALUE, Row, looks_numeric, to_tensor
 
-_DELIMITERS = "\t;,"  # A tie goes to the first, since a comma may be part of a number.
-_LINES_SAMPLED = 1000
-_YEARS = range(1800, 2200)
+_Row = tuple[int, list[str]]  # The number of its line, and its cells.
+_Marks = tuple[str, str | None, str | None]  # The delimiter, and the decimal and thousands marks.
+_DIGITS = r"((\d+|[1-9]\d?\d?({group}\d\d\d)+)({point}\d*)?|{point}\d+)(e[-+]?\d{{1,4}})?"
+_NUMBER = f"(?ai)[-+\u2212]?({_DIGITS}|nan|inf|infinity)"
+_is_number = re.compile(_NUMBER.format(point="[.,]", group="[.,' \u2019\xa0\u202f]")).fullmatch
+_is_missing = re.compile(r"(?i)|--?|[?.]|n/?a|#n/a|<na>|none|null").fullmatch
 # "1.2x", "$5", "2024-01-31", "O.5" or a spreadsheet's "#DIV/0!", but not "x1" or "2024 results".
-_DAMAGED_NUMBER = re.compile(r"(?!.*[^\W\d]{3})(\W*|[lIOo][.,])\d.*|#[A-Z/0]+[!?]", re.DOTALL)
+_is_damaged = re.compile(r"(?s)(?!.*[^\W\d]{3})(\W*|[lIOo][.,])\d.*|#[A-Z/0]+[!?]").fullmatch
+_LEAVE_OUT = "correct it, or pass skip_lines= for a title, skip_footer= for notes"
 
 
 def from_csv(
@@ -36,258 +41,171 @@ def from_csv(
     skip_empty_rows: bool = False,
     encoding: str = "utf-8",
 ) -> RemoteTensor:
-    """Reads a table of numbers as a [rows, columns] tensor.
-
-    The delimiter, and any title or header above the numbers, are found without help. Whatever is
-    ambiguous raises a ValueError that names the line, the value and the option that settles it.
-
-    Args:
-        dtype: torch's default unless given. Naming a float dtype allows any rounding to it.
-        delimiter: the character between cells.
-        decimal: "." or ",".
-        thousands: the character that groups digits.
-        missing: the value for empty cells and for marks such as "NA".
-        skip_lines: exactly how many lines precede the numbers. No header is then looked for.
-        skip_footer: how many rows to leave out at the end, not counting empty ones. No row of
-            totals is then looked for.
-        skip_empty_rows: whether to leave out rows of nothing but delimiters.
-    """
-    device = get_device(device)
-    _check_options(dtype, delimiter, decimal, thousands, skip_lines, skip_footer)
+    """Reads a table of numbers as a [rows, columns] tensor. docs/csv.md has the options."""
+    path, device, top, footer = Path(path), get_device(device), skip_lines or 0, skip_footer or 0
+    if dtype is not None and (not isinstance(dtype, torch.dtype) or dtype.is_complex):
+        raise TypeError(f"dtype must be a real torch dtype, such as torch.float64, not {dtype!r}")
+    if bad := [m for m in (delimiter, thousands) if m and not re.fullmatch(r'_|[^\w"+\r\n-]', m)]:
+        raise ValueError(f"a delimiter must be one separating character, not {bad[0]!r}")
+    if decimal not in (None, ".", ",") or (decimal and decimal == thousands):
+        raise ValueError(f"decimal must be '.' or ',', and differ from thousands, not {decimal!r}")
+    if min(top, footer) < 0:
+        raise ValueError(f"skip_lines and skip_footer cannot be negative, as {min(top, footer)} is")
     try:
-        with open(path, encoding=encoding, newline="") as file:
-            lines = list(file)
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is not {encoding} text ({error}): pass its encoding, such as "
-            "encoding='cp1252' or encoding='utf-16'"
-        ) from None
-    lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
-
-    try:
-        skipped = skip_lines or 0
-        separator = delimiter or _find_delimiter(
-            lines[skipped:][:_LINES_SAMPLED], (decimal, thousands)
-        )
-        rows = _without_footer(list(_split(lines, separator, skipped)), skip_footer or 0)
-        headings = rows[: _count_headings(rows)] if skip_lines is None else []
-        header = next((row for row in reversed(headings) if any(row.cells)), None)
-        rows = [row for row in rows[len(headings) :] if any(row.cells) or not skip_empty_rows]
-        if not any(any(row.cells) for row in rows):
-            raise ValueError("there are no rows of numbers")
-        if skip_lines is None and header is None:
-            _reject_numeric_header(rows)
-        if separator == "," and delimiter is None:
-            _reject_split_numbers(rows, header)
-        _check_shape(rows, separator, allow_empty=missing is not None)
-        if header or missing is None:
-            rows = _without_margins(rows, header)
-        values = to_tensor(rows, dtype, separator, decimal, thousands, missing)
-        if skip_footer is None:
-            _reject_totals(values, rows[-1])
+        with path.open(encoding=encoding) as file:
+            head = [*islice(file, top, top + 9), *file.readlines(2**15)]
+            sep = delimiter or _find_delimiter(head, "," in (decimal, thousands))
+            rest = _split(chain(head, file), sep, top, skip_empty_rows)
+            rows = list(islice(rest, None if footer else len(head)))
+            while footer and rows:
+                footer -= any(rows.pop()[1])
+            names, rows = _split_header(rows) if skip_lines is None else ([], rows)
+            if not (filled := [cells for _, cells in rows if any(cells)]):
+                raise ValueError("there are no rows of numbers at its top: see skip_lines=")
+            if sep == "," and not delimiter and _has_split_numbers(filled, len(names)):
+                fix = "quote them, pass decimal=',' or thousands=',', or else pass delimiter=','"
+                raise _error(rows[0], f"could be numbers with commas in them: {fix}")
+            point = decimal or {".": ",", ",": "."}.get(thousands or "") or _shown_point(rows)
+            table = cache(lambda: _parse([*rows, *rest], names, (sep, point, thousands), missing))
+            load = partial(np.loadtxt, path, delimiter=sep, comments=None, encoding=encoding)
+            wide, dots_are_points = None, point == "." or (sep == "," and not point)
+            with suppress(ValueError, OSError):
+                if path.is_file() and (dots_are_points or b"." not in path.read_bytes()):
+                    wide = None if skip_footer else load(skiprows=rows[0][0] - 1, ndmin=2)
+            wide = np.array([cells for _, cells in table()], float) if wide is None else wide
+            values = _cast(wide, table, dtype)
+            if skip_footer is None and _ends_in_totals(wide):
+                raise _error(table()[-1], "could be totals: pass skip_footer=1, else skip_footer=0")
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        fix = ": pass its encoding, such as encoding='cp1252' or encoding='utf-16'"
+        raise ValueError(f"{path}: {error}{fix * isinstance(error, UnicodeError)}") from None
+    del wide
     return RemoteTensor.from_torch(values, device)
 
 
-def _check_options(
-    dtype: torch.dtype | None,
-    delimiter: str | None,
-    decimal: str | None,
-    thousands: str | None,
-    skip_lines: int | None,
-    skip_footer: int | None,
-) -> None:
-    if dtype is not None and (not isinstance(dtype, torch.dtype) or dtype.is_complex):
-        raise TypeError(f"dtype must be a real torch dtype, such as torch.float64, not {dtype!r}")
-    for name, mark in (("delimiter", delimiter), ("thousands", thousands)):
-        if mark is not None and (len(mark) != 1 or mark.isalnum() or mark in '"+-\r\n'):
-            raise ValueError(f"{name} must be one separating character, not {mark!r}")
-    if decimal not in (None, ".", ",") or (decimal and decimal == thousands):
-        raise ValueError(f"decimal must be '.' or ',', and differ from thousands, not {decimal!r}")
-    for name, count in (("skip_lines", skip_lines), ("skip_footer", skip_footer)):
-        if count is not None and count < 0:
-            raise ValueError(f"{name} cannot be negative, as {count} is")
+def _error(row: _Row, fault: str, at: int | None = None) -> ValueError:
+    place = f": {row[1]!s:.80}" if at is None else f", column {at + 1}: {row[1][at]!r:.60}"
+    return ValueError(f"line {row[0]}{place} {fault}")
 
 
-def _split(
-    lines: list[str], delimiter: str, skipped: int = 0, strict: bool = True
-) -> Iterator[Row]:
-    """The rows that are not blank. Unless strict, an open quote swallows the lines after it."""
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = skipped + 1
+def _split(lines: Iterable[str], delimiter: str, top: int, skip_empty: bool) -> Iterator[_Row]:
+    text = (x.lstrip("\ufeff") if x.strip() or delimiter in x.strip(" ") else "" for x in lines)
+    reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), top
     try:
-        for cells in reader:
-            last_line = skipped + reader.line_num
-            if lines[line - 1].strip() or (len(cells) > 1 and delimiter != " "):
-                yield Row(line, last_line, [cell.strip() for cell in cells])
-            line = last_line + 1
+        for cells in ([cell.strip() for cell in row] for row in reader):
+            if any(cells) if skip_empty else cells:
+                yield line + 1, cells
+            line = top + reader.line_num
     except csv.Error as error:
-        raise ValueError(
-            f"line {line}: cannot split {lines[line - 1].strip()[:60]!r} ({error}): correct its "
-            f"quotes, or pass skip_lines= if it is above the numbers"
-        ) from None
+        raise ValueError(f"line {line + 1}: {error}: mend its quotes, or see skip_lines=") from None
 
 
-def _find_delimiter(lines: list[str], number_marks: tuple[str | None, ...]) -> str:
-    def evidence(delimiter: str) -> tuple[int, int]:
-        rows = _split(lines, delimiter, strict=False)
-        split = [row for row in rows if len(row.cells) > 1]
-        numbers = sum(looks_numeric(cell) for row in split for cell in row.cells)
-        return sum(_is_numeric(row) for row in split), numbers
-
-    # Commas that belong to numbers can be delimiters too only if those numbers are quoted.
-    quoted = any(looks_numeric(text) for line in lines for text in line.split('"')[1::2])
-    candidates = _DELIMITERS if quoted or "," not in number_marks else _DELIMITERS[:-1]
-    return max(candidates, key=evidence)
+def _find_delimiter(lines: list[str], numbers_have_commas: bool) -> str:
+    """A comma loses a tie. Where numbers have commas, only one beside a quote can be it."""
+    cut = {"\t": "\t", ";": ";", ",": '" *,|, *"' if numbers_have_commas else r',(?![\d"]+\t\W*\d)'}
+    cells = {m: [c for x in lines for c in re.split(cut[m], x) if c != x] for m in cut}
+    return max(cut, key=lambda m: sum(bool(_is_number(c.strip('"\ufeff \t\n'))) for c in cells[m]))
 
 
-def _is_numeric(row: Row) -> bool:
-    return any(row.cells) and all(looks_numeric(cell) for cell in row.cells if cell)
-
-
-def _could_be_data(cell: str) -> bool:
-    marks_no_value = bool(cell) and cell.lower() in NO_VALUE
-    return marks_no_value or looks_numeric(cell) or bool(_DAMAGED_NUMBER.fullmatch(cell))
-
-
-def _without_footer(rows: list[Row], count: int) -> list[Row]:
-    while count > 0 and rows:
-        count -= any(rows.pop().cells)
-    return rows
-
-
-def _count_headings(rows: list[Row]) -> int:
-    """How many rows at the top are titles and headers, beyond doubt."""
-    first = next((i for i, row in enumerate(rows) if _is_numeric(row)), None)
-    above = [row for row in rows[:first] if any(row.cells)]
-    doubtful = [row for row in above if any(map(_could_be_data, row.cells))]
-    if first is None:
-        # The first row that could be data has the cell to complain about.
-        return rows.index(doubtful[0]) if doubtful else len(rows)
-    if not above:
-        return 0
-    width = sum(map(bool, rows[first].cells))
-    if above[-1] not in doubtful and sum(map(bool, above[-1].cells)) >= width:
-        # Above a full header, a short line such as "Year,2024" is a title.
-        doubtful = [row for row in doubtful if sum(map(bool, row.cells)) >= width]
-    if width == 1 < len(above) and any(map(looks_numeric, " ".join(above[-1].cells).split())):
-        doubtful.append(above[-1])  # Under a header, "about 1.5" has no neighbour to give it away.
-    if doubtful:
-        row = doubtful[0]
-        cell = next(cell for cell in row.cells if cell and not looks_numeric(cell))
-        if all(not c or looks_numeric(c) or c.lower() in NO_VALUE for c in row.cells):
-            return rows.index(row)  # Data with missing values.
-        raise ValueError(
-            f"line {row.line}: {cell!r} is not a number, but {row} could be data: correct it, or "
-            f"pass skip_lines={above[-1].last_line} if it is a title or header"
-        )
+def _split_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+    """The cells of the last title or header, and the rows below it."""
+    filled = [(line, list(filter(None, cells))) for line, cells in rows if any(cells)]
+    data = ((n, len(r)) for n, r in filled if all(_is_number(c) or _is_missing(c) for c in r))
+    first, width = next(data, (0, 0))
+    above = [row for row in filled if row[0] < first or not first]
+    last, names = above[-1] if above else (0, [])
+    for row in above:
+        # Under a header, "about 1.5" has no neighbour to give it away. "Year,2024" is a title.
+        words = " ".join(row[1]).split() if width == 1 and row != above[0] else row[1]
+        is_title = len(row[1]) < width and row != above[-1]
+        if not is_title and any(_is_number(w) or _is_missing(w) or _is_damaged(w) for w in words):
+            raise _error(row, f"could be data: correct it, or pass delimiter= or skip_lines={last}")
+    if not above and filled[1:] and _is_numeric_header(filled[0][1], filled[1][1]):
+        fix = f"pass skip_lines={first} if so, or skip_lines={first - 1} if it is data"
+        raise _error(filled[0], f"could be years, column numbers or evenly spaced labels: {fix}")
     # Empty rows under a title are spacing, but under a header they may be data that is missing.
-    is_title = sum(map(bool, above[-1].cells)) == 1 < width
-    return first if is_title else rows.index(above[-1]) + 1
+    start = first if len(names) == 1 < width else last + 1
+    return dict(rows).get(last, []), [row for row in rows if row[0] >= start]
 
 
-def _whole_numbers(row: Row) -> list[int]:
-    """Empty unless the row holds nothing else."""
-    cells = [cell for cell in row.cells if cell]
-    return list(map(int, cells)) if all(re.fullmatch(r"-?[0-9]{1,30}", c) for c in cells) else []
+def _is_numeric_header(*rows: list[str]) -> bool:
+    """Whether the first has years, even steps or pandas's column numbers, unlike the second."""
+    a, b = ([float(c) if re.fullmatch(r"-?\d+", c) else np.nan for c in row] for row in rows)
+    years = [all(1800 <= number < 2200 for number in row) for row in (a, b)]
+    even = [len(row) > 3 and np.ptp(np.diff(row)) == 0 for row in (a, b)]
+    is_numbered = a == list(range(len(a))) and np.nan in b
+    return len(set(a)) == len(a) > 1 and ([True, False] in (years, even) or is_numbered)
 
 
-def _reject_numeric_header(rows: list[Row]) -> None:
-    """Looks for a first row that has a pattern which the second lacks."""
-    if len(rows) < 2:
-        return
-    first, second = map(_whole_numbers, rows[:2])
-
-    def steps(numbers: list[int]) -> set[int]:
-        return {b - a for a, b in pairwise(numbers)}
-
-    def are_years(numbers: list[int]) -> bool:
-        return len(numbers) > 1 and all(number in _YEARS for number in numbers)
-
-    if len(first) > 1 and first == list(range(len(first))) and not second:
-        kind = "column numbers"  # As pandas heads unnamed columns.
-    elif are_years(first) and len(set(first)) == len(first) and not are_years(second):
-        kind = "a header of years"
-    elif len(first) > 3 and len(steps(first)) == 1 != len(steps(second)) and first[0] != first[1]:
-        kind = "a header of evenly spaced numbers"
-    else:
-        return
-    raise ValueError(
-        f"line {rows[0].line}: {rows[0]} could be {kind}: pass "
-        f"skip_lines={rows[0].last_line} if so, or skip_lines={rows[0].line - 1} if it is data"
-    )
+def _has_split_numbers(rows: list[list[str]], keys: int) -> bool:
+    """Whether commas in numbers pass for delimiters: signs are too few keys, or a 0 as in 1,05."""
+    if keys > 1:
+        return all(any(_is_number(",".join(p)) for p in pairwise(r) if any(r[keys:])) for r in rows)
+    signs = (r[1:] and (keys or re.match(r"0\d", r[-1])) for r in rows)
+    return any(signs) and all(_is_number(",".join(r)) for r in rows)
 
 
-def _reject_totals(values: torch.Tensor, last: Row) -> None:
-    """Looks for a last row that sums every column, with too many terms for that to be chance."""
-    terms, totals = values[:-1].double(), values[-1].double()
-    adds_up = torch.isclose(terms.nansum(0), totals, rtol=1e-6, atol=0)
-    counts = (terms.nan_to_num() != 0).sum(0) * (totals != 0)
-    if adds_up.all() and totals.isfinite().all() and counts.max() > 1 and counts.sum() > 4:
-        raise ValueError(
-            f"line {last.line}: {last} could be the totals of the rows above: pass skip_footer=1 "
-            "if so, or skip_footer=0 if it is data"
-        )
+def _shown_point(rows: list[_Row]) -> str | None:
+    numbers = (cell for _, cells in rows for cell in cells if _is_number(cell))
+    clear = (c for c in numbers if not re.fullmatch(r"[-+\u2212]?[1-9]\d?\d?[.,]\d\d\d", c))
+    return next((mark for c in clear if c.count(mark := max(".,", key=c.rfind)) == 1), None)
 
 
-def _reject_split_numbers(rows: list[Row], header: Row | None) -> None:
-    """Looks for signs that commas inside numbers were taken for delimiters."""
-    rows = [row for row in rows if any(row.cells)]
-    named = len(header.cells) if header else 0
-    if named > 1:
-        suspects = [row for row in rows if len(row.cells) > named and row.cells[-1]]
-        plausible = all(
-            any(looks_numeric(f"{a},{b}") for a, b in pairwise(row.cells)) for row in suspects
-        )
-    else:
-        # Under one name, or with a leading zero as in "1,05", a row may be a single number.
-        suspects = [
-            row for row in rows if len(row.cells) > 1 and (named or re.match(r"0\d", row.cells[-1]))
-        ]
-        plausible = all(looks_numeric(",".join(row.cells)) for row in rows)
-    if suspects and plausible and (named <= 1 or len(suspects) == len(rows)):
-        row = suspects[0]
-        fix = "quote the numbers" if named > 1 else "pass decimal=',' or thousands=','"
-        raise ValueError(
-            f"line {row.line}: a comma in {','.join(row.cells)!r} could be part of a number: "
-            f"{fix} if so, or pass delimiter=',' if there are {len(row.cells)} columns"
-        )
+def _parse(rows: list[_Row], names: list[str], marks: _Marks, missing: float | None) -> list[_Row]:
+    """The cells in Python's syntax, less the columns at either side with no name and no value."""
+    sep, point, group = marks[0], marks[1] or _shown_point(rows), marks[2] or ""
+    syntax = re.compile(_NUMBER.format(point=f"[{point or '.'}]", group=re.escape(group) or "$"))
+    spelling = str.maketrans("\u2212" + (point or "."), "-.", group)
+    used = {i for _, cells in [(0, names[1:] and names), *rows] for i, c in enumerate(cells) if c}
+    # A thousand is 1.000 where semicolons are the custom, and may be so in a column with 980.
+    small = {i for _, r in rows for i, c in enumerate(r) if re.fullmatch(r"-?\d\d?\d?", c)}
+    doubtful = set() if point or sep == "," else used if sep == ";" else small
+    width = next(len(cells) for _, cells in rows if any(cells))
+    columns = range(width)[min(used) : max(used) + 1] if names or missing is None else range(width)
+
+    def spell(row: _Row, at: int) -> str:
+        if len(row[1]) != width:
+            raise _error(row, f"is not {width} cells wide: {_LEAVE_OUT}, or decimal=',' for 1,5")
+        if syntax.fullmatch(cell := row[1][at]) and not (at in doubtful and "." in cell):
+            return cell.translate(spelling)
+        if _is_missing(cell) and missing is not None:
+            return str(missing + 0)  # False is 0.
+        if _is_missing(cell):
+            raise _error(row, "is missing: pass missing=float('nan'), or skip_empty_rows=True", at)
+        for mark in re.findall(r"[^\w+\u2212-]", cell) if _is_number(cell) else ():
+            fix = f"decimal={mark!r} or " * (mark in ".,") + f"thousands={mark!r}"
+            raise _error(row, f"has a {mark!r} whose meaning is unclear: pass {fix}", at)
+        raise _error(row, f"is not a number: {_LEAVE_OUT}, or delimiter= if it is several", at)
+
+    return [(row[0], [spell(row, at) for at in columns]) for row in rows]
 
 
-def _check_shape(rows: list[Row], delimiter: str, allow_empty: bool) -> None:
-    filled = [row for row in rows if any(row.cells)]
-    first = filled[0]
-    for row in rows:
-        if not any(row.cells) and not allow_empty:
-            raise ValueError(
-                f"line {row.line}: every cell is empty: pass skip_empty_rows=True to leave such "
-                "rows out, or missing=float('nan') to keep them"
-            )
-        has_text = any(row.cells) and not any(map(_could_be_data, row.cells))
-        if len(row.cells) == len(first.cells) and not has_text:
-            continue
-        problem = (
-            "is not a row of numbers"
-            if has_text
-            else f"has {len(row.cells)} cells where line {first.line}, {first}, has "
-            f"{len(first.cells)}"
-        )
-        fixes = ["correct it"]
-        after = [later for later in filled if later.line >= row.line]
-        if len(after) == len(filled) - 1:
-            title_end = row.last_line if has_text else first.last_line
-            fixes.append(f"pass skip_lines={title_end} if {first} is a title")
-        if after and (len(after) == 1 or not any(map(_is_numeric, after))):
-            fixes.append(f"pass skip_footer={len(after)} if it starts a footer")
-        if delimiter == "," and all(looks_numeric(",".join(r.cells)) for r in (first, row)):
-            fixes.append("pass decimal=',' or thousands=',' if each line is one number")
-        raise ValueError(f"line {row.line}: {row} {problem}: {', or '.join(fixes)}")
+def _cast(wide: np.ndarray, rows: Callable[[], list[_Row]], to: torch.dtype | None) -> torch.Tensor:
+    """Everyone expects 0.1 to be rounded, but not an identifier, a timestamp, or a value to 0."""
+    values = torch.from_numpy(wide).to(dtype := to or torch.get_default_dtype())
+    kept = (values.float() if dtype == torch.bfloat16 else values).numpy()
+    is_whole = not dtype.is_floating_point
+    spoiled, limit = (kept != wide, 2.0**48) if is_whole else (np.zeros(wide.shape, bool), np.inf)
+    if to is None:
+        spoiled, limit = (kept == 0) & (wide != 0), 2 / torch.finfo(dtype).eps
+        # Steps vanish by chance in any long column, and from probabilities as they approach 1.
+        i, at = np.nonzero((kept[1:] == kept[:-1]) & (wide[1:] != wide[:-1]))
+        lost = (abs(wide[i, at]) > 1) & ~np.isclose(wide[i, at], wide[i + 1, at], 1e-14, 0)
+        steps = ((wide[1:] > wide[:-1]) | (wide[1:] < wide[:-1])).sum(0)
+        spoiled[i + 1, at] |= lost & (np.bincount(at, lost)[at] > steps[at] / 10)
+    for row, column in np.argwhere(spoiled | (kept >= limit) | (kept <= -limit)):
+        old = Decimal(rows()[row][1][column])
+        with suppress(OverflowError, ValueError):  # A float64 has lost the digits past 2**53.
+            kept[row, column] = int(old) if is_whole else kept[row, column]
+        new, unit = Decimal(kept.item(row, column)), np.inf if "E+" in str(old) else 1  # 6e23.
+        is_off = old != new and (is_whole or abs(old - new) >= unit)
+        if is_off or (spoiled[row, column] and not is_whole):
+            fix = "dtype=torch.int64 or dtype=torch.float64" + f", or dtype={dtype}" * (to is None)
+            raise _error(rows()[row], f"would become {new} in {dtype}: pass {fix}", column)
+    return values
 
 
-def _without_margins(rows: list[Row], header: Row | None) -> list[Row]:
-    """Leaves out the columns at either side that have neither a name nor a value."""
-    width = len(rows[0].cells)
-    named = [header] if header and len(header.cells) > 1 else []
-    used = [i for i in range(width) if any(any(row.cells[i : i + 1]) for row in named + rows)]
-    return [row._replace(cells=row.cells[used[0] : used[-1] + 1]) for row in rows]
+def _ends_in_totals(wide: np.ndarray) -> bool:
+    """Whether the last row sums every column, with too many terms for that to be chance."""
+    adds_up = np.allclose(torch.from_numpy(wide[:-1]).nansum(0), wide[-1], 1e-6, 0)
+    return adds_up and int(((wide[:-1] != 0) & (wide[-1] != 0)).sum()) > max(4, sum(wide[-1] != 0))

@@ -1,4 +1,5 @@
 import math
+import os
 import re
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from common import randn
 
 import remotetensor as rt
+from remotetensor.io import csv_reader
 
 TABLE = [[1.5, -2.0, 300.0], [4.0, 0.25, 6.0]]
 DOUBLINGS = [[1, 0.1], [2, 0.2], [4, 0.4]]
@@ -71,6 +73,9 @@ def test_every_spelling_gives_the_same_tensor(read, text, delimiter, newline):
         ("0,0,0,0\n4,1,6,7\n", [[0, 0, 0, 0], [4, 1, 6, 7]]),
         ("0,0\n0,1\n1,0\n1,1\n", [[0, 0], [0, 1], [1, 0], [1, 1]]),
         ("1,2\n2,4\n3,6\n", [[1, 2], [2, 4], [3, 6]]),
+        ("a,b,c\n1,2\n", [[1, 2]]),
+        ("Results\n,1,2\n,3,4\n", [[1, 2], [3, 4]]),
+        ('x\n"1,05"\n"2,5"\n', [[1.05], [2.5]]),
         ("nan,-inf\n1,Infinity\n", [[NAN, -math.inf], [1, math.inf]]),
     ],
 )
@@ -80,37 +85,37 @@ def test_unambiguous_tables(read, text, rows):
 
 # The file, what its message says, an option that it offers, and what that option then gives.
 AMBIGUOUS = [
-    ("x\n1,5\n2,25\n", "line 2: .*'1,5'", {"decimal": ","}, [[1.5], [2.25]]),
-    ("x\n1,5\n2,25\n", "line 2: .*'1,5'", {"delimiter": ","}, [[1, 5], [2, 25]]),
-    ("1,5\n2,0625\n", "line 2: .*'2,0625'", {"decimal": ","}, [[1.5], [2.0625]]),
+    ("x\n1,5\n2,25\n", r"line 2: \['1', '5'\]", {"decimal": ","}, [[1.5], [2.25]]),
+    ("x\n1,5\n2,25\n", r"line 2: \['1', '5'\]", {"delimiter": ","}, [[1, 5], [2, 25]]),
+    ("1,5\n2,0625\n", "line 1: .*with commas", {"decimal": ","}, [[1.5], [2.0625]]),
     ("1,5\n2\n3\n", r"line 2: \['2'\]", {"decimal": ","}, [[1.5], [2], [3]]),
-    ("x\n1,234.5\n", "line 2: .*'1,234.5'", {"thousands": ","}, [[1234.5]]),
-    ("a,b\n1,5,2,5\n", "line 2: .*'1,5,2,5'", {"delimiter": ","}, [[1, 5, 2, 5]]),
+    ("x\n1,234.5\n", "line 2: .*'1', '234.5'", {"thousands": ","}, [[1234.5]]),
+    ("a,b\n1,5,2,5\n", "line 2: .*with commas", {"delimiter": ","}, [[1, 5, 2, 5]]),
     ("7;1,125\n", "line 1, column 2: .*'1,125'", {"decimal": ","}, [[7, 1.125]]),
     ('7,"1,125"\n', "line 1, column 2: .*'1,125'", {"thousands": ","}, [[7, 1125]]),
     ("7;1.125\n", "line 1, column 2: .*'1.125'", {"thousands": "."}, [[7, 1125]]),
     ("7;1.125\n", "line 1, column 2: .*'1.125'", {"decimal": "."}, [[7, 1.125]]),
     ("0,5;1.125\n", "line 1, column 2: '1.125'", {"thousands": "."}, [[0.5, 1125]]),
     ("7;1 234,5\n", "line 1, column 2: '1 234,5'", {"thousands": " "}, [[7, 1234.5]]),
-    ("1,2x\n3,4\n", "line 1: '2x'", {"skip_lines": 1}, [[3, 4]]),
-    ("a,b\n1,oops\n3,4\n", "line 2: 'oops'", {"skip_lines": 2}, [[3, 4]]),
-    ("x\n#DIV/0!\n3\n", "line 2: '#DIV/0!'", {"skip_lines": 2}, [[3]]),
-    ("x\nabout 1.5\n3\n", "line 2: 'about 1.5'", {"skip_lines": 2}, [[3]]),
-    ("O.5\n3\n", "line 1: 'O.5'", {"skip_lines": 1}, [[3]]),
-    ("1;2\n3,4\n5,6\n", "line 1: '1;2'", {"skip_lines": 1}, [[3, 4], [5, 6]]),
+    ("1,2x\n3,4\n", "line 1: .*'2x'", {"skip_lines": 1}, [[3, 4]]),
+    ("a,b\n1,oops\n3,4\n", "line 2: .*'oops'", {"skip_lines": 2}, [[3, 4]]),
+    ("x\n#DIV/0!\n3\n", "line 2: .*'#DIV/0!'", {"skip_lines": 2}, [[3]]),
+    ("x\nabout 1.5\n3\n", "line 2: .*'about 1.5'", {"skip_lines": 2}, [[3]]),
+    ("O.5\n3\n", "line 1: .*'O.5'", {"skip_lines": 1}, [[3]]),
+    ("1;2\n3,4\n5,6\n", "line 1: .*'1;2'", {"skip_lines": 1}, [[3, 4], [5, 6]]),
     ("1,\n3,4\n", "line 1, column 2: ''", {"missing": NAN}, [[1, NAN], [3, 4]]),
     ("NA,n/a\n3,4\n", "line 1, column 1: 'NA'", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
     ("a,b\n1,\n3,\n", "line 2, column 2: ''", {"missing": NAN}, [[1, NAN], [3, NAN]]),
-    ("2024\n1,2.5\n3,4\n", r"line 2: .*line 1, \['2024'\]", {"skip_lines": 1}, [[1, 2.5], [3, 4]]),
-    ("2024\na,b\n1,2\n", r"line 2: .*\['2024'\]", {"skip_lines": 2}, [[1, 2]]),
+    ("2024\n1,2.5\n3,4\n", "line 2: .*not 1 cells wide", {"skip_lines": 1}, [[1, 2.5], [3, 4]]),
+    ("2024\na,b\n1,2\n", "line 2: .*'a', 'b'", {"skip_lines": 2}, [[1, 2]]),
     ("0,1\n0.5,2\n", "line 1: .*column numbers", {"skip_lines": 1}, [[0.5, 2]]),
     ("0,1\n0.5,2\n", "line 1: .*column numbers", {"skip_lines": 0}, [[0, 1], [0.5, 2]]),
     ("1,2\n3,4\nTotal,6\n", "line 3, column 1: 'Total'", {"skip_footer": 1}, [[1, 2], [3, 4]]),
     ("1,2\n3,4\n\nSource\nus\n", "line 4: .*'Source'", {"skip_footer": 2}, [[1, 2], [3, 4]]),
-    ("1,2\n,\n3,4\n", "line 2: every cell", {"skip_empty_rows": True}, [[1, 2], [3, 4]]),
-    ("a,b\n,\n3,4\n", "line 2: every cell", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
-    (",\n3,4\n", "line 1: every cell", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
-    ('x\n1\n""\n', "line 3: every cell", {"missing": NAN}, [[1], [NAN]]),
+    ("1,2\n,\n3,4\n", "line 2, column 1: ''", {"skip_empty_rows": True}, [[1, 2], [3, 4]]),
+    ("a,b\n,\n3,4\n", "line 2, column 1: ''", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
+    (",\n3,4\n", "line 1, column 1: ''", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
+    ('x\n1\n""\n', "line 3, column 1: ''", {"missing": NAN}, [[1], [NAN]]),
     ("16777217\n", "line 1, column 1: '16777217'", {"dtype": torch.int64}, [[16777217]]),
     ("16777217\n", "line 1, column 1: '16777217'", {"dtype": torch.float32}, [[16777216]]),
     ("1700000001.0\n", "line 1, .*become 1700000000", {"dtype": torch.int64}, [[1700000001]]),
@@ -118,7 +123,7 @@ AMBIGUOUS = [
     ("1700000001,5;1\n", "become 1700000000", {"dtype": torch.float64}, [[1700000001.5, 1]]),
     (
         "1,2460000.51\n2,2460000.52\n",
-        "line 2, column 2: .*equal the 2460000.51 above",
+        "line 2, column 2: '2460000.52' would become 2460000.5 ",
         {"dtype": torch.float64},
         [[1, 2460000.51], [2, 2460000.52]],
     ),
@@ -133,8 +138,8 @@ AMBIGUOUS = [
     ("1,.1\n2,.2\n4,.4\n7,.7\n", "line 4: .*totals", {"skip_footer": 0}, [*DOUBLINGS, [7, 0.7]]),
     ("1\n1e39\n", "line 2, column 1: '1e39'", {"dtype": torch.float64}, [[1], [1e39]]),
     ("1e-60\n", "line 1, column 1: '1e-60'", {"dtype": torch.float64}, [[1e-60]]),
-    ("°C\n1\n".encode("cp1252"), "not utf-8", {"encoding": "cp1252"}, [[1]]),
-    ("a\tb\n1\t2\n".encode("utf-16"), "not utf-8", {"encoding": "utf-16"}, [[1, 2]]),
+    ("°C\n1\n".encode("cp1252"), "'utf-8'", {"encoding": "cp1252"}, [[1]]),
+    ("a\tb\n1\t2\n".encode("utf-16"), "'utf-8'", {"encoding": "utf-16"}, [[1, 2]]),
 ]
 
 
@@ -143,7 +148,8 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, text, complain
     with pytest.raises(ValueError, match=rf"table\.csv.*{complaint}") as error:
         read(text)
     [(name, value)] = option.items()
-    assert f"{name}={value!r}".replace("nan", "float('nan')") in str(error.value)
+    offered = f"{name}={value!r}".replace("nan", "float('nan')")
+    assert offered in str(error.value) or f"{name}= for" in str(error.value)
     assert_holds(read(text, **option), rows)
 
 
@@ -153,21 +159,27 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, text, complain
         ("", {}, "no rows of numbers"),
         ("a,b\n", {}, "no rows of numbers"),
         ("1,2\n", {"skip_footer": 2}, "no rows of numbers"),
-        ("1,2\n3,4\n5,6,7\n8,9\n", {}, "line 3: ['5', '6', '7'] has 3 cells"),
-        ("a,b\n1,2\n3,4\na,b\n5,6\n", {}, "line 4: ['a', 'b'] is not a row of numbers"),
-        ("name,age\nAda,36\n", {}, "line 2, column 1: 'Ada' is not a number"),
-        ('1,2\n"3,4\n5,6\n', {}, "line 2: cannot split '\"3,4'"),
+        ("1,2\n3,4\n5,6,7\n8,9\n", {}, "line 3: ['5', '6', '7'] is not 2 cells wide"),
+        ("a,b\n1,2\n3,4\na,b\n5,6\n", {}, "line 4, column 1: 'a' is not a number"),
+        ("name,age\nAda,36\n", {}, "line 2: ['Ada', '36'] could be data"),
+        ('1,2\n"3,4\n5,6\n', {}, "line 2: unexpected end of data: mend its quotes"),
         ('"a\nb",c\n\n1,2\n3,1_0\n', {}, "line 5, column 2: '1_0' is not a number"),
         ("0.5;2\n1,5;3\n", {}, "line 2, column 1: '1,5'"),
         ("1;12,34\n", {"thousands": ","}, "line 1, column 2: '12,34'"),
         ("1|2\n", {}, "pass delimiter="),
-        ("a,b\n1,2\n", {"skip_lines": 0}, "line 1: ['a', 'b']"),
-        ("1,2.5\n", {"dtype": torch.int64}, "column 2: '2.5' does not fit torch.int64"),
-        ("255,256\n", {"dtype": torch.uint8}, "column 2: '256' does not fit torch.uint8"),
-        ("1,2\n", {"dtype": torch.bool}, "column 2: '2' does not fit torch.bool"),
-        ("1,70000\n", {"dtype": torch.float16}, "column 2: '70000' does not fit torch.float16"),
-        ("1e999\n", {"dtype": torch.float64}, "'1e999' does not fit torch.float64"),
-        ("1,NA\n", {"dtype": torch.int32, "missing": NAN}, "missing=nan does not fit"),
+        ("a,b\n1,2\n", {"skip_lines": 0}, "line 1, column 1: 'a'"),
+        ("1,2.5\n", {"dtype": torch.int64}, "column 2: '2.5' would become 2 in torch.int64"),
+        ("255,256\n", {"dtype": torch.uint8}, "column 2: '256' would become 0 in torch.uint8"),
+        ("1,2\n", {"dtype": torch.bool}, "column 2: '2' would become 1 in torch.bool"),
+        (
+            "1,70000\n",
+            {"dtype": torch.float16},
+            "column 2: '70000' would become Infinity in torch.float16",
+        ),
+        ("1e999\n", {"dtype": torch.float64}, "'1e999' would become Infinity in torch.float64"),
+        ("1,NA\n", {"dtype": torch.int32, "missing": NAN}, "column 2: 'nan' would become"),
+        ("9223372036854775808\n", {"dtype": torch.int64}, "'9223372036854775808' would become"),
+        ("-1\n", {"dtype": torch.uint64}, "'-1' would become"),
         ("1\n", {"device": "gpu"}, "there is no device 'gpu'"),
         ("1\n", {"delimiter": "::"}, "delimiter must be one"),
         ("1\n", {"decimal": ",", "thousands": ","}, "differ from thousands"),
@@ -206,3 +218,39 @@ def test_measurements_in_full_precision_are_rounded(read):
 
 def test_columns_aligned_with_spaces(read):
     assert_holds(read("a    b    c\n1.5  -2   300\n  4  0.25 6\n", delimiter=" "), TABLE)
+
+
+def test_a_missing_value_does_not_hide_the_tabs(read):
+    assert_holds(read("1,25\t\n5,15\t6,5\n", missing=0), [[1.25, 0], [5.15, 6.5]])
+
+
+def test_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, b"1,2\n" * 10_000)
+    os.close(writing)
+    assert rt.from_csv(f"/dev/fd/{reading}").shape == (10_000, 2)
+    os.close(reading)
+
+
+# Longer than the part in which the header and the marks are looked for.
+LONG = "12;7\n980;5\n" * 5000
+
+
+@pytest.mark.parametrize(
+    "text", [LONG, "a,b\r\n" + LONG.replace(";", ".125,"), LONG.replace(";", ".5\t")]
+)
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+def test_numpy_reads_a_plain_file(read, monkeypatch, text, dtype):
+    monkeypatch.delattr(csv_reader, "_parse")
+    assert read(text, dtype=dtype).shape == (10_000, 2)
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+@pytest.mark.parametrize("cell", ["1.000", "1,000", "16777217", "1e-60", "1e999", "NA", "7 # x"])
+def test_a_doubt_far_down_a_plain_file_is_found(read, cell, delimiter):
+    with pytest.raises(ValueError, match=f"line 10001, column 1: '{cell}'"):
+        read(f"{LONG}{cell};1\n".replace(";", delimiter))
+
+
+def test_a_decimal_comma_far_down_is_found(read):
+    assert read(f"{LONG}1,125;0,5\n")[-1].tolist() == [1.125, 0.5]
