@@ -58,8 +58,8 @@ class Graph:
         """
         if isinstance(outputs, str):
             raise TypeError("compile takes the graph's outputs first, and then the device")
-        results = Template(outputs)
-        nodes = [self._recorder.proxy_for(x).node for x in results.tensors.values()]
+        results = Template(outputs, self._recorder.proxy_for)
+        nodes = [self._recorder.proxy_for(x).node for x in results.proxies]
         dag = copy.copy(self._recorder.dag)  # What is recorded later is no part of it.
         dag.inputs, dag.nodes = list(dag.inputs), list(dag.nodes)
         constants = [node.value for node in dag.constants]

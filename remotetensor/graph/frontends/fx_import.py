@@ -22,7 +22,7 @@ def import_graph(module: torch.fx.GraphModule) -> Dag:
     dag = Dag()
     values: dict[torch.fx.Node, Any] = {}
     for node in module.graph.nodes:
-        example = _example_of(node)
+        example = node.meta.get("example_value")
         args, kwargs = substitute((node.args, node.kwargs), values.__getitem__, torch.fx.Node)
         if node.op == "placeholder":
             values[node] = dag.add_input(describe(example), _short_name(node.name))
@@ -36,21 +36,15 @@ def import_graph(module: torch.fx.GraphModule) -> Dag:
             values[node] = None
         else:
             function, args, kwargs = _as_dispatched(module, node, args, kwargs)
-            operands = [_example_of(operand) for operand in node.all_input_nodes]
+            operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
             values[node] = record(dag, function, args, kwargs, example, operands)
-            if _has_gradient(example):
+            if any(map(_has_history, tensors_in(example))):
                 dag.fallback_reason = "a gradient is needed"
             elif _changes_modes(function, values[node]):
-                dag.fallback_reason = (
-                    f"{name_of(function)} changes how torch runs the calls after it"
-                )
+                dag.fallback_reason = f"{name_of(function)} changes how torch runs later calls"
         if dag.fallback_reason:
             break
     return dag
-
-
-def _example_of(node: torch.fx.Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def _short_name(name: str) -> str:
@@ -108,14 +102,10 @@ def _unknown(function: Function) -> Function:
     return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
-def _has_gradient(example: Any) -> bool:
-    with _torch.disable_torch_function():
-        return any(map(_has_history, tensors_in(example)))
-
-
 def _has_history(tensor: torch.Tensor) -> bool:
     try:
-        return tensor.grad_fn is not None
+        with _torch.disable_torch_function():
+            return tensor.grad_fn is not None
     except RuntimeError:  # It is a view that was made under no_grad, and then written to.
         return False
 

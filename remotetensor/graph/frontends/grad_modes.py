@@ -89,10 +89,8 @@ class GradientObserver:
             is_explained = torch.is_inference_mode_enabled() or not self._forward_outside
             self._dag.lacks_gradients |= bool(frames) or not is_explained
             return None
-        given = frames[0].f_locals
-        self.application = Application(
-            given["cls"].apply, given["args"], given["kwargs"], frames[0]
-        )
+        cls, args, kwargs = (frames[0].f_locals[name] for name in ("cls", "args", "kwargs"))
+        self.application = Application(cls.apply, args, kwargs, frames[0])
         return self.application
 
     def _is_applying(self) -> bool:

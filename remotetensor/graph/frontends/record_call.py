@@ -33,7 +33,7 @@ def record(
     gives_first = args and call.is_in_place and call.is_known and not call.is_operator
     written: Node = args[0] if gives_first else kwargs.get("out")
     if isinstance(node.info, TensorInfo) and is_tensor(written):
-        if written.tensor.shape == node.info.shape:
+        if written.shape == node.info.shape:
             return written
         dag.fallback_reason = f"{function.__name__} resizes a tensor"
     return node

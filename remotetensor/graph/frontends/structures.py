@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from remotetensor import _torch
-from remotetensor.graph.frontends.proxy import copying_proxies
+from remotetensor.graph.frontends.proxy import Proxy, copying_proxies
 
 _TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
 PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, *_TORCH_VALUES)
@@ -18,24 +18,20 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
     return _torch.tree_flatten(value, lambda x: type(x) is torch.Size)
 
 
-def map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    leaves, structure = flatten(value)
-    leaves = [convert(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-    return _torch.tree_unflatten(leaves, structure)
-
-
 class Template:
     """Makes copies of a value with other tensors in it. It sees into an object only for proxies."""
 
-    def __init__(self, value: Any) -> None:
-        self._leaves, self._structure = flatten(value)
-        self.tensors: dict[int, torch.Tensor] = {}
-        """Its distinct ones, by id."""
-        self._convert(lambda tensor: self.tensors.setdefault(id(tensor), tensor))
-        self._positions = {key: index for index, key in enumerate(self.tensors)}
+    def __init__(self, value: Any, proxy_for: Callable[[torch.Tensor], Proxy]) -> None:
+        leaves, self._structure = flatten(value)
+        self._leaves = [proxy_for(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+        found: dict[int, Any] = {}
+        self._convert(lambda proxy: found.setdefault(id(proxy), proxy))
+        self.proxies = list(found.values())
+        self._positions = {key: index for index, key in enumerate(found)}
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
-        leaves = self._convert(lambda tensor: tensors[self._positions[id(tensor)]])
+        """With these in the places of `proxies`."""
+        leaves = self._convert(lambda proxy: tensors[self._positions[id(proxy)]])
         return _torch.tree_unflatten(leaves, self._structure)
 
     def _convert(self, convert: Callable[[torch.Tensor], Any]) -> list[Any]:

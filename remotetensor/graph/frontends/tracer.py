@@ -19,15 +19,14 @@ from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function
 from remotetensor.graph.frontends.module_state import ModuleState
 from remotetensor.graph.frontends.proxy import Recorder
-from remotetensor.graph.frontends.structures import PLAIN_VALUES, Template, flatten, map_tensors
+from remotetensor.graph.frontends.structures import PLAIN_VALUES, Template, flatten
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, GraphError
-from remotetensor.graph.ir.values import catch_up, is_foreign
+from remotetensor.graph.ir.values import is_foreign
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime import guards, interpreter
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture, Runner
-from remotetensor.weights import WrappedWeight
 
 CACHE_SIZE = 16
 
@@ -85,7 +84,7 @@ class Traced:
         positions = {identity: index for index, identity in enumerate(tensors)}
         inputs = list(tensors.values())
         with disable_torch_function():
-            layouts = tuple(map(_layout_of, inputs))
+            layouts = tuple([(guards.layout_of(x), is_foreign(x)) for x in inputs])
         others = tuple(positions[id(x)] if id(x) in tensors else _key_of(x) for x in leaves)
         key = (structure, layouts, others, device_for(inputs), torch.get_default_dtype())
         return self._cache.get(key, inputs, lambda: self._trace(args, kwargs, inputs)), inputs
@@ -113,8 +112,8 @@ class Traced:
             proxies = {
                 id(x): recorder.input(x, f"x{i}", x.device, flags[i]) for i, x in enumerate(inputs)
             }
-            args, kwargs = map_tensors(lambda x: proxies[id(x)], (args, kwargs))
-            itself = functools.partial(_call_itself, function, Template((args, kwargs)))
+            arguments = Template((args, kwargs), lambda x: proxies[id(x)])
+            args, kwargs = arguments(arguments.proxies)
             try:
                 with (
                     _tracing,
@@ -127,8 +126,8 @@ class Traced:
                     results = function(*args, **kwargs)
             finally:
                 recorder.closed = True
-        results = Template(map_tensors(recorder.proxy_for, results))
-        outputs = [recorder.proxy_for(x).node for x in results.tensors.values()]
+        results = Template(results, recorder.proxy_for)
+        outputs = [recorder.proxy_for(x).node for x in results.proxies]
         _refuse_written_temporaries(recorder.dag)
 
         device = self._device or device_for([*inputs, *(x.value for x in recorder.dag.constants)])
@@ -140,7 +139,7 @@ class Traced:
         if recorder.gradients.was_read:  # Otherwise the graph serves every gradient mode.
             capture.input_guards.append(lambda given: _mode_of(given, freeze) == mode)
         if not freeze or recorder.saw_a_mode:
-            capture.fallback = itself
+            capture.fallback = functools.partial(_call_itself, function, arguments)
         return capture
 
 
@@ -176,12 +175,6 @@ def _refuse_written_temporaries(dag: Dag) -> None:
                 "the traced code writes to a tensor that it made in a way that a graph cannot "
                 "record, such as torch.from_numpy or torch.Tensor(...): clone it first"
             )
-
-
-def _layout_of(x: torch.Tensor) -> Hashable:
-    catch_up(x)
-    strides = x.stride() if x.layout == torch.strided else x.layout
-    return x.shape, x.dtype, strides, is_foreign(x), isinstance(x, WrappedWeight)
 
 
 def _key_of(value: Any) -> Hashable:

@@ -16,9 +16,8 @@ def viewed_by(node: Node) -> list[Node]:
     """The operands in whose memory a node's result may lie."""
     if node.effect is Effect.WRITES or (node.shares_memory and not node.op):
         return [x for x in node.operands if isinstance(x.info, TensorInfo | tuple)]
-    may_be_unchanged = node.op in ("contiguous", "dropout", "laid_out") or (
-        node.op in CASTS and node["input"].tensor.dtype == node.tensor.dtype
-    )
+    is_needless_cast = node.op in CASTS and node["input"].dtype == node.dtype
+    may_be_unchanged = is_needless_cast or node.op in ("contiguous", "dropout", "laid_out")
     return [node["input"]] if may_be_unchanged or node.binding.op in VIEWS else []
 
 

@@ -60,7 +60,7 @@ def _stand_in(value: Value) -> Any:
     made: Any
     if isinstance(value.info, TensorInfo):
         made = make_subclass(_Tensor, _EMPTY)
-    elif value.is_tensor_sequence:
+    elif isinstance(value.info, tuple) and all(isinstance(x, TensorInfo) for x in value.info):
         made = _STAND_INS[tuple]([_EMPTY])
     else:
         made = _STAND_INS[value.info](1) if value.info in (int, float) else _StandIn()

@@ -10,7 +10,7 @@ from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import CallInfo, Function
 from remotetensor.graph.ir.binding import IMPLEMENTED, UNMATCHED, bind
 from remotetensor.graph.ir.effects import Effect, effect_of
-from remotetensor.graph.ir.values import Info, TensorInfo, Value, substitute
+from remotetensor.graph.ir.values import Info, Size, TensorInfo, Value, substitute
 
 
 class GraphError(RuntimeError):
@@ -61,6 +61,18 @@ class Node(Value):
     def tensor(self) -> TensorInfo:
         assert isinstance(self.info, TensorInfo)
         return self.info
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.tensor.rank
 
     @property
     def is_source(self) -> bool:
@@ -159,17 +171,9 @@ class Dag:
         """Appends a call. During a walk, it goes just before the node being visited."""
         node = Node(info)
         node.become(function, *args, **kwargs)
-        node.is_constant = bool(node.operands) and all(
-            operand.is_constant for operand in node.operands
-        )
+        node.is_constant = bool(node.operands) and all(x.is_constant for x in node.operands)
         self._append(node)
         return node
-
-    def interpose(self, source: Node, function: Function, /, *args: Any) -> None:
-        """All that reads an input or a constant reads `function(source, *args)` instead."""
-        node = self.add(source.info, function, source, *args)
-        self.nodes.insert(0, self.nodes.pop())
-        source.replace_by(node)
 
     def set_outputs(self, values: Any) -> None:
         self.output.become(_as_given, *values)

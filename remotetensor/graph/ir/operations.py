@@ -38,10 +38,9 @@ _SIZE_ARITHMETIC: dict[Function, str] = {
 BOOKKEEPING = VIEWS | {"size", "numel", "item", *_SIZE_ARITHMETIC.values()}
 
 for _name in (*_TORCH_VIEWS.split(), "size", "numel", "item"):
-    for _namespace in (torch, Tensor):
-        if hasattr(_namespace, _name):
-            native.route_in_graphs(getattr(_namespace, _name), _name, _name)
-for _function, _name in _SIZE_ARITHMETIC.items():
+    for _function in filter(None, (getattr(home, _name, None) for home in (torch, Tensor))):
+        native.route_in_graphs(_function, _name, _name)
+for _function, _name in (_SIZE_ARITHMETIC | {operator.getitem: "pick"}).items():
     native.route_in_graphs(_function, _name, _name)
 
 
@@ -56,11 +55,6 @@ def routed(op: str, reported: str | None = None) -> Callable[[Function], Functio
 @routed("slice")
 def sliced(input: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
     return input[(slice(None),) * dim + (slice(start, stop, step),)]
-
-
-@routed("pick")
-def pick(input: Sequence[Tensor], index: int) -> Tensor:
-    return input[index]
 
 
 @routed("index", "getitem")
@@ -83,18 +77,12 @@ def row_program(
     return programs.evaluate(program, inputs).to(dtype, copy=True)
 
 
-def _finish(
-    out: Tensor,
-    channels: Sequence[int],
-    residual: Tensor | None,
-    activation: str | None,
-    **vectors: Tensor | None,
-) -> Tensor:
-    given = {name: x.view(channels) for name, x in vectors.items() if x is not None}
-    result = out + given["inner_bias"] if "inner_bias" in given else out
-    result = result * given["scale"] if "scale" in given else result
-    result = result + given["bias"] if "bias" in given else result
-    result = result if residual is None else result + residual
+def _finish(out: Tensor, channels: Sequence[int], **epilogue: Any) -> Tensor:
+    result, activation = out, epilogue["activation"]
+    for name, apply in (("inner_bias", torch.add), ("scale", torch.mul), ("bias", torch.add)):
+        if (vector := epilogue.get(name)) is not None:
+            result = apply(result, vector.view(channels))
+    result = result if epilogue["residual"] is None else result + epilogue["residual"]
     return (programs.evaluate(activation, [result]) if activation else result).to(out.dtype)
 
 
@@ -128,7 +116,7 @@ def fused_quantized_linear(
     each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
     layers = zip(packed, rows, each_bias, strict=True)
     out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
-    return _finish(out, [-1], residual, activation)
+    return _finish(out, [-1], residual=residual, activation=activation)
 
 
 @routed("quantized_embedding", "embedding")

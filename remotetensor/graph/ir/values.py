@@ -51,10 +51,6 @@ Info = TensorInfo | type | tuple[Any, ...] | None
 class Value:
     info: Info
 
-    @property
-    def is_tensor_sequence(self) -> bool:
-        return isinstance(self.info, tuple) and all(isinstance(x, TensorInfo) for x in self.info)
-
 
 def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> Any:
     """Copies nested arguments, with `convert` applied to each item of a kind."""

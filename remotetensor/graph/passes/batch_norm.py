@@ -1,11 +1,9 @@
 """Splits inference batch norm into two small vectors and a scale-and-shift, which can be fused."""
 
-from torch import Tensor
-
 from remotetensor.graph.ir import operations, programs
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import TensorInfo
-from remotetensor.graph.passes.matching import compute_dtype, is_number, is_op
+from remotetensor.graph.passes.matching import column, compute_dtype, is_number, is_op
 
 SCALE_SHIFT = "scale_shift x0 x1 x2"
 
@@ -15,10 +13,9 @@ def split(dag: Dag) -> None:
         if not is_op(node, "batch_norm") or not is_number(node["eps"]) or node["eps"] <= 0:
             continue
         x, weight, bias = node["input"], node["weight"], node["bias"]
-        if x.tensor.rank < 2:
+        if x.rank < 2:
             continue
-        channels = x.tensor.shape[1]
-        vector = TensorInfo((channels,), compute_dtype(x.tensor.dtype), (0,))
+        vector = TensorInfo(x.shape[1:2], compute_dtype(x.dtype), (0,))
 
         writer = programs.Writer()
         variance = writer.step("add", writer.input(node["running_var"]), node["eps"], 1)
@@ -30,10 +27,8 @@ def split(dag: Dag) -> None:
         writer.step("sub", writer.input(bias) if bias else 0, moved, 1)
         shift = _add(dag, vector, writer)
 
-        ones = (1,) * (x.tensor.rank - 2)
-        column = vector.reshaped((channels, *ones))
-        columns = [dag.add(column, Tensor.reshape, v, (-1, *ones)) for v in (scale, shift)]
-        node.become(operations.row_program, [x, *columns], SCALE_SHIFT, node.tensor.dtype, False)
+        columns = [column(dag, v, x.rank - 1) for v in (scale, shift)]
+        node.become(operations.row_program, [x, *columns], SCALE_SHIFT, node.dtype, False)
         node.fuses = ("batch_norm",)
 
 

@@ -23,7 +23,7 @@ def remove_copies(dag: Dag) -> None:
 
 
 def _returns_its_input(node: Node) -> bool:
-    if not is_op(node, "dropout", *CASTS) or node["input"].tensor.dtype != node.tensor.dtype:
+    if not is_op(node, "dropout", *CASTS) or node["input"].dtype != node.dtype:
         return False
     return not node.get("copy") and not node.get("memory_format")
 
@@ -44,9 +44,9 @@ def _simplify_view(node: Node) -> None:
 
 
 def _permutation(node: Node) -> list[int] | None:
-    if not is_op(node, "permute", "transpose") or len(node.operands) > 1 or not node.tensor.rank:
+    if not is_op(node, "permute", "transpose") or len(node.operands) > 1 or not node.rank:
         return None
-    order = list(range(node.tensor.rank))
+    order = list(range(node.rank))
     if node.op == "permute":
         return [order[dim] for dim in as_list(node["dims"])]
     a, b = node["dim0"], node["dim1"]
@@ -69,5 +69,5 @@ def _same_values(node: Node) -> Node | None:
         source = next((x for x, one in either_way(node) if is_number(one) and one == 1), None)
     if source is None or not is_tensor(source):
         return None
-    is_same = (source.tensor.shape, source.tensor.dtype) == (node.tensor.shape, node.tensor.dtype)
+    is_same = (source.shape, source.dtype) == (node.shape, node.dtype)
     return source if is_same else None

@@ -1,16 +1,13 @@
 """Bias, batch norm, residual and activation move into the matmul or convolution before them."""
 
 import torch
-from torch import Tensor
 
-from remotetensor.dispatch.call_info import Function
 from remotetensor.graph.ir import programs
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.values import TensorInfo
 from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
-from remotetensor.graph.passes.fused_matmul import FusedMatmul, can_be_folded
-from remotetensor.graph.passes.matching import either_way, is_tensor, names_of
+from remotetensor.graph.passes.fused_matmul import FusedMatmul, can_be_folded, combined
+from remotetensor.graph.passes.matching import column, either_way, is_tensor, names_of
 
 
 def absorb(dag: Dag) -> None:
@@ -35,26 +32,21 @@ def _extend(dag: Dag, matmul: FusedMatmul, producer: Node, node: Node) -> bool:
         return False
     if node.op == "row_program" and node["program"] == SCALE_SHIFT:
         x, scale, shift = node["inputs"]
-        if x is not producer or not all(_is_per_channel(v, matmul) for v in (scale, shift)):
-            return False
-        if not _can_scale(matmul, scale):
+        if x is not producer or not (_is_per_channel(shift, matmul) and _can_scale(matmul, scale)):
             return False
         _scale(dag, matmul, scale)
         _shift(dag, matmul, shift)
         return True
     pairs = either_way(node) if node.op in ("add", "mul") else []
     other = next((b for a, b in pairs if a is producer and is_tensor(b)), None)
-    if other is None or other.tensor.dtype != node.tensor.dtype:
+    if other is None or other.dtype != node.dtype:
         return False
-    is_residual = node.op == "add" and other.tensor.shape == node.tensor.shape
+    is_residual = node.op == "add" and other.shape == node.shape
     # A single row could be either, and joining it to a bias would take a step in every call.
-    if (
-        node.op == "add"
-        and _is_per_channel(other, matmul)
-        and (other.is_constant or not is_residual)
-    ):
+    is_bias = node.op == "add" and (other.is_constant or not is_residual)
+    if is_bias and _is_per_channel(other, matmul):
         _shift(dag, matmul, other)
-    elif node.op == "mul" and _is_per_channel(other, matmul) and _can_scale(matmul, other):
+    elif node.op == "mul" and _can_scale(matmul, other):
         _scale(dag, matmul, other)
     elif is_residual:
         matmul.residual = other
@@ -70,7 +62,7 @@ def _add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
     value = writer.input(producer)
     if matmul.activation:
         value = writer.include(matmul.activation, [value])
-    if rounding := formulas.ROUNDINGS.get(node.tensor.dtype):
+    if rounding := formulas.ROUNDINGS.get(node.dtype):
         value = writer.step(rounding, value)
     formulas.write(writer, node, {producer: value})
     matmul.activation = str(writer)
@@ -79,35 +71,24 @@ def _add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
 
 def _is_per_channel(value: Node, matmul: FusedMatmul) -> bool:
     wanted = (*matmul.channels, 1, 1) if matmul.geometry else matmul.channels
-    shape = value.tensor.shape
-    is_float = value.tensor.dtype.is_floating_point
+    shape = value.shape
+    is_float = value.dtype.is_floating_point
     return is_float and shape == (1,) * (len(shape) - len(wanted)) + wanted
 
 
 def _can_scale(matmul: FusedMatmul, vector: Node) -> bool:
     """A second scale has to be multiplied into the first, and into the bias between them."""
-    return matmul.rows is None and (matmul.scale is None or can_be_folded(vector))
-
-
-def _flat(dag: Dag, matmul: FusedMatmul, vector: Node) -> Node:
-    info = vector.tensor.reshaped(matmul.channels)
-    return vector if vector.tensor.rank == 1 else dag.add(info, Tensor.reshape, vector, -1)
-
-
-def _combined(dag: Dag, function: Function, a: Node | None, b: Node) -> Node:
-    if a is None:
-        return b
-    dtype = torch.promote_types(a.tensor.dtype, b.tensor.dtype)
-    return dag.add(TensorInfo(b.tensor.shape, dtype), function, a, b)
+    fits = matmul.rows is None and _is_per_channel(vector, matmul)
+    return fits and (matmul.scale is None or can_be_folded(vector))
 
 
 def _scale(dag: Dag, matmul: FusedMatmul, vector: Node) -> None:
-    scale = _flat(dag, matmul, vector)
+    scale = column(dag, vector, 1)
     if matmul.scale is None:
         matmul.inner_bias, matmul.bias = matmul.bias, None
-    matmul.scale = _combined(dag, torch.mul, matmul.scale, scale)
-    matmul.bias = matmul.bias and _combined(dag, torch.mul, matmul.bias, scale)
+    matmul.scale = combined(dag, torch.mul, matmul.scale, scale)
+    matmul.bias = matmul.bias and combined(dag, torch.mul, matmul.bias, scale)
 
 
 def _shift(dag: Dag, matmul: FusedMatmul, vector: Node) -> None:
-    matmul.bias = _combined(dag, torch.add, matmul.bias, _flat(dag, matmul, vector))
+    matmul.bias = combined(dag, torch.add, matmul.bias, column(dag, vector, 1))

@@ -17,8 +17,8 @@ from remotetensor.dispatch.fallback.moves import moved
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
-from remotetensor.graph.ir.values import TensorInfo, describe
-from remotetensor.graph.passes.freezing import FrozenConstants
+from remotetensor.graph.ir.values import TensorInfo
+from remotetensor.graph.passes.freezing import FrozenConstants, freeze
 from remotetensor.weights import WrappedWeight
 
 Evaluate = Callable[[Dag], Sequence[torch.Tensor]]
@@ -38,11 +38,7 @@ def fold_quantized_views(dag: Dag, frozen: FrozenConstants) -> None:
         if isinstance(node.info, tuple):
             wrapped.add(node)
         elif isinstance(value := value_of(node), WrappedWeight):
-            value = frozen.views.setdefault(digests[node], value)
-            view = dag.add_constant(describe(value), value)
-            view.is_constant = True
-            wrapped.add(view)
-            node.replace_by(view)
+            wrapped.add(freeze(dag, node, frozen.views.setdefault(digests[node], value)))
 
 
 def value_of(node: Node) -> Any:

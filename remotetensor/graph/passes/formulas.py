@@ -9,13 +9,7 @@ from remotetensor.backend import native
 from remotetensor.graph.ir import programs
 from remotetensor.graph.ir.dag import Node
 from remotetensor.graph.ir.operations import CASTS
-from remotetensor.graph.passes.matching import (
-    as_list,
-    compute_dtype,
-    is_last_dim,
-    is_op,
-    is_tensor,
-)
+from remotetensor.graph.passes.matching import as_list, compute_dtype, is_last_dim, is_op, is_tensor
 
 # Their steps take the operation's own arguments, in order.
 _DIRECT = (*native.elementwise_steps(), "clamp_min", "clamp_max", "relu6", "where")
@@ -32,14 +26,14 @@ def is_fusible(node: Node) -> bool:
     if not is_op(node, *_FUSIBLE) or not all(map(is_tensor, node.operands)):
         return False
     arguments = node.binding.arguments
-    dtypes = [operand.tensor.dtype for operand in node.operands]
+    dtypes = [operand.dtype for operand in node.operands]
     if node.op in _COMPARISONS:
         if not dtypes[0].is_floating_point or len(set(dtypes)) > 1:
             return False
-    elif not node.tensor.dtype.is_floating_point:
+    elif not node.dtype.is_floating_point:
         return False
-    floats = [dtype for dtype in (*dtypes, node.tensor.dtype) if dtype.is_floating_point]
-    if len(set(map(compute_dtype, floats))) > 1 or 0 in node.tensor.shape:
+    floats = [dtype for dtype in (*dtypes, node.dtype) if dtype.is_floating_point]
+    if len(set(map(compute_dtype, floats))) > 1 or 0 in node.shape:
         return False
     if arguments.get("rounding_mode") or arguments.get("memory_format"):
         return False
@@ -61,25 +55,25 @@ def _is_along_rows(node: Node, arguments: dict[str, Any]) -> bool:
     x = _rows_of(node)
     if arguments.get("p", arguments.get("ord", 2)) not in (2, "fro"):
         return False
-    if x.tensor.dtype != node.tensor.dtype or not x.tensor.rank or x.tensor.shape[-1] in (0, 1):
+    if x.dtype != node.dtype or not x.rank or x.shape[-1] in (0, 1):
         return False
     if node.op in ("layer_norm", "rms_norm"):
         return len(as_list(node["normalized_shape"])) == 1 and node["eps"] is not None
-    if node.op in ("var", "std") and type(x.tensor.shape[-1]) is not int:
+    if node.op in ("var", "std") and type(x.shape[-1]) is not int:
         return False
     return is_last_dim(arguments.get("dim"), x) and bool(arguments.get("keepdim", True))
 
 
 def compute_dtype_of(node: Node) -> torch.dtype:
-    return compute_dtype((node.operands[0] if node.op in _COMPARISONS else node).tensor.dtype)
+    return compute_dtype((node.operands[0] if node.op in _COMPARISONS else node).dtype)
 
 
 def row_length(node: Node) -> Any:
     """The length of the rows that it works along. None if it is elementwise."""
     if node.op == "row_program" and programs.is_row_wise(node["program"]):
-        lengths = [x.tensor.shape[-1] for x in node.operands if x.tensor.rank]
+        lengths = [x.shape[-1] for x in node.operands if x.rank]
         return next((length for length in lengths if length != 1), 1)
-    return _rows_of(node).tensor.shape[-1] if node.op in _ROW_WISE else None
+    return _rows_of(node).shape[-1] if node.op in _ROW_WISE else None
 
 
 def write(writer: programs.Writer, node: Node, written: dict[Node, str]) -> None:
@@ -91,14 +85,14 @@ def write(writer: programs.Writer, node: Node, written: dict[Node, str]) -> None
         return [name(item) for item in value] if isinstance(value, list | tuple) else value
 
     arguments = {key: name(value) for key, value in node.binding.arguments.items()}
-    dtype = (node.operands[0] if node.op in _COMPARISONS else node).tensor.dtype
+    dtype = (node.operands[0] if node.op in _COMPARISONS else node).dtype
     if dtype in ROUNDINGS and node.op in ("add", "sub", "rsub", *_COMPARISONS):
         # torch rounds a number to a half type before it adds or compares.
         for key in ("input", "other"):
             if not isinstance(arguments[key], str):
                 arguments[key] = torch.tensor(arguments[key], dtype=dtype, device="cpu").item()
     result = _steps(writer, node, arguments)
-    rounding = ROUNDINGS.get(node.tensor.dtype)
+    rounding = ROUNDINGS.get(node.dtype)
     written[node] = writer.step(rounding, result) if rounding else result
 
 
@@ -138,7 +132,7 @@ def _steps(writer: programs.Writer, node: Node, given: dict[str, Any]) -> str:
         case "var" | "std":
             squares = step("sum", step("square", step("sub", x, step("mean", x), 1)))
             correction = given.get("correction", given.get("unbiased"))
-            count = node["input"].tensor.shape[-1] - (1 if correction is None else correction)
+            count = node["input"].shape[-1] - (1 if correction is None else correction)
             variance = step("div", squares, max(count, 0))
             return variance if node.op == "var" else step("sqrt", variance)
         case "layer_norm" | "rms_norm":

@@ -52,7 +52,7 @@ def copy_of(weight: torch.Tensor, device: Device | None, whole: bool) -> torch.T
 
 
 def freeze(dag: Dag, source: Node, values: torch.Tensor) -> Node:
-    """Replaces a weight by what `FrozenConstants` has for it."""
+    """Replaces a weight, or a view of one, by what `FrozenConstants` has for it."""
     frozen = dag.add_constant(describe(values), values, source.name)
     frozen.is_constant = values is not source.value
     source.replace_by(frozen)
@@ -62,6 +62,8 @@ def freeze(dag: Dag, source: Node, values: torch.Tensor) -> Node:
 def copy_in_each_call(dag: Dag, constant: Node, whole: bool) -> None:
     """For one that is returned: the caller may write to a result, which must change no other."""
     if constant.tensor.ordinary and not whole:
-        dag.interpose(constant, torch.Tensor.clone)
+        copied = dag.add(constant.info, torch.Tensor.clone, constant)
     else:
-        dag.interpose(constant, copy_of, None, whole)
+        copied = dag.add(constant.info, copy_of, constant, None, whole)
+    dag.nodes.insert(0, dag.nodes.pop())
+    constant.replace_by(copied)

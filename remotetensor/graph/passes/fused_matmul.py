@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from remotetensor.dispatch.call_info import Function
 from remotetensor.graph.ir import operations
-from remotetensor.graph.ir.dag import Node
-from remotetensor.graph.ir.values import Size
+from remotetensor.graph.ir.dag import Dag, Node
+from remotetensor.graph.ir.values import Size, TensorInfo
 from remotetensor.graph.passes.folding import value_of
 from remotetensor.graph.passes.matching import is_op
 
@@ -17,9 +18,16 @@ _LARGEST_FOLDED_SCALE = 2.0**15
 
 def can_be_folded(scale: Node) -> bool:
     """Multiplied into a bias or a weight, it must not overflow where their sum would not."""
-    if not scale.is_constant or scale.tensor.dtype == torch.float16:
+    if not scale.is_constant or scale.dtype == torch.float16:
         return False
     return bool((value_of(scale).abs() < _LARGEST_FOLDED_SCALE).all())
+
+
+def combined(dag: Dag, function: Function, a: Node | None, b: Node | None) -> Any:
+    """`function(a, b)`, of the shape of `a`, or whichever of them there is."""
+    if not (a and b):
+        return a or b
+    return dag.add(TensorInfo(a.shape, torch.promote_types(a.dtype, b.dtype)), function, a, b)
 
 
 @dataclasses.dataclass
@@ -41,15 +49,14 @@ class FusedMatmul:
     @property
     def channels(self) -> tuple[Size, ...]:
         """The shape of a bias."""
-        return self.weight.tensor.shape[:1] if self.rows is None else (self.rows,)
+        return self.weight.shape[:1] if self.rows is None else (self.rows,)
 
     @staticmethod
     def of(node: Any) -> "FusedMatmul | None":
         if is_op(node, "fused_quantized_linear") and len(node["rows"]) == 1:
             x, (packed,), (rows,), biases, residual, activation = node.binding.arguments.values()
-            return FusedMatmul(
-                x, packed, biases and biases[0], None, residual, activation, rows=rows
-            )
+            bias = biases and biases[0]
+            return FusedMatmul(x, packed, bias, None, residual, activation, rows=rows)
         if not is_op(node, "linear", "conv2d", "fused_linear", "fused_conv2d"):
             return None
         given = dict(node.binding.arguments)
@@ -57,10 +64,10 @@ class FusedMatmul:
         matmul = FusedMatmul(**given, geometry=geometry)
 
         is_usual = (
-            matmul.weight.tensor.rank == (4 if geometry else 2)
-            and (matmul.input.tensor.rank == 4 or not geometry)
-            and (matmul.bias is None or matmul.bias.tensor.shape == matmul.channels)
-            and 0 not in matmul.input.tensor.shape + matmul.weight.tensor.shape
+            matmul.weight.rank == (4 if geometry else 2)
+            and (matmul.input.rank == 4 or not geometry)
+            and (matmul.bias is None or matmul.bias.shape == matmul.channels)
+            and 0 not in matmul.input.shape + matmul.weight.shape
             and not isinstance(geometry.get("padding"), str)
         )
         return matmul if is_usual else None

@@ -4,6 +4,7 @@ The factors may come in any order, and the argument is compared as a polynomial 
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -26,31 +27,28 @@ _MAX_DEPTH = 8
 
 def recognize(dag: Dag) -> None:
     for node in dag.walk():
-        if not is_op(node, "mul", "div") or node.tensor.dtype.itemsize > 4:
+        if not is_op(node, "mul", "div") or node.dtype.itemsize > 4:
             continue
-        factors = _factors(node)
+        factors = list(_factors(node))
         tensors = [factor for factor in factors if not is_number(factor)]
         if len(tensors) == 2 and math.prod(filter(is_number, factors)) == 0.5:
             for x, gate in (tensors, tensors[::-1]):
-                if is_tensor(x) and x.tensor.dtype == node.tensor.dtype and _rewrite(node, x, gate):
+                if is_tensor(x) and x.dtype == node.dtype and _rewrite(node, x, gate):
                     break
 
 
-def _divisor(node: Node) -> float | None:
-    is_plain = not node.get("rounding_mode") and is_number(node["other"])
-    return node["other"] or None if is_plain else None
+def _operands(node: Node) -> list[Any] | None:
+    """Those of a sum or a product. Dividing by a number is a product, and no other division is."""
+    if node.op != "div":
+        return [node["input"], node["other"]] if node.get("alpha", 1) == 1 else None
+    is_plain = not node.get("rounding_mode") and is_number(node["other"]) and node["other"]
+    return [node["input"], 1 / node["other"]] if is_plain else None
 
 
-def _factors(node: Node, depth: int = 0) -> list[Any]:
-    if node.op == "div" and not _divisor(node):
-        return [node]
-    operands = [node["input"], node["other"] if node.op == "mul" else 1 / node["other"]]
-    opens = [depth < _MAX_DEPTH and is_inner(x, node, "mul", "div") for x in operands]
-    return [
-        factor
-        for operand, inner in zip(operands, opens, strict=True)
-        for factor in (_factors(operand, depth + 1) if inner else [operand])
-    ]
+def _factors(node: Node, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    for x in _operands(node) or [node]:
+        is_product = depth and is_inner(x, node, "mul", "div")
+        yield from _factors(x, depth - 1) if is_product else [x]
 
 
 def _rewrite(node: Node, x: Node, gate: Node) -> bool:
@@ -75,16 +73,11 @@ def _polynomial(value: Any, x: Node, epoch: int, depth: int) -> _Polynomial | No
     if not (depth and is_op(value, "add", "mul", "div", "pow") and value.epoch == epoch):
         return None
     if value.op == "pow":
-        return (
-            {value["exponent"]: 1.0}
-            if value["input"] is x and value["exponent"] in (2, 3)
-            else None
-        )
-    if value.op == "div" and not _divisor(value):
-        return None
-    other = 1 / value["other"] if value.op == "div" else value["other"]
-    a, b = (_polynomial(operand, x, epoch, depth - 1) for operand in (value["input"], other))
-    if a is None or b is None or (value.op == "add" and value["alpha"] != 1):
+        is_power = value["input"] is x and value["exponent"] in (2, 3)
+        return {value["exponent"]: 1.0} if is_power else None
+    parts = [_polynomial(operand, x, epoch, depth - 1) for operand in _operands(value) or ()]
+    a, b = parts or (None, None)
+    if a is None or b is None:
         return None
     terms = [*a.items(), *b.items()]
     if value.op != "add":

@@ -14,9 +14,9 @@ def share(dag: Dag) -> None:
         if not is_op(node, "scaled_dot_product_attention") or node.inherits_layout:
             continue
         key, value = _before_repeating(node["key"], node), _before_repeating(node["value"], node)
-        if not key or not value or key.tensor.shape[1] != value.tensor.shape[1]:
+        if not key or not value or key.shape[1] != value.shape[1]:
             continue
-        heads = {node[name].tensor.shape[-3:-2] for name in ("query", "key", "value")}
+        heads = {node[name].shape[-3:-2] for name in ("query", "key", "value")}
         if len(heads) == 1:
             arguments = node.binding.arguments | {"enable_gqa": True}
             arguments |= {"key": _squeezed(dag, key), "value": _squeezed(dag, value)}
@@ -29,15 +29,15 @@ def _before_repeating(repeated: Any, user: Node) -> Node | None:
         return None
     expanded = repeated["input"]
     source: Node = expanded["input"]
-    if source.tensor.rank != 5:
+    if source.rank != 5:
         return None
-    batch, heads, copies, *matrix = expanded.tensor.shape
+    batch, heads, copies, *matrix = expanded.shape
     is_static = type(heads) is int and type(copies) is int
-    if not is_static or source.tensor.shape != (batch, heads, 1, *matrix):
+    if not is_static or source.shape != (batch, heads, 1, *matrix):
         return None
-    return source if repeated.tensor.shape == (batch, heads * copies, *matrix) else None
+    return source if repeated.shape == (batch, heads * copies, *matrix) else None
 
 
 def _squeezed(dag: Dag, source: Node) -> Node:
-    shape = source.tensor.shape
+    shape = source.shape
     return dag.add(source.tensor.reshaped(shape[:2] + shape[3:]), Tensor.select, source, 2, 0)

@@ -18,9 +18,9 @@ def remove_local_writes(dag: Dag) -> None:
         target = node.binding.destination if node.op and node.binding.in_place else None
         if target is None or target.tensor.order is None:
             continue
-        if node.op in ("cumsum", "cumprod") and not target.tensor.dtype.is_floating_point:
+        if node.op in ("cumsum", "cumprod") and not target.dtype.is_floating_point:
             continue  # Out of place, these widen integers.
-        dtypes = {operand.tensor.dtype for operand in node.operands if is_tensor(operand)}
+        dtypes = {operand.dtype for operand in node.operands if is_tensor(operand)}
         if len(dtypes) == 1 and _is_private(target, later) and _make_pure(node):
             target.replace_by(node, later)
     dag.drop_dead()

@@ -23,7 +23,7 @@ def correct_predictions(dag: Dag) -> None:
         info = node.info
         is_contiguous = isinstance(info, TensorInfo) and info.is_contiguous
         if is_op(node, "pow") and not is_tensor(node["input"]) and not is_contiguous:
-            _lay_out(dag, node, tuple(range(node.tensor.rank)))
+            _lay_out(dag, node, tuple(range(node.rank)))
             corrected.add(node)
         elif corrected.isdisjoint(node.operands):
             continue

@@ -1,10 +1,11 @@
 """What the passes' patterns are made of."""
 
+import math
 from typing import Any
 
 import torch
 
-from remotetensor.graph.ir.dag import Node
+from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo
 
@@ -43,11 +44,19 @@ def as_list(value: Any) -> list[Any]:
 
 
 def is_last_dim(dims: Any, of: Node) -> bool:
-    return of.tensor.rank > 0 and as_list(dims) in ([-1], [of.tensor.rank - 1])
+    return of.rank > 0 and as_list(dims) in ([-1], [of.rank - 1])
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def column(dag: Dag, vector: Node, rank: int) -> Node:
+    """Its elements along the first of `rank` dimensions."""
+    ones = (1,) * (rank - 1)
+    info = vector.tensor.reshaped((math.prod(vector.shape), *ones))
+    is_one = vector.rank == rank == 1
+    return vector if is_one else dag.add(info, torch.Tensor.reshape, vector, (-1, *ones))
 
 
 def names_of(*nodes: Node) -> tuple[str, ...]:

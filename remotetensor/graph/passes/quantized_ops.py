@@ -19,7 +19,7 @@ def follow_changes(dag: Dag) -> None:
     for node in dag.sources:
         now = describe(node.value)
         if isinstance(now, TensorInfo) and now.ordinary != node.tensor.ordinary:
-            node.info = dataclasses.replace(now, shape=node.tensor.shape)
+            node.info = dataclasses.replace(now, shape=node.shape)
             for user in list(node.users):
                 user.rebind()
 
@@ -43,19 +43,14 @@ def open_weights(dag: Dag) -> None:
             continue
 
         if source not in opened:
-            opened[source] = _packed(dag, source, weight)
+            packed = opened[source] = dag.add_constant(describe(weight.packed), None, source.name)
+            if source.is_constant:
+                packed.value, packed.is_constant = weight.packed, True
+            else:
+                packed.wrapper = source
         rows, cols = weight.matrix_size()
         operands = (node["input"], opened[source], rows)
         if op == "linear":
             node.become(operations.quantized_linear, *operands, node["bias"])
         else:
             node.become(operations.quantized_embedding, *operands, cols, weight.dtype)
-
-
-def _packed(dag: Dag, source: Node, weight: QuantizedWeight) -> Node:
-    node = dag.add_constant(describe(weight.packed), None, source.name)
-    if source.is_constant:
-        node.value, node.is_constant = weight.packed, True
-    else:
-        node.wrapper = source
-    return node

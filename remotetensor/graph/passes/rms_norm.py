@@ -13,7 +13,7 @@ def recognize(dag: Dag) -> None:
         if is_op(node, "mul"):
             _absorb_weight(node)
         is_plain = is_op(node, "mul", "div") and not node.get("rounding_mode")
-        if is_plain and node.tensor.dtype in (torch.float32, torch.float64):
+        if is_plain and node.dtype in (torch.float32, torch.float64):
             _rewrite(node)
 
 
@@ -27,8 +27,8 @@ def _rewrite(node: Node) -> None:
             is_mean = is_inner(mean, total, "mean") and mean["keepdim"] and not mean["dtype"]
             if not is_mean or is_tensor(eps) or not is_last_dim(mean["dim"], x):
                 continue
-            width = x.tensor.shape[-1]
-            same_dtype = x.tensor.dtype == node.tensor.dtype
+            width = x.shape[-1]
+            same_dtype = x.dtype == node.dtype
             if _is_square(mean["input"], x, mean) and type(width) is int and same_dtype:
                 node.become(torch.rms_norm, x, [width], None, eps)
                 node.fuses = ("square", "mean", "add", root.op, "mul" if is_product else "div")
@@ -38,16 +38,14 @@ def _rewrite(node: Node) -> None:
 def _is_square(node: Any, x: Node, user: Node) -> bool:
     if not is_inner(node, user, "pow", "square", "mul") or node["input"] is not x:
         return False
-    return node.op == "square" or (
-        node["other"] is x if node.op == "mul" else node["exponent"] == 2
-    )
+    return node.op == "square" or node.get("other") is x or node.get("exponent") == 2
 
 
 def _absorb_weight(node: Node) -> None:
     for norm, weight in either_way(node):
         if is_inner(norm, node, "rms_norm") and norm["weight"] is None and is_tensor(weight):
             shape = norm["normalized_shape"]
-            if weight.tensor.shape == tuple(shape) and weight.tensor.dtype == norm.tensor.dtype:
+            if weight.shape == tuple(shape) and weight.dtype == norm.dtype:
                 node.become(torch.rms_norm, norm["input"], shape, weight, norm["eps"])
                 node.fuses = (*(norm.fuses or ["rms_norm"]), "mul")
                 return

@@ -17,16 +17,9 @@ def recognize(dag: Dag) -> None:
         pieces = node["tensors"]
         if isinstance(pieces, Node) or len(pieces) != 2 or not is_inner(pieces[0], node, "neg"):
             continue
-        second, first = _half(pieces[0]["input"]), _half(pieces[1])
-        if (
-            first
-            and second == (first[0], 1)
-            and first[1] == 0
-            and node.tensor.dtype.is_floating_point
-        ):
-            node.become(
-                operations.row_program, [first[0]], "rotate_half x0", node.tensor.dtype, False
-            )
+        x, which = _half(pieces[1]) or (None, None)
+        if which == 0 and _half(pieces[0]["input"]) == (x, 1) and node.dtype.is_floating_point:
+            node.become(operations.row_program, [x], "rotate_half x0", node.dtype, False)
             node.fuses = ("rotate_half",)
 
 
@@ -36,8 +29,8 @@ def _half(node: Any) -> tuple[Node, int] | None:
     view = node["input"] if is_piece else node
     if not (is_piece or is_op(node, "slice")) or not is_last_dim(view["dim"], view["input"]):
         return None
-    whole, half = view["input"], node.tensor.shape[-1]
-    if type(half) is not int or half == 0 or whole.tensor.shape[-1] != 2 * half:
+    whole, half = view["input"], node.shape[-1]
+    if type(half) is not int or half == 0 or whole.shape[-1] != 2 * half:
         return None
     if is_piece:
         return (whole, node["index"] % 2) if len(view.info) == 2 else None

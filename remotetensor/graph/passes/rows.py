@@ -27,13 +27,10 @@ def fuse(dag: Dag) -> None:
 def _drop_unused_indices(dag: Dag) -> None:
     """`max(dim).values` is `amax(dim)`."""
     for node in dag.walk():
-        pair = node["input"] if is_op(node, "pick") and node["index"] == 0 else None
-        if (
-            pair
-            and pair.op in ("min", "max")
-            and pair.effect is Effect.NONE
-            and pair.feeds_only(node)
-        ):
+        if not is_op(node, "pick") or node["index"] != 0:
+            continue
+        pair = node["input"]
+        if pair.op in ("min", "max") and pair.effect is Effect.NONE and pair.feeds_only(node):
             node.become(getattr(Tensor, f"a{pair.op}"), pair["input"], pair["dim"], pair["keepdim"])
 
 
@@ -43,9 +40,9 @@ def _keep_reduced_dimensions(dag: Dag) -> None:
         if not is_op(node, *programs.REDUCTIONS) or node["keepdim"] or len(node.operands) > 1:
             continue
         x = node["input"]
-        is_plain = x.tensor.dtype == node.tensor.dtype and is_last_dim(node["dim"], x)
+        is_plain = x.dtype == node.dtype and is_last_dim(node["dim"], x)
         if is_plain and x.feeds_only(node) and formulas.is_fusible(x):
-            info = node.tensor.reshaped((*node.tensor.shape, 1))
+            info = node.tensor.reshaped((*node.shape, 1))
             kept = dag.add(info, getattr(Tensor, str(node.op)), x, -1, keepdim=True)
             node.become(Tensor.squeeze, kept, -1)
 
@@ -58,7 +55,7 @@ def _group_ending_in(root: Node, fusible: set[Node], position: dict[Node, int]) 
     while pending:
         _, node = heapq.heappop(pending)
         # Every value has rows of one length, or else is one number for each row.
-        own = {formulas.row_length(node), *node.tensor.shape[-1:], length} - {None, 1}
+        own = {formulas.row_length(node), *node.shape[-1:], length} - {None, 1}
         writer = programs.Writer()
         formulas.write(writer, node, {})
         more_inputs = inputs - {node} | set(node.operands)
@@ -79,8 +76,8 @@ def _group_ending_in(root: Node, fusible: set[Node], position: dict[Node, int]) 
 def _suits(node: Node, root: Node) -> bool:
     return (
         node.epoch == root.epoch
-        and node.tensor.rank == root.tensor.rank
-        and node.tensor.shape[:-1] == root.tensor.shape[:-1]
+        and node.rank == root.rank
+        and node.shape[:-1] == root.shape[:-1]
         and formulas.compute_dtype_of(node) == formulas.compute_dtype_of(root)
     )
 
@@ -90,9 +87,9 @@ def _rewrite(group: list[Node]) -> None:
     for node in group:
         formulas.write(writer, node, written)
     if formulas.compute_dtype_of(root).itemsize == 8 and all(
-        x.tensor.dtype.itemsize < 8 or not x.tensor.dtype.is_floating_point for x in writer.inputs
+        x.dtype.itemsize < 8 or not x.dtype.is_floating_point for x in writer.inputs
     ):
         return  # A program computes in float64 only if an input is.
     root.fuses = names_of(*group)
-    per_row = root.tensor.shape[-1:] == (1,)
-    root.become(operations.row_program, writer.inputs, str(writer), root.tensor.dtype, per_row)
+    per_row = root.shape[-1:] == (1,)
+    root.become(operations.row_program, writer.inputs, str(writer), root.dtype, per_row)

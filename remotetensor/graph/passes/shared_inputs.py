@@ -20,7 +20,10 @@ _MOST_LAYERS = 8
 def merge_matmuls(dag: Dag) -> None:
     """Float weights are joined, so they must be constant."""
     for group in _groups(dag, _float_kind):
-        _merge_floats(dag, group)
+        weight, bias = _joined(dag, [node["weight"] for node in group]), None
+        if given := next(filter(None, (node["bias"] for node in group)), None):
+            bias = _joined(dag, [x["bias"] or _zeros(dag, given, x.shape[-1]) for x in group])
+        _share_out(dag.add(_wide_info(group), F.linear, group[0]["input"], weight, bias), group)
 
 
 def merge_quantized_matmuls(dag: Dag) -> None:
@@ -50,14 +53,12 @@ def _groups(
 
 
 def _float_kind(node: Node) -> Any:
-    if not is_op(node, "linear") or node.tensor.rank == 0:
+    if not is_op(node, "linear") or node.rank == 0:
         return None
     weight, bias = node["weight"], node["bias"]
-    has_plain_bias = bias is None or (
-        bias.is_constant and bias.tensor.shape == node.tensor.shape[-1:]
-    )
-    can_merge = weight.tensor.rank == 2 and weight.is_constant and has_plain_bias
-    return weight.tensor.shape[1:] if can_merge else None
+    has_plain_bias = bias is None or (bias.is_constant and bias.shape == node.shape[-1:])
+    can_merge = weight.rank == 2 and weight.is_constant and has_plain_bias
+    return weight.shape[1:] if can_merge else None
 
 
 def _quantized_kind(node: Node) -> Any:
@@ -73,30 +74,22 @@ def _layers(group: list[Node]) -> tuple[Any, ...]:
     return group[0]["input"], packed, rows, biases if biases[0] else None
 
 
-def _merge_floats(dag: Dag, group: list[Node]) -> None:
-    weight = _joined(dag, [node["weight"] for node in group])
-    bias = None
-    if given := next(filter(None, (node["bias"] for node in group)), None):
-        bias = _joined(dag, [x["bias"] or _zeros(dag, given, x.tensor.shape[-1]) for x in group])
-    _share_out(dag.add(_wide_info(group), F.linear, group[0]["input"], weight, bias), group)
-
-
 def _wide_info(group: list[Node]) -> TensorInfo:
-    width = sum(node.tensor.shape[-1] for node in group)
-    return group[0].tensor.reshaped((*group[0].tensor.shape[:-1], width))
+    width = sum(node.shape[-1] for node in group)
+    return group[0].tensor.reshaped((*group[0].shape[:-1], width))
 
 
 def _share_out(wide: Node, group: list[Node]) -> None:
     wide.fuses = ("linear",) * len(group)
     start = 0
     for node in group:
-        stop = start + node.tensor.shape[-1]
-        node.become(operations.sliced, wide, wide.tensor.rank - 1, start, stop, 1)
+        stop = start + node.shape[-1]
+        node.become(operations.sliced, wide, wide.rank - 1, start, stop, 1)
         start = stop
 
 
 def _joined(dag: Dag, pieces: list[Node]) -> Node:
-    shape = (sum(piece.tensor.shape[0] for piece in pieces), *pieces[0].tensor.shape[1:])
+    shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
     return dag.add(pieces[0].tensor.reshaped(shape), torch.cat, pieces)
 
 

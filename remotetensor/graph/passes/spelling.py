@@ -31,11 +31,9 @@ def spell_as_views(dag: Dag) -> None:
 
 
 def _respelled(dag: Dag, function: Function, x: Node, rest: Any, info: Info) -> Node | None:
-    if function is operator.getitem and type(rest[0]) is int:
-        if x.call.function is Tensor.size and len(x.call.args) == 1 and not x.call.kwargs:
-            return dag.add(int, Tensor.size, x.call.args[0], rest[0])
-        if x.is_tensor_sequence:
-            return dag.add(info, operations.pick, x, rest[0])
+    is_shape = x.call.function is Tensor.size and len(x.call.args) == 1 and not x.call.kwargs
+    if is_shape and function is operator.getitem and type(rest[0]) is int:
+        return dag.add(int, Tensor.size, x.call.args[0], rest[0])
     if not isinstance(x.info, TensorInfo) or not x.info.ordinary:
         return None
     attribute = rest[0] if function is getattr else None
@@ -78,10 +76,10 @@ def _is_basic(item: Any) -> bool:
 
 def _viewed(dag: Dag, x: Node, index: Any, info: TensorInfo | None) -> Node | None:
     """Indexing by numbers and slices, as a chain of views."""
-    items = _spelled_out(index, x.tensor.rank)
+    items = _spelled_out(index, x.rank)
     if not all(map(_is_basic, items)):
         return None
-    view, shape, dim = x, list(x.tensor.shape), 0
+    view, shape, dim = x, list(x.shape), 0
     for item in items:
         call: Sequence[Any] = ()
         if item is None:
@@ -104,7 +102,7 @@ def _viewed(dag: Dag, x: Node, index: Any, info: TensorInfo | None) -> Node | No
 
 def _gathered(dag: Dag, x: Node, index: Any, info: TensorInfo) -> Node | None:
     """Indexing of neighbouring dimensions by tensors of integers."""
-    items = _spelled_out(index, x.tensor.rank)
+    items = _spelled_out(index, x.rank)
     dims = [dim for dim, item in enumerate(items) if not _is_whole(item)]
     indices = items[dims[0] : dims[-1] + 1]
     infos = [item.info if isinstance(item, Node) else None for item in indices]
@@ -118,7 +116,7 @@ def _assign(dag: Dag, node: Node, x: Node, index: Any, value: Any) -> None:
     if not x.tensor.ordinary or not (is_tensor(value) or type(value) in (int, float, bool)):
         return
     view = _viewed(dag, x, index, None)
-    if view and not (is_tensor(value) and value.tensor.rank > view.tensor.rank):
+    if view and not (is_tensor(value) and value.rank > view.rank):
         node.info = view.info
         node.become(Tensor.copy_ if is_tensor(value) else Tensor.fill_, view, value)
 
@@ -128,7 +126,7 @@ def spell_as_linear(dag: Dag) -> None:
     for node in dag.walk():
         if node.effect is Effect.NONE and (operands := _as_linear(node)):
             input, matrix, bias = operands
-            info = matrix.tensor.reshaped(matrix.tensor.shape[::-1])
+            info = matrix.tensor.reshaped(matrix.shape[::-1])
             node.become(F.linear, input, dag.add(info, Tensor.permute, matrix, (1, 0)), bias)
         elif is_op(node, "view", "reshape"):
             _see_through_flattening(node)
@@ -137,10 +135,10 @@ def spell_as_linear(dag: Dag) -> None:
 def _as_linear(node: Node) -> tuple[Node, Node, Node | None] | None:
     if node.binding.op in ("matmul", "mm"):
         input, matrix = node.binding.arguments.values()
-        is_linear = input.tensor.rank > 1 and matrix.tensor.rank == 2
+        is_linear = input.rank > 1 and matrix.rank == 2
         operands = (input, matrix, None) if is_linear else None
     elif node.binding.op == "addmm" and node["beta"] == node["alpha"] == 1:
-        is_linear = node["input"].tensor.shape == node.tensor.shape[1:]
+        is_linear = node["input"].shape == node.shape[1:]
         operands = (node["mat1"], node["mat2"], node["input"]) if is_linear else None
     else:
         return None
@@ -155,10 +153,10 @@ def _see_through_flattening(node: Node) -> None:
     if not (is_linear and matmul.feeds_only(node)):
         return
     rows, weight, bias = matmul["input"], matmul["weight"], matmul["bias"]
-    if weight.tensor.rank != 2 or (bias and bias.tensor.rank != 1):
+    if weight.rank != 2 or (bias and bias.rank != 1):
         return
     if is_inner(rows, matmul, "view", "reshape"):
-        shape = rows["input"].tensor.shape
-        same_ends = shape[-1:] == rows.tensor.shape[-1:] and shape[:-1] == node.tensor.shape[:-1]
-        if same_ends and node.tensor.shape[-1:] == matmul.tensor.shape[-1:]:
+        shape = rows["input"].shape
+        same_ends = shape[-1:] == rows.shape[-1:] and shape[:-1] == node.shape[:-1]
+        if same_ends and node.shape[-1:] == matmul.shape[-1:]:
             node.become(F.linear, rows["input"], weight, bias)

@@ -18,23 +18,21 @@ class GraphCache:
 
     def get(self, key: Hashable, inputs: Sequence[Any], capture: Callable[[], Capture]) -> Runner:
         """The graph that serves a call. If there is none, it compiles what `capture` gives."""
-        stale = None
+        found = None
         for runner in self._runners.get(key, ()):
             if not runner.input_guards or all(holds(inputs) for holds in runner.input_guards):
-                if _is_fresh(runner):
-                    return self._used(runner)
-                stale = runner
-        with self._lock:
-            return self._used(self._add(key, Runner(capture()), stale))
-
-    def _used(self, runner: Runner) -> Runner:
-        self.latest, runner.last_used = runner, next(self._clock)
-        return runner
+                found = runner
+                break
+        if found is None or found.is_stale():
+            with self._lock:
+                found = self._add(key, Runner(capture()), found)
+        self.latest, found.last_used = found, next(self._clock)
+        return found
 
     def _add(self, key: Hashable, new: Runner, stale: Runner | None) -> Runner:
         kept = [(k, x) for k, some in self._runners.items() for x in some if x is not stale]
         if self._capacity is None:
-            kept = [(k, x) for k, x in kept if _is_fresh(x)]
+            kept = [(k, x) for k, x in kept if not x.is_stale()]
         kept.sort(key=lambda entry: -entry[1].last_used)
         runners: dict[Hashable, list[Runner]] = {}
         for k, runner in [(key, new), *kept][: self._capacity]:
@@ -43,10 +41,3 @@ class GraphCache:
         if self._show:
             print(new)
         return new
-
-
-def _is_fresh(runner: Runner) -> bool:
-    for holds in runner.state_guards:  # noqa: SIM110  # A generator would slow every call.
-        if not holds():
-            return False
-    return True

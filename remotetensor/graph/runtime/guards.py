@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from remotetensor._torch import disable_torch_function
-from remotetensor.core import storage
 from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function
 from remotetensor.graph.ir.values import catch_up
+from remotetensor.weights import WrappedWeight
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 InputGuard = Callable[[Sequence[Any]], bool]
@@ -43,9 +43,14 @@ def quantization_of(weight: torch.Tensor) -> Hashable:
     return (weight.transposed, weight.matrix) if isinstance(weight, QuantizedWeight) else None
 
 
-class SameLayouts:
-    """Tensors keep their shapes, dtypes and strides, and their kinds of storage."""
+def layout_of(x: torch.Tensor) -> tuple[Any, ...]:
+    """All that a graph assumes of a tensor. Call it with torch functions disabled."""
+    # In this order, as the first may change the type.
+    wrapping = isinstance(x, WrappedWeight) and (quantization_of(x), type(x))
+    return x.shape, x.dtype, x.stride() if x.layout == torch.strided else x.layout, wrapping
 
+
+class SameLayouts:
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self.tensors = tensors
         self._before = self._read()
@@ -58,13 +63,4 @@ class SameLayouts:
 
     def _read(self) -> list[Any]:
         with disable_torch_function():
-            return [
-                (
-                    x.shape,
-                    x.dtype,
-                    storage.has_ordinary_memory(x) and x.stride(),
-                    quantization_of(x),  # First, as it may change the type.
-                    type(x),
-                )
-                for x in self.tensors
-            ]
+            return [(*layout_of(x), type(x)) for x in self.tensors]

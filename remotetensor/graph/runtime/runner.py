@@ -69,7 +69,7 @@ class Runner:
         self._executable = None if self.fallback_reason else Executable.of(dag, capture.frozen)
         layouts = [self.live_constants] if self.live_constants.tensors else []
         self.input_guards = capture.input_guards
-        self.state_guards: list[guards.StateGuard] = [same_calls, *capture.state_guards, *layouts]
+        self._guards: list[guards.StateGuard] = [same_calls, *capture.state_guards, *layouts]
 
     def _take_weights(self, capture: Capture, dag: Dag) -> list[Tensor]:
         """Freezes or copies those that must be, in both graphs. Gives the constants left live."""
@@ -98,6 +98,9 @@ class Runner:
 
     def __str__(self) -> str:
         return str(self._executable or f"graph that runs call by call: {self.fallback_reason}")
+
+    def is_stale(self) -> bool:
+        return False in [holds() for holds in self._guards]
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         if self._executable is None or (self._may_need_gradients and self._needs_gradients(inputs)):
