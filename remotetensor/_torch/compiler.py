@@ -39,9 +39,17 @@ def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
     return (int(expression) if expression.is_number else expression), example
 
 
+@needed_for(COMPILE)
 def is_buffer_input(placeholder: Any) -> bool:
     """Whether Dynamo took an input of its graph from a module's buffers."""
-    return "_buffers_" in placeholder.name
+    from torch._dynamo.source import AttrSource, ChainedSource
+
+    source = getattr(placeholder, "_dynamo_source", None)  # Other callers' graphs have none.
+    while isinstance(source, ChainedSource):
+        if isinstance(source, AttrSource) and source.member == "_buffers":
+            return True
+        source = source.base
+    return False
 
 
 @needed_for(COMPILE)

@@ -18,8 +18,9 @@ from remotetensor.graph.frontends.grad_modes import Application, GradientObserve
 from remotetensor.graph.frontends.record_call import record
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
 from remotetensor.graph.ir.effects import Effect
-from remotetensor.graph.ir.values import catch_up, describe, is_foreign, substitute
+from remotetensor.graph.ir.values import describe, is_foreign, substitute
 from remotetensor.graph.runtime import interpreter
+from remotetensor.weights import WrappedWeight
 
 _READS_VALUES = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.is_nonzero, Tensor.equal, Tensor.allclose),
@@ -101,7 +102,8 @@ class Recorder:
                 raise GraphError("these symbolic tensors belong to different graphs")
             return tensor
         if id(tensor) not in self.constants:
-            catch_up(tensor)
+            if isinstance(tensor, WrappedWeight):
+                tensor.catch_up()
             with disable_torch_function():
                 fake = self._fake(tensor, tensor.device)
             node = self.dag.add_constant(describe(tensor), tensor)

@@ -79,12 +79,6 @@ def describe(value: Any) -> Info:
     return float if isinstance(value, float | torch.SymFloat) else None
 
 
-def catch_up(tensor: torch.Tensor) -> None:
-    """A weight that was widened through an alias changes only at its next use, such as this."""
-    if isinstance(tensor, WrappedWeight) and tensor.shared.successor is not None:
-        tensor.catch_up()
-
-
 def is_foreign(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass that may give any call a meaning of its own."""
     is_usual = type(tensor) in ORDINARY_TYPES

@@ -9,7 +9,7 @@ from remotetensor.backend import Device, device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.values import catch_up, describe
+from remotetensor.graph.ir.values import describe
 from remotetensor.weights import WrappedWeight
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
@@ -36,7 +36,8 @@ class FrozenConstants:
 
 def copy_of(weight: torch.Tensor, device: Device | None, whole: bool) -> torch.Tensor:
     """With `whole`, it lies in a copy of the weight's storage as the weight lies in that."""
-    catch_up(weight)
+    if isinstance(weight, WrappedWeight):
+        weight.catch_up()
     if isinstance(weight, QuantizedWeight):
         return weight.copied(device)
     if isinstance(weight, WrappedWeight):  # Offloaded, perhaps: a copy would defeat the purpose.

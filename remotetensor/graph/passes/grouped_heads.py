@@ -13,31 +13,24 @@ def share(dag: Dag) -> None:
     for node in dag.walk():
         if not is_op(node, "scaled_dot_product_attention") or node.inherits_layout:
             continue
-        key, value = _before_repeating(node["key"], node), _before_repeating(node["value"], node)
-        if not key or not value or key.shape[1] != value.shape[1]:
-            continue
+        key, value = (_before_repeating(dag, node[name], node) for name in ("key", "value"))
         heads = {node[name].shape[-3:-2] for name in ("query", "key", "value")}
-        if len(heads) == 1:
-            arguments = node.binding.arguments | {"enable_gqa": True}
-            arguments |= {"key": _squeezed(dag, key), "value": _squeezed(dag, value)}
-            node.become(F.scaled_dot_product_attention, **arguments)
+        if key and value and key.shape[1] == value.shape[1] and len(heads) == 1:
+            shared = {"key": key, "value": value, "enable_gqa": True}
+            node.become(F.scaled_dot_product_attention, **node.binding.arguments | shared)
 
 
-def _before_repeating(repeated: Any, user: Node) -> Node | None:
-    """The [batch, heads, 1, positions, features] that was expanded and reshaped to give it."""
+def _before_repeating(dag: Dag, repeated: Any, user: Node) -> Node | None:
+    """The [batch, heads, positions, features] that was expanded and reshaped to give it."""
     if not is_inner(repeated, user, "reshape") or not is_op(repeated["input"], "expand"):
         return None
-    expanded = repeated["input"]
-    source: Node = expanded["input"]
+    expanded, source = repeated["input"], repeated["input"]["input"]
     if source.rank != 5:
         return None
     batch, heads, copies, *matrix = expanded.shape
     is_static = type(heads) is int and type(copies) is int
     if not is_static or source.shape != (batch, heads, 1, *matrix):
         return None
-    return source if repeated.shape == (batch, heads * copies, *matrix) else None
-
-
-def _squeezed(dag: Dag, source: Node) -> Node:
-    shape = source.shape
-    return dag.add(source.tensor.reshaped(shape[:2] + shape[3:]), Tensor.select, source, 2, 0)
+    if repeated.shape != (batch, heads * copies, *matrix):
+        return None
+    return dag.add(source.tensor.reshaped((batch, heads, *matrix)), Tensor.select, source, 2, 0)

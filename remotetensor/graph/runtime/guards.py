@@ -9,7 +9,6 @@ import torch
 from remotetensor._torch import disable_torch_function
 from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function
-from remotetensor.graph.ir.values import catch_up
 from remotetensor.weights import WrappedWeight
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
@@ -39,7 +38,8 @@ def same_entries(entries: list[tuple[Any, str, Any]], sized: list[dict[Any, Any]
 
 def quantization_of(weight: torch.Tensor) -> Hashable:
     """All that a graph assumes of a weight's quantization. Its bytes are looked up in each call."""
-    catch_up(weight)
+    if isinstance(weight, WrappedWeight) and weight.shared.successor is not None:
+        weight.catch_up()  # If it was widened through an alias, it changes only at its next use.
     return (weight.transposed, weight.matrix) if isinstance(weight, QuantizedWeight) else None
 
 

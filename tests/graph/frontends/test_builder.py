@@ -137,3 +137,12 @@ def test_gradients_flow_through_a_graph():
     function = lambda x: (x[:, 1:].sum() * (x @ weight).tanh()).sum()  # noqa: E731
     expected = torch.autograd.grad(function(x), (x, weight))
     assert_close(torch.autograd.grad(built(function, x)(x), (x, weight)), expected)
+
+
+def test_what_is_recorded_after_compiling_is_no_part_of_the_result(implements):
+    graph = rt.Graph()
+    x = graph.input(2)
+    run = graph.compile(torch.neg(x))
+    x.add_(graph.input(2))
+    implements(torch.neg)(lambda x: x * 5)  # Which compiles it again.
+    assert (run(given := torch.ones(2)).tolist(), given.tolist()) == ([5, 5], [1, 1])

@@ -1,8 +1,10 @@
 """`torch.compile(model, backend="remotetensor")`."""
 
 import copy
+import gc
 import importlib.metadata
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -183,3 +185,34 @@ def test_options(capsys):
     assert "# fused: add, relu" in capsys.readouterr().out
     with pytest.raises(RuntimeError, match="no option 'frozen'"):
         compiled(lambda x: x + 2, options={"frozen": True})(randn(3))
+
+
+def test_buffers_are_frozen_and_arguments_are_not_whatever_their_names():
+    class Scaling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.full((2,), 3.0))
+
+        def forward(self, my_buffers_list):
+            return my_buffers_list * self.scale
+
+    module, x = Scaling(), torch.ones(2)
+    run = compiled(module, options={"freeze": True})
+    run(x)
+    module.scale.zero_()
+    assert run(x.add_(1)).tolist() == [6, 6]
+
+
+def test_a_frozen_graph_lets_go_of_the_model_and_of_its_copies():
+    def footprint(seed):
+        model = mlp(seed=seed)
+        compiled(model, options={"freeze": True})(randn(3, 8))
+        weight = weakref.ref(model[0].weight)
+        del model
+        gc.collect()
+        return weight() is None, rt.memory_stats().allocated
+
+    # Dynamo keeps the examples of the first.
+    _, second, *later = map(footprint, range(5))
+    assert second[0]
+    assert later == [second] * 3

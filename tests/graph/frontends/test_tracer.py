@@ -266,3 +266,21 @@ def test_the_npu_hands_what_it_lacks_to_torch():
     assert "the kernel declined" in str(traced)
     assert result.remote_device == "npu:0"
     assert_close(result, function(x))
+
+
+def test_the_graph_that_was_used_longest_ago_is_the_one_dropped():
+    traced = rt.trace(torch.neg, randn(1))
+    for size in range(2, CACHE_SIZE + 2):
+        traced(randn(size)), traced(randn(1))
+    assert traced.traces == CACHE_SIZE + 1
+    traced(randn(2))
+    assert traced.traces == CACHE_SIZE + 2
+
+
+def test_training_and_evaluation_at_their_own_shapes_keep_their_graphs():
+    model = mlp()
+    traced = rt.trace(model.train(), randn(3, 8))
+    for _ in range(2):
+        model.eval(), traced(randn(5, 8))
+        model.train(), traced(randn(3, 8))
+    assert traced.traces == 2

@@ -424,3 +424,30 @@ def test_a_lone_bound_of_nan_gives_what_this_torch_gives(bound):
 
     x = torch.randn(4, 8)
     torch.testing.assert_close(rt.trace(function, x)(x), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2).gt_(0).reshape(-1),
+        lambda x: (x * 2).logical_not_(),
+        lambda x: (x * 2).eq_(x).sum(),
+        lambda x: (x * 2).int().cumsum_(0),
+        lambda x: (x > 0).bitwise_and_(x < 1),
+        lambda x: F.leaky_relu_(x * 2, 0.5).clamp_(max=1).fill_(3),
+    ],
+)
+def test_a_local_write_keeps_its_dtype(function):
+    assert_like_torch(rt.trace(function, X), function, X)
+
+
+def test_a_view_that_torch_must_take_is_still_known_to_be_one():
+    buffer = torch.zeros(2, 2, dtype=torch.uint16)
+
+    def function(x):
+        before = buffer.float()
+        buffer[0].copy_(x)
+        return before
+
+    run = rt.trace(function, x := torch.ones(2, dtype=torch.uint16), freeze=True)
+    assert [run(x).sum().item() for _ in range(2)] == [0, 2]
