@@ -42,10 +42,10 @@ def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
 @needed_for(COMPILE)
 def is_buffer_input(placeholder: Any) -> bool:
     """Whether Dynamo took an input of its graph from a module's buffers."""
-    from torch._dynamo.source import AttrSource, ChainedSource
+    from torch._dynamo.source import AttrSource
 
     source = getattr(placeholder, "_dynamo_source", None)  # Other callers' graphs have none.
-    while isinstance(source, ChainedSource):
+    while isinstance(source, torch._guards.ChainedSource):
         if isinstance(source, AttrSource) and source.member == "_buffers":
             return True
         source = source.base

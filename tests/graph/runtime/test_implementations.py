@@ -25,7 +25,6 @@ def shifted(function):
 
 CALLS = {
     "fused": (torch.tanh, lambda x: torch.tanh(F.linear(x, WEIGHT)) * 2),
-    "folded": (torch.exp, lambda x: x @ torch.exp(WEIGHT)),
     "quantized": (F.linear, lambda x: F.linear(x.repeat(1, 4), QUANTIZED).relu()),
     "a view": (Tensor.t, lambda x: x.t() * 2),
     "indexing": (Tensor.__getitem__, lambda x: x[1:] + x[INDEX]),
@@ -46,6 +45,15 @@ def test_the_next_call_follows_a_registration_and_its_removal(make, name):
     with rt.profile() as after:
         assert_close(run(X), expected, **CLOSE)
     assert after.native == before.native
+
+
+@in_every_way("dynamic", "built")  # By hand, a call on a real tensor is made at once.
+def test_what_was_folded_is_computed_again(make):
+    function = lambda x: x @ torch.exp(WEIGHT)  # noqa: E731
+    run = make(function, X)
+    run(X)
+    with rt.implements(torch.exp, shifted(torch.exp)):
+        assert_close(run(X), function(X), **CLOSE)
 
 
 @in_every_way("dynamic", "frozen")
