@@ -25,10 +25,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
         chosen = metafunc.config.getoption("rt_device") or backend.devices()
         try:
-            devices = dict.fromkeys(map(backend.get_device, chosen))
+            names = dict.fromkeys(backend.get_device(name).name for name in chosen)
         except ValueError as error:
             pytest.exit(f"--rt-device: {error}", pytest.ExitCode.USAGE_ERROR)
-        metafunc.parametrize("rt_device", devices, indirect=True)
+        metafunc.parametrize("rt_device", list(names), indirect=True)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 
 def count_flops(call: Callable[[], object]) -> int:
-    """FLOPs in products, convolutions and attention, masked positions included.
+    """FLOPs in matmuls, convolutions and attention, masked positions included.
 
     The counter scores torch's fused CPU kernels (attention, encoder layer, LSTM) as zero, so they
     are switched off for the count.

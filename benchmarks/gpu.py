@@ -20,6 +20,7 @@ from remotetensor.cli.timing import median_seconds
 from remotetensor.cli.usage import Parser, UsageError, exit_status
 from remotetensor.cli.workload import Workload, run_side_by_side
 from remotetensor.testing.agreement import plain_tensors, relative_error
+from remotetensor.testing.checks.case import dtype_name
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Even in a half type, an operand is several times the size of any L2 cache.
@@ -142,7 +143,7 @@ class BertBenchmark:
 
 
 def sections() -> list[Section]:
-    names = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES}
+    names = {dtype: dtype_name(dtype) for dtype in DTYPES}
     models = [
         BertBenchmark(f"{batch}x128 {names[dtype]}", batch, dtype)
         for dtype in DTYPES

@@ -81,7 +81,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
     caption = (
         "float32 and batch 1 unless named. `generate` adds "
         f"{workloads.NEW_TOKENS} greedy tokens to a prompt of {workloads.PROMPT_TOKENS}. "
-        '"Of FMA" is our share of the FMA ceiling, counting products, convolutions and attention.'
+        '"Of FMA" is our share of the FMA ceiling, counting matmuls, convolutions and attention.'
     )
     return [
         Section("Reference models", reference, seconds=8, caption=caption),

@@ -72,7 +72,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
         NpuBenchmark("SmolLM2-135M generate", partial(_scored_generation, SMOLLM)),
     ]
     caption = (
-        "float32 models with half-precision products. Wall time is measured, and is the cost of "
+        "float32 models with half-precision matmuls. Wall time is measured, and is the cost of "
         "simulating. The simulated times are estimates that no hardware has validated."
     )
     return [Section("The simulated NPU", benchmarks, seconds=4, caption=caption)]

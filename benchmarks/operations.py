@@ -157,7 +157,7 @@ NORMALIZATION = [
     "F.group_norm(image, 32, channels, channels)",
     "F.batch_norm(image, channels, variance, channels, channels)",
 ]
-PRODUCTS = [
+MATMULS = [
     "F.linear(x, y, row)",
     "batch.matmul(square)",
     "x.mm(y)",
@@ -245,7 +245,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
         section("Activations", ACTIVATIONS),
         section("Reductions", REDUCTIONS),
         section("Normalization", NORMALIZATION),
-        section("Products", PRODUCTS),
+        section("Matmuls", MATMULS),
         section("Networks", NETWORKS),
         section("Awkward values", AWKWARD_VALUES),
         section("Awkward shapes", AWKWARD_SHAPES),

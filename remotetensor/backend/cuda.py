@@ -36,6 +36,12 @@ class Cuda(Device):
         return native.cuda_availability()[0]
 
     @classmethod
+    def describe(cls) -> str:
+        names = map(torch.cuda.get_device_name, range(cls.count() if cls.available() else 0))
+        built = f"(kernels built for {native.cuda_architectures()})"
+        return super().describe() or f"{', '.join(names)} {built}"
+
+    @classmethod
     def current_index(cls) -> int:
         return torch.cuda.current_device()
 

@@ -71,6 +71,7 @@ class Device:
     is_host: ClassVar[bool] = False
     is_mapped: ClassVar[bool] = False
     """Whether torch takes its memory for the host's, so that it is we who keep tensors on it."""
+    is_simulated: ClassVar[bool] = False
     graph_passes: ClassVar[GraphPass] = GraphPass(0)
 
     def __init__(self, index: int) -> None:
@@ -94,6 +95,11 @@ class Device:
         return Support()
 
     @classmethod
+    def describe(cls) -> str | None:
+        """What `remotetensor info` says of the kind, beyond its devices' names."""
+        return (reason := cls.available().reason) and f"absent: {reason}"
+
+    @classmethod
     def count(cls) -> int:
         return 1
 
@@ -113,6 +119,10 @@ class Device:
     def supports(self, op: str) -> Support:
         """Whether it has a kernel for an operation. That may still decline some arguments."""
         return Support(native.supports(self.name, op))
+
+    def matmul_dtype(self) -> torch.dtype:
+        """What it rounds the operands of a float32 matmul to."""
+        return torch.float32
 
     def supports_graphs(self) -> Support:
         """Whether the native executor runs its graphs. Otherwise they run call by call."""

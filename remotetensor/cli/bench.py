@@ -10,7 +10,7 @@ from remotetensor import backend
 from remotetensor.cli import workload_options
 from remotetensor.cli.display import format_seconds, make_progress, print_facts
 from remotetensor.cli.usage import positive_float, positive_int
-from remotetensor.cli.workload import Measurement, Workload, run_side_by_side
+from remotetensor.cli.workload import run_side_by_side
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,42 +47,30 @@ def run(options: argparse.Namespace) -> int:
             workload, options.seconds, device, show_progress, options.weights, compile_options
         )
 
-    _print_report(options, device, workload, measured)
+    verdict = "agrees with torch" if measured.agrees else "DIFFERS from torch"
+    verdict += " on the dequantized weights" if options.weights else ""
+    facts = workload_options.describe(options, workload) | {
+        "Setting": f"{options.dtype} on {device}, {backend.native.instruction_set()}, "
+        f"threads: {torch.get_num_threads()}",
+        "Relative error": f"{measured.error:.1e}, {verdict} (limit {measured.tolerance:.1e})",
+    }
+    if options.weights:
+        before, after = measured.torch_bytes / 1e6, measured.our_bytes / 1e6
+        sizes = f"{after:.1f} MB as {options.weights}, from {before:.1f} MB"
+        facts["Quantization error"] = f"{measured.error_from_float:.1e}, from the float model"
+        facts["Size"] = f"{sizes} ({before / after:.2f}x smaller)"
+    note = " (the simulator's own speed: see `profile`)" if device.is_simulated else ""
+    facts |= {
+        "Native calls": _describe_calls(measured.native),
+        "Fallback calls": _describe_calls(measured.fallback),
+        "torch": format_seconds(measured.torch_seconds),
+        "remotetensor": format_seconds(measured.our_seconds),
+        "Speed-up": f"{measured.speedup:.2f}x{note}",
+    }
+    print_facts(facts)
     if not measured.agrees:
         print("error: the accelerated model's results differ from torch's.", file=sys.stderr)
     return 0 if measured.agrees else 1
-
-
-def _print_report(
-    options: argparse.Namespace, device: str, workload: Workload, measured: Measurement
-) -> None:
-    verdict = "agrees with torch" if measured.agrees else "DIFFERS from torch"
-    if options.weights:
-        verdict += " on the dequantized weights"
-    print_facts(
-        {
-            **workload_options.describe(options, workload),
-            "Setting": f"{options.dtype} on {device}, {backend.native.instruction_set()}, "
-            f"threads: {torch.get_num_threads()}",
-            "Relative error": f"{measured.error:.1e}, {verdict} (limit {measured.tolerance:.1e})",
-            **(_describe_weights(options.weights, measured) if options.weights else {}),
-            "Native calls": _describe_calls(measured.native),
-            "Fallback calls": _describe_calls(measured.fallback),
-            "torch": format_seconds(measured.torch_seconds),
-            "remotetensor": format_seconds(measured.our_seconds),
-            "Speed-up": f"{measured.speedup:.2f}x"
-            + (" (the simulator's own speed: see `profile`)" if device.startswith("npu") else ""),
-        }
-    )
-
-
-def _describe_weights(format: str, measured: Measurement) -> dict[str, str]:
-    before, after = measured.torch_bytes, measured.our_bytes
-    return {
-        "Quantization error": f"{measured.error_from_float:.1e}, relative to the float model",
-        "Size": f"{after / 1e6:.1f} MB as {format}, from {before / 1e6:.1f} MB "
-        f"({before / after:.2f}x smaller)",
-    }
 
 
 def _describe_calls(counts: dict[str, int], shown: int = 5) -> str:

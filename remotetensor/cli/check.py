@@ -2,7 +2,7 @@
 
 import argparse
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -10,10 +10,8 @@ from remotetensor import backend, npu
 from remotetensor.cli.display import make_console, make_progress, print_facts
 from remotetensor.cli.usage import UsageError, first_line
 from remotetensor.cli.workload_options import chosen_device
-from remotetensor.testing.checks import CASES, Case
-from remotetensor.testing.checks.case import dtype_name
-from remotetensor.testing.checks.gpu import gpu_cases
-from remotetensor.testing.checks.npu import npu_cases
+from remotetensor.testing.checks.case import Case, dtype_name
+from remotetensor.testing.checks.devices import cases_for
 
 _MOST_FAILURES_SHOWN = 20
 
@@ -27,10 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     device = chosen_device(options)
-    offered = {"cuda": gpu_cases, "npu": npu_cases}.get(device.partition(":")[0], list)(CASES)
-    cases = _chosen_cases(offered, options.operations, device)
+    cases = _chosen_cases(options.operations, device)
     with npu.configure(precision="float32"):  # Rounding to half is no fault of a kernel's.
-        failures = _failures(cases, device)
+        failures = list(_failures(cases, device))
 
     console = make_console()
     for failure in failures[:_MOST_FAILURES_SHOWN]:
@@ -41,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     verdict = f"{len(failures)} of {total} checks failed" if failures else ""
     print_facts(
         {
-            "Device": device,
+            "Device": device.name,
             "Instruction set": backend.native.instruction_set(),
             "Threads": str(torch.get_num_threads()),
             "Operations": str(len({case.operation for case in cases})),
@@ -51,7 +48,8 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _chosen_cases(cases: Sequence[Case], names: Sequence[str], device: str) -> list[Case]:
+def _chosen_cases(names: Sequence[str], device: backend.Device) -> list[Case]:
+    cases = cases_for(device)
     known = {case.operation for case in cases}
     for name in names:
         if name not in known:
@@ -61,21 +59,14 @@ def _chosen_cases(cases: Sequence[Case], names: Sequence[str], device: str) -> l
     return [case for case in cases if not names or case.operation in names]
 
 
-def _failures(cases: Sequence[Case], device: str) -> list[str]:
-    failures: list[str] = []
+def _failures(cases: Sequence[Case], device: backend.Device) -> Iterator[str]:
     with make_progress() as progress:
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
-            is_new = done == 0 or case.operation != cases[done - 1].operation
-            progress.update(
-                task, description=f"{case.operation:28}", completed=done, refresh=is_new
-            )
-            failures += filter(None, (_failure(case, dtype, device) for dtype in case.dtypes))
-    return failures
-
-
-def _failure(case: Case, dtype: torch.dtype, device: str) -> str | None:
-    try:
-        return case.failure(dtype, device)
-    except Exception as error:  # One broken kernel must not hide the others.
-        return f"{case.operation} ({case.variant}) in {dtype_name(dtype)}: {first_line(error)}"
+            name, is_new = case.operation, done == 0 or case.operation != cases[done - 1].operation
+            progress.update(task, description=f"{name:28}", completed=done, refresh=is_new)
+            for dtype in case.dtypes:
+                try:
+                    yield from filter(None, [case.failure(dtype, device)])
+                except Exception as error:  # One broken kernel must not hide the others.
+                    yield f"{name} ({case.variant}) in {dtype_name(dtype)}: {first_line(error)}"

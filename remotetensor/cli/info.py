@@ -22,10 +22,11 @@ def run(options: argparse.Namespace) -> int:
 
 def describe_machine() -> dict[str, str]:
     available = ", ".join(backend.native.instruction_sets())
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.processor() or "unknown"
     return {
         "Devices": ", ".join(rt.devices()),
-        "CUDA": _cuda(),
-        "Processor": _processor(),
+        **{kind.kind.upper(): text for kind in backend.kinds() if (text := kind.describe())},
+        "Processor": f"{cpu} ({platform.machine()})",
         "Instruction set": f"{backend.native.instruction_set()} (this processor runs {available})",
         "Threads": str(torch.get_num_threads()),
         "remotetensor": rt.__version__,
@@ -33,18 +34,6 @@ def describe_machine() -> dict[str, str]:
         "transformers": _installed_version("transformers"),
         "Python": f"{platform.python_version()} on {platform.system()}",
     }
-
-
-def _cuda() -> str:
-    if reason := backend.cuda.Cuda.available().reason:
-        return f"absent: {reason}"
-    names = ", ".join(map(torch.cuda.get_device_name, range(backend.cuda.Cuda.count())))
-    return f"{names} (kernels built for {backend.native.cuda_architectures()})"
-
-
-def _processor() -> str:
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor() or "unknown"
-    return f"{name} ({platform.machine()})"
 
 
 def _installed_version(package: str) -> str:

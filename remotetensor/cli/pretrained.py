@@ -42,7 +42,9 @@ def load_pretrained(name: str, dtype: torch.dtype, class_name: str | None = None
             f"cannot load the weights of {name!r} ({first_line(error)}). "
             "Check that they are complete and saved for PyTorch."
         ) from error
-    _read_into_memory(model)
+    # Weights mapped from a file can be misaligned, which would slow torch and flatter us.
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        tensor.data = tensor.data.clone()
     return model.eval()
 
 
@@ -66,9 +68,3 @@ def _explain_config_error(name: str, error: Exception) -> str:
         f"transformers cannot use the config.json of {name!r} ({first_line(error)}). "
         "Give a model of a type that the installed transformers has built in."
     )
-
-
-def _read_into_memory(model: torch.nn.Module) -> None:
-    """Weights mapped from a file can be misaligned, which would slow torch and flatter us."""
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        tensor.data = tensor.data.clone()

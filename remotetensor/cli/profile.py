@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 import remotetensor as rt
+from remotetensor.backend import Device
 from remotetensor.backend.npu.settings import PRECISIONS
 from remotetensor.backend.sizes import format_size, parse_size
 from remotetensor.cli import workload_options
@@ -45,46 +46,37 @@ def run(options: argparse.Namespace) -> int:
         capacity = parse_size(options.memory, "--memory")
     except ValueError as error:
         raise UsageError(str(error)) from error
-    workload = workload_options.load_workload(options)
+    plain = workload_options.load_workload(options)
 
     with (
         rt.npu.configure(options.preset, memory=_ROOM_FOR_ANY_MODEL, precision=options.precision),
         make_console(stderr=True).status("Running the model"),
     ):
-        profile, weights, peak = _measure(workload, device, options.weights)
+        profile, weights, peak = _measure(plain, device, options.weights)
         drift = rt.testing.compare(
-            workload.model,
-            device=device,
-            weights=options.weights,
-            tolerance=None,
-            **workload.inputs,
+            plain.model, device=device, weights=options.weights, tolerance=None, **plain.inputs
         )
 
-    on_npu = device.startswith("npu")
-    setting = f"{device}: a simulated {options.preset}, {options.precision} products"
-    facts = workload_options.describe(options, workload) | {
-        "Device": setting if on_npu else device,
-        "Does it fit?": _fit(
-            weights, peak, capacity if on_npu else rt.memory_stats(device).capacity
-        ),
+    facts = workload_options.describe(options, plain) | {
+        "Device": device.name,
+        "Does it fit?": _fit(weights, peak, device.memory_stats().capacity),
         "What falls back?": _fallbacks(profile),
         "Where does it drift?": f"The output's error is {drift.output_error:.1e}; {drift}.",
-        "How long?": _time(profile)
-        if on_npu
-        else "Only the NPU is simulated. `bench` measures this device.",
+        "How long?": "Only the NPU is simulated. `bench` measures this device.",
     }
+    if device.is_simulated:
+        facts["Device"] += f": a simulated {options.preset}, {options.precision} matmuls"
+        facts |= {"Does it fit?": _fit(weights, peak, capacity), "How long?": _time(profile)}
     print_facts(facts)
     if options.trace:
         try:
             profile.export_chrome_trace(options.trace)
         except OSError as error:
-            raise UsageError(
-                f"cannot write the trace {options.trace!r}: {error.strerror}"
-            ) from error
+            raise UsageError(f"cannot write {options.trace!r}: {error.strerror}") from error
     return 0
 
 
-def _measure(plain: Workload, device: str, weights: str | None) -> tuple[rt.Profile, int, int]:
+def _measure(plain: Workload, device: Device, weights: str | None) -> tuple[rt.Profile, int, int]:
     """The profile of one call, the bytes of the weights, and the most bytes in use."""
     before = rt.memory_stats(device).allocated
     model = rt.accelerate(copy.deepcopy(plain.model), device, weights=weights)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import remotetensor as rt
+from remotetensor.backend import Device, DeviceName, get_device
 from remotetensor.cli.timing import median_seconds
 from remotetensor.graph import compile_graph
 from remotetensor.testing.agreement import FLOAT32_TOLERANCE, model_tolerance, relative_error
@@ -40,16 +41,16 @@ class Workload:
         torch.manual_seed(0)
         return self.run()
 
-    def on_gpu(self, device: str) -> "Workload":
-        """Moves the model itself. A step then waits for the GPU, so that it can be timed."""
+    def to(self, device: Device) -> "Workload":
+        """Moves the model itself. A step then waits for the device, so that it can be timed."""
 
         def step(model: torch.nn.Module, inputs: Inputs) -> object:
             result = self.step(model, inputs)
-            torch.cuda.synchronize(device)
+            device.synchronize()
             return result
 
-        inputs = {name: x.to(device) for name, x in self.inputs.items()}
-        return replace(self, model=self.model.to(device), inputs=inputs, step=step)
+        inputs = {name: x.to(device.torch_device) for name, x in self.inputs.items()}
+        return replace(self, model=self.model.to(device.torch_device), inputs=inputs, step=step)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Measurement:
 def run_side_by_side(
     plain: Workload,
     seconds: float,
-    device: str | None = None,
+    device: DeviceName | None = None,
     on_progress: Callable[[float], None] = lambda fraction: None,
     weights: str | None = None,
     compile_options: dict[str, bool] | None = None,
@@ -87,8 +88,9 @@ def run_side_by_side(
 
     With `compile_options`, the copy also goes through our torch.compile backend.
     """
-    if device and device.startswith("cuda"):
-        plain = plain.on_gpu(device)
+    device = get_device(device)
+    if not (device.is_host or device.is_mapped):  # Torch can run there itself.
+        plain = plain.to(device)
     expected = plain.run_seeded()
     tolerance = max(_tolerance(plain, expected), model_tolerance(device))
 

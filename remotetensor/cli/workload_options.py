@@ -44,30 +44,26 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:
     )
 
 
-def chosen_device(options: argparse.Namespace) -> str:
+def chosen_device(options: argparse.Namespace) -> backend.Device:
     try:
-        return backend.get_device(options.device).name
+        return backend.get_device(options.device)
     except ValueError as error:
         raise UsageError(str(error)) from error
 
 
 def load_workload(options: argparse.Namespace) -> Workload:
-    with make_console(stderr=True).status("Loading the model"):
-        return _prepare_workload(options)
-
-
-def _prepare_workload(options: argparse.Namespace) -> Workload:
     """Also runs it once in plain torch, so that a failure there is not taken for one of ours."""
     torch.manual_seed(0)
     dtype = getattr(torch, options.dtype)
     try:
-        if options.model is None:
-            length = options.length or DEFAULT_LENGTH
-            workload = builtin_model.builtin_workload(options.batch, length, dtype)
-        else:
-            model = load_pretrained(options.model, dtype)
-            workload = Workload(model, example_inputs(model, options.batch, options.length))
-        workload.run()
+        with make_console(stderr=True).status("Loading the model"):
+            if options.model is None:
+                length = options.length or DEFAULT_LENGTH
+                workload = builtin_model.builtin_workload(options.batch, length, dtype)
+            else:
+                model = load_pretrained(options.model, dtype)
+                workload = Workload(model, example_inputs(model, options.batch, options.length))
+            workload.run()
     except UsageError:
         raise
     except Exception as error:

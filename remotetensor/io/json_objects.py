@@ -9,20 +9,16 @@ def parse(text: str) -> Any:
     """Raises ValueError for anything else, with the rest of a sentence about the text."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
-    except _Repeated as error:
+    except KeyError as error:
         raise ValueError(f"has {reprlib.repr(error.args[0])} twice") from None
     except (RecursionError, ValueError) as error:
         raise ValueError(f"is not JSON: {error}") from None
-
-
-class _Repeated(Exception):
-    pass
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields:
-            raise _Repeated(key)
+            raise KeyError(key)
         fields[key] = value
     return fields

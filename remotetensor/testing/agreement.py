@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from remotetensor import npu
+from remotetensor.backend import Device
 from remotetensor.core.tensor import RemoteTensor
 
 # Relative errors that sound models stay within, by the dtype or the format of their weights.
@@ -35,11 +35,10 @@ CANCELLING = Tolerance(16, floor=1)
 SUMMED = Tolerance(32, floor=None)
 
 
-def model_tolerance(device: str | None, precisions: Collection[object] = ()) -> float:
+def model_tolerance(device: Device, precisions: Collection[object] = ()) -> float:
     """The relative error allowed to a model with these dtypes and quantized formats."""
-    if str(device).startswith("npu") and npu.settings().precision == "float16":
-        precisions = [*precisions, torch.float16]
-    return max(_COARSER_TOLERANCES.get(p, FLOAT32_TOLERANCE) for p in (torch.float32, *precisions))
+    precisions = (device.matmul_dtype(), *precisions)
+    return max(_COARSER_TOLERANCES.get(p, FLOAT32_TOLERANCE) for p in precisions)
 
 
 def plain_tensors(result: object) -> Iterator[Tensor]:

@@ -85,7 +85,7 @@ def compare(
     require_module(model)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"the tolerance must be zero or more, not {tolerance!r}")
-    name = home_of(model).name if device is None else backend.get_device(device).name
+    device = home_of(model) if device is None else backend.get_device(device)
 
     expected: dict[Place, list[torch.Tensor]] = {}
     steps = []
@@ -98,11 +98,11 @@ def compare(
             steps.append(Step(place.module, place.op, _error(values, reference)))
 
     expected_output = _run(_plain_copy(model), args, kwargs, remember)
-    output = _run(accelerate(_plain_copy(model), name, weights=weights), args, kwargs, check)
+    output = _run(accelerate(_plain_copy(model), device, weights=weights), args, kwargs, check)
     steps.append(Step("", "output", _error(output, expected_output)))
     if tolerance is None:
         formats = weights.values() if isinstance(weights, Mapping) else [weights]
-        tolerance = model_tolerance(name, [*formats, *(x.dtype for x in model.parameters())])
+        tolerance = model_tolerance(device, [*formats, *(x.dtype for x in model.parameters())])
     return Comparison(tuple(steps), tolerance)
 
 

@@ -12,7 +12,7 @@ from remotetensor.core.tensor import wrap
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback import discrete
 from remotetensor.testing.checks import CASES
-from remotetensor.testing.checks.gpu import gpu_cases
+from remotetensor.testing.checks.devices import cases_for
 
 OLD_DRIVER = "the driver supports CUDA 12.4"
 
@@ -113,7 +113,7 @@ def test_a_quantized_weight_gets_a_second_try_too(monkeypatch):
 
 def test_the_gpus_own_cases_hold_on_the_cpu():
     shared = {(case.operation, case.variant) for case in CASES}
-    own = [case for case in gpu_cases(CASES) if (case.operation, case.variant) not in shared]
+    own = [case for case in cases_for(Cuda(0)) if (case.operation, case.variant) not in shared]
     assert len(own) > 30
     assert [case.failure(dtype) for case in own for dtype in case.dtypes] == [None] * 3 * len(own)
 

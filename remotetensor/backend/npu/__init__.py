@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
+
 from remotetensor.backend import _native as native
 from remotetensor.backend.device import Device, Usage
+from remotetensor.backend.npu import settings
 from remotetensor.backend.registry import register
 
 
@@ -11,6 +14,7 @@ from remotetensor.backend.registry import register
 class Npu(Device):
     kind = "npu"
     is_mapped = True
+    is_simulated = True
 
     @classmethod
     def count(cls) -> int:
@@ -19,6 +23,9 @@ class Npu(Device):
     @classmethod
     def take_usage(cls) -> Usage | None:
         return Usage(*used) if (used := native.take_npu_usage()) else None
+
+    def matmul_dtype(self) -> torch.dtype:
+        return torch.float16 if settings.settings().precision == "float16" else torch.float32
 
     def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
         native.record_fallback(size, multiply_adds())

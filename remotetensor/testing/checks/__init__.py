@@ -6,15 +6,6 @@ It drives `python -m remotetensor check`, the kernels' tests and the support tab
 from remotetensor.testing.checks import elementwise, layers, matmul, movement, networks, reductions
 from remotetensor.testing.checks.case import Case
 
-FAMILIES: dict[str, list[Case]] = {
-    **elementwise.FAMILIES,
-    **reductions.FAMILIES,
-    **matmul.FAMILIES,
-    **networks.FAMILIES,
-    **layers.FAMILIES,
-    **movement.FAMILIES,
-}
-
+_MODULES = (elementwise, reductions, matmul, networks, layers, movement)
+FAMILIES: dict[str, list[Case]] = {k: v for module in _MODULES for k, v in module.FAMILIES.items()}
 CASES = [case for cases in FAMILIES.values() for case in cases]
-
-__all__ = ["CASES", "FAMILIES", "Case"]

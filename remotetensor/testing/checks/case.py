@@ -15,6 +15,7 @@ from remotetensor.testing.agreement import SUMMED, Tolerance, first_difference
 DTypes = tuple[torch.dtype, ...]
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
 BOOL = (torch.bool,)
 NUMBERS = FLOATS + INTEGERS
@@ -58,6 +59,7 @@ class Case:
     arguments: Callable[[Random], Sequence[Any]]
     dtypes: DTypes = FLOATS
     tolerance: Tolerance = SUMMED
+    casts_to: torch.dtype | None = None
 
     def failure(self, dtype: torch.dtype, device: DeviceName | None = None) -> str | None:
         """What is wrong with our result, or None if it is torch's and came from our kernels."""

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.testing.checks.case import Case, Random
+from remotetensor.testing.checks.case import NARROW_FLOATS, Case, Random
 
 _Shape = tuple[int, ...]
 
@@ -62,15 +62,8 @@ def _weighted_bags(index: Tensor, table: Tensor, offsets: Tensor, weights: Tenso
     )
 
 
-def _experts(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(rows, matrices, offs=ends)
-
-
 _ENDS = torch.tensor([2, 2, 21, 22], dtype=torch.int32)
-_NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
-# A row reads best on one line.
-# ruff: noqa: E501
 # fmt: off
 FAMILIES = {
     "Layers": [
@@ -83,8 +76,7 @@ FAMILIES = {
         *_transposed("depthwise", (1, 19, 5, 7), (19, 1, 4, 4), stride=2, padding=1, groups=19),
         *(case for mode in ("sum", "mean", "max") for case in _bags(mode)),
         Case("embedding_bag", "weighted", _weighted_bags, lambda r: (r.indices(7, below=50), r(50, 37), torch.tensor([0, 3, 7]), r(7))),
-        Case("grouped_mm", "row-major", _experts, lambda r: (r(22, 24), r(4, 24, 40), _ENDS), _NARROW_FLOATS),
-        Case("grouped_mm", "column-major", _experts, lambda r: (r(22, 24), r(4, 40, 24).mT, _ENDS), _NARROW_FLOATS),
+        Case("grouped_mm", "row-major", lambda a, b, ends: F.grouped_mm(a, b, offs=ends), lambda r: (r(22, 24), r(4, 24, 40), _ENDS), NARROW_FLOATS),
+        Case("grouped_mm", "column-major", lambda a, b, ends: F.grouped_mm(a, b, offs=ends), lambda r: (r(22, 24), r(4, 40, 24).mT, _ENDS), NARROW_FLOATS),
     ],
 }
-# fmt: on

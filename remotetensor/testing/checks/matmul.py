@@ -1,4 +1,4 @@
-"""Matrix products.
+"""Matmuls.
 
 All stay under 2^24 multiply-adds, past which bfloat16 goes to torch on some processors.
 """
@@ -28,11 +28,9 @@ def _linear(variant: str, rows: int, depth: int, cols: int) -> list[Case]:
     ]
 
 
-# A row reads best on one line.
-# ruff: noqa: E501
 # fmt: off
 FAMILIES = {
-    "Products": [
+    "Matmuls": [
         *_linear("one row", 1, 131, 67),
         *_linear("two rows", 2, 131, 67),
         *_linear("three rows", 3, 131, 67),
@@ -72,4 +70,3 @@ FAMILIES = {
         Case("addbmm", "scaled", partial(torch.addbmm, **_SCALED), lambda r: (r(9, 21), r(3, 9, 37), r(3, 37, 21))),
     ],
 }
-# fmt: on

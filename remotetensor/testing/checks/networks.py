@@ -15,18 +15,15 @@ from remotetensor.testing.checks.case import ALL_DTYPES, FLOATS, Case, Random
 _Shape = tuple[int, ...]
 
 
-def _conv1d(variant: str, signal: _Shape, weight: _Shape, **options: Any) -> Case:
-    function = partial(F.conv1d, **options)
-    return Case("conv1d", variant, function, lambda r: (r(*signal), r(*weight), r(weight[0])))
-
-
-def _conv2d(variant: str, image: _Shape, weight: _Shape, **options: Any) -> Iterator[Case]:
-    case = partial(Case, "conv2d", function=partial(F.conv2d, **options))
+def _conv(variant: str, image: _Shape, weight: _Shape, **options: Any) -> Iterator[Case]:
+    name = f"conv{len(image) - 2}d"
+    case = partial(Case, name, function=partial(getattr(F, name), **options))
     yield case(variant, arguments=lambda r: (r(*image), r(*weight), r(weight[0])))
-    yield case(
-        f"{variant}, channels last",
-        arguments=lambda r: (r.channels_last(*image), r.channels_last(*weight), r(weight[0])),
-    )
+    if len(image) == 4:
+        yield case(
+            f"{variant}, channels last",
+            arguments=lambda r: (r.channels_last(*image), r.channels_last(*weight), r(weight[0])),
+        )
 
 
 def _pool(name: str, variant: str, tolerance: Tolerance, **options: Any) -> Iterator[Case]:
@@ -34,14 +31,6 @@ def _pool(name: str, variant: str, tolerance: Tolerance, **options: Any) -> Iter
     case = partial(Case, name, function=function, dtypes=FLOATS, tolerance=tolerance)
     yield case(variant, arguments=lambda r: [r(*image)])
     yield case(f"{variant}, channels last", arguments=lambda r: [r.channels_last(*image)])
-
-
-def _boolean_mask(random: Random, queries: int, keys: int) -> Tensor:
-    return random.mask(queries, keys)
-
-
-def _transposed_mask(random: Random, queries: int, keys: int) -> Tensor:
-    return random.mask(keys, queries).T
 
 
 def _additive_mask(random: Random, queries: int, keys: int) -> Tensor:
@@ -94,25 +83,23 @@ def _projections(random: Random) -> list[Tensor]:
     return [random(*shape, low=0, high=0.5) for shape in shapes]
 
 
-# A row reads best on one line.
-# ruff: noqa: E501
 # fmt: off
 FAMILIES = {
     "Networks": [
-        _conv1d("as a product", (2, 5, 70), (12, 5, 3), padding=1),
-        _conv1d("direct", (2, 5, 70), (3, 5, 10), stride=5),
-        _conv1d("depthwise", (2, 6, 70), (6, 1, 5), padding="same", dilation=2, groups=6),
-        *_conv2d("1x1", (2, 19, 9, 11), (21, 19, 1, 1)),
-        *_conv2d("1x1, strided", (2, 19, 9, 11), (21, 19, 1, 1), stride=2),
-        *_conv2d("as a product", (2, 9, 13, 21), (20, 9, 3, 3), padding=1),
-        *_conv2d("as a product, narrow", (2, 9, 23, 3), (20, 9, 3, 3), padding=(1, 0)),
-        *_conv2d("as a product, split depth", (1, 240, 5, 5), (12, 240, 3, 3), padding=1),
-        *_conv2d("strided and dilated", (2, 3, 23, 29), (12, 3, 3, 5), stride=(2, 3), dilation=2),
-        *_conv2d("groups", (2, 6, 9, 11), (30, 2, 3, 3), padding=2, groups=3),
-        *_conv2d("direct", (2, 5, 13, 21), (6, 5, 3, 3), padding=1),
-        *_conv2d("direct, in bands", (1, 8, 70, 60), (2, 8, 3, 3), padding=1),
-        *_conv2d("depthwise", (2, 75, 9, 14), (75, 1, 3, 3), padding=1, groups=75),
-        *_conv2d("depthwise, strided", (2, 32, 13, 21), (32, 1, 5, 5), stride=2, groups=32),
+        *_conv("as a matmul", (2, 5, 70), (12, 5, 3), padding=1),
+        *_conv("direct", (2, 5, 70), (3, 5, 10), stride=5),
+        *_conv("depthwise", (2, 6, 70), (6, 1, 5), padding="same", dilation=2, groups=6),
+        *_conv("1x1", (2, 19, 9, 11), (21, 19, 1, 1)),
+        *_conv("1x1, strided", (2, 19, 9, 11), (21, 19, 1, 1), stride=2),
+        *_conv("as a matmul", (2, 9, 13, 21), (20, 9, 3, 3), padding=1),
+        *_conv("as a matmul, narrow", (2, 9, 23, 3), (20, 9, 3, 3), padding=(1, 0)),
+        *_conv("as a matmul, split depth", (1, 240, 5, 5), (12, 240, 3, 3), padding=1),
+        *_conv("strided and dilated", (2, 3, 23, 29), (12, 3, 3, 5), stride=(2, 3), dilation=2),
+        *_conv("groups", (2, 6, 9, 11), (30, 2, 3, 3), padding=2, groups=3),
+        *_conv("direct", (2, 5, 13, 21), (6, 5, 3, 3), padding=1),
+        *_conv("direct, in bands", (1, 8, 70, 60), (2, 8, 3, 3), padding=1),
+        *_conv("depthwise", (2, 75, 9, 14), (75, 1, 3, 3), padding=1, groups=75),
+        *_conv("depthwise, strided", (2, 32, 13, 21), (32, 1, 5, 5), stride=2, groups=32),
         *_pool("max_pool2d", "padded", EQUAL, kernel_size=3, stride=2, padding=1),
         *_pool("max_pool2d", "dilated", EQUAL, kernel_size=2, dilation=2, ceil_mode=True),
         *_pool("avg_pool2d", "padded", SUMMED, kernel_size=3, stride=2, padding=1, ceil_mode=True),
@@ -122,8 +109,8 @@ FAMILIES = {
         Case("embedding", "rows", F.embedding, lambda r: (r.indices(3, 9, below=50), r(50, 37)), ALL_DTYPES, BIT_EXACT),
         *_attention("unmasked"),
         *_attention("causal", is_causal=True),
-        *_attention("boolean mask", _boolean_mask),
-        *_attention("transposed mask", _transposed_mask),
+        *_attention("boolean mask", Random.mask),
+        *_attention("transposed mask", lambda r, queries, keys: r.mask(keys, queries).T),
         *_attention("additive mask", _additive_mask, scale=0.5),
         *_attention("masked rows and tiles", _mask_of_rows_and_tiles),
         *_attention("grouped heads", key_heads=2, enable_gqa=True),
@@ -131,4 +118,3 @@ FAMILIES = {
         Case("multi_head_attention_forward", "self-attention", _multi_head_attention, _projections),
     ],
 }
-# fmt: on

@@ -55,18 +55,11 @@ def _directed(
     values: _Values = Random.__call__,
     function: Callable[..., Any] | None = None,
 ) -> Iterator[Case]:
-    for variant, (shape, dim) in _DIRECTIONS.items():
+    def case(variant: str, shape: tuple[int, ...], dim: int) -> Case:
         call = partial(function or getattr(torch, name), dim=dim)
-        yield Case(name, variant, call, partial(_one, values, shape), dtypes, tolerance)
+        return Case(name, variant, call, lambda r: [values(r, *shape)], dtypes, tolerance)
 
-
-def _one(values: _Values, shape: tuple[int, ...], random: Random) -> list[Tensor]:
-    return [values(random, *shape)]
-
-
-def _norm_of_order(order: float) -> Case:
-    function = partial(torch.linalg.vector_norm, ord=order, dim=1)
-    return Case("vector_norm", f"order {order}", function, lambda r: [r(5, 131)])
+    return (case(variant, *direction) for variant, direction in _DIRECTIONS.items())
 
 
 def _batch_norm(x: Tensor, random: Random) -> list[Tensor]:
@@ -74,10 +67,9 @@ def _batch_norm(x: Tensor, random: Random) -> list[Tensor]:
     return [x, random(channels), random(channels, low=0.5), random(channels), random(channels)]
 
 
+_ORDERS = [0, 1, 2, 3, float("inf"), -float("inf")]
 _TO_FLOAT32: dict[str, Any] = {"dtype": torch.float32}
 
-# A row reads best on one line.
-# ruff: noqa: E501
 # fmt: off
 FAMILIES = {
     "Reductions": [
@@ -103,7 +95,7 @@ FAMILIES = {
         *_directed("var", FLOATS),
         *_directed("std", FLOATS),
         *_directed("norm", FLOATS),
-        *map(_norm_of_order, [0, 1, 2, 3, float("inf"), -float("inf")]),
+        *(Case("vector_norm", f"order {n}", partial(torch.linalg.vector_norm, ord=n, dim=1), lambda r: [r(5, 131)]) for n in _ORDERS),
         Case("linalg_norm", "rows", torch.linalg.norm, lambda r: (r(5, 131), 1, 1)),
         Case("linalg_norm", "Frobenius", torch.linalg.norm, lambda r: (r(5, 131), "fro")),
         Case("dist", "broadcast", torch.dist, lambda r: (r(5, 131), r(131))),
@@ -128,4 +120,3 @@ FAMILIES = {
         *_directed("normalize", FLOATS, function=F.normalize),
     ],
 }
-# fmt: on

@@ -9,11 +9,11 @@ import torch
 import remotetensor as rt
 from remotetensor.testing.agreement import BIT_EXACT, CANCELLING
 from remotetensor.testing.checks.case import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS
-from remotetensor.testing.checks.elementwise import ROWS
+from remotetensor.testing.checks.elementwise import OVERLOADS
 
 from .operands import assert_as_torch, examples, special_values
 
-ALL_ROWS = [row for rows in ROWS.values() for row in rows]
+ALL_OVERLOADS = [overload for family in OVERLOADS.values() for overload in family]
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
 WRITABLE = ["dense", "permuted", "channels last", "offset", "stepped", "odd strides"]
 
@@ -25,30 +25,32 @@ def with_specials(draw, shape, dtype, **layouts):
 
 @examples(210)
 def test_any_operation_in_any_layout(draw):
-    row = draw.choice(ALL_ROWS)
-    random, shape = draw.random(draw.choice(row.dtypes)), draw.any_shape(least_rank=0)
-    shapes = [shape, *(draw.broadcast_from(shape) for _ in row.domains[1:])]
-    operands = [d.sample(random, *s) for d, s in zip(row.domains, shapes, strict=True)]
-    assert_as_torch(row.function, [draw.laid_out(x) for x in operands], row.tolerance)
+    overload = draw.choice(ALL_OVERLOADS)
+    random, shape = draw.random(draw.choice(overload.dtypes)), draw.any_shape(least_rank=0)
+    shapes = [shape, *(draw.broadcast_from(shape) for _ in overload.domains[1:])]
+    operands = [d.sample(random, *s) for d, s in zip(overload.domains, shapes, strict=True)]
+    assert_as_torch(overload.function, [draw.laid_out(x) for x in operands], overload.tolerance)
 
 
-@pytest.mark.parametrize("row", ALL_ROWS, ids=lambda row: f"{row.name} {row.form}".strip())
-def test_every_combination_of_special_values(row):
-    for dtype in row.dtypes:
-        axes = [special_values(domain.dtype or dtype) for domain in row.domains]
-        if not dtype.is_floating_point and row.domains[-1].nonzero:
+@pytest.mark.parametrize(
+    "overload", ALL_OVERLOADS, ids=lambda overload: f"{overload.name} {overload.form}".strip()
+)
+def test_every_combination_of_special_values(overload):
+    for dtype in overload.dtypes:
+        axes = [special_values(domain.dtype or dtype) for domain in overload.domains]
+        if not dtype.is_floating_point and overload.domains[-1].nonzero:
             # The lowest integer over -1 stops the process in torch.
             axes[-1] = axes[-1][(axes[-1] != 0) & (axes[-1] != -1)]
-        if row.tolerance is CANCELLING and len(axes) > 1 and dtype.is_floating_point:
+        if overload.tolerance is CANCELLING and len(axes) > 1 and dtype.is_floating_point:
             # Whether a product overflows on the way depends on the processor's fused multiply-add.
             axes = [axis[axis.abs() != torch.finfo(dtype).max] for axis in axes]
         grids = torch.meshgrid([torch.arange(len(axis)) for axis in axes], indexing="ij")
         operands = [axis[grid.flatten()] for axis, grid in zip(axes, grids, strict=True)]
-        if row.name in ("fmod", "remainder"):
+        if overload.name in ("fmod", "remainder"):
             # Where the quotient overflows, torch's vector code gives NaN. Ours is exact.
             overflows = (operands[0] / operands[1]).isinf() & (operands[1] != 0)
             operands = [x[~overflows] for x in operands]
-        assert_as_torch(row.function, operands, row.tolerance)
+        assert_as_torch(overload.function, operands, overload.tolerance)
 
 
 @examples(100)

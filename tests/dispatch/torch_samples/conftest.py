@@ -2,7 +2,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from .agreement import Checker
+from .checker import Checker
 
 _totals = defaultdict(Counter)
 _subjects = defaultdict(set)

@@ -75,7 +75,7 @@ def test_inference(checker, info, dtype):
 def test_training(checker, info, monkeypatch):
     if info.module_cls is torch.nn.Transformer:
         # The bound models one rounding, and these gradients pass through several layers' worth.
-        monkeypatch.setattr(f"{__package__}.agreement.ERROR_MARGIN", 8)
+        monkeypatch.setattr(f"{__package__}.checker.ERROR_MARGIN", 8)
 
     def forward_and_backward(module, args, kwargs):
         outputs = _outputs(module(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""An elementwise operation's row of checks is also its test in fused graphs."""
+"""An elementwise overload's check is also its test in fused graphs."""
 
 import pytest
 import torch
@@ -9,18 +9,23 @@ from remotetensor.backend import native
 from remotetensor.graph.ir import programs
 from remotetensor.graph.passes import rows
 from remotetensor.testing.checks.case import Random
-from remotetensor.testing.checks.elementwise import ROWS
+from remotetensor.testing.checks.elementwise import OVERLOADS
 
-PLAIN_ROWS = {row.name: row for family in ROWS.values() for row in family if not row.call}
+PLAIN_OVERLOADS = {
+    overload.name: overload
+    for family in OVERLOADS.values()
+    for overload in family
+    if not overload.call
+}
 
 
 @pytest.mark.parametrize("name", native.elementwise_steps())
 def test_it_is_fused_with_its_neighbour(name):
-    row, random = PLAIN_ROWS[name], Random(torch.float32)
-    inputs = [domain.sample(random, 3, 67) for domain in row.domains]
+    overload, random = PLAIN_OVERLOADS[name], Random(torch.float32)
+    inputs = [domain.sample(random, 3, 67) for domain in overload.domains]
 
     def function(first, *others):
-        return row.function(first * 0.5, *others)
+        return overload.function(first * 0.5, *others)
 
     for device in ("cpu", "npu"):
         run = rt.trace(function, *inputs, device=device)
