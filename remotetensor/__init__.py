@@ -32,8 +32,8 @@ from remotetensor.model.accelerate import accelerate, restore
 from remotetensor.model.offload_plan import BudgetError
 from remotetensor.model.saving import load, save
 from remotetensor.profiler import FallbackError, Profile, profile, strict
-from remotetensor.weights.offloaded import OffloadedWeight
-from remotetensor.weights.quantized import QuantizedWeight, quantize
+from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
+from remotetensor.weights.quantized.quantized_weight import QuantizedWeight, quantize
 
 routes.install()
 

@@ -1,7 +1,6 @@
 """Puts a model on one of our devices, and takes it back."""
 
 import os
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -10,16 +9,10 @@ from remotetensor import backend
 from remotetensor.backend import device_of, host, kind_of
 from remotetensor.backend.sizes import Size
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.model import checkpoints, encoder_masks, offloading
-from remotetensor.model.placement import Placement, is_plain_and_movable
+from remotetensor.model import checkpoints, encoder_masks, offloading, parameters
+from remotetensor.model.destination import Destination, is_plain_and_movable
+from remotetensor.model.parameters import is_trainable, wrapped_weights
 from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
-from remotetensor.model.state_dict import is_trainable, wrapped_weights
-from remotetensor.model.tensors import (
-    attribute_tensors,
-    named_tensors,
-    require_filled,
-    require_module,
-)
 from remotetensor.model.transaction import Transaction, transact
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -49,16 +42,15 @@ def accelerate(
 
     If it raises, the model is as it was.
     """
-    require_module(model)
 
     def prepare(transaction: Transaction) -> None:
-        placement = Placement.of(model, device, max_memory, offload_dir)
+        destination = Destination(model, device, max_memory, offload_dir)
         formats = None if weights is None else parse_config(model, weights)
-        _fill_from_checkpoint(transaction, checkpoint, placement.folder)
+        checkpoints.fill(transaction, checkpoint, destination.folder)
         _require_values(model)
         if formats is not None:
             quantize_model(transaction, formats)  # On the host: only then is it known what fits.
-        placement.apply(transaction)
+        destination.apply(transaction)
 
     transact(model, prepare)
     return model
@@ -66,7 +58,6 @@ def accelerate(
 
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model. If it raises, nothing has changed."""
-    require_module(model)
     transact(model, _make_plain)
     return model
 
@@ -75,13 +66,13 @@ def _make_plain(transaction: Transaction) -> None:
     model, weights = transaction.model, wrapped_weights(transaction.model)
     streamer = offloading.streamer_of(model)
     transaction.replace((w, w.copy_of_values().requires_grad_(is_trainable(w))) for w in weights)
-    own = [tensor for _, tensor in named_tensors(model)]
+    own = [tensor for _, tensor in parameters.named_tensors(model)]
     if streamer and streamer.device.torch_device != host().torch_device:
         # The streamed weights are on the host, and might not fit the GPU.
         movable = (x for x in own if type(x) is RemoteTensor or is_plain_and_movable(x))
         transaction.move([x for x in movable if not (x.is_cpu or x.is_meta)], host())
     # Results that modules kept from earlier calls would make later results RemoteTensors.
-    for tensors in own, [tensor for _, _, tensor in attribute_tensors(model)]:
+    for tensors in own, [tensor for _, _, tensor in parameters.attribute_tensors(model)]:
         remote = [tensor for tensor in tensors if type(tensor) is RemoteTensor]
         for device in set(map(device_of, [*remote, *weights])):
             transaction.on_commit.callback(device.empty_cache)
@@ -89,23 +80,8 @@ def _make_plain(transaction: Transaction) -> None:
     transaction.on_commit.callback(encoder_masks.leave_to_torch, model)
 
 
-def _fill_from_checkpoint(
-    transaction: Transaction, checkpoint: str | os.PathLike[str] | None, folder: Path | None
-) -> None:
-    model = transaction.model
-    if not any(tensor.is_meta for _, tensor in named_tensors(model)):
-        if checkpoint is not None and not offloading.streamer_of(model):
-            raise ValueError("`checkpoint` is for a model on the meta device: this one has weights")
-        return
-    if checkpoint is None and folder and checkpoints.holds_checkpoint(folder):
-        checkpoint = folder
-    if checkpoint is not None:
-        require_filled(model)
-        transaction.replace(checkpoints.attach_checkpoint(transaction, Path(checkpoint).resolve()))
-
-
 def _require_values(model: torch.nn.Module) -> None:
-    for label, tensor in named_tensors(model):
+    for label, tensor in parameters.named_tensors(model):
         if is_plain_and_movable(tensor) and not kind_of(tensor.device):
             raise ValueError(
                 f"{label} is on the {tensor.device} device: load the model's weights into "

@@ -1,4 +1,4 @@
-"""Points a model on the meta device at its safetensors files, without reading its matrices."""
+"""Points a model on the meta device at its safetensors files, without reading its weights."""
 
 import copy
 import errno
@@ -18,13 +18,13 @@ from remotetensor import _torch
 from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES
-from remotetensor.model.file_format import require_match
-from remotetensor.model.state_dict import slots
-from remotetensor.model.tensors import is_partly_frozen
+from remotetensor.model.file_format import dtype_kind, mismatch, require_match
+from remotetensor.model.offloading import streamer_of
+from remotetensor.model.parameters import Slot, require_filled, slots
 from remotetensor.model.transaction import Transaction
-from remotetensor.weights import Layout
+from remotetensor.weights.layout import Layout
 from remotetensor.weights.offloaded.files import CheckpointFile
-from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
+from remotetensor.weights.offloaded.offloaded_weight import PLAIN, OffloadedWeight
 from remotetensor.weights.offloaded.safetensors_header import LONGEST_HEADER, Entry, read_header
 from remotetensor.weights.offloaded.sources import InFile
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
@@ -116,41 +116,52 @@ class _Checkpoint:
         return None
 
 
-def attach_checkpoint(transaction: Transaction, path: Path) -> list[tuple[Tensor, Tensor]]:
-    """The replacements for a model's tensors. The model is left as it is.
-
-    Matrices stay in the files. Dispatch is off.
-    """
+def fill(
+    transaction: Transaction, path: str | os.PathLike[str] | None, folder: Path | None
+) -> None:
+    """From `accelerate`'s `checkpoint`, or from its `offload_dir` if that holds one."""
     model = transaction.model
-    checkpoint, held = _Checkpoint(model, path), _by_name(model)
-    streamer, partly_frozen = Streamer(host(), None, None), is_partly_frozen(model)
+    if not any(slot.tensor.is_meta for slot in slots(model)):
+        if path is not None and not streamer_of(model):
+            raise ValueError("`checkpoint` is for a model on the meta device: this one has weights")
+        return
+    if path is None and folder and holds_checkpoint(folder):
+        path = folder
+    if path is not None:
+        require_filled(model)
+        transaction.replace(_replacements(transaction, Path(path).resolve()))
+
+
+def _replacements(transaction: Transaction, path: Path) -> list[tuple[Tensor, Tensor]]:
+    """They are all offloaded: `arrange_weights` reads in those that are to stay."""
+    model, streamer = transaction.model, Streamer(host(), None, None)
+    checkpoint, held = _Checkpoint(model, path), {slot.name: slot for slot in slots(model)}
     replacements, problems = [], _extra_states(model, checkpoint)
     for tensor, names in _ties(transaction, checkpoint):
-        tied = {id(old): old for old in (tensor, *(held[name] for name in names))}.values()
+        tied = {id(old): old for old in (tensor, *(held[name].tensor for name in names))}.values()
         key = next(iter(checkpoint.keys_of(names)), "")
         entry = checkpoint.entries[key] if key else None
         new: Tensor | None = None
-        if _keeps_its_values(model, names[0], tensor, entry):
+        if _keeps_its_values(held[names[0]], tensor, entry):
             new = tensor if len(tied) > 1 else None
         elif entry is None:
-            if (new := _recomputed(transaction, names[0])) is None:
+            if (new := _recomputed(transaction, held[names[0]])) is None:
                 problems.append(f"the checkpoint has no {names[0]}")
         elif problem := (
-            _mismatch(names[0], tensor, entry)
+            mismatch(names[0], tensor, entry.shape, entry.dtype, entry.dtype_name)
             or checkpoint.missing_scale(key)
             or checkpoint.conflict(names)
         ):
             problems.append(problem)
         else:
-            stays = not isinstance(tensor, nn.Parameter) or (tensor.requires_grad and partly_frozen)
-            new = _from_entry(tensor, entry, streamer, stays)
+            new = _from_entry(tensor, entry, streamer)
         if new is not None:
             replacements += [(old, new) for old in tied]
     require_match(path, problems)
     return replacements
 
 
-def _keeps_its_values(model: nn.Module, name: str, tensor: Tensor, entry: Entry | None) -> bool:
+def _keeps_its_values(slot: Slot, tensor: Tensor, entry: Entry | None) -> bool:
     """Most that have values are loaded too: `init_empty_weights` gives buffers initial ones."""
     if tensor.is_meta:
         return False
@@ -158,8 +169,7 @@ def _keeps_its_values(model: nn.Module, name: str, tensor: Tensor, entry: Entry 
         return True
     if isinstance(tensor, nn.Parameter):
         return tensor.shape != entry.shape  # Such as a new head.
-    path, _, attribute = name.rpartition(".")
-    return not _torch.is_persistent(model.get_submodule(path), attribute)
+    return not slot.is_persistent
 
 
 def _extra_states(model: nn.Module, checkpoint: _Checkpoint) -> list[str]:
@@ -175,23 +185,19 @@ def _extra_states(model: nn.Module, checkpoint: _Checkpoint) -> list[str]:
 def _same_values(one: Entry, other: Entry) -> bool:
     if one.dtype is None or other.dtype is None or one.shape != other.shape:
         return False
-    if _kind(one.dtype) != _kind(other.dtype):
+    if dtype_kind(one.dtype) != dtype_kind(other.dtype):
         return False
     one, other = sorted((one, other), key=lambda entry: -entry.size)
-    sources = _source(one, one.dtype), _source(other, one.dtype)
+    both = [Stored(_source(entry, one.dtype), one.size) for entry in (one, other)]
     for start in range(0, one.size, _COMPARED_AT_ONCE):
         size = min(_COMPARED_AT_ONCE, one.size - start)
-        pieces = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in sources]
-        for source, piece in zip(sources, pieces, strict=True):
-            source.part(start, size).read_into(piece)
-        if not torch.equal(*pieces):
+        if not torch.equal(*(stored.part(start, size).read() for stored in both)):
             return False
     return True
 
 
 def _by_name(model: nn.Module) -> dict[str, Tensor]:
-    parameters = model.named_parameters(remove_duplicate=False)
-    return dict((*parameters, *model.named_buffers(remove_duplicate=False)))
+    return {slot.name: slot.tensor for slot in slots(model)}
 
 
 def _on_stand_ins(
@@ -214,7 +220,7 @@ def _on_stand_ins(
     transaction.on_failure.callback(undo)
     for state, before in states:
         state |= {k: copy.copy(v) for k, v in before.items() if type(v) in (dict, list, set)}
-    for module, name, tensor in list(slots(model)):
+    for _, module, name, tensor in slots(model):
         _torch.put_own_tensor(module, name, stand_ins[id(tensor)])
     action()
     originals, now = {id(stand_ins[id(x)]): x for x in held.values()}, _by_name(model)
@@ -261,55 +267,29 @@ def _current_names(model: nn.Module, keys: Iterable[str]) -> list[str]:
     return [loading.rename_source_key(key, renamings, [])[0] for key in keys]
 
 
-def _mismatch(name: str, tensor: Tensor, entry: Entry) -> str | None:
-    if entry.dtype is None:
-        return f"{name} is {entry.dtype_name} of the shape {entry.shape}, which torch cannot hold"
-    if _kind(entry.dtype) != _kind(tensor.dtype):
-        return f"{name} is {entry.dtype_name} in the file, and {tensor.dtype} in the model"
-    if entry.shape != tensor.shape:
-        return f"{name} is {entry.shape} in the file, and {tuple(tensor.shape)} in the model"
-    return None
-
-
-def _kind(dtype: torch.dtype) -> tuple[bool, ...]:
-    """Equal for dtypes that convert. Torch converts nothing to or from packed 4-bit floats."""
-    return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
-
-
 def _source(entry: Entry, dtype: torch.dtype | None) -> InFile:
     conversion = (entry.dtype, dtype) if entry.dtype and dtype and entry.dtype != dtype else None
     return InFile(entry.file, entry.offset, entry.size, conversion)
 
 
-def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer, stays: bool) -> Tensor:
+def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer) -> Tensor:
     if not tensor.numel():
         return torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
     layout = Layout.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-    weight = OffloadedWeight.make(
-        layout,
-        torch.device("cpu"),
-        stored=Stored(_source(entry, tensor.dtype), tensor.nbytes),
-        streamer=streamer,
-        packing=None,
-    )
+    stored = Stored(_source(entry, tensor.dtype), tensor.nbytes)
+    weight = OffloadedWeight.over(stored, layout, PLAIN, streamer)
     weight.requires_grad = tensor.requires_grad
-    return (
-        weight.on_host().requires_grad_(tensor.requires_grad)
-        if stays or tensor.dim() < 2
-        else weight
-    )
+    return weight
 
 
-def _recomputed(transaction: Transaction, name: str) -> Tensor | None:
+def _recomputed(transaction: Transaction, slot: Slot) -> Tensor | None:
     """A buffer that no checkpoint holds, such as rotary frequencies, if the model can make it."""
-    path, _, attribute = name.rpartition(".")
-    module = transaction.model.get_submodule(path)
+    _, module, attribute, blank = slot
     initialize = getattr(transaction.model, _torch.TRANSFORMERS_INITIALIZER, None)
     has_values = any(not parameter.is_meta for parameter in module.parameters())
-    if initialize is None or has_values or _torch.is_persistent(module, attribute):
+    if initialize is None or has_values or slot.is_persistent:
         return None
     # Two different fillings tell a buffer that was set from one that was left alone.
-    blank = getattr(module, attribute)
     results = [torch.full_like(blank, filling, device="cpu") for filling in (0, 1)]
 
     def fill() -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from remotetensor._torch import _detect_is_causal_mask, _get_seq_len, has_forward_hooks  # noqa: F401
 from remotetensor.core.tensor import ORDINARY_TYPES
-from remotetensor.model.state_dict import is_trainable
+from remotetensor.model.parameters import is_trainable
 
 
 class _Beneath:
@@ -25,9 +25,9 @@ class _Beneath:
         return object.__new__, (_ORIGINALS.get(type(self), type(self)),), self.__getstate__()
 
     def __deepcopy__(self: Any, memo: dict[Any, Any]) -> Any:
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return duplicate
 
 
 class _Encoder(_Beneath, nn.TransformerEncoder):

@@ -15,7 +15,8 @@ from torch import Tensor
 from remotetensor.backend import host
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
-from remotetensor.weights.quantized import QuantizedWeight, packing
+from remotetensor.weights.quantized import packing
+from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 _KEY = "remotetensor"
 _BLOCK = 32
@@ -52,7 +53,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def _encode(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    codes, scales, offsets = packing.unpack(weight.packed.cpu(), *weight.matrix_size())
+    codes, scales, offsets = packing.unpack(weight.packed.cpu(), *weight.matrix[:2])
     if offsets is not None:
         codes = F.pad(codes, (0, codes.size(1) % 2)).view(torch.uint8)
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
@@ -69,7 +70,9 @@ def read(path: Path) -> Contents:
     path.open("rb").close()  # For the usual errors, with the path in them.
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return _read_version_1(file, _index(file))
+            if (text := (file.metadata() or {}).get(_KEY)) is None:
+                raise Unreadable("it is a safetensors file, but rt.save did not write it")
+            return _read_version_1(file, Index.loads(text))
     except safetensors.SafetensorError as error:
         problem = f"it is truncated, damaged or not a safetensors file ({error})"
     except Unreadable as error:
@@ -77,18 +80,29 @@ def read(path: Path) -> Contents:
     raise ValueError(f"cannot load {path}: {problem}")
 
 
+def dtype_kind(dtype: torch.dtype) -> tuple[bool, ...]:
+    """Equal for dtypes that convert. Torch converts nothing to or from packed 4-bit floats."""
+    return dtype.is_floating_point, dtype.is_complex, dtype == torch.float4_e2m1fn_x2
+
+
+def mismatch(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None, dtype_name: str
+) -> str:
+    """Why an entry of a file cannot fill a model's tensor, if it cannot."""
+    if dtype is None:
+        return f"{name} is {dtype_name} of the shape {shape}, which torch cannot hold"
+    if dtype_kind(dtype) != dtype_kind(tensor.dtype):
+        return f"{name} is {dtype_name} in the file, and {tensor.dtype} in the model"
+    if shape != tensor.shape:
+        return f"{name} is {tuple(shape)} in the file, and {tuple(tensor.shape)} in the model"
+    return ""
+
+
 def require_match(path: object, problems: list[str]) -> None:
     """Raises if there are ways in which a file's tensors do not fit a model."""
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ValueError(f"{path} does not match this model: {'; '.join(problems[:5])}{more}")
-
-
-def _index(file: Any) -> Index:
-    text = (file.metadata() or {}).get(_KEY)
-    if text is None:
-        raise Unreadable("it is a safetensors file, but rt.save did not write it")
-    return Index.loads(text)
 
 
 def _read_version_1(file: Any, index: Index) -> Contents:

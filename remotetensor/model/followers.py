@@ -21,8 +21,8 @@ def bring_along(replacements: Iterable[tuple[Tensor, Tensor]], known: set[int]) 
     used = views.storages_used_elsewhere(plain)
     homes: dict[torch.UntypedStorage, list[tuple[Tensor, Tensor]]] = {}
     for old, new in pairs:
-        lent = old.shared.lent if isinstance(old, WrappedWeight) else {old.untyped_storage()} & used
-        for memory in lent:
+        own = old.shared.exported if isinstance(old, WrappedWeight) else {old.untyped_storage()}
+        for memory in own if is_wrapper(old) else used.intersection(own):
             homes.setdefault(memory, []).append((old, new))
     for view in views.tensors_on(homes.keys()):
         for old, new in () if id(view) in known else homes[view.untyped_storage()]:
@@ -41,7 +41,7 @@ def _follow(view: Tensor, old: Tensor, new: Tensor) -> bool:
     is_inside = start <= first and first + storage.span_bytes(view) <= start + old.nbytes
     if not is_inside or Layout.of(old)._replace(offset=0) != Layout.of(new):
         return False
-    target = new.lend() if isinstance(new, WrappedWeight) else new
+    target = new.plain_alias() if isinstance(new, WrappedWeight) else new
     if target is None or target.device != view.device or start % view.element_size():
         return False
     storage.follow(view, target.untyped_storage(), view.untyped_storage(), start)

@@ -26,21 +26,16 @@ class Item(NamedTuple):
     must_stay: bool
 
 
-class Plan(NamedTuple):
-    streamed: frozenset[str]
-    window: int
-    """The bytes left for them."""
-
-
 def least_budget(items: Sequence[Item]) -> int:
     largest = max((item.size for item in items if not item.must_stay), default=0)
     return sum(item.size for item in items if item.must_stay) + largest
 
 
-def plan(items: Sequence[Item], budget: int, device: str, prefetch: bool) -> Plan:
+def plan(items: Sequence[Item], budget: int, device: str, prefetch: bool) -> tuple[set[str], int]:
+    """The names of the weights to stream, and the bytes that are left for them."""
     excess = sum(item.size for item in items) - budget
     if excess <= 0:
-        return Plan(frozenset(), 0)
+        return set(), 0
     if budget < least_budget(items):
         raise BudgetError(_explain(items, budget, device))
     movable = sorted((item for item in items if not item.must_stay), key=lambda item: -item.size)
@@ -48,7 +43,7 @@ def plan(items: Sequence[Item], budget: int, device: str, prefetch: bool) -> Pla
     streamed = prefetch and _least_streamed(movable, room, places=2)
     if not streamed or _size(streamed) > _MOST_TRAFFIC * excess:
         streamed = _least_streamed(movable, room, places=1)
-    return Plan(frozenset(item.name for item in streamed), _size(streamed) - excess)
+    return {item.name for item in streamed}, _size(streamed) - excess
 
 
 def _size(items: Sequence[Item]) -> int:

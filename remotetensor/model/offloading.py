@@ -5,21 +5,18 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from remotetensor._torch import inference_mode
 from remotetensor.backend import Device, device_of
 from remotetensor.backend.cpu.host_memory import held_memory
 from remotetensor.core import storage
 from remotetensor.core.tensor import wrap
+from remotetensor.model import parameters
 from remotetensor.model.offload_plan import Item, least_budget, plan
-from remotetensor.model.state_dict import is_trainable, set_trainable, wrapped_weights
-from remotetensor.model.tensors import Ties, is_partly_frozen, overlapping, ties_in
+from remotetensor.model.parameters import Ties, is_trainable, wrapped_weights
 from remotetensor.model.transaction import Transaction
-from remotetensor.weights import Layout, WrappedWeight
-from remotetensor.weights.offloaded.files import SpillFile
+from remotetensor.weights.base import WrappedWeight, parts_of
+from remotetensor.weights.layout import Layout
 from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
-from remotetensor.weights.offloaded.sources import InFile
 from remotetensor.weights.offloaded.streamer import Streamer
-from remotetensor.weights.quantized import QuantizedWeight
 
 # The share of a device's free memory that is left to activations, unless `max_memory` says.
 _ACTIVATIONS = 0.25
@@ -42,26 +39,25 @@ def arrange_weights(
     earlier = streamer_of(model)
     if earlier:
         earlier.drop_prefetched()
-    ties = ties_in(model)
+    ties = parameters.ties_in(model)
     items = _items(model, ties, earlier)
     budget = _budget(items, ties, device, max_memory)
-    chosen = plan(items, budget, device.name, prefetch=not device.is_host)
+    streamed, window = plan(items, budget, device.name, prefetch=not device.is_host)
     streamer = Streamer(device, max_memory, folder)
-    streamer.window, streamer.names = chosen.window, frozenset(ties)
-    transaction.on_failure.callback(streamer.remove_files)
-    if chosen.streamed or max_memory is not None:
-        spare = (max_memory or 0) - sum(item.size for item in items)
-        transaction.widening.overflow = _Overflow(streamer, 0 if chosen.streamed else spare)
+    streamer.window, streamer.names = window, frozenset(ties)
+    if streamed or max_memory is not None:
+        unused = (max_memory or 0) - sum(item.size for item in items)
+        transaction.widening.overflow = _Overflow(streamer, 0 if streamed else unused)
 
     replacements = []
     for name, tensors in ties.items():
-        if name in chosen.streamed:
+        if name in streamed:
             new = _offloaded(tensors[0], streamer)
         elif isinstance(tensors[0], OffloadedWeight):
             new = _read_in(tensors[0], device)
         else:
             continue
-        set_trainable(new, any(map(is_trainable, tensors)))
+        parameters.set_trainable(new, any(map(is_trainable, tensors)))
         replacements += [(tensor, new) for tensor in tensors]
     transaction.replace(replacements)
 
@@ -69,57 +65,53 @@ def arrange_weights(
 @dataclasses.dataclass
 class _Overflow:
     streamer: Streamer
-    spare: int
+    unused: int
     """The bytes of the budget that nothing uses."""
 
     def __call__(self, weight: Tensor, wider: Tensor) -> Tensor | None:
         if device_of(weight) != self.streamer.device:
             return None
-        if (growth := _size(wider) - _size(weight)) <= max(self.spare, 0):
-            self.spare -= growth
+        if (growth := _size(wider) - _size(weight)) <= max(self.unused, 0):
+            self.unused -= growth
             return None
         # Floats may be the user's own tensor.
-        own = wider if isinstance(wider, QuantizedWeight) else wider.clone()
+        own = wider if isinstance(wider, WrappedWeight) else wider.clone()
         return OffloadedWeight.of(own, self.streamer)
 
 
 def _read_in(weight: OffloadedWeight, device: Device) -> Tensor:
-    if weight.packing or not (device.is_host and device_of(weight).is_host):
+    if weight.format or not (device.is_host and device_of(weight).is_host):
         return weight.on_host()
     # Straight into the device's memory: there may be no room for a copy on the way.
-    with weight.streamer.lock, inference_mode(False):
+    with weight.streamer.lock:
         return wrap(weight.on_device().detach())
 
 
 def _offloaded(weight: Tensor, streamer: Streamer) -> Tensor:
-    if not isinstance(weight, OffloadedWeight) or not _may_stay_where_it_waits(weight, streamer):
-        return OffloadedWeight.of(weight, streamer)
-    fields = weight.fields() | {"streamer": streamer}
-    return OffloadedWeight.make(Layout.of(weight), streamer.device.torch_device, **fields)
-
-
-def _may_stay_where_it_waits(weight: OffloadedWeight, streamer: Streamer) -> bool:
-    source, earlier = weight.stored.source, weight.streamer
-    if not isinstance(source, InFile):
-        return (earlier.device, earlier.folder) == (streamer.device, streamer.folder)
-    is_checkpoint = not isinstance(source.file, SpillFile)
-    return is_checkpoint or earlier.folder == streamer.folder
+    """Bytes that already wait where the streamer would put them, or in a checkpoint, stay there."""
+    if isinstance(weight, OffloadedWeight):
+        source, earlier = weight.stored.source, weight.streamer
+        is_reachable = source.file is not None or earlier.device == streamer.device
+        if source.is_checkpoint or (is_reachable and earlier.folder == streamer.folder):
+            return weight.over(weight.stored, Layout.of(weight), weight.stored_as, streamer)
+    return OffloadedWeight.of(weight, streamer)
 
 
 def _size(tensor: Tensor) -> int:
-    if isinstance(tensor, OffloadedWeight):
-        size = tensor.stored.size
-    else:
-        size = storage.span_bytes(tensor.packed if isinstance(tensor, QuantizedWeight) else tensor)
+    parts = sum(map(storage.span_bytes, parts_of(tensor)))
+    size = tensor.stored.size if isinstance(tensor, OffloadedWeight) else parts
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]:
-    entangled, partly_frozen = overlapping(model, ties), is_partly_frozen(model, is_trainable)
+    entangled, partly_frozen = (
+        parameters.overlapping(model, ties),
+        parameters.is_partly_frozen(model, is_trainable),
+    )
 
     def may_stream(name: str, tensor: Tensor) -> bool:
-        is_known = earlier is None or name in earlier.names or isinstance(tensor, OffloadedWeight)
-        is_added = not is_known  # Such as an adapter.
+        # Such as an adapter.
+        is_added = earlier and name not in earlier.names and not isinstance(tensor, OffloadedWeight)
         return (
             isinstance(tensor, nn.Parameter)
             and tensor.dim() >= 2
@@ -135,11 +127,7 @@ def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]
 
 
 def _budget(items: list[Item], ties: Ties, device: Device, max_memory: int | None) -> int:
-    def is_there(tensor: Tensor) -> bool:
-        held = tensor.packed if isinstance(tensor, QuantizedWeight) else tensor
-        return not isinstance(held, WrappedWeight) and device_of(held) == device
-
-    present = [item for item in items if is_there(ties[item.name][0])]
+    present = [x for x in items if set(map(device_of, parts_of(ties[x.name][0]))) == {device}]
     there = sum(item.size for item in present)
     free = device.free_memory() + there
     if device.is_host:

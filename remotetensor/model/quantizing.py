@@ -8,22 +8,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from remotetensor._torch import own_tensors
 from remotetensor.core.tensor import ORDINARY_TYPES
-from remotetensor.model.state_dict import is_trainable
-from remotetensor.model.tensors import is_partly_frozen, overlapping, ties_in
-from remotetensor.model.transaction import Transaction
-from remotetensor.weights import WrappedWeight
-from remotetensor.weights.quantized.quantized_weight import (
-    check_format,
-    quantize,
-    why_not_quantizable,
+from remotetensor.model.parameters import (
+    is_partly_frozen,
+    is_trainable,
+    overlapping,
+    slots,
+    ties_in,
 )
+from remotetensor.model.transaction import Transaction
+from remotetensor.weights.base import WrappedWeight
+from remotetensor.weights.quantized.packing import check_format
+from remotetensor.weights.quantized.quantized_weight import quantize, why_not_quantizable
 
 QuantizationConfig = str | Mapping[str, str | None]
 """A format for the whole model, or formats by patterns of module names. None means float."""
 
 _EVERYTHING = "*"
+# The attributes in which torch's layers hold their matrices.
+_WEIGHTS = {"weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
 # The share of the linear layers' weights that "int4" may keep at 8 bits.
 _FINE_SHARE = 0.1
 _CALLER = 5  # The stack level of `accelerate`'s caller.
@@ -32,7 +35,6 @@ _CALLER = 5  # The stack level of `accelerate`'s caller.
 class _Use(NamedTuple):
     """A weight, as one module uses it."""
 
-    module_name: str
     label: str
     weight: Tensor
     transposed: bool
@@ -40,18 +42,16 @@ class _Use(NamedTuple):
 
 
 def _uses(model: nn.Module) -> Iterator[_Use]:
-    for module_name, module in model.named_modules(remove_duplicate=False):
-        # transformers' Conv1D is a linear layer whose weight is [inputs, outputs].
-        transposed = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    for label, module, attribute, weight in slots(model):
         # With max_norm, every look-up writes to the table.
         is_table = isinstance(module, nn.Embedding) and module.max_norm is None
-        if transposed or is_table or isinstance(module, nn.Linear | nn.MultiheadAttention):
-            for name, weight in own_tensors(module).items():
-                is_ordinary = type(weight) in ORDINARY_TYPES or isinstance(weight, WrappedWeight)
-                is_weight = name == "weight" or name.endswith("_proj_weight")
-                if is_weight and is_ordinary and not why_not_quantizable(weight):
-                    label = f"{module_name}.{name}".lstrip(".")
-                    yield _Use(module_name, label, weight, transposed, is_table)
+        is_layer = is_table or isinstance(module, nn.Linear | nn.MultiheadAttention)
+        # transformers' Conv1D is a linear layer whose weight is [inputs, nf].
+        transposed = not is_layer and isinstance(vars(module).get("nf"), int)
+        is_ordinary = type(weight) in ORDINARY_TYPES or isinstance(weight, WrappedWeight)
+        is_weight = (is_layer or transposed) and attribute in _WEIGHTS and is_ordinary
+        if is_weight and not why_not_quantizable(weight):
+            yield _Use(label, weight, transposed, is_table)
 
 
 def _covers(pattern: str, module_name: str) -> bool:
@@ -92,7 +92,8 @@ def _sensitive(groups: list[list[_Use]]) -> set[str]:
 
 
 def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str]) -> str | None:
-    named = [rule for rule in rules if rule != _EVERYTHING and _covers(rule, use.module_name)]
+    module_name = use.label.rpartition(".")[0]
+    named = [rule for rule in rules if rule != _EVERYTHING and _covers(rule, module_name)]
     if named:
         return rules[named[-1]]
     general = rules.get(_EVERYTHING)

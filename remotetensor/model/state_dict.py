@@ -1,44 +1,27 @@
-"""A model's wrapped weights, and how they take part in its state_dict."""
+"""How a model's wrapped weights take part in its state_dict."""
 
+import contextlib
+import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from remotetensor._torch import load_state_dict_hooks, own_tensors, state_dict_hooks
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG
 from remotetensor.weights.base import WrappedWeight
-from remotetensor.weights.state_entry import Snapshot
+from remotetensor.weights.state_entry import StateEntry
 
 
-def slots(model: Module) -> Iterator[tuple[Module, str, Tensor]]:
-    for module in model.modules():
-        for name, tensor in own_tensors(module).items():
-            yield module, name, tensor
+class _Hook(functools.partial[None]):
+    """A pickled model is plain and opens without remotetensor, so there this hook does nothing."""
 
+    def __reduce__(self) -> Any:
+        return functools.partial, (contextlib.nullcontext.__exit__,)  # It takes any arguments.
 
-def is_trainable(tensor: Tensor) -> bool:
-    """Whether it requires a gradient, or `restore` would make it."""
-    return tensor.requires_grad or getattr(tensor, TRAINABLE_FLAG, False)
-
-
-def set_trainable(tensor: Tensor, trainable: bool) -> None:
-    if isinstance(tensor, WrappedWeight) and not tensor.can_train():
-        tensor.was_trainable = trainable
-    else:
-        tensor.requires_grad_(trainable)
-
-
-def wrapped_weights(model: Module) -> list[WrappedWeight]:
-    """Each once, however many modules share it. Those that were superseded catch up first."""
-    tensors = {id(tensor): tensor for _, _, tensor in slots(model)}.values()
-    for tensor in tensors:
-        if isinstance(tensor, WrappedWeight):
-            tensor.catch_up()
-    return [tensor for tensor in tensors if isinstance(tensor, WrappedWeight)]
+    def __deepcopy__(self, memo: object) -> "_Hook":
+        return self
 
 
 def set_hooks(model: Module) -> None:
@@ -57,6 +40,7 @@ def set_hooks(model: Module) -> None:
                 register(hook)
 
 
+@_Hook
 def _expect_load(
     module: Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
@@ -69,12 +53,13 @@ def _expect_load(
         # With `assign=True`, torch freezes a new parameter if the old one is.
         is_held_frozen = isinstance(weight, torch.nn.Parameter) and vars(weight).get(TRAINABLE_FLAG)
         if is_held_frozen and metadata.get("assign_to_params_buffers"):
-            values = new.plain() if isinstance(new, Snapshot) else new
+            values = new.plain() if isinstance(new, StateEntry) else new
             fits = type(values) in ORDINARY_TYPES and values.shape == weight.shape
             if fits and values.is_floating_point():
                 setattr(module, name, torch.nn.Parameter(values))
 
 
+@_Hook
 def _give_values(module: Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     """Makes the module's entries of a state_dict floats. Tied weights share one copy."""
     for name, weight in own_tensors(module).items():

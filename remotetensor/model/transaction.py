@@ -20,14 +20,16 @@ from remotetensor.backend import Device, device_of, host
 from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor
 from remotetensor.model.followers import bring_along
-from remotetensor.model.state_dict import set_hooks, slots, wrapped_weights
-from remotetensor.weights.base import WrappedWeight
+from remotetensor.model.parameters import require_module, slots, wrapped_weights
+from remotetensor.model.state_dict import set_hooks
+from remotetensor.weights.base import WrappedWeight, parts_of
 from remotetensor.weights.identity import become, copy_gradient, standing_in
 from remotetensor.weights.writes import Widening
 
 
 def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
     """Calls `prepare` with torch function disabled, and commits what it did."""
+    require_module(model)
     _uninterrupted(lambda: wrapped_weights(model))  # Those that were superseded change form.
     with disable_torch_function(), inference_mode(False):
         transaction = Transaction(model)
@@ -53,7 +55,7 @@ class Transaction:
         """For all of the model's wrapped weights, if this succeeds."""
         self.widening.has_warned = any(w.shared.widening.has_warned for w in wrapped_weights(model))
         self.on_failure, self.on_commit = contextlib.ExitStack(), contextlib.ExitStack()
-        self._originals = list(slots(model))
+        self._originals = slots(model)
         self._unfinished: Callable[[], None] | None = None
 
     def replace(self, replacements: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -61,12 +63,12 @@ class Transaction:
 
         Several tensors with one replacement end up tied.
         """
-        held = list(slots(self.model))
-        placed, successors = {id(tensor) for _, _, tensor in held}, {}
+        held = slots(self.model)
+        placed, successors = {id(tensor) for *_, tensor in held}, {}
         for old, new in replacements:
             successors[id(old)] = new if id(new) in placed else standing_in(new, old)
             placed.add(id(new))
-        for module, name, tensor in held:
+        for _, module, name, tensor in held:
             put_own_tensor(module, name, successors.get(id(tensor), tensor))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
@@ -93,7 +95,7 @@ class Transaction:
     def evict_replaced(self, device: Device) -> None:
         """Has the originals that were replaced wait on the host, to make room on a device."""
         replaced = self._replaced()
-        parts = {id(part): part for old, _ in replaced for part in _parts(old)}.values()
+        parts = {id(part): part for old, _ in replaced for part in parts_of(old)}.values()
         if not device.is_host and (there := [x for x in parts if device_of(x) == device]):
             self.move(there, host())
 
@@ -104,7 +106,7 @@ class Transaction:
         self._unfinished = None
 
     def _replaced(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = ((old, own_tensors(module)[name]) for module, name, old in self._originals)
+        pairs = ((old, own_tensors(module)[name]) for _, module, name, old in self._originals)
         return list({id(old): (old, new) for old, new in pairs if new is not old}.values())
 
     def _copy_gradients(self) -> None:
@@ -117,7 +119,7 @@ class Transaction:
         with self.on_failure:
             if self._originals:
                 traceback.clear_frames(frames)  # They hold replacements, whose room is needed.
-            for module, name, original in self._originals:
+            for _, module, name, original in self._originals:
                 put_own_tensor(module, name, original)
             if self._unfinished:
                 self._unfinished()
@@ -126,11 +128,11 @@ class Transaction:
         self.on_failure.pop_all()
         with self.on_commit:
             self.on_commit.callback(self._swap_contents)
-            known = {id(tensor) for _, _, tensor in (*self._originals, *slots(self.model))}
+            known = {id(tensor) for *_, tensor in (*self._originals, *slots(self.model))}
             bring_along(self._replaced(), known)
 
     def _swap_contents(self) -> None:
-        changes = [(m, name, old, own_tensors(m)[name]) for m, name, old in self._originals]
+        changes = [(m, name, old, own_tensors(m)[name]) for _, m, name, old in self._originals]
         self._originals.clear()
         # By the id of a tensor that sits in a module: the object that has its contents.
         holders = {id(old): old for _, _, old, _ in changes}
@@ -140,7 +142,7 @@ class Transaction:
                 continue
             if id(new) not in holders:
                 holders[id(new)] = old
-                old.give_way_to(new) if isinstance(old, WrappedWeight) else become(old, new)
+                old.change_form(new) if isinstance(old, WrappedWeight) else become(old, new)
             elif id(old) not in done and isinstance(holders[id(new)], WrappedWeight):
                 become(old, holders[id(new)].detach())  # Whoever else holds it stays tied.
             done.add(id(old))
@@ -179,13 +181,6 @@ def _uninterrupted(action: Callable[[], object]) -> None:
             raised.append(error)
     if raised:
         raise raised.pop()
-
-
-def _parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors that hold its bytes."""
-    if not isinstance(tensor, WrappedWeight):
-        return [tensor]
-    return [part for name in tensor.PARTS for part in _parts(getattr(tensor, name))]
 
 
 def _hold_frozen(tensor: Tensor) -> None:

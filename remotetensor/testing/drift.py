@@ -12,9 +12,9 @@ from remotetensor import backend
 from remotetensor._torch import tree_map_only
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model.accelerate import accelerate, restore
-from remotetensor.model.placement import home_of
+from remotetensor.model.destination import home_of
+from remotetensor.model.parameters import require_module
 from remotetensor.model.quantizing import QuantizationConfig
-from remotetensor.model.tensors import require_module
 from remotetensor.testing.agreement import model_tolerance, plain_tensors, relative_error
 from remotetensor.testing.device_mode.mode import unchecked_placement
 from remotetensor.testing.recording import Place, Recorder

@@ -1,11 +1,11 @@
 """The base of every weight that has a float shape and dtype, but no float storage."""
 
 import copy
-import dataclasses
 import multiprocessing.context
-import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, SupportsIndex, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,47 +14,64 @@ from remotetensor import _torch, backend
 from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, inference_mode
 from remotetensor.backend import Device, device_of
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, wrap
-from remotetensor.weights.composite import Composite
 from remotetensor.weights.identity import become, standing_in, user_attributes
 from remotetensor.weights.layout import Layout
-from remotetensor.weights.state_entry import Snapshot
+from remotetensor.weights.state_entry import StateEntry
 from remotetensor.weights.writes import Widening, Write
 
 _Weight = TypeVar("_Weight", bound="WrappedWeight")
 
 
-@dataclasses.dataclass
+@dataclass
 class Shared:
     """What a weight has in common with its aliases, as plain tensors have their storage."""
 
-    widening: Widening = dataclasses.field(default_factory=Widening)
+    widening: Widening = field(default_factory=Widening)
     successor: Tensor | None = None
     """Where its values are, once they have left for another format or device."""
     loading: int | None = None
     """The id of the tensor that `load_state_dict` is about to copy into it."""
-    lent: "weakref.WeakSet[torch.UntypedStorage]" = dataclasses.field(
-        default_factory=weakref.WeakSet
-    )
-    """The storages of the plain tensors that `lend` gave."""
+    exported: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
+    """The storages of the plain tensors that `plain_alias` gave."""
     fetched: Callable[[], Tensor | None] = lambda: None
     """A weak reference to what `cpu()` last gave."""
 
 
-class WrappedWeight(Composite):
+class Encoding(NamedTuple):
+    """How a weight's values lie in its bytes. Offloading knows no more about a format than this."""
+
+    format: str | None
+    """None for plain elements."""
+    decode: Callable[[Tensor, Layout], Tensor]
+    """Gives the weight of a layout on its very bytes, which are a flat plain tensor."""
+    rows_together: int
+    """Runs of this many rows can be decoded apart from the others, unless it is 0."""
+
+
+class WrappedWeight(RemoteTensor):
     """A weight whose values are worked out when something needs them.
 
     A subclass names its attributes, reads and writes its values, and lists the calls that it can
-    serve without reading them. Every other call is dealt with in routing.py.
+    serve. It derives from routing.py's `RoutedWeight`, which deals with every other call.
 
     When the values move to a successor, each alias turns into the same view of that: at once if
     the write came through it, and otherwise at its next use.
     """
 
+    PARTS: ClassVar[tuple[str, ...]] = ()
+    """The attributes that hold tensors."""
+    SETTINGS: ClassVar[tuple[str, ...]] = ()
+    """The attributes that hold constants."""
+    DERIVED: ClassVar[tuple[str, ...]] = ()
+    """The attributes that `make` works out."""
     FUNCTIONS: ClassVar[dict[Any, Callable[..., Any]]] = {}
-    """Implementations of torch functions. They run with dispatch off, and may decline with
-    NotImplemented."""
+    """The torch functions that it serves without reading its values. Each takes this class and the
+    call's arguments, runs with dispatch off, and may decline with NotImplemented."""
     OPERATORS: ClassVar[dict[Any, Callable[..., Any]]] = {}
     """The same for ATen operators, which is what tracers, autocast and autograd call."""
+    IS_STREAMED: ClassVar[bool] = False
+    FALLBACK_REASON: ClassVar[str]
+    """What a profile says when torch is given its values."""
 
     shared: Shared
     source: "WrappedWeight | None" = None
@@ -77,7 +94,8 @@ class WrappedWeight(Composite):
     @classmethod
     def own_names(cls) -> tuple[str, ...]:
         """Of the attributes that its users did not give it."""
-        return (*cls.PARTS, *cls.SETTINGS, "shared", "source", "parent", "last_state_entry")
+        links = ("shared", "source", "parent", "last_state_entry")
+        return (*cls.PARTS, *cls.SETTINGS, *cls.DERIVED, *links)
 
     def read_values(self) -> Tensor:
         """A new plain tensor with its values, in any layout. Dispatch is off."""
@@ -87,30 +105,28 @@ class WrappedWeight(Composite):
         """Stores values of its shape and dtype, for all its aliases too, or raises."""
         raise NotImplementedError
 
-    def holding(self, values: Tensor) -> Tensor | None:
+    def encoding(self) -> Encoding:
+        """Of its one part, if it can be offloaded."""
+        raise NotImplementedError
+
+    def from_float(self, values: Tensor) -> Tensor | None:
         """A new weight with those values, if one of this kind can have their shape and dtype."""
         return None
 
     def viewed(self, layout: Layout) -> "WrappedWeight":
         """The view of it that has this layout, for `alias` to link."""
-        if layout == Layout.of(self):
-            return self.hand_on(self.twin())
-        return WeightView.make(layout, self.device, source=self.whole().alias())
-
-    def fallback_reason(self) -> str:
-        """What a profile says when torch is given its values."""
         raise NotImplementedError
 
     def can_train(self) -> bool:
         """Whether it may require a gradient. Otherwise asking for one makes it a float tensor."""
         return False
 
-    def lend(self) -> Tensor | None:
+    def plain_alias(self) -> Tensor | None:
         """A plain tensor on its very memory, for users to keep, if there can be one."""
         return None
 
     def fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self.PARTS, *self.SETTINGS)}
+        return {name: getattr(self, name) for name in (*self.PARTS, *self.SETTINGS, *self.DERIVED)}
 
     def whole(self) -> "WrappedWeight":
         """The weight that it is a view of, or itself."""
@@ -179,21 +195,19 @@ class WrappedWeight(Composite):
         elif target.source is None:
             target.write_values(values, write)
         else:
-            whole = Layout.of(target.source).holding(target.source.read_values())
+            whole = Layout.of(target.source).arrange(target.source.read_values())
             Layout.of(self).view_of(whole).copy_(values)
             covers = values.nbytes == whole.nbytes
             target.source.write_values(whole, write if covers else Write.UPDATE)
 
-    def twin(self: _Weight, layout: Layout | None = None, **changes: Any) -> _Weight:
+    def shallow_copy(self: _Weight, layout: Layout | None = None, **changes: Any) -> _Weight:
         """A weight that has the parts of this one, except for `changes`."""
-        fields = self.fields() | changes
+        fields: dict[str, Any] = self.fields() | changes | {TRAINABLE_FLAG: self.was_trainable}
         with disable_torch_function():
             device = fields[self.PARTS[0]].device if self.PARTS else self.device
-        return self.make(
-            layout or Layout.of(self), device, was_trainable=self.was_trainable, **fields
-        )
+        return self.make(layout or Layout.of(self), device, **fields)
 
-    def hand_on(self, new: _Weight) -> _Weight:
+    def pass_attributes_to(self, new: _Weight) -> _Weight:
         """Gives the same weight in a new form this one's history, and its users' attributes.
 
         `Module.to` converts and detaches a wrapper, and keeps only the attributes of the result.
@@ -204,19 +218,12 @@ class WrappedWeight(Composite):
 
     def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
         """A weight with copies of its parts, on a device: by default, the same."""
-        name = self.remote_device if device is None else device
-
-        def copy_of(part: Tensor) -> Tensor:
-            if isinstance(part, WrappedWeight):
-                return part.copied(name)
-            return RemoteTensor.from_torch(part, name)
-
         with inference_mode(False):
-            parts = {part: copy_of(getattr(self, part)) for part in self.PARTS}
-            new = self.twin(None, **parts)
+            parts = {x: copy_to(getattr(self, x), device or self.remote_device) for x in self.PARTS}
+            new = self.shallow_copy(None, **parts)
         if new.source is not None:
             new.shared = new.source.shared
-        return self.hand_on(new)
+        return self.pass_attributes_to(new)
 
     def to_torch(self) -> Tensor:
         """Its values as a new plain tensor. Writing to that does not change the weight."""
@@ -232,12 +239,15 @@ class WrappedWeight(Composite):
     def copy_of_values(self) -> Tensor:
         """As `to_torch`, outside autograd."""
         with disable_torch_function():
-            return values_of(self).clone(memory_format=torch.contiguous_format)
+            current = self._current()
+            values = current.read_values() if isinstance(current, WrappedWeight) else current
+            return values.detach().clone(memory_format=torch.contiguous_format)
 
-    def state_entry(self) -> Tensor:
-        """The tensor that a state_dict holds for it."""
-        with inference_mode(False):
-            return Snapshot.of(self, self.copy_of_values())
+    def state_entry(self, values: Tensor | None = None) -> Tensor:
+        """The tensor that a state_dict holds for it, on a copy of its values or on these."""
+        with inference_mode(False), disable_torch_function():
+            values = self.copy_of_values() if values is None else values
+            return StateEntry.of(values, (self.detach(), values))
 
     @property
     def remote_device(self) -> str:
@@ -275,8 +285,8 @@ class WrappedWeight(Composite):
         else:
             with torch.no_grad():
                 plain = values.to_torch() if isinstance(values, RemoteTensor) else values
-            plain = plain.plain() if isinstance(plain, Snapshot) else plain.detach()
-            new = self.holding(plain)
+            plain = plain.plain() if isinstance(plain, StateEntry) else plain.detach()
+            new = self.from_float(plain)
             # A resident weight goes where its data is, as a float one does. A streamed one waits
             # on the host anyway, and goes there only for `Module.cpu`.
             follows = self.PARTS or self.shared.fetched() is values
@@ -286,11 +296,8 @@ class WrappedWeight(Composite):
             if device_of(new) != device:
                 new = new.to(device.name)
         if isinstance(new, WrappedWeight):
-            if (type(new), Layout.of(new), new.device) == (
-                type(self),
-                Layout.of(self),
-                self.device,
-            ):
+            is_alike = type(new) is type(self) and new.device == self.device
+            if is_alike and Layout.of(new) == Layout.of(self):
                 links = {"shared": new.shared, "source": new.source, "parent": None}
                 return vars(self).update(new.fields(), **links)
             new.was_trainable = False
@@ -298,8 +305,7 @@ class WrappedWeight(Composite):
 
     def _as_floats(self, values: Tensor, device: Device) -> Tensor:
         """It was frozen only for being wrapped, so as floats it is trainable again."""
-        with inference_mode(False):
-            floats = RemoteTensor.from_torch(values, device)
+        floats = copy_to(values, device)
         can_train = floats.is_floating_point() or floats.is_complex()
         return floats.requires_grad_(can_train and self._trains_as_floats())
 
@@ -318,19 +324,17 @@ class WrappedWeight(Composite):
         elif not trainable:
             self.was_trainable &= not is_parameter
         elif is_parameter:
-            self.give_way_to(
-                self._as_floats(self.copy_of_values(), device_of(self)).requires_grad_()
-            )
+            floats = self._as_floats(self.copy_of_values(), device_of(self))
+            self.change_form(floats.requires_grad_())
         else:
             raise RuntimeError(
                 f"a {type(self).__name__} is frozen, and cannot require a gradient: pass "
                 "requires_grad=False, or train `weight.to_torch()`"
             )
 
-    def give_way_to(self, new: Tensor) -> None:
+    def change_form(self, new: Tensor) -> None:
         """Becomes the same weight in another form, and has its views follow."""
-        follows = self.source is None and Layout.of(new) == Layout.of(self)
-        if follows:
+        if self.source is None and Layout.of(new) == Layout.of(self):
             self.supersede(new)
         self._turn_into(new)
 
@@ -356,41 +360,72 @@ class WrappedWeight(Composite):
         return standing_in(values, self).__reduce_ex__(protocol)
 
     def __copy__(self) -> "WrappedWeight":
-        twin = self.twin()
-        vars(twin).update(vars(self))
-        return twin
+        duplicate = self.shallow_copy()
+        vars(duplicate).update(vars(self))
+        return duplicate
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> RemoteTensor:
         if self.shared.successor is not None:
             with disable_torch_function():
                 current = standing_in(self._with_history(self._current()), self)
             return copy.deepcopy(current, memo)  # type: ignore[return-value]
-        twin = memo[id(self)] = self.copied()
-        standing_in(twin, self)
+        duplicate = memo[id(self)] = self.copied()
+        standing_in(duplicate, self)
         if self.requires_grad and self.can_train():
-            twin.requires_grad = True
-        twin.shared.widening = copy.deepcopy(self.shared.widening, memo)
-        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
-        return twin
+            duplicate.requires_grad = True
+        duplicate.shared.widening = copy.deepcopy(self.shared.widening, memo)
+        vars(duplicate).update(copy.deepcopy(user_attributes(self), memo))
+        return duplicate
+
+    # How torch.compile and torch.export take it apart, and put it together.
+
+    @property
+    def floats(self) -> Tensor:
+        """Its one part in an exported program, which has to run without our kernels."""
+        with _torch.modes_off():
+            return self.copy_of_values()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if _torch.is_being_exported():
+            return ["floats"], None
+        settings = tuple(getattr(self, name) for name in self.SETTINGS)
+        return list(self.PARTS), (*Layout.of(self)[2:], settings)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
+    ) -> Tensor:
+        if context is None:
+            return parts["floats"]
+        # Its parts are RemoteTensors, and may be the only ones in a graph.
+        _torch.admit_to_compiled_graphs(RemoteTensor)
+        offset, dtype, settings = context
+        layout = Layout(tuple(shape), tuple(strides), offset, dtype)
+        fields = parts | dict(zip(cls.SETTINGS, settings, strict=True))
+        return cls.make(layout, parts[cls.PARTS[0]].device, **fields)
+
+    def _stable_hash_for_caching(self) -> str:
+        """torch.compile's cache asks for this: all that a compiled graph may depend on."""
+        parts = [getattr(self, part) for part in self.PARTS]
+        described = [
+            part._stable_hash_for_caching() if isinstance(part, WrappedWeight) else Layout.of(part)
+            for part in parts
+        ]
+        return repr(
+            (type(self), Layout.of(self), self.device, self.__tensor_flatten__(), described)
+        )
 
 
-class WeightView(WrappedWeight):
-    """Any view of a wrapped weight. Unlike a view of its values, it passes writes on."""
-
-    PARTS = ("source",)
-    source: WrappedWeight
-
-    def read_values(self) -> Tensor:
-        return Layout.of(self).view_of(Layout.of(self.source).holding(self.source.read_values()))
-
-    def viewed(self, layout: Layout) -> WrappedWeight:
-        return self.source.viewed(layout)
-
-    def fallback_reason(self) -> str:
-        return self.source.fallback_reason()
+def copy_to(tensor: Tensor, device: backend.DeviceName) -> Tensor:
+    """A copy on one of our devices, in the same form."""
+    if isinstance(tensor, WrappedWeight):
+        return tensor.copied(device)
+    with inference_mode(False):
+        return RemoteTensor.from_torch(tensor, device)
 
 
-def values_of(weight: WrappedWeight) -> Tensor:
-    """As `read_values`, but a weight that floats have superseded gives those. Dispatch is off."""
-    current = weight._current()
-    return current.read_values() if isinstance(current, WrappedWeight) else current.detach()
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """The tensors in memory that hold its bytes."""
+    if not isinstance(tensor, WrappedWeight):
+        return [tensor]
+    return [part for name in tensor.PARTS for part in parts_of(getattr(tensor, name))]

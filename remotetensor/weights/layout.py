@@ -20,7 +20,7 @@ class Layout(NamedTuple):
             offset = int(tensor.storage_offset())
             return Layout(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
 
-    def holding(self, values: Tensor) -> Tensor:
+    def arrange(self, values: Tensor) -> Tensor:
         """The values with these strides, at the start of their storage."""
         if (values.stride(), values.storage_offset()) == (self.strides, 0):
             return values
@@ -29,6 +29,6 @@ class Layout(NamedTuple):
     def view_of(self, values: Tensor) -> Tensor:
         """The view that has this layout, of a tensor that fills its storage."""
         if self.dtype != values.dtype:
-            spare = values.nbytes % self.dtype.itemsize // values.itemsize
-            values = values.as_strided((values.numel() - spare,), (1,)).view(self.dtype)
+            unused = values.nbytes % self.dtype.itemsize // values.itemsize
+            values = values.as_strided((values.numel() - unused,), (1,)).view(self.dtype)
         return values.as_strided(self.shape, self.strides, self.offset)

@@ -12,7 +12,7 @@ from remotetensor import _torch, profiler
 from remotetensor._torch import disable_torch_function, inference_mode, tree_leaves, tree_map_only
 from remotetensor.backend import device_of, mapped_device_of
 from remotetensor.core import storage
-from remotetensor.dispatch.call_info import CallInfo
+from remotetensor.dispatch.call_info import CallInfo, instances_in
 from remotetensor.dispatch.fallback.mapped import record_fallback
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
@@ -21,8 +21,8 @@ from remotetensor.weights.writes import Write
 aten = torch.ops.aten
 
 
-def weights_in(values: Any) -> list[WrappedWeight]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, WrappedWeight)]
+def weights_in(tensors: list[Tensor]) -> list[WrappedWeight]:
+    return [tensor for tensor in tensors if isinstance(tensor, WrappedWeight)]
 
 
 def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -39,19 +39,6 @@ def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -
         return tree_map_only(Tensor, lambda view: weight.alias(Layout.of(view)), views)
 
 
-def _is_plain_view(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    is_symbolic = any(isinstance(x, torch.SymInt) for x in tree_leaves((args, kwargs)))
-    return func.is_view and isinstance(args[0], WrappedWeight) and not is_symbolic
-
-
-def _record_fallback(call: CallInfo[Tensor], weights: list[WrappedWeight]) -> None:
-    """For a call that torch is about to compute from the weights' values."""
-    if len(call.operands) == len(weights) or _torch.is_watched():
-        return
-    if profiler.is_open() and (device := device_of(weights[0])).is_mapped:
-        record_fallback(call, device, list(filter(mapped_device_of, call.operands)), 0)
-
-
 def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
     """By id, values for the views of one weight that a call writes together: they overlap too."""
     groups: dict[int, list[WrappedWeight]] = {}
@@ -60,44 +47,46 @@ def _aliased(written: list[WrappedWeight]) -> dict[int, Tensor]:
     values: dict[int, Tensor] = {}
     for first, *others in groups.values():
         if others:
-            whole = Layout.of(first.whole()).holding(first.whole().read_values())
+            whole = Layout.of(first.whole()).arrange(first.whole().read_values())
             values |= {id(view): Layout.of(view).view_of(whole) for view in (first, *others)}
     return values
 
 
-def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
-    weights = {id(weight): weight for weight in weights_in((args, kwargs))}
+def _on_values(call: CallInfo[Tensor]) -> Any:
+    """Has torch compute on the weights' values, and stores those that it wrote to."""
+    func: Any = call.function
+    weights = {id(weight): weight for weight in weights_in(call.operands)}
     first = next(iter(weights.values()))
     written = weights_in(call.written)
     if written and torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
-    profiler.record_fallback(call.name, first.fallback_reason())
-    if not written:
-        _record_fallback(call, list(weights.values()))
+    profiler.record_fallback(call.name, first.whole().FALLBACK_REASON)
+    is_computed = len(call.operands) > len(weights) and not (written or _torch.is_watched())
+    if is_computed and profiler.is_open() and (device := device_of(first)).is_mapped:
+        record_fallback(call, device, list(filter(mapped_device_of, call.operands)), 0)
 
-    is_load = func is aten.copy_.default and first.shared.loading == id(args[1])
+    is_load = func is aten.copy_.default and first.shared.loading == id(call.args[1])
     first.shared.loading = None
     values = {key: weight.read_values() for key, weight in weights.items()} | _aliased(written)
-    args, kwargs = tree_map_only(WrappedWeight, lambda weight: values[id(weight)], (args, kwargs))
+    args, kwargs = tree_map_only(WrappedWeight, lambda w: values[id(w)], (call.args, call.kwargs))
     result = func(*args, **kwargs)
     if written and call.is_collective:
         tree_leaves(result)[-1].wait()
     for weight in written:
         if values[id(weight)].shape != weight.shape:
             raise RuntimeError(f"{func} cannot resize a {type(weight).__name__}")
-        weight.write(values[id(weight)], Write.LOAD if is_load else Write.by(func))
+        weight.write(values[id(weight)], Write.LOAD if is_load else Write.by(call))
     originals = {id(values[id(weight)]): weight for weight in written}
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _on_successors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_successors(call: CallInfo[Tensor]) -> Any:
     """For weights that have not caught up, such as those that TorchScript holds."""
-    args, kwargs = tree_map_only(WrappedWeight, WrappedWeight._current, (args, kwargs))
-    if func.is_view:  # Autograd, above us, makes the result a view.
-        return func(*args, **kwargs)
+    args, kwargs = tree_map_only(WrappedWeight, WrappedWeight._current, (call.args, call.kwargs))
+    if call.viewed is not None:  # Autograd, above us, makes the result a view.
+        return call.function(*args, **kwargs)
     with _torch.views_tracked():
-        return func(*args, **kwargs)
+        return call.function(*args, **kwargs)
 
 
 # These read only the shape and the dtype.
@@ -108,23 +97,24 @@ _SHAPE_READERS = {
 }
 
 
-def torch_dispatch(
-    cls: type[WrappedWeight], func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    kwargs = kwargs or {}
+def torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
+    weights, kwargs = weights_in(call.operands), call.kwargs
     with disable_torch_function():
-        if any(weight.shared.successor is not None for weight in weights_in((args, kwargs))):
-            return _on_successors(func, args, kwargs)
-        for weight in weights_in(args):
-            serve = weight.whole().OPERATORS.get(func)
-            if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
+        if any(weight.shared.successor is not None for weight in weights):
+            return _on_successors(call)
+        for kind in (type(weight.whole()) for weight in weights):
+            serve = kind.OPERATORS.get(func)
+            if serve and (result := serve(kind, *args, **kwargs)) is not NotImplemented:
                 return result
         # In inference mode, torch leaves it to us to take `linear` or `reshape` apart.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if _is_plain_view(func, args, kwargs):
+        if isinstance(call.viewed, WrappedWeight) and not instances_in(
+            (args, kwargs), torch.SymInt
+        ):
             return _view(func, args[0], args[1:], kwargs)
         if func.overloadpacket in _SHAPE_READERS and "out" not in kwargs:
             blank = torch.empty((), dtype=args[0].dtype, device=args[0].device)
             return func(blank.expand(args[0].shape), *args[1:], **kwargs)
-        return _on_values(func, args, kwargs)
+        return _on_values(call)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,9 +15,28 @@ from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback import discrete
 from remotetensor.dispatch.overrides import run_handlers
 from remotetensor.dispatch.placement import place_results, require_one_device
-from remotetensor.weights.absent_storage import refuse_memory, storage_of
 from remotetensor.weights.base import WrappedWeight
+from remotetensor.weights.layout import Layout
 from remotetensor.weights.operators import torch_dispatch, weights_in
+
+
+def _refuse_memory(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "a quantized or offloaded weight has no floats in memory: use `weight.to_torch()`"
+    )
+
+
+class _AbsentStorage(torch.UntypedStorage):
+    """It is on the meta device, so torch refuses to put a tensor on it. A write would be lost."""
+
+    data_ptr = copy_ = fill_ = resize_ = share_memory_ = byteswap = _refuse_memory
+    __getitem__ = __setitem__ = _refuse_memory
+
+
+def _storage(weight: Tensor) -> Any:
+    """Torch's own has a null address. Only a compiler, which never reads it, gets that one."""
+    is_compiler = _torch.is_being_compiled()
+    return NotImplemented if is_compiler else _AbsentStorage(weight.nbytes, device="meta")
 
 
 def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,9 +58,8 @@ def _cpu(weight: WrappedWeight, **options: Any) -> Any:
         weight.shared.fetched = weakref.ref(values)
         return values
     # Here torch gives the tensor itself, so a write to the result must reach it.
-    return (
-        NotImplemented if weight.requires_grad and torch.is_grad_enabled() else weight.state_entry()
-    )
+    is_tracked = weight.requires_grad and torch.is_grad_enabled()
+    return NotImplemented if is_tracked else weight.state_entry()
 
 
 def _requires_grad(weight: WrappedWeight, requires_grad: bool = True) -> Tensor:
@@ -94,8 +112,8 @@ _METHODS: dict[Any, Callable[..., Any]] = {
     Tensor.__array__: _as_array(Tensor.__array__),
     Tensor.__dlpack__: _refuse_export,
     Tensor.data_ptr: _asking_a_part(Tensor.data_ptr),
-    Tensor.untyped_storage: storage_of,
-    Tensor.storage: refuse_memory,
+    Tensor.untyped_storage: _storage,
+    Tensor.storage: _refuse_memory,
     Tensor.is_pinned: lambda weight, *_: False,
     Tensor.is_shared: _asking_a_part(Tensor.is_shared),
 }
@@ -115,27 +133,25 @@ def _in_torch(call: CallInfo[Tensor]) -> Any:
     except RuntimeError as error:
         if (result := discrete.retry(call, error)) is NotImplemented:
             raise
-    # A weight's device comes first: `x.type_as(weight)` goes there.
-    operands = sorted(call.operands, key=lambda x: not isinstance(x, WrappedWeight))
-    return (
-        place_results(result, operands, wrap)
-        if isinstance(result, Tensor | tuple | list)
-        else result
-    )
+    if isinstance(result, Tensor | tuple | list):
+        # A weight's device comes first: `x.type_as(weight)` goes there.
+        operands = sorted(call.operands, key=lambda x: not isinstance(x, WrappedWeight))
+        result = place_results(result, operands, wrap)
+    _catch_up(call)
+    return result
 
 
-def _catch_up(args: Any, kwargs: dict[str, Any]) -> None:
-    if not _torch.is_watched():
-        for weight in weights_in((args, kwargs)):
-            WrappedWeight.catch_up(weight)
+def _catch_up(call: CallInfo[Tensor]) -> None:
+    for weight in () if _torch.is_watched() else weights_in(call.operands):
+        WrappedWeight.catch_up(weight)
 
 
-def _on_superseded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    _catch_up(args, kwargs)
-    if all(weight.shared.successor is None for weight in weights_in((args, kwargs))):
-        return func(*args, **kwargs)
+def _on_superseded(call: CallInfo[Tensor]) -> Any:
+    _catch_up(call)
+    if all(weight.shared.successor is None for weight in weights_in(call.operands)):
+        return call.run()
     with disable_torch_function():
-        return func(*args, **kwargs)
+        return call.run()
 
 
 def _as_constant(weight: WrappedWeight) -> Tensor:
@@ -150,7 +166,7 @@ def _torch_function(
     kwargs = kwargs or {}
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, WrappedWeight) and value.shared.successor is not None:
-            return _on_superseded(func, args, kwargs)
+            return _on_superseded(CallInfo(func, args, kwargs))
     if _torch.jit_tracing() and torch.onnx.is_in_onnx_export():
         args, kwargs = tree_map_only(WrappedWeight, _as_constant, (args, kwargs))
         return func(*args, **kwargs)
@@ -160,7 +176,7 @@ def _torch_function(
         return result
     with disable_torch_function():
         serve = cls.FUNCTIONS.get(func)
-        if serve and (result := serve(*args, **kwargs)) is not NotImplemented:
+        if serve and (result := serve(cls, *args, **kwargs)) is not NotImplemented:
             return result
         if func in _METADATA:
             return func(*args, **kwargs)
@@ -168,13 +184,33 @@ def _torch_function(
         if len(call.operands) > 1 and not _torch.is_watched():
             require_one_device(call, call.devices)
         if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
-            result = _in_torch(call)
-            _catch_up(args, kwargs)
-            return result
+            return _in_torch(call)
     return NotImplemented  # Another subclass's turn: it reaches the operators too.
 
 
-def install() -> None:
-    _torch.hide_from_dynamo(_torch_function)
-    WrappedWeight.__torch_function__ = TracedAsPython(_torch_function)
-    WrappedWeight.__torch_dispatch__ = classmethod(untraced(torch_dispatch))  # type: ignore[assignment]
+_torch.hide_from_dynamo(_torch_function)
+
+
+class RoutedWeight(WrappedWeight):
+    """A wrapped weight whose calls torch hands to this module and to operators.py."""
+
+    __torch_function__ = TracedAsPython(_torch_function)
+    __torch_dispatch__: Any = classmethod(untraced(torch_dispatch))
+
+    def viewed(self, layout: Layout) -> WrappedWeight:
+        if layout == Layout.of(self):
+            return self.pass_attributes_to(self.shallow_copy())
+        return WeightView.make(layout, self.device, source=self.whole().alias())
+
+
+class WeightView(RoutedWeight):
+    """Any view of a wrapped weight. Unlike a view of its values, it passes writes on."""
+
+    PARTS = ("source",)
+    source: WrappedWeight
+
+    def read_values(self) -> Tensor:
+        return Layout.of(self).view_of(Layout.of(self.source).arrange(self.source.read_values()))
+
+    def viewed(self, layout: Layout) -> WrappedWeight:
+        return self.source.viewed(layout)

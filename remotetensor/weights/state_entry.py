@@ -7,20 +7,13 @@ import torch
 from torch import Tensor
 
 from remotetensor import _torch
-from remotetensor._torch import (
-    PARAMETER_FLAG,
-    disable_torch_function,
-    inference_mode,
-    tree_leaves,
-    tree_map_only,
-    untraced,
-)
+from remotetensor._torch import disable_torch_function, inference_mode, tree_map_only, untraced
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.weights.identity import become
 from remotetensor.weights.writes import Write
 
 
-class Snapshot(Tensor):
+class StateEntry(Tensor):
     """It has real memory, so any library can read it. A write to it, or to a view of it, is made
     on the weight's present values and reaches the weight. Its copies and pickles are plain."""
 
@@ -30,16 +23,11 @@ class Snapshot(Tensor):
     """An alias of the weight, and the plain tensor with all of its values."""
 
     @staticmethod
-    def of(weight: Tensor, values: Tensor) -> "Snapshot":
-        with disable_torch_function():
-            return Snapshot._linked(values, (weight.detach(), values))
-
-    @staticmethod
-    def _linked(values: Tensor, origin: tuple[Any, Tensor]) -> "Snapshot":
+    def of(values: Tensor, origin: tuple[Any, Tensor]) -> "StateEntry":
         with inference_mode(False):
-            snapshot: Snapshot = _torch.make_subclass(Snapshot, values)
-        snapshot.origin = origin
-        return snapshot
+            entry: StateEntry = _torch.make_subclass(StateEntry, values)
+        entry.origin = origin
+        return entry
 
     @staticmethod
     def own_names() -> tuple[str, ...]:
@@ -56,28 +44,30 @@ class Snapshot(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view in func.tags and isinstance(args[0], Snapshot):
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], StateEntry):
             with _torch.operators_unhandled():
                 return func(*args, **kwargs)
         call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
-        written = [x for x in call.written if isinstance(x, Snapshot)]
+        written = [x for x in call.written if isinstance(x, StateEntry)]
         linked = [x for x in written if x.untyped_storage() is x.origin[1].untyped_storage()]
         origins = {id(x.origin): x.origin for x in linked}.values()
-        plain_args, plain_kwargs = tree_map_only(Snapshot, Snapshot.plain, (args, kwargs))
+        plain_args, plain_kwargs = tree_map_only(StateEntry, StateEntry.plain, (args, kwargs))
         with disable_torch_function():
             for weight, values in origins:
                 values.copy_(weight)
             result = func(*plain_args, **plain_kwargs)
             if origins and call.is_collective:
-                tree_leaves(result)[-1].wait()
+                _torch.tree_leaves(result)[-1].wait()
             for weight, values in origins:
-                _write_back(weight, values, Write.by(func))
-        if isinstance(call.viewed, Snapshot):
-            return tree_map_only(Tensor, lambda view: _view(view, args[0]), result)
+                _write_back(weight, values, Write.by(call))
+        if isinstance(call.viewed, StateEntry):
+            return tree_map_only(Tensor, lambda view: StateEntry.of(view, args[0].origin), result)
         return result
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == PARAMETER_FLAG:  # As in `load_state_dict(assign=True)`: it is another model's.
+        if (
+            name == _torch.PARAMETER_FLAG
+        ):  # As in `load_state_dict(assign=True)`: it is another model's.
             become(self, torch.nn.Parameter(self.plain(), self.requires_grad))
         else:
             super().__setattr__(name, value)
@@ -104,10 +94,6 @@ class Snapshot(Tensor):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         return self.plain().__deepcopy__(memo)  # type: ignore[no-any-return]
-
-
-def _view(values: Tensor, base: Snapshot) -> Tensor:
-    return Snapshot._linked(values, base.origin)
 
 
 def _write_back(weight: Any, values: Tensor, write: Write) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from remotetensor.dispatch.call_info import CallInfo
+
 _OVERWRITING = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_, torch.ops.aten.fill_)
 
 
@@ -22,12 +24,10 @@ class Write(enum.Enum):
     """The same, by `load_state_dict`."""
 
     @staticmethod
-    def by(operator: Any) -> "Write":
-        overwrites = (
-            operator.overloadpacket in _OVERWRITING
-            or operator.namespace == "c10d"
-            or torch.Tag.nondeterministic_seeded in operator.tags
-        )
+    def by(call: CallInfo[Tensor]) -> "Write":
+        operator: Any = call.function
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        overwrites = is_random or call.is_collective or operator.overloadpacket in _OVERWRITING
         return Write.OVERWRITE if overwrites else Write.UPDATE
 
 

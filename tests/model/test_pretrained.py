@@ -1,4 +1,4 @@
-"""Pretrained models agree with torch, and their products run on our kernels."""
+"""Pretrained models agree with torch, and their matmuls run on our kernels."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ import remotetensor as rt
 
 pytestmark = pytest.mark.pretrained
 
-PRODUCTS = {"linear", "addmm", "matmul", "bmm", "conv1d", "conv2d", "scaled_dot_product_attention"}
+MATMULS = {"linear", "addmm", "matmul", "bmm", "conv1d", "conv2d", "scaled_dot_product_attention"}
 
 TOKENS = torch.randint(1000, 2000, (2, 12), generator=torch.Generator().manual_seed(0))
 TEXT = {
@@ -42,8 +42,8 @@ def before_and_after_accelerate(model, run):
         rt.accelerate(model)
         with rt.profile() as profile:
             result = run()
-    assert PRODUCTS & set(profile.native)
-    assert not PRODUCTS & set(profile.fallback), str(profile)
+    assert MATMULS & set(profile.native)
+    assert not MATMULS & set(profile.fallback), str(profile)
     return expected, result
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 import remotetensor as rt
 from weights.quantized.support import TOKENS, network
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 KINDS = {
     "quantized": {"weights": "int8"},
     "offloaded": {"max_memory": 32 * 32 * 4},
@@ -79,8 +81,38 @@ def test_an_assigned_weight_is_as_trainable_as_the_original(wrap, trainable):
     assert (layer.weight.data_ptr(), layer.weight.requires_grad) == (values.data_ptr(), trainable)
 
 
-def test_a_restored_model_pickles_without_our_hooks(wrap):
-    assert b"remotetensor" not in pickle.dumps(rt.restore(wrap()))
+def assert_is_whole(model, state):
+    """It is a plain model, whose hooks let it give and take a state_dict, and be pickled again."""
+    assert all(type(p) is nn.Parameter and p.requires_grad for p in model.parameters())
+    assert_equal(model.state_dict(), state)
+    model.load_state_dict(doubled := {name: 2 * x for name, x in state.items()}, assign=True)
+    assert_equal(model.state_dict(), doubled)
+    assert b"remotetensor" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_a_whole_model_pickles_as_a_plain_one(wrap, protocol):
+    layer = wrap()
+    pickled = pickle.dumps(layer, protocol)
+    assert b"remotetensor" not in pickled
+    assert_is_whole(pickle.loads(pickled), {"weight": layer.weight.to_torch()})
+
+
+def test_a_deep_copy_keeps_the_hooks_and_restore_removes_them(wrap):
+    layer = copy.deepcopy(wrap())
+    assert not isinstance(layer.state_dict()["weight"], rt.RemoteTensor)
+    rt.restore(layer)
+    assert not (layer._state_dict_hooks or layer._load_state_dict_pre_hooks)
+
+
+def test_whole_models_that_version_0_1_0_pickled_open():
+    """Never write this file again."""
+    path = FIXTURES / "models-0.1.0.pt"
+    assert b"remotetensor.wrapped.models" in path.read_bytes()
+    saved = torch.load(path, weights_only=False)
+    assert saved.keys() == {"accelerated", *KINDS}
+    for model, state in saved.values():
+        assert_is_whole(model, state)
 
 
 def test_a_weight_frozen_since_stays_frozen_as_floats(wrap):
@@ -143,3 +175,14 @@ def test_a_model_can_be_sent_to_a_spawned_process(options):
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+def test_traces_that_version_0_1_0_pickled_open():
+    """Never write this file again."""
+    traces, x, expected = torch.load(FIXTURES / "traces-0.1.0.pt", weights_only=False)
+    for traced, device in zip(traces, ["cpu", "npu:0"], strict=True):
+        with torch.no_grad():
+            results = traced(x), pickle.loads(pickle.dumps(traced))(x)
+        assert all(
+            y.remote_device == device and relative_error(y, expected) < 1e-2 for y in results
+        )

@@ -56,8 +56,11 @@ class _Recording(TorchFunctionMode):
 class Traced:
     """Called like the function that it was traced from. Printing it shows its latest graph."""
 
-    def __init__(self, function: Callable[..., Any], device: Device | None, freeze: bool) -> None:
-        self._function, self._device, self._freeze = function, device, freeze
+    def __init__(
+        self, function: Callable[..., Any], device: DeviceName | None, freeze: bool
+    ) -> None:
+        self._function, self._freeze = function, freeze
+        self._device = None if device is None else get_device(device)
         self._frozen: dict[Device, FrozenConstants] = {}
         self._cache = GraphCache(CACHE_SIZE)
         self.traces = 0
@@ -68,7 +71,7 @@ class Traced:
 
     def __reduce__(self) -> Any:
         """A copy traces its own copy of the module, when it is first called."""
-        return Traced, (self._function, self._device, self._freeze)
+        return Traced, (self._function, self._device and self._device.name, self._freeze)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if interpreter.is_in_a_mode():
@@ -201,6 +204,6 @@ def trace(
     """
     if not callable(fn):
         raise TypeError(f"trace takes a module or a function, not {type(fn).__name__}")
-    traced = Traced(fn, None if device is None else get_device(device), freeze)
+    traced = Traced(fn, device, freeze)
     traced.prepare(examples, keyword_examples)
     return traced

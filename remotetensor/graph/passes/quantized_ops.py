@@ -48,7 +48,7 @@ def open_weights(dag: Dag) -> None:
                 packed.value, packed.is_constant = weight.packed, True
             else:
                 packed.wrapper = source
-        rows, cols = weight.matrix_size()
+        rows, cols = weight.matrix[:2]
         operands = (node["input"], opened[source], rows)
         if op == "linear":
             node.become(operations.quantized_linear, *operands, node["bias"])

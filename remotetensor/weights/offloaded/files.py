@@ -4,6 +4,7 @@ crash the process."""
 import bisect
 import collections
 import contextlib
+import ctypes
 import mmap
 import os
 import stat
@@ -13,30 +14,40 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from remotetensor.backend import native
 from remotetensor.weights.offloaded import forks
-from remotetensor.weights.offloaded.folders import default_folder
-from remotetensor.weights.offloaded.mappings import Mapping
+from remotetensor.weights.offloaded.folders import default_folder, unwritable
 
 
-def require_folder(folder: Path | None) -> None:
-    """Raises OSError unless a `SpillFile` can be made there. It leaves nothing behind."""
-    if folder is None:
-        default_folder()
-        return
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    try:
-        with contextlib.suppress(FileNotFoundError):
-            folder.stat()  # A name may be too long.
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise _unwritable(error, folder) from None
+class Mapping:
+    """A range of a file. Unlike Python's `mmap`, it costs no descriptor, and can be moved."""
 
+    def __init__(self, descriptor: int, offset: int, size: int, shared: bool) -> None:
+        self.size, self.address = size, 0
+        self.buffers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        """Those of its tensors that are alive."""
+        self.point_at(descriptor, offset, shared)
+        weakref.finalize(self, native.unmap_file, self.address, size).atexit = False
 
-def _unwritable(error: OSError, folder: Path) -> OSError:
-    return OSError(error.errno, f"cannot write offloaded weights: {error.strerror}", str(folder))
+    def point_at(self, descriptor: int, offset: int, shared: bool) -> None:
+        """Its tensors follow. Writes to them reach the file only if it is `shared`."""
+        result = native.map_file(descriptor, offset, self.size, shared, self.address)
+        if result < 0:
+            raise OSError(-result, f"cannot map offloaded weights: {os.strerror(-result)}")
+        self.address = result
+
+    def memory(self) -> memoryview:
+        """Valid only while the mapping lives."""
+        return memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B")
+
+    def tensor(self, start: int, size: int, owner: object = None) -> Tensor:
+        """Its storage keeps the mapping and `owner` alive."""
+        buffer = (ctypes.c_char * size).from_address(self.address + start)
+        vars(buffer)["kept"], self.buffers[id(buffer)] = (self, owner), buffer
+        return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
 class WeightFile:
@@ -77,7 +88,7 @@ class CheckpointFile(WeightFile):
             self._require_unchanged()  # Afterwards, to notice a write during the read too.
 
     def mapped(self, offset: int, size: int) -> Tensor:
-        """A snapshot. Those of one state_dict share a mapping, since a process has few."""
+        """A entry. Those of one state_dict share a mapping, since a process has few."""
         self._require_unchanged()
         mapping = self._mapping() if self._mapping else None
         # A private mapping keeps what was written to it, which the file's next reader must not see.
@@ -116,7 +127,7 @@ class SpillFile(WeightFile):
             with tempfile.TemporaryFile(prefix="remotetensor-", dir=folder) as file:
                 super().__init__(folder, os.dup(file.fileno()))
         except OSError as error:
-            raise _unwritable(error, folder) from None
+            raise unwritable(error, folder) from None
         self._process = os.getpid()
         self._end = 0
         self._gaps: list[tuple[int, int]] = []  # In order, and apart from each other and the end.
@@ -153,7 +164,7 @@ class SpillFile(WeightFile):
                 count = os.pwrite(self.descriptor, data, offset)
                 data, offset = data[count:], offset + count
         except OSError as error:
-            raise _unwritable(error, self.path) from None
+            raise unwritable(error, self.path) from None
 
     def release(self, offset: int, size: int, born: int) -> None:
         if self.is_ours():

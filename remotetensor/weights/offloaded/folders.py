@@ -1,4 +1,4 @@
-"""Where our files go when no `offload_dir` says."""
+"""Where our files go: the `offload_dir`, or a default."""
 
 import contextlib
 import os
@@ -11,6 +11,21 @@ from remotetensor.backend.cpu.mounts import mounts
 _IN_RAM = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs")
 _RAM_DISKS = ("/dev/ram", "/dev/zram")
 _LARGE_TEMPORARY_FILES = Path("/var/tmp")
+
+
+def require_folder(folder: Path) -> None:
+    """Raises OSError unless a file can be made there. It leaves nothing behind."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            folder.stat()  # A name may be too long.
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise unwritable(error, folder) from None
+
+
+def unwritable(error: OSError, folder: Path) -> OSError:
+    return OSError(error.errno, f"cannot write offloaded weights: {error.strerror}", str(folder))
 
 
 def default_folder() -> Path:

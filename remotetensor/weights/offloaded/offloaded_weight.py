@@ -1,25 +1,27 @@
 """A weight that is on its device only while an operation uses it."""
 
-import dataclasses
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor import backend
-from remotetensor._torch import disable_torch_function, inference_mode, modes_off
-from remotetensor.backend import get_device
+from remotetensor._torch import disable_torch_function, inference_mode, is_being_exported, modes_off
+from remotetensor.backend import DeviceName, get_device
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.weights import Layout, Snapshot, WrappedWeight, Write
-from remotetensor.weights.base import WeightView
-from remotetensor.weights.offloaded.sources import InFile
-from remotetensor.weights.offloaded.spill import Spilled
+from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, parts_of
+from remotetensor.weights.layout import Layout
+from remotetensor.weights.offloaded.streamed_embedding import look_up
+from remotetensor.weights.offloaded.streamed_matmul import MATMULS
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
-from remotetensor.weights.quantized import QuantizedWeight
+from remotetensor.weights.routing import RoutedWeight, WeightView
+from remotetensor.weights.writes import Write
+
+PLAIN = Encoding(None, lambda data, to: data.view(to.dtype).as_strided(to.shape, to.strides), 1)
 
 
-def bytes_and_layout(values: Tensor) -> tuple[Tensor, Layout]:
+def _bytes_and_layout(values: Tensor) -> tuple[Tensor, Layout]:
     """A plain tensor on the host, flat: its own memory if that has no gaps and is all it holds."""
     values = values.detach().cpu()
     if values.untyped_storage().nbytes() != values.nbytes or 0 in values.stride():
@@ -28,42 +30,57 @@ def bytes_and_layout(values: Tensor) -> tuple[Tensor, Layout]:
         return storage.bytes_of(values.untyped_storage(), 0, values.nbytes), Layout.of(values)
 
 
-class Packing(NamedTuple):
-    """How the bytes of a quantized weight are read."""
-
-    shape: tuple[int, ...]
-    format: str
-    transposed: bool
+def _share_memory(_: type, weight: "OffloadedWeight") -> Tensor:
+    weight.streamer.share(weight.stored)
+    return weight
 
 
-class OffloadedWeight(WrappedWeight):
-    """A float or quantized weight that waits in host memory or on disk."""
+def _address(_: type, weight: "OffloadedWeight") -> Any:
+    """Libraries tell tied weights by it. It is that of the bytes where they wait."""
+    stored = weight.stored
+    if stored.addressed is None:
+        stored.addressed = weight.streamer.alias(stored)
+    return NotImplemented if stored.addressed is None else stored.addressed.data_ptr()
 
-    SETTINGS = ("stored", "streamer", "packing")
+
+class OffloadedWeight(RoutedWeight):
+    """The bytes of another weight, plain or wrapped, which wait in host memory or on disk."""
+
+    SETTINGS = ("stored", "streamer", "stored_as")
+    FUNCTIONS = MATMULS | {
+        F.embedding: look_up,
+        Tensor.data_ptr: _address,
+        Tensor.share_memory_: _share_memory,
+        Tensor.is_shared: lambda _, weight: weight.stored.source.is_shared(),
+    }
+    IS_STREAMED, FALLBACK_REASON = True, "an offloaded weight is read on the host"
 
     stored: Stored
     streamer: Streamer
-    packing: Packing | None
+    stored_as: Encoding
 
     @staticmethod
     def of(weight: Tensor, streamer: Streamer) -> "OffloadedWeight":
         """Offloads any weight. Dispatch is off."""
         if isinstance(weight, OffloadedWeight):
             weight = weight.on_host()
-        packing = None
-        if isinstance(weight, QuantizedWeight):
-            packing = Packing(tuple(weight.packed.shape), weight.format, weight.transposed)
-        values = weight.packed if isinstance(weight, QuantizedWeight) else weight
+        (part,) = parts_of(weight)
         # A RemoteTensor's buffer must go back to its device.
-        data, layout = bytes_and_layout(
-            values.detach().clone() if isinstance(values, RemoteTensor) else values
+        part = part.detach().clone() if isinstance(part, RemoteTensor) else part
+        (data, layout), encoding = _bytes_and_layout(part), PLAIN
+        if isinstance(weight, WrappedWeight):
+            layout, encoding = Layout.of(weight), weight.encoding()
+        return OffloadedWeight.over(
+            Stored(streamer.keep(data), len(data)), layout, encoding, streamer
         )
+
+    @staticmethod
+    def over(
+        stored: Stored, layout: Layout, encoding: Encoding, streamer: Streamer
+    ) -> "OffloadedWeight":
+        device = streamer.device.torch_device
         return OffloadedWeight.make(
-            Layout.of(weight) if packing else layout,
-            streamer.device.torch_device,
-            stored=Stored(streamer.keep(data), len(data)),
-            streamer=streamer,
-            packing=packing,
+            layout, device, stored=stored, streamer=streamer, stored_as=encoding
         )
 
     @property
@@ -72,123 +89,99 @@ class OffloadedWeight(WrappedWeight):
 
     @property
     def format(self) -> str | None:
-        return self.packing.format if self.packing else None
-
-    def _on(self, data: Tensor) -> Tensor:
-        """The weight that these bytes hold: a plain tensor, or a quantized weight."""
-        layout = Layout.of(self)
-        if not self.packing:
-            return data.view(layout.dtype).as_strided(layout.shape, layout.strides)
-        shape, format, transposed = self.packing
-        packed = wrap(data.view(shape))
-        return QuantizedWeight.make(
-            layout, data.device, packed=packed, format=format, transposed=transposed
-        )
+        return self.stored_as.format
 
     def can_train(self) -> bool:
-        return not self.packing
+        return self.stored_as is PLAIN
 
     def on_device(self) -> Tensor:
         """Streams it in. Dispatch is off, and the streamer's lock is held."""
         with inference_mode(False):
-            weight = self._on(self.streamer.fetch(self.stored))
-        return weight if self.packing else wrap(weight)
+            weight = self.stored_as.decode(self.streamer.fetch(self.stored), Layout.of(self))
+        return wrap(weight) if self.stored_as is PLAIN else weight
 
     def on_host(self) -> Tensor:
-        """A copy that is not offloaded. Dispatch is off."""
-        with modes_off(), inference_mode(False):
-            data = torch.empty(self.stored.size, dtype=torch.uint8, device="cpu")
-            self.stored.source.read_into(data)
-            return self._on(data) if self.packing else self._on(data).detach()
+        """A copy that is not offloaded."""
+        with disable_torch_function(), modes_off(), inference_mode(False):
+            weight = self.stored_as.decode(self.stored.read(), Layout.of(self))
+            return weight.detach() if self.stored_as is PLAIN else weight
 
-    def aliased(self) -> Tensor | None:
-        """Its floats where they wait, if they are there as they stand. Dispatch is off."""
-        with inference_mode(False):
-            data = None if self.packing else self.streamer.alias(self.stored)
-            return None if data is None else self._on(data)
+    def mapped(self) -> Tensor | None:
+        """Its floats where they wait, if they are there as they stand."""
+        with disable_torch_function(), inference_mode(False):
+            data = self.streamer.alias(self.stored) if self.stored_as is PLAIN else None
+            return None if data is None else PLAIN.decode(data, Layout.of(self))
 
     def copy_of_values(self) -> Tensor:
         if self.shared.successor is not None:
             return super().copy_of_values()
-        with disable_torch_function():
-            values = self.on_host()
-            return values.to_torch() if isinstance(values, QuantizedWeight) else values
+        values = self.on_host()
+        return values.copy_of_values() if isinstance(values, WrappedWeight) else values
 
-    def lend(self) -> Tensor | None:
-        source = self.stored.source
-        if isinstance(source, InFile) and not isinstance(source.contents, Spilled):
-            return None  # A checkpoint is never written to.
-        with disable_torch_function():
-            if (values := self.aliased()) is not None:
-                self.shared.lent.add(values.untyped_storage())
+    def plain_alias(self) -> Tensor | None:
+        values = None if self.stored.source.is_checkpoint else self.mapped()
+        if values is not None:
+            self.shared.exported.add(values.untyped_storage())
         return values
 
-    def state_entry(self) -> Tensor:
-        if (lent := self.lend()) is not None:
-            return lent
-        with disable_torch_function():
-            mapped = self.aliased()
-        return super().state_entry() if mapped is None else Snapshot.of(self, mapped)
-
-    def for_saving(self) -> Tensor:
-        """A plain tensor, or a quantized weight."""
-        with disable_torch_function():
-            values = self.aliased()
-            return self.on_host() if values is None else values
+    def state_entry(self, values: Tensor | None = None) -> Tensor:
+        alias = self.plain_alias()
+        return super().state_entry(self.mapped()) if alias is None else alias
 
     def read_values(self) -> Tensor:
         return self.copy_of_values().to(self.device)
+
+    def _scratch_copy(self) -> Tensor:
+        """As `on_host`. If that widens, it is for this weight to warn."""
+        if isinstance(weight := self.on_host(), WrappedWeight):
+            weight.shared.widening.has_warned = True
+        return weight
 
     def write_values(self, values: Tensor, write: Write) -> None:
         with self.streamer.lock, inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
             self.streamer.device.synchronize()  # A GPU may still be copying the old values.
-            new = self.on_host()
-            new = (
-                new.updated(values, write)
-                if isinstance(new, QuantizedWeight)
-                else new.copy_(values)
-            )
+            new = self._scratch_copy()
+            if isinstance(new, WrappedWeight):
+                new.write(values, write)
+                new.catch_up()
+            else:
+                new.copy_(values)
             if getattr(new, "format", None) != self.format:
                 return self.widen(OffloadedWeight.of(new, self.streamer))
-            data = bytes_and_layout(new.packed if isinstance(new, QuantizedWeight) else new)[0]
-            if not self.stored.source.overwrite(data):
-                self.stored.source = self.streamer.keep(data)
-                self.stored.parts.clear()
+            self.streamer.overwrite(self.stored, _bytes_and_layout(*parts_of(new))[0])
 
-    def holding(self, values: Tensor) -> "OffloadedWeight | None":
+    def from_float(self, values: Tensor) -> "OffloadedWeight | None":
         with disable_torch_function():
-            old = self.on_host() if self.packing else None
-            if isinstance(old, QuantizedWeight):
-                old.shared.widening = dataclasses.replace(self.shared.widening, overflow=None)
-                weight = old.holding(values.cpu())
-                self.shared.widening.has_warned = old.shared.widening.has_warned
-            else:
-                weight = values.clone()
+            old = None if self.stored_as is PLAIN else self._scratch_copy()
+            weight = (
+                old.from_float(values.cpu()) if isinstance(old, WrappedWeight) else values.clone()
+            )
+            if weight is not None and getattr(weight, "format", None) != self.format:
+                self.shared.widening.warn()
             if weight is None or weight.dim() < 2 or not weight.numel():
                 return None
-            return self.hand_on(OffloadedWeight.of(weight, self.streamer))
+            return self.pass_attributes_to(OffloadedWeight.of(weight, self.streamer))
 
-    def copied(self, device: backend.DeviceName | None = None) -> Any:
+    def copied(self, device: DeviceName | None = None) -> Any:
         """On another device the copy is resident, since the budget is for this one."""
         target = self.streamer.device if device is None else get_device(device)
-        with disable_torch_function():
-            if target is self.streamer.device:
-                return self.hand_on(OffloadedWeight.of(self, self.streamer))
-            weight = self.on_host()
-        if isinstance(weight, QuantizedWeight):
-            return self.hand_on(weight.copied(target))
-        return RemoteTensor.from_torch(weight, target)
+        if target is self.streamer.device:
+            with disable_torch_function():
+                return self.pass_attributes_to(OffloadedWeight.of(self, self.streamer))
+        weight = copy_to(self.on_host(), target)
+        return self.pass_attributes_to(weight) if isinstance(weight, WrappedWeight) else weight
 
-    def flattened(self) -> NoReturn:
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if is_being_exported():
+            return super().__tensor_flatten__()
         raise RuntimeError(
             "torch.compile cannot take offloaded weights, which have no memory to compile "
             "against. Call the model as it is, or use rt.trace"
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        source = self.stored.source
-        place = f"in {source.file.path}" if isinstance(source, InFile) else "in host memory"
+        place = f"in {file.path}" if (file := self.stored.source.file) else "in host memory"
         return (
             f"OffloadedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"format={self.format!r}, remote_device={self.remote_device!r}, {place})"
@@ -199,17 +192,16 @@ class OffloadedWeight(WrappedWeight):
             return super().viewed(layout)
         return OffloadedView.make(layout, self.device, source=self.alias())
 
-    def fallback_reason(self) -> str:
-        return "an offloaded weight is read on the host"
-
 
 class OffloadedView(WeightView):
+    IS_STREAMED, FUNCTIONS = True, MATMULS
+
     source: OffloadedWeight
 
     def on_device(self) -> Tensor:
         """Streams only the bytes that it spans, such as one expert's of a stack of them."""
         source, (shape, strides, offset, dtype) = self.source, Layout.of(self)
-        if source.packing or not self.numel():
+        if source.stored_as is not PLAIN or not self.numel():
             view: Tensor = source.on_device().as_strided(shape, strides, offset)
             return view if isinstance(view, RemoteTensor) else wrap(view)
         part = source.stored.part(offset * dtype.itemsize, storage.span_bytes(self))

@@ -1,6 +1,7 @@
 """Where an offloaded weight's bytes wait. Tensors here are plain, flat and uint8."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,8 +23,12 @@ def _copy(target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
 
-class InMemory(NamedTuple):
+@dataclass
+class InMemory:
     data: Tensor
+
+    file = None
+    is_checkpoint = False
 
     def read_into(self, target: Tensor) -> None:
         _copy(target, self.data)
@@ -34,14 +39,11 @@ class InMemory(NamedTuple):
     def alias(self) -> Tensor:
         return self.data
 
-    def overwrite(self, data: Tensor) -> bool:
-        if fits := len(data) == len(self.data):
-            _copy(self.data, data)
-        return fits
+    def overwrite(self, data: Tensor) -> None:
+        _copy(self.data, data)
 
-    def share(self) -> bool:
+    def share(self) -> None:
         self.data.share_memory_()
-        return True
 
     def is_shared(self) -> bool:
         return bool(self.data.is_shared())
@@ -58,13 +60,18 @@ class InFile(NamedTuple):
     def file(self) -> WeightFile:
         return self.contents.file if isinstance(self.contents, Spilled) else self.contents
 
+    @property
+    def is_checkpoint(self) -> bool:
+        """Then it can be neither overwritten nor shared."""
+        return isinstance(self.contents, CheckpointFile)
+
     def read_into(self, target: Tensor) -> None:
         if target.is_cpu and not self.conversion:
             return self.contents.read(self.offset, target)
         stored, wanted = self.conversion or (torch.uint8, torch.uint8)
         # A GPU copies later, so its staging memory cannot be used twice.
         room = min(self.size, _STAGED_AT_ONCE) if target.is_cpu else self.size
-        staging = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
+        staging = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=not target.is_cpu)
         for index, piece in enumerate(target.view(wanted).split(room // stored.itemsize)):
             staged = staging[: len(piece) * stored.itemsize]
             self.contents.read(self.offset + index * room, staged)
@@ -80,18 +87,12 @@ class InFile(NamedTuple):
     def alias(self) -> Tensor | None:
         return None if self.conversion else self.contents.mapped(self.offset, self.size)
 
-    def overwrite(self, data: Tensor) -> bool:
-        """Of a whole weight. False if it is in a checkpoint. If this raises, nothing changed."""
-        if not isinstance(self.contents, Spilled) or len(data) != self.size:
-            return False
-        self.contents.overwrite(data)
-        return True
+    def overwrite(self, data: Tensor) -> None:
+        """Of a whole weight. If this raises, nothing changed."""
+        cast(Spilled, self.contents).overwrite(data)
 
-    def share(self) -> bool:
-        """False if it is in a checkpoint."""
-        if isinstance(self.contents, Spilled):
-            self.contents.share()
-        return self.is_shared()
+    def share(self) -> None:
+        cast(Spilled, self.contents).share()
 
     def is_shared(self) -> bool:
         return isinstance(self.contents, Spilled) and self.contents.is_shared

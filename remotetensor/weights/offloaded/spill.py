@@ -15,8 +15,7 @@ from pathlib import Path
 from torch import Tensor
 
 from remotetensor.weights.offloaded import forks
-from remotetensor.weights.offloaded.files import Extent, SpillFile
-from remotetensor.weights.offloaded.mappings import Mapping
+from remotetensor.weights.offloaded.files import Extent, Mapping, SpillFile
 
 _COMPARED_AT_ONCE = 1 << 20
 
@@ -30,19 +29,10 @@ class Spill:
 
     def store(self, data: memoryview) -> Extent:
         with forks.lock:
-            if (file := self._own_file()) is None:
+            file = self._file() if self._file else None
+            if file is None or not file.is_ours():
                 self._file = weakref.ref(file := SpillFile(self._folder))
         return file.store(data)
-
-    def discard(self) -> None:
-        """Empties the file now, whoever still refers to it."""
-        if file := self._own_file():
-            self._file = None
-            os.ftruncate(file.descriptor, 0)
-
-    def _own_file(self) -> SpillFile | None:
-        file = self._file() if self._file else None
-        return file if file and file.is_ours() else None
 
 
 class Spilled:
@@ -111,11 +101,11 @@ class Spilled:
 
     def _settle(self) -> None:
         """Gives up a private mapping that has no tensors left, once the file has its writes."""
-        if not (private := self._private) or private.has_tensors():
+        if not (private := self._private) or private.buffers:
             return
         # On a full disk the writes stay in memory.
         with forks.lock, contextlib.suppress(OSError):
-            if self._private is private and not private.has_tensors():
+            if self._private is private and not private.buffers:
                 if self._differs_from_file(private):
                     self._move_to(self._spill.store(private.memory()))
                 self._mapping = self._private = None

@@ -32,6 +32,12 @@ class Stored:
     addressed: Tensor | None = None
     """An alias that is kept since its address has been given out."""
 
+    def read(self) -> Tensor:
+        """A copy on the host."""
+        data = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        self.source.read_into(data)
+        return data
+
     def part(self, start: int, size: int) -> "Stored":
         """The same object each time, so that its place in the order of use can be learned."""
         if size == self.size:
@@ -42,6 +48,7 @@ class Stored:
 class Streamer:
     def __init__(self, device: Device, max_memory: int | None, folder: Path | None) -> None:
         self.device, self.max_memory, self.folder = device, max_memory, folder
+        self.uses_disk = device.is_host or folder is not None
         self.window = 0
         """The bytes that streamed weights may take on the device together."""
         self.names: frozenset[str] = frozenset()
@@ -55,39 +62,31 @@ class Streamer:
         self._prefetched: tuple[Stored, Callable[[], Tensor]] | None = None
         _streamers.add(self)
 
-    @property
-    def uses_disk(self) -> bool:
-        return self.device.is_host or self.folder is not None
-
     def keep(self, data: Tensor) -> Source:
         """Puts bytes, which it may hold on to, where this model's offloaded weights wait."""
         if not self.uses_disk:
             return InMemory(self.device.pin(data))
         return InFile(Spilled(self._spill, data), 0, len(data))
 
-    def remove_files(self) -> None:
-        """For when nothing that `keep` was given is wanted after all."""
-        self._spill.discard()
-
     def alias(self, stored: Stored) -> Tensor | None:
         """As its source's. A checkpoint in another dtype gives a snapshot too, through our file."""
         if (data := stored.source.alias()) is not None or not self.uses_disk:
             return data
-        return self._keep_copy(stored).alias()
+        return self.keep(stored.read()).alias()
+
+    def overwrite(self, stored: Stored, data: Tensor) -> None:
+        if stored.source.is_checkpoint:  # It is never written to.
+            stored.source, stored.parts = self.keep(data), {}
+        else:
+            stored.source.overwrite(data)
 
     def share(self, stored: Stored) -> None:
         """Lets the processes that are forked from now on see each other's writes to a weight."""
         with self.lock, inference_mode(False):
             self.drop_prefetched()
-            if not stored.source.share():
-                stored.source = self._keep_copy(stored)
-                stored.parts.clear()
-                stored.source.share()
-
-    def _keep_copy(self, stored: Stored) -> Source:
-        data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
-        stored.source.read_into(data)
-        return self.keep(data)
+            if stored.source.is_checkpoint:
+                self.overwrite(stored, stored.read())
+            stored.source.share()
 
     def fetch(self, stored: Stored) -> Tensor:
         """The bytes on the device. Hold the lock until they are dropped."""
@@ -103,11 +102,8 @@ class Streamer:
 
     def _send(self, stored: Stored) -> Callable[[], Tensor]:
         """Starts a transfer. The result waits for it, and gives the bytes on the device."""
-        source, buffer = (
-            stored.source,
-            storage.bytes_of(self.device.allocate(stored.size), 0, stored.size),
-        )
-        wait = self.device.prefetch(stored.size, lambda: source.read_into(buffer))
+        buffer = storage.bytes_of(self.device.allocate(stored.size), 0, stored.size)
+        wait = self.device.prefetch(stored.size, lambda: stored.source.read_into(buffer))
 
         def arrive() -> Tensor:
             wait()

@@ -7,25 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import autocast_off, disable_torch_function, untraced
+from remotetensor import _torch
+from remotetensor._torch import autocast_off, disable_torch_function, inference_mode, untraced
 from remotetensor.backend import mapped_device_of, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.weights.quantized import packing
 
 Kernel = Callable[..., Any]
 
+# The span of a block must be a float32 too.
+_LARGEST = 1e37
+
 
 def kernel(op: str, reported_as: str, gradient: Kernel | None = None) -> Kernel:
-    """An operation of the native table. It gives NotImplemented if the gate refuses the call."""
+    """An operation of the native table. It gives NotImplemented for an unsupported call."""
 
-    def refused(*_: Any) -> Any:
+    def unsupported(*_: Any) -> Any:
         return NotImplemented
 
-    native.route_to_op(refused, op, reported_as, False, False, None)
+    native.route_to_op(unsupported, op, reported_as, False, False, None)
     if gradient:
-        native.set_gradient(refused, reported_as, untraced(gradient))
+        native.set_gradient(unsupported, reported_as, untraced(gradient))
     call = native.torch_function
-    return lambda *args: call(RemoteTensor, refused, (), args)
+    return lambda *args: call(RemoteTensor, unsupported, (), args)
 
 
 quantize_rows = kernel("quantize_rows", "quantize")
@@ -53,10 +57,9 @@ def _define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any
 
 
 def fetched(value: Any) -> Any:
-    """A tensor where torch computes: itself, unless it is on an NPU."""
-    return (
-        value.to_torch() if isinstance(value, RemoteTensor) and mapped_device_of(value) else value
-    )
+    """A tensor where torch computes: itself, unless it is on a mapped device."""
+    is_away = isinstance(value, RemoteTensor) and mapped_device_of(value)
+    return value.to_torch() if is_away else value
 
 
 dequantize_operator = _define(
@@ -80,3 +83,24 @@ linear_operator = _define(
     ).contiguous(),
     lambda input, packed, rows, bias=None: input.new_empty((*input.shape[:-1], rows)),
 )
+
+
+def is_in_range(matrix: Tensor) -> bool:
+    return all(abs(float(extreme)) <= _LARGEST for extreme in matrix.aminmax())
+
+
+def from_float(matrix: Tensor, format: str, label: str) -> Tensor:
+    """Packs it on the CPU, so that every device gets the same bytes. Errors call it `label`."""
+    with disable_torch_function(), _torch.modes_off(), autocast_off(), inference_mode(False):
+        matrix = matrix.detach().cpu().resolve_neg()
+        # GPT-2's mapped checkpoints are misaligned, and a plain tensor may be on a mapped device.
+        if matrix.data_ptr() % matrix.element_size() or mapped_device_of(matrix):
+            matrix = matrix.clone()
+        if not is_in_range(matrix):
+            raise ValueError(
+                f"cannot quantize {label}: it holds NaN or infinity, or a value beyond {_LARGEST}"
+            )
+        packed: Tensor = quantize_rows(matrix, packing.BITS[format])
+    if packed is NotImplemented:
+        raise RuntimeError(f"cannot quantize {label} inside a tracer or a torch.func transform")
+    return packed

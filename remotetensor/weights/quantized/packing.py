@@ -70,6 +70,11 @@ def by_block(matrix: Tensor) -> Tensor:
     return padded.reshape(rows, -(-cols // BLOCK_COLS), BLOCK_COLS)
 
 
+def check_format(format: object) -> None:
+    if not isinstance(format, str) or format not in BITS:
+        raise ValueError(f"the format of weights is 'int8' or 'int4', not {format!r}")
+
+
 def format_of(packed: Tensor) -> str:
     return "int4" if packed.size(2) == _INT4_BLOCK_BYTES else "int8"
 

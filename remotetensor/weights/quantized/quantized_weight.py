@@ -5,28 +5,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import backend, profiler
-from remotetensor._torch import (
-    disable_torch_function,
-    increment_versions,
-    inference_mode,
-    views_tracked,
-)
+from remotetensor import _torch, backend, profiler
+from remotetensor._torch import disable_torch_function, inference_mode
 from remotetensor.backend import Device, device_of, get_device, host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.weights import Layout, WrappedWeight, Write
-from remotetensor.weights.quantized import kernels, packing
-from remotetensor.weights.quantized.fitting import fit
-from remotetensor.weights.quantized.packing import BITS, FLOATS, PANEL_ROWS
+from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
+from remotetensor.weights.layout import Layout
+from remotetensor.weights.quantized import kernels, packed_calls, packing
+from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS
 from remotetensor.weights.quantized.updates import requantize
+from remotetensor.weights.routing import RoutedWeight
+from remotetensor.weights.writes import Write
 
 
-class QuantizedWeight(WrappedWeight):
+class QuantizedWeight(RoutedWeight):
     """A float matrix that is stored as integers. `rt.quantize` and `rt.accelerate` make them."""
 
     PARTS = ("packed",)
     SETTINGS = ("format", "transposed")
+    DERIVED = ("matrix",)
+    FUNCTIONS, OPERATORS = packed_calls.FUNCTIONS, packed_calls.OPERATORS
+    FALLBACK_REASON = "a quantized weight has to be dequantized"
 
     packed: Tensor
     """A [rows, cols] matrix in the layout of csrc/common/quantized.h. Blocks run along `cols`."""
@@ -42,13 +42,6 @@ class QuantizedWeight(WrappedWeight):
         shape = layout.shape[::-1] if fields["transposed"] else layout.shape
         return super().make(layout, device, **fields | {"matrix": (*shape, layout.dtype)})
 
-    @classmethod
-    def own_names(cls) -> tuple[str, ...]:
-        return (*super().own_names(), "matrix")
-
-    def fields(self) -> dict[str, Any]:
-        return super().fields() | {"matrix": self.matrix}
-
     @staticmethod
     def of_packed(
         packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: Device
@@ -57,40 +50,38 @@ class QuantizedWeight(WrappedWeight):
         with inference_mode(False):
             if not isinstance(packed, RemoteTensor) or device_of(packed) is not device:
                 packed = RemoteTensor.from_torch(packed, device)
-            return QuantizedWeight.make(
-                Layout(tuple(shape), (shape[1], 1), 0, dtype),
-                packed.device,
-                packed=packed,
-                format=packing.format_of(packed),
-                transposed=transposed,
-            )
+            layout = Layout(tuple(shape), (shape[1], 1), 0, dtype)
+            settings = {"format": packing.format_of(packed), "transposed": transposed}
+            return QuantizedWeight.make(layout, packed.device, packed=packed, **settings)
 
-    def matrix_size(self) -> tuple[int, int]:
-        """The rows and the columns of the packed matrix."""
-        return self.matrix[:2]
+    def encoding(self) -> Encoding:
+        panel, settings = tuple(self.packed.shape[1:]), {x: getattr(self, x) for x in self.SETTINGS}
+
+        def decode(data: Tensor, layout: Layout) -> Tensor:
+            packed = wrap(data.view(-1, *panel))
+            return QuantizedWeight.make(layout, data.device, packed=packed, **settings)
+
+        return Encoding(self.format, decode, 0 if self.transposed else PANEL_ROWS)
 
     def read_values(self) -> Tensor:
-        # From an NPU the packed bytes are fetched: the floats might not fit there.
+        # From a mapped device the packed bytes are fetched: the floats might not fit there.
         values: Tensor = kernels.dequantize_operator(kernels.fetched(self.packed), *self.matrix)
         values = values.t() if self.transposed else values
         return values.contiguous() if self.is_contiguous() else values
 
-    def updated(self, values: Tensor, write: Write) -> Tensor:
-        """A new weight on the host, of its layout and as wide as the values need. Dispatch is off.
-
-        A float one is a plain tensor, which may be `values` itself.
-        """
-        old = packing.unpack(self.packed.detach().cpu(), *self.matrix_size())
+    def _updated(self, values: Tensor, write: Write) -> Tensor:
+        """On the host, and as wide as the values need. A float one may be `values` itself."""
+        old = packing.unpack(self.packed.detach().cpu(), *self.matrix[:2])
         values = values.detach().cpu()
         new = requantize(old, values.t() if self.transposed else values, write)
         if new is None:
-            return Layout.of(self).holding(values)
+            return Layout.of(self).arrange(values)
         with inference_mode(False):
             packed = RemoteTensor.from_torch(packing.pack(new), "cpu")
-            return self.twin(packed=packed, format=new.format)
+            return self.shallow_copy(packed=packed, format=new.format)
 
     def write_values(self, values: Tensor, write: Write) -> None:
-        new = self.updated(values, write)
+        new = self._updated(values, write)
         if isinstance(new, QuantizedWeight) and new.format == self.format:
             self.packed.copy_(new.packed)
             profiler.record_transfer(host(), device_of(self), self.packed.nbytes)
@@ -98,37 +89,34 @@ class QuantizedWeight(WrappedWeight):
             self.widen(self._beside(new))
             # Whatever took these bytes, such as a graph, must fail and not give the old values.
             self.packed.data = self.packed.new_empty(0, 0, 0)
-        increment_versions([self.packed])
+        _torch.increment_versions([self.packed])
 
-    def holding(self, values: Tensor) -> Tensor | None:
+    def from_float(self, values: Tensor) -> Tensor | None:
         if why_not_quantizable(values):
             return None
         if values.shape != self.shape:
             new = quantize(values, self.format, self.remote_device, transposed=self.transposed)
-            return self.hand_on(new)
+            return self.pass_attributes_to(new)
         with disable_torch_function():
-            converted = self.twin(Layout.of(self)._replace(offset=0, dtype=values.dtype))
-            updated = self._beside(converted.updated(values, Write.OVERWRITE))
+            converted = self.shallow_copy(Layout.of(self)._replace(offset=0, dtype=values.dtype))
+            updated = self._beside(converted._updated(values, Write.OVERWRITE))
         if getattr(updated, "format", None) != self.format:
             self.shared.widening.warn()
-        return self.hand_on(updated) if isinstance(updated, WrappedWeight) else updated
+        return self.pass_attributes_to(updated) if isinstance(updated, WrappedWeight) else updated
 
     def _beside(self, weight: Tensor) -> Tensor:
         """A copy on its device, or streamed to it."""
         overflow = self.shared.widening.overflow
         if overflow and (streamed := overflow(self, weight)) is not None:
             return streamed
-        if isinstance(weight, QuantizedWeight):
-            return weight.copied(self.remote_device)
-        with inference_mode(False):
-            return RemoteTensor.from_torch(weight, self.remote_device)
+        return copy_to(weight, self.remote_device)
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         own = Layout.of(self)
         if len(layout.shape) != 2 or layout == own or layout.dtype != own.dtype:
             return super().viewed(layout)
         if layout == own._replace(shape=own.shape[::-1], strides=own.strides[::-1]):
-            return self.twin(layout, transposed=not self.transposed)
+            return self.shallow_copy(layout, transposed=not self.transposed)
         # Whole panels are a packed matrix too, such as the thirds of an attention's projection.
         start, panel = layout.offset - own.offset, own.strides[0] * PANEL_ROWS
         first, rest = start // panel, start % panel  # A symbolic size has no `divmod`.
@@ -141,13 +129,12 @@ class QuantizedWeight(WrappedWeight):
             and first >= 0
             and (end == own.shape[0] or (end < own.shape[0] and rows % PANEL_ROWS == 0))
         ):
-            with views_tracked():
+            with _torch.views_tracked():
                 panels = self.packed[first : -(-end // PANEL_ROWS)]
-            return self.twin(layout, packed=wrap(panels) if type(panels) is Tensor else panels)
+            return self.shallow_copy(
+                layout, packed=wrap(panels) if type(panels) is Tensor else panels
+            )
         return super().viewed(layout)
-
-    def fallback_reason(self) -> str:
-        return "a quantized weight has to be dequantized"
 
 
 def why_not_quantizable(x: Tensor) -> str | None:
@@ -158,11 +145,6 @@ def why_not_quantizable(x: Tensor) -> str | None:
     if x.is_meta or not storage.has_ordinary_memory(x):
         return "it is sparse, or on the meta device"
     return None
-
-
-def check_format(format: object) -> None:
-    if not isinstance(format, str) or format not in BITS:
-        raise ValueError(f"the format of weights is 'int8' or 'int4', not {format!r}")
 
 
 def quantize(
@@ -180,10 +162,10 @@ def quantize(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}")
-    check_format(format)
+    packing.check_format(format)
     if reason := why_not_quantizable(x):
         raise ValueError(f"cannot quantize {label}: {reason}")
     target = get_device(device_of(x) if device is None else device)
     values = x.to_torch() if isinstance(x, RemoteTensor) else x
-    packed = fit(values.t() if transposed else values, format, label)
+    packed = kernels.from_float(values.t() if transposed else values, format, label)
     return QuantizedWeight.of_packed(packed, x.shape, x.dtype, transposed, target)

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.weights import Write
 from remotetensor.weights.quantized import packing
-from remotetensor.weights.quantized.fitting import fit, is_in_range
+from remotetensor.weights.quantized.kernels import from_float, is_in_range
 from remotetensor.weights.quantized.packing import Blocks, by_block
+from remotetensor.weights.writes import Write
 
 # Each block keeps its update to within this share.
 _TOLERANCE = 0.05
@@ -56,7 +56,7 @@ def _is_a_narrow_copy(values: Tensor, before: Tensor) -> bool:
 
 
 def _fit(values: Tensor, format: str) -> Blocks:
-    return packing.unpack(fit(values, format, "the written value").detach(), *values.shape)
+    return packing.unpack(from_float(values, format, "the written value").detach(), *values.shape)
 
 
 def _keeps_update(before: Tensor, values: Tensor, rounded: Blocks) -> bool:

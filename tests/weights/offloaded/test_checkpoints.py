@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import remotetensor as rt
-from remotetensor.model.checkpoints import attach_checkpoint
+from remotetensor.model import checkpoints
 from remotetensor.model.transaction import transact
 
 from .support import LAYER, WIDTH, assert_close, disk_used, offloaded, on_meta, stack, tiny_llama
@@ -170,7 +170,7 @@ def test_a_file_larger_than_memory(tmp_path, device):
 def test_a_large_weight_is_converted_in_pieces(tmp_path):
     state = {key: torch.randn(1500, 1501).bfloat16() for key in "abc"}
     safetensors.torch.save_file(state, tmp_path / "a.safetensors")
-    model = rt.accelerate(holding(torch.float32, (1500, 1501)), checkpoint=tmp_path)
+    model = rt.accelerate(module_of(torch.float32, (1500, 1501)), checkpoint=tmp_path)
     assert all(torch.equal(model.state_dict()[key], state[key].float()) for key in state)
 
 
@@ -203,7 +203,7 @@ def test_converted_entries_wait_on_disk(tmp_path):
     torch.testing.assert_close(state, stack().bfloat16().float().state_dict(), rtol=0, atol=0)
 
 
-def holding(dtype, shape):
+def module_of(dtype, shape):
     """Two matrices, of which one can stay, and a buffer."""
     model = nn.Module()
     for name in "ab":
@@ -227,7 +227,7 @@ def test_every_dtype_is_read(tmp_path, name, device):
         for key in "abc"
     }
     safetensors.torch.save_file({key: value.view(dtype) for key, value in bits.items()}, path)
-    model = holding(dtype, (8, 8))
+    model = module_of(dtype, (8, 8))
     rt.accelerate(model, device, max_memory=2 * bits["a"].nbytes, checkpoint=path)
     assert len(offloaded(model)) == 2
     for state in (model.state_dict(), rt.restore(model).state_dict()):
@@ -249,7 +249,7 @@ def test_a_dtype_is_converted_as_torch_would(tmp_path, stored, wanted):
     state = {key: (torch.rand(8, 8) * 100).to(stored) for key in "abc"}
     safetensors.torch.save_file(state, tmp_path / "a.safetensors")
     model = rt.accelerate(
-        holding(wanted, (8, 8)), max_memory=128 * wanted.itemsize, checkpoint=tmp_path
+        module_of(wanted, (8, 8)), max_memory=128 * wanted.itemsize, checkpoint=tmp_path
     )
     assert len(offloaded(model)) == 2
     assert all(torch.equal(model.state_dict()[key], state[key].to(wanted)) for key in state)
@@ -296,7 +296,7 @@ def test_reading_a_checkpoint_changes_nothing_until_its_weights_are_put_in(tmp_p
         return [(name, id(tensor)) for name, tensor in tensors.items()]
 
     before = identities()
-    transact(model, lambda transaction: attach_checkpoint(transaction, tmp_path))
+    transact(model, lambda transaction: checkpoints._replacements(transaction, tmp_path))
     assert identities() == before and not rotary.original_inv_freq.any()
     rt.accelerate(model, max_memory="64KiB", checkpoint=tmp_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight

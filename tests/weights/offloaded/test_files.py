@@ -17,7 +17,7 @@ import remotetensor as rt
 from remotetensor.backend import host
 from remotetensor.backend.cpu import mounts
 from remotetensor.weights.offloaded import folders
-from remotetensor.weights.offloaded.files import require_folder
+from remotetensor.weights.offloaded.folders import require_folder
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
 
 from .support import LAYER, WIDTH, assert_close, disk_used, files_in, offloaded, room_for, stack
@@ -109,7 +109,7 @@ def test_weights_of_any_size_come_and_go_on_several_threads(tmp_path):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(churn, range(3)))
-    assert first.overwrite(torch.ones(1, dtype=torch.uint8))
+    first.overwrite(torch.ones(1, dtype=torch.uint8))
     assert files_in(tmp_path)[0].stat().st_size <= 2 * resource.getpagesize()
 
 
@@ -190,7 +190,7 @@ def test_without_a_disk_the_folder_must_be_named(places, mount_as, kind):
     mount_as(kind)
     model = stack()
     for action in (
-        lambda: require_folder(None),
+        folders.default_folder,
         lambda: rt.accelerate(model, max_memory=3 * LAYER),
     ):
         with pytest.raises(OSError, match=f"`offload_dir`.*{places[0]}: In RAM"):

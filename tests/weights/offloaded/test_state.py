@@ -75,9 +75,9 @@ def test_copies_are_independent(route):
     model = rt.accelerate(copy.deepcopy(plain), max_memory=5 * LAYER, **route)
     file = io.BytesIO()
     torch.save(model.state_dict(), file)
-    twin = copy.deepcopy(model)
+    duplicate = copy.deepcopy(model)
     model[-1].weight.data.zero_()
-    assert_close(run(twin, x), run(plain, x))
+    assert_close(run(duplicate, x), run(plain, x))
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cpu")
     torch.testing.assert_close(saved, plain.state_dict())
 

@@ -231,14 +231,14 @@ def test_an_input_may_be_overwritten_after_a_frozen_layer(route):
     assert_close(*gradients)
 
 
-def test_a_weight_may_be_the_term_added_to_a_product():
+def test_a_weight_may_be_the_term_added_to_a_matmul():
     weight = rt.accelerate(stack().requires_grad_(False), max_memory=3 * LAYER)[-1].weight
     x = torch.ones(WIDTH, WIDTH, requires_grad=True)
     torch.addmm(weight, x, x).sum().backward()
     assert_close(x.grad, torch.full_like(x, 2 * WIDTH))
 
 
-def test_a_product_on_the_host_is_in_the_profile():
+def test_a_matmul_on_the_host_is_in_the_profile():
     weight = rt.accelerate(stack(), "npu", max_memory=3 * LAYER)[-1].weight
     x = rt.ones(2, WIDTH, device="npu")
     with rt.profile() as profile, torch.no_grad():

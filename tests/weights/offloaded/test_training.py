@@ -12,7 +12,7 @@ import remotetensor as rt
 from .support import LAYER, WIDTH, allocated, assert_close, offloaded, stack, tiny_llama
 
 
-def twins(plain, budget, route):
+def model_pair(plain, budget, route):
     model = rt.accelerate(copy.deepcopy(plain), max_memory=budget, **route)
     assert offloaded(model) and all(weight.requires_grad for weight in offloaded(model))
     return model, plain
@@ -29,7 +29,7 @@ def assert_same_gradients(model, plain):
     "options", [{}, {"foreach": True}, {"fused": True}], ids=["single", "foreach", "fused"]
 )
 def test_a_language_model_follows_torchs_steps(route, options):
-    models = twins(tiny_llama(), "128KiB", route)
+    models = model_pair(tiny_llama(), "128KiB", route)
     streamed = len(offloaded(models[0]))
     for model in models:
         tokens = torch.arange(12, device=model.device).view(2, 6)
@@ -58,7 +58,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_every_use_gives_torchs_gradient(route, use):
-    models = twins(stack(6), 3 * LAYER, route)
+    models = model_pair(stack(6), 3 * LAYER, route)
     for model in models:
         x = torch.linspace(-1, 1, WIDTH, device=model[-1].weight.device).expand(WIDTH, -1)
         USES[use](model[-1].weight, x).square().sum().backward()
@@ -66,7 +66,7 @@ def test_every_use_gives_torchs_gradient(route, use):
 
 
 def test_a_gradient_penalty(route):
-    models = twins(stack(6), 3 * LAYER, route)
+    models = model_pair(stack(6), 3 * LAYER, route)
     for model in models:
         x = torch.linspace(-1, 1, WIDTH, device=model[0].weight.device).requires_grad_()
         (slope,) = torch.autograd.grad(model(x).tanh().sum(), x, create_graph=True)
@@ -107,7 +107,7 @@ def test_an_optimizer_and_a_hook_from_before_accelerate_go_on_working():
 
 @pytest.mark.parametrize("change", [rt.restore, nn.Module.cpu, nn.Module.double])
 def test_gradients_go_with_their_weights(route, change):
-    models = twins(stack(6), 3 * LAYER, route)
+    models = model_pair(stack(6), 3 * LAYER, route)
     for model in models:
         model(torch.ones(WIDTH, device=model[0].weight.device)).sum().backward()
         change(model)

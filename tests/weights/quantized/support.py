@@ -45,7 +45,9 @@ class Network(nn.Module):
         self.head = nn.Linear(width, 50, bias=False)
         self.head.weight = self.embed.weight
         self.register_buffer("steps", torch.tensor(3))
-        self.register_buffer("gain", torch.linspace(1, 2, width), persistent=False)
+        # Once transformers has patched `linspace`, a default device may no longer reach it.
+        gain = torch.linspace(1, 2, width, device=self.steps.device)
+        self.register_buffer("gain", gain, persistent=False)
 
     def forward(self, tokens):
         x = self.embed(tokens) * self.gain

@@ -27,7 +27,7 @@ def linear(x, weight, bias=None):
 @each_format
 @each_dtype
 @pytest.mark.parametrize(("rows", "cols"), [(1, 1), (3, 7), (16, 32), (33, 65), (50, 3100)])
-def test_products_of_any_size(format, dtype, rows, cols):
+def test_matmuls_of_any_size(format, dtype, rows, cols):
     weight = rt.quantize(randn(rows, cols).to(dtype), format)
     for count in (1, 2, 3, 5, 8, 13, 301):
         x, bias = randn(count, cols, seed=1).to(dtype), randn(rows, seed=2).to(dtype)

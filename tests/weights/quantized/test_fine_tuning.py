@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import remotetensor as rt
-from remotetensor.weights.quantized import functions
+from remotetensor.weights.quantized import packed_calls
 from weights.quantized.support import (
     TOKENS,
     assert_near,
@@ -23,7 +23,7 @@ from weights.quantized.support import (
 @each_format
 @pytest.mark.parametrize("slab", [1, 1 << 22])
 def test_first_and_second_derivatives(format, slab, monkeypatch):
-    monkeypatch.setattr(functions, "_SLAB_WEIGHTS", slab)
+    monkeypatch.setattr(packed_calls, "_SLAB_WEIGHTS", slab)
 
     def derivatives(weight):
         x, bias = randn(2, 3, 40).requires_grad_(), randn(50).requires_grad_()
@@ -109,6 +109,22 @@ def test_a_fixed_table_of_positions_does_not_make_a_model_partly_frozen():
     model = network()
     model.embed_positions = nn.Embedding(9, 40).requires_grad_(False)
     assert len(formats(rt.accelerate(model, weights="int8"))) == 5
+
+
+@pytest.mark.parametrize(
+    ("frozen", "counts"),
+    [
+        (lambda: nn.Embedding(1500, 8), False),
+        (lambda: nn.ParameterList([torch.ones(1, 197, 8)]), False),
+        (lambda: nn.Embedding(5000, 8), True),
+        (lambda: nn.Linear(8, 8, bias=False), True),
+    ],
+)
+@pytest.mark.parametrize("name", ["table", "position_wise"])
+def test_a_table_of_positions_is_told_by_its_shape_and_not_its_name(frozen, counts, name):
+    model = network()
+    model.add_module(name, frozen().requires_grad_(False))
+    assert ("up.weight" in formats(rt.accelerate(model, weights="int8"))) != counts
 
 
 def test_asking_for_a_gradient_makes_a_parameter_float_again():

@@ -64,7 +64,7 @@ def test_int4_keeps_tables_heads_and_small_narrowing_layers_at_8_bits():
         ({"[ud]*": "int4", "down": "int8"}, {"up": "int4", "down": "int8"}),
     ],
 )
-def test_widths_by_module(weights, expected):
+def test_formats_by_module(weights, expected):
     assert formats(quantized(weights)) == {f"{name}.weight": f for name, f in expected.items()}
 
 
@@ -83,7 +83,7 @@ def test_a_pattern_covers_the_modules_inside():
         ("int8", "down.weight: it holds NaN"),
     ],
 )
-def test_a_refusal_leaves_the_model_as_it_was(weights, complaint):
+def test_a_bad_config_leaves_the_model_as_it_was(weights, complaint):
     model = network()
     model.down.weight.data[0, 0] = math.nan
     with pytest.raises(ValueError, match=complaint):

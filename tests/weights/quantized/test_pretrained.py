@@ -78,9 +78,9 @@ def test_its_own_checkpoint_leaves_a_model_quantized_and_a_merged_adapter_is_kep
 
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     original, text = model.state_dict(), tokens(hf, SMOLLM, 16)
-    widths = formats(rt.accelerate(model, weights=format))
+    chosen = formats(rt.accelerate(model, weights=format))
     model.load_state_dict(original)
-    assert formats(model) == widths
+    assert formats(model) == chosen
 
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(lora_alpha=16, target_modules="all-linear"))

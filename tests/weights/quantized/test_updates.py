@@ -122,8 +122,8 @@ def test_a_weight_is_widened_no_further_than_its_update_needs():
     model[2].weight.add_(0.02 * randn(128, 128))
     model[3].weight.add_(1e-5 * randn(128, 128))
     model[4].weight[3, 5] = torch.nan
-    widths = [getattr(layer.weight, "format", "float") for layer in model]
-    assert widths == ["int4", "int4", "int8", "float", "float", "int4"]
+    chosen = [getattr(layer.weight, "format", "float") for layer in model]
+    assert chosen == ["int4", "int4", "int8", "float", "float", "int4"]
 
 
 @each_format
@@ -139,7 +139,7 @@ def test_a_write_to_one_element_changes_no_other(format):
 @each_format
 def test_it_says_so_once_and_accelerate_makes_the_model_small_again(format):
     model = quantized(format)
-    widths = formats(model)
+    chosen = formats(model)
     with warnings.catch_warnings(record=True) as warned, torch.no_grad():
         warnings.simplefilter("always")
         for parameter in model.parameters():
@@ -147,7 +147,7 @@ def test_it_says_so_once_and_accelerate_makes_the_model_small_again(format):
     assert len(warned) == 1 and "accelerate" in str(warned[0].message)
     assert not formats(model) and model.head.weight is model.embed.weight
     assert all(parameter.requires_grad for parameter in dequantized(model).parameters())
-    assert formats(rt.accelerate(model, weights=format)) == widths
+    assert formats(rt.accelerate(model, weights=format)) == chosen
     assert_near(model(TOKENS), dequantized(model)(TOKENS))
     assert all(parameter.requires_grad for parameter in rt.restore(model).parameters())
 
@@ -191,10 +191,10 @@ def test_state_dict_entries_copy_and_pickle_as_plain_tensors(format):
     torch.save(state, file)
     file.seek(0)
     entry = state["0.weight"]
-    for twin in (torch.load(file)["0.weight"], copy.deepcopy(entry), entry.clone(), entry + 0):
-        assert type(twin) is torch.Tensor
-        assert_equal(twin, before)
-        twin.zero_()
+    for duplicate in (torch.load(file)["0.weight"], copy.deepcopy(entry), entry.clone(), entry + 0):
+        assert type(duplicate) is torch.Tensor
+        assert_equal(duplicate, before)
+        duplicate.zero_()
     assert_equal(values(model[0].weight), before)
 
 

@@ -217,12 +217,12 @@ def test_assigning_data_rebinds_as_in_torch():
 def test_a_deep_copy_is_quantized_tied_and_independent(format):
     model = quantized(format)
     expected = model(TOKENS)
-    twin = copy.deepcopy(model)
+    duplicate = copy.deepcopy(model)
     model.up.weight.zero_()
-    assert formats(twin) == formats(model)
-    assert twin.head.weight is twin.embed.weight
-    assert isinstance(twin.up.weight, nn.Parameter)
-    assert_equal(twin(TOKENS), expected)
+    assert formats(duplicate) == formats(model)
+    assert duplicate.head.weight is duplicate.embed.weight
+    assert isinstance(duplicate.up.weight, nn.Parameter)
+    assert_equal(duplicate(TOKENS), expected)
 
 
 def test_it_pickles_as_a_plain_tensor():

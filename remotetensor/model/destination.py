@@ -1,9 +1,7 @@
 """Where a model's tensors are to be, and the moves that bring them there."""
 
-import itertools
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -13,51 +11,43 @@ from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
 from remotetensor.model import checkpoints, encoder_masks, offloading
-from remotetensor.model.state_dict import wrapped_weights
-from remotetensor.model.tensors import named_tensors
+from remotetensor.model.parameters import named_tensors, wrapped_weights
 from remotetensor.model.transaction import Transaction
-from remotetensor.weights import offloaded
+from remotetensor.weights.offloaded.folders import require_folder
 
 
-class Placement(NamedTuple):
-    device: Device
-    max_memory: int | None
-    folder: Path | None
-    is_named: bool
-    """Whether the user named the device. Otherwise RemoteTensors stay on theirs."""
+class Destination:
+    """From a user's options, which it checks. A model that stays keeps its earlier ones."""
 
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         model: torch.nn.Module,
         device: backend.DeviceName | None,
         max_memory: Size | None,
         offload_dir: str | os.PathLike[str] | None,
-    ) -> "Placement":
-        """From a user's options, which it checks. A model that stays keeps its earlier ones."""
-        target = home_of(model) if device is None else get_device(device)
+    ) -> None:
+        self.device = home_of(model) if device is None else get_device(device)
+        self._moves_all = device is not None  # Otherwise RemoteTensors stay on their devices.
         budget = None if max_memory is None else parse_size(max_memory, "max_memory")
         folder = None if offload_dir is None else Path(offload_dir).resolve()
         if folder and not checkpoints.holds_checkpoint(folder):  # A checkpoint's may be read-only.
-            offloaded.require_folder(folder)
-        if (earlier := offloading.streamer_of(model)) and earlier.device == target:
+            require_folder(folder)
+        if (earlier := offloading.streamer_of(model)) and earlier.device == self.device:
             budget, folder = budget or earlier.max_memory, folder or earlier.folder
-        return Placement(target, budget, folder, device is not None)
+        self.max_memory, self.folder = budget, folder
 
     def apply(self, transaction: Transaction) -> None:
         transaction.evict_replaced(self.device)
         offloading.arrange_weights(transaction, self.device, self.max_memory, self.folder)
         transaction.evict_replaced(self.device)
-        self._move_wrapped(transaction)
-        self._move_floats(transaction)
-        transaction.on_commit.callback(encoder_masks.keep_fast_path_results, transaction.model)
-        if wrapped_weights(transaction.model):  # The commit lets go of the floats.
-            transaction.on_commit.callback(backend.native.trim_heap)
-            transaction.on_commit.callback(host().empty_cache)
-
-    def _move_wrapped(self, transaction: Transaction) -> None:
         weights = wrapped_weights(transaction.model)
         elsewhere = [weight for weight in weights if device_of(weight) != self.device]
-        transaction.replace([(weight, weight.copied(self.device)) for weight in elsewhere])
+        transaction.replace((weight, weight.copied(self.device)) for weight in elsewhere)
+        self._move_floats(transaction)
+        transaction.on_commit.callback(encoder_masks.keep_fast_path_results, transaction.model)
+        if weights:  # The commit lets go of the floats.
+            transaction.on_commit.callback(backend.native.trim_heap)
+            transaction.on_commit.callback(host().empty_cache)
 
     def _move_floats(self, transaction: Transaction) -> None:
         tensors = [tensor for _, tensor in named_tensors(transaction.model)]
@@ -67,7 +57,7 @@ class Placement(NamedTuple):
         arrived = {x.untyped_storage() for x in remote if device_of(x) == self.device}
         tied = [tensor for tensor in plain if tensor.untyped_storage() in arrived]
         loose = [tensor for tensor in plain if tensor.untyped_storage() not in arrived]
-        elsewhere = [x for x in remote if self.is_named and device_of(x) != self.device]
+        elsewhere = [x for x in remote if self._moves_all and device_of(x) != self.device]
         transaction.move([*loose, *elsewhere], self.device)
         for tensor in tied:
             transaction.on_commit.callback(make_remote, tensor)
@@ -84,10 +74,6 @@ def is_plain_and_movable(tensor: torch.Tensor) -> bool:
 def home_of(model: torch.nn.Module) -> Device:
     """The device that a model was accelerated on, or the GPU that it is on, or the CPU."""
     tensors = [tensor for _, tensor in named_tensors(model)]
-    remote = (device_of(tensor) for tensor in tensors if isinstance(tensor, RemoteTensor))
-    gpus = (
-        get_device(tensor.device)
-        for tensor in tensors
-        if kind_of(tensor.device) and not tensor.is_cpu
-    )
-    return next(itertools.chain(remote, gpus), host())
+    remote = [tensor for tensor in tensors if isinstance(tensor, RemoteTensor)]
+    on_gpus = [tensor for tensor in tensors if kind_of(tensor.device) and not tensor.is_cpu]
+    return get_device(next(map(device_of, remote + on_gpus), None))

@@ -2,22 +2,69 @@
 
 from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from remotetensor._torch import disable_torch_function, is_wrapper, own_tensors
+from remotetensor._torch import disable_torch_function, is_persistent, is_wrapper, own_tensors
 from remotetensor.core import storage
-from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor
+from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor
+from remotetensor.weights.base import WrappedWeight
 
 Ties = dict[str, list[Tensor]]
 """Sets of tensors that are one weight, by the name of the first."""
 
+_MOST_POSITIONS = 4096
 _HOLDERS = (Tensor, dict, list, tuple)
+
+
+class Slot(NamedTuple):
+    """A place where a module holds a parameter or a buffer."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    tensor: Tensor
+
+    @property
+    def is_persistent(self) -> bool:
+        """False for a buffer that `state_dict` leaves out."""
+        return is_persistent(self.module, self.attribute)
+
+
+def slots(model: nn.Module) -> list[Slot]:
+    """Under every name that each has."""
+    return [
+        Slot(f"{prefix}.{key}".lstrip("."), module, key, tensor)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for key, tensor in own_tensors(module).items()
+    ]
 
 
 def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    """Whether it requires a gradient, or `restore` would make it."""
+    return tensor.requires_grad or getattr(tensor, TRAINABLE_FLAG, False)
+
+
+def set_trainable(tensor: Tensor, trainable: bool) -> None:
+    if isinstance(tensor, WrappedWeight) and not tensor.can_train():
+        tensor.was_trainable = trainable
+    else:
+        tensor.requires_grad_(trainable)
+
+
+def wrapped_weights(model: nn.Module) -> list[WrappedWeight]:
+    """Each once, however many modules share it. Those that were superseded catch up first."""
+    tensors = [tensor for _, tensor in named_tensors(model)]
+    for tensor in tensors:
+        if isinstance(tensor, WrappedWeight):
+            tensor.catch_up()
+    return [tensor for tensor in tensors if isinstance(tensor, WrappedWeight)]
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -100,9 +147,16 @@ def overlapping(model: nn.Module, ties: Ties) -> set[str]:
 def is_partly_frozen(
     model: nn.Module, is_trainable: Callable[[Tensor], bool] = attrgetter("requires_grad")
 ) -> bool:
-    # Some models are built with fixed sinusoids as a frozen table of positions.
+    """Some models are built with a frozen table of positions, which does not count."""
     return any(
-        not is_trainable(parameter) and "position" not in name and "pos_emb" not in name
-        for name, parameter in model.named_parameters()
-        if parameter.is_floating_point()
+        x.is_floating_point() and not (is_trainable(x) or _may_hold_positions(module, x))
+        for module in model.modules()
+        for x in module.parameters(recurse=False)
     )
+
+
+def _may_hold_positions(module: nn.Module, x: Tensor) -> bool:
+    """A short embedding, or a batch of one sequence as vision models have."""
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings <= _MOST_POSITIONS
+    return not nn.parameter.is_lazy(x) and x.dim() == 3 and x.size(0) == 1

@@ -1,6 +1,11 @@
-"""The calls that use a quantized weight as it is: products and look-ups."""
+"""The calls that use a quantized weight as it is: matmuls and look-ups.
+
+`cls` is `QuantizedWeight`, which lists them. Only a frozen weight is served: writing a trainable
+tensor into one makes it need a gradient.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,20 +16,21 @@ from remotetensor._torch import dispatch_mode_count, to_copy
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast
-from remotetensor.weights import Layout, WrappedWeight
+from remotetensor.weights.base import WrappedWeight
+from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import kernels
 from remotetensor.weights.quantized.kernels import Kernel
 from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS
-from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 aten = torch.ops.aten
 
+_INDICES = (torch.int64, torch.int32)
 # The backward pass dequantizes this many weights at a time.
 _SLAB_WEIGHTS = 1 << 22
 
 
-class _Product(torch.autograd.Function):
-    """The gradients are those of a product with the dequantized weight."""
+class _QuantizedMatmul(torch.autograd.Function):
+    """The gradients are those of a matmul with the dequantized weight."""
 
     @staticmethod
     def forward(
@@ -52,7 +58,7 @@ class _Product(torch.autograd.Function):
         return None, grad_input, None, flat.sum(0) if ctx.needs_input_grad[3] else None
 
 
-def _product_kernel(name: str) -> Kernel:
+def _matmul_kernel(name: str) -> Kernel:
     def with_gradient(input: Tensor, packed: Tensor, rows: int, bias: Any, *checks: Any) -> Any:
         if not formulas_are_safe():
             return NotImplemented
@@ -60,20 +66,17 @@ def _product_kernel(name: str) -> Kernel:
             result = run(input, packed, rows, bias, *checks)
         if result is NotImplemented:
             return result
-        return _Product.apply(lambda: result, input, packed, bias)
+        return _QuantizedMatmul.apply(lambda: result, input, packed, bias)
 
     run = kernels.kernel("quantized_linear", name, with_gradient)
     return run
 
 
-def _is_frozen(weight: Any) -> bool:
-    """Writing a trainable tensor into a quantized weight makes it need a gradient."""
-    return type(weight) is QuantizedWeight and not weight.requires_grad
-
-
-def _multiply(run: Kernel, input: Any, weight: Any, bias: Any, transposed: bool) -> Any:
-    """input @ weight + bias if `transposed`, and otherwise input @ weight.T + bias."""
-    if not _is_frozen(weight) or weight.transposed != transposed:
+def _multiply(
+    run: Kernel, transposed: bool, cls: Any, input: Any, weight: Any, bias: Any = None, **more: Any
+) -> Any:
+    """input @ weight + bias if `transposed`, and otherwise as `F.linear`."""
+    if more or type(weight) is not cls or weight.requires_grad or weight.transposed != transposed:
         return NotImplemented
     rows, cols, dtype = weight.matrix
     return run(input, weight.packed, rows, bias, cols, dtype)
@@ -95,66 +98,48 @@ def _by_operator(
     return kernels.linear_operator(input, packed, rows, bias)
 
 
-def _linear(run: Kernel) -> Kernel:
-    return lambda input, weight, bias=None, **more: (
-        NotImplemented if more else _multiply(run, input, weight, bias, False)
-    )
+def _matmul(run: Kernel, rank: int | None, cls: Any, *args: Any, **more: Any) -> Any:
+    if more or len(args) != 2 or (rank and args[0].dim() != rank):
+        return NotImplemented
+    return _multiply(run, True, cls, *args)
 
 
-def _matmul(run: Kernel, rank: int | None = None) -> Kernel:
-    def matmul(*args: Any, **more: Any) -> Any:
-        if more or len(args) != 2 or (rank and args[0].dim() != rank):
-            return NotImplemented
-        return _multiply(run, args[0], args[1], None, True)
-
-    return matmul
+def _addmm(run: Kernel, cls: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **more: Any) -> Any:
+    if more or len(args) != 3 or beta != 1 or alpha != 1 or args[1].dim() != 2:
+        return NotImplemented
+    return _multiply(run, True, cls, args[1], args[2], args[0])
 
 
-def _addmm(run: Kernel) -> Kernel:
-    def addmm(*args: Any, beta: Any = 1, alpha: Any = 1, **more: Any) -> Any:
-        if more or len(args) != 3 or beta != 1 or alpha != 1 or args[1].dim() != 2:
-            return NotImplemented
-        return _multiply(run, args[1], args[2], args[0], True)
-
-    return addmm
-
-
-def _bmm(input: Tensor, weights: Tensor) -> Any:
+def _bmm(cls: Any, input: Tensor, weights: Tensor) -> Any:
     """For some strides of the input, torch's matmul expands the weight into a batch."""
     if input.dim() != 3 or weights.dim() != 3 or not 0 < input.size(0) == weights.size(0):
         return NotImplemented
     if weights.size(0) > 1 and weights.stride(0) != 0:
         return NotImplemented
-    return _multiply(_by_operator, input, weights[0], None, True)
+    return _multiply(_by_operator, True, cls, input, weights[0])
 
 
-def _look_up(run: Kernel, index: Any, weight: Any) -> Any:
-    if not _is_frozen(weight) or weight.transposed or not isinstance(index, Tensor):
+def _look_up(run: Kernel, cls: Any, weight: Any, input: Any, padding: Any = 0, *_: Any) -> Any:
+    if type(weight) is not cls or weight.requires_grad or weight.transposed:
         return NotImplemented
-    if index.dtype not in (torch.int64, torch.int32) or index.is_nested:
+    rows, cols, dtype = weight.matrix
+    is_index = isinstance(input, Tensor) and input.dtype in _INDICES and not input.is_nested
+    if not is_index or not -rows <= (padding or 0) < rows:
         return NotImplemented
-    return run(index, weight.packed, *weight.matrix)
+    return run(input, weight.packed, rows, cols, dtype)
 
 
-def _embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    *_: Any,
-    **__: Any,
-) -> Any:
-    if type(weight) is not QuantizedWeight or max_norm is not None:
+def _embedding(cls: Any, input: Any, weight: Any, **options: Any) -> Any:
+    """`F.embedding` passes on all of its options, by keyword."""
+    if options["max_norm"] is not None:
         return NotImplemented
-    if not -weight.matrix[0] <= (padding_idx or 0) < weight.matrix[0]:
-        return NotImplemented
-    return _look_up(kernels.embedding, input, weight)
+    return _look_up(kernels.embedding, cls, weight, input, options["padding_idx"])
 
 
-def _converted(weight: Tensor, **options: Any) -> Any:
+def _converted(cls: Any, weight: Any, **options: Any) -> Any:
     """`Module.to(dtype)` leaves the weight quantized: only what it dequantizes to changes."""
     dtype = options.get("dtype") or weight.dtype
-    if type(weight) is not QuantizedWeight or dtype not in FLOATS:
+    if type(weight) is not cls or dtype not in FLOATS:
         return NotImplemented
     if (options.get("device") or weight.device) != weight.device:
         return NotImplemented
@@ -162,26 +147,25 @@ def _converted(weight: Tensor, **options: Any) -> Any:
         return NotImplemented
     layout = Layout.of(weight)._replace(offset=0, dtype=dtype)
     if type(weight.packed) is RemoteTensor and not dispatch_mode_count():
-        return weight.hand_on(weight.copied().twin(layout))
-    return weight.hand_on(weight.twin(layout, packed=weight.packed.clone()))
+        return weight.pass_attributes_to(weight.copied().shallow_copy(layout))
+    return weight.pass_attributes_to(weight.shallow_copy(layout, packed=weight.packed.clone()))
 
 
-def install() -> None:
-    matmul, mm, addmm = map(_product_kernel, ("matmul", "mm", "addmm"))
-    QuantizedWeight.FUNCTIONS = {
-        F.linear: _linear(_product_kernel("linear")),
-        F.embedding: _embedding,
-        **dict.fromkeys([torch.addmm, Tensor.addmm], _addmm(addmm)),
-        **dict.fromkeys([torch.mm, Tensor.mm], _matmul(mm, rank=2)),
-        **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul(matmul)),
-    }
-    QuantizedWeight.OPERATORS = {
-        aten.linear.default: _linear(_by_operator),
-        aten.addmm.default: _addmm(_by_operator),
-        aten.mm.default: _matmul(_by_operator, rank=2),
-        aten.bmm.default: _bmm,
-        aten.embedding.default: lambda weight, index, *_: _look_up(
-            kernels.embedding_operator, index, weight
-        ),
-        to_copy: _converted,
-    }
+FUNCTIONS: dict[Any, Kernel] = {
+    F.linear: partial(_multiply, _matmul_kernel("linear"), False),
+    F.embedding: _embedding,
+    **dict.fromkeys([torch.addmm, Tensor.addmm], partial(_addmm, _matmul_kernel("addmm"))),
+    **dict.fromkeys([torch.mm, Tensor.mm], partial(_matmul, _matmul_kernel("mm"), 2)),
+    **dict.fromkeys(
+        [torch.matmul, Tensor.matmul, Tensor.__matmul__],
+        partial(_matmul, _matmul_kernel("matmul"), None),
+    ),
+}
+OPERATORS: dict[Any, Kernel] = {
+    aten.linear.default: partial(_multiply, _by_operator, False),
+    aten.addmm.default: partial(_addmm, _by_operator),
+    aten.mm.default: partial(_matmul, _by_operator, 2),
+    aten.bmm.default: _bmm,
+    aten.embedding.default: partial(_look_up, kernels.embedding_operator),
+    to_copy: _converted,
+}

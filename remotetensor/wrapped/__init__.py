@@ -1,0 +1,1 @@
+"""Only for opening pickles: see models.py."""
