@@ -29,6 +29,7 @@ from remotetensor.weights.offloaded.safetensors_header import LONGEST_HEADER, En
 from remotetensor.weights.offloaded.sources import InFile
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
 
+_MAIN_FILES = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json")
 _COMPARED_AT_ONCE = 1 << 22
 
 
@@ -38,11 +39,7 @@ def holds_checkpoint(folder: Path) -> bool:
 
 def _files(path: Path) -> list[Path]:
     if path.is_dir():
-        for pattern in (
-            "model.safetensors",
-            "model.safetensors.index.json",
-            "*.safetensors.index.json",
-        ):
+        for pattern in _MAIN_FILES:
             if len(found := list(path.glob(pattern))) == 1:
                 return _files(found[0])
         if not holds_checkpoint(path):
@@ -292,10 +289,10 @@ def _recomputed(transaction: Transaction, slot: Slot) -> Tensor | None:
     # Two different fillings tell a buffer that was set from one that was left alone.
     results = [torch.full_like(blank, filling, device="cpu") for filling in (0, 1)]
 
-    def fill() -> None:
+    def recompute() -> None:
         for result in results:
             setattr(module, attribute, result)
             initialize(module)
 
-    _on_stand_ins(transaction, module, fill)
+    _on_stand_ins(transaction, module, recompute)
     return results[0] if torch.equal(*results) else None

@@ -104,10 +104,8 @@ def _size(tensor: Tensor) -> int:
 
 
 def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]:
-    entangled, partly_frozen = (
-        parameters.overlapping(model, ties),
-        parameters.is_partly_frozen(model, is_trainable),
-    )
+    entangled = parameters.overlapping(model, ties)
+    partly_frozen = parameters.is_partly_frozen(model, is_trainable)
 
     def may_stream(name: str, tensor: Tensor) -> bool:
         # Such as an adapter.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from remotetensor.backend import host
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.model.parameters import (
     is_partly_frozen,
@@ -116,14 +117,14 @@ def quantize_model(transaction: Transaction, rules: Mapping[str, str | None]) ->
         formats = {_format_for(use, rules, sensitive) for use in uses}
         if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
             continue
-        format, first = "int8" if "int8" in formats else "int4", uses[0]
-        if getattr(first.weight, "format", None) == format:
+        format, use = "int8" if "int8" in formats else "int4", uses[0]
+        if getattr(use.weight, "format", None) == format:
             continue
         # One replacement cannot be both a parameter and a buffer.
         if name in entangled or len({isinstance(x, nn.Parameter) for x in ties[name]}) > 1:
-            kept_float.append(first.label)
+            kept_float.append(use.label)
             continue
-        new = quantize(first.weight, format, "cpu", transposed=first.transposed, label=first.label)
+        new = quantize(use.weight, format, host(), transposed=use.transposed, label=use.label)
         new.was_trainable = any(map(is_trainable, ties[name]))
         replacements += [(tensor, new) for tensor in ties[name]]
     transaction.replace(replacements)

@@ -35,7 +35,8 @@ def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
         transaction = Transaction(model)
         try:
             prepare(transaction)
-            transaction._copy_gradients()
+            for old, new in transaction._replaced():  # The commit must not run out of memory.
+                copy_gradient(old, new)
             _uninterrupted(transaction._commit)
         except BaseException as error:
             _uninterrupted(functools.partial(transaction._roll_back, error.__traceback__))
@@ -108,11 +109,6 @@ class Transaction:
     def _replaced(self) -> list[tuple[Tensor, Tensor]]:
         pairs = ((old, own_tensors(module)[name]) for _, module, name, old in self._originals)
         return list({id(old): (old, new) for old, new in pairs if new is not old}.values())
-
-    def _copy_gradients(self) -> None:
-        """Ahead of the commit, which must not run out of memory."""
-        for old, new in self._replaced():
-            copy_gradient(old, new)
 
     def _roll_back(self, frames: TracebackType | None) -> None:
         """After a commit, there is nothing left for it to do."""

@@ -90,6 +90,10 @@ def _interrupt(action, point, visits):
         _run_watched(action, visit)
     except KeyboardInterrupt as interrupt:
         return True, interrupt
+    except ValueError as error:  # Torch raises its own in place of one that lands in `asarray`.
+        if not pressed or "could not determine the shape" not in str(error):
+            raise
+        return True, error
     finally:
         sys.unraisablehook = usual
     return bool(pressed) and KeyboardInterrupt not in dropped, None

@@ -77,7 +77,7 @@ class QuantizedWeight(RoutedWeight):
         if new is None:
             return Layout.of(self).arrange(values)
         with inference_mode(False):
-            packed = RemoteTensor.from_torch(packing.pack(new), "cpu")
+            packed = RemoteTensor.from_torch(packing.pack(new), host())
             return self.shallow_copy(packed=packed, format=new.format)
 
     def write_values(self, values: Tensor, write: Write) -> None:
