@@ -50,7 +50,7 @@ class Fakes:
     def _recalled(self, function: Function, args: Any, kwargs: Any) -> Any:
         if any(x.requires_grad for x in tensors_in(*args, *kwargs.values())):
             return function(*args, **kwargs)
-        key = repr((function.__name__, substitute((args, kwargs), _layout_of, torch.Tensor)))
+        key = repr((id(function), substitute((args, kwargs), _layout_of, torch.Tensor)))
         if key not in self._layouts:
             self._layouts[key] = _layout_of(function(*args, **kwargs))
         shape, strides, dtype, device, _ = self._layouts[key]

@@ -13,7 +13,7 @@ from remotetensor.graph.passes.matching import as_list, compute_dtype, is_last_d
 
 # Their steps take the operation's own arguments, in order.
 _DIRECT = (*native.elementwise_steps(), "clamp_min", "clamp_max", "relu6", "where")
-_COMPARISONS = tuple(name for name, compares in native.elementwise_steps().items() if compares)
+COMPARISONS = tuple(name for name, compares in native.elementwise_steps().items() if compares)
 _COMPOUND = "var std norm vector_norm softmax log_softmax layer_norm rms_norm"
 _ROW_WISE = (*programs.REDUCTIONS, *_COMPOUND.split())
 _OTHERS = "min max rsub rdiv pow clamp hardtanh masked_fill row_program"
@@ -27,7 +27,7 @@ def is_fusible(node: Node) -> bool:
         return False
     arguments = node.binding.arguments
     dtypes = [operand.dtype for operand in node.operands]
-    if node.op in _COMPARISONS:
+    if node.op in COMPARISONS:
         if not dtypes[0].is_floating_point or len(set(dtypes)) > 1:
             return False
     elif not node.dtype.is_floating_point:
@@ -65,7 +65,7 @@ def _is_along_rows(node: Node, arguments: dict[str, Any]) -> bool:
 
 
 def compute_dtype_of(node: Node) -> torch.dtype:
-    return compute_dtype((node.operands[0] if node.op in _COMPARISONS else node).dtype)
+    return compute_dtype((node.operands[0] if node.op in COMPARISONS else node).dtype)
 
 
 def row_length(node: Node) -> Any:
@@ -85,8 +85,8 @@ def write(writer: programs.Writer, node: Node, written: dict[Node, str]) -> None
         return [name(item) for item in value] if isinstance(value, list | tuple) else value
 
     arguments = {key: name(value) for key, value in node.binding.arguments.items()}
-    dtype = (node.operands[0] if node.op in _COMPARISONS else node).dtype
-    if dtype in ROUNDINGS and node.op in ("add", "sub", "rsub", *_COMPARISONS):
+    dtype = (node.operands[0] if node.op in COMPARISONS else node).dtype
+    if dtype in ROUNDINGS and node.op in ("add", "sub", "rsub", *COMPARISONS):
         # torch rounds a number to a half type before it adds or compares.
         for key in ("input", "other"):
             if not isinstance(arguments[key], str):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from remotetensor.graph.ir.aliases import viewed_by
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.passes.formulas import COMPARISONS
 from remotetensor.graph.passes.matching import is_tensor
 
 _HOMES = (torch.Tensor, F, torch)
@@ -18,8 +19,9 @@ def remove_local_writes(dag: Dag) -> None:
         target = node.binding.destination if node.op and node.binding.in_place else None
         if target is None or target.tensor.order is None:
             continue
-        if node.op in ("cumsum", "cumprod") and not target.dtype.is_floating_point:
-            continue  # Out of place, these widen integers.
+        is_scan = node.op in ("cumsum", "cumprod") and not target.dtype.is_floating_point
+        if is_scan or (node.op in COMPARISONS and target.dtype != torch.bool):
+            continue  # Out of place, these give another dtype.
         dtypes = {operand.dtype for operand in node.operands if is_tensor(operand)}
         if len(dtypes) == 1 and _is_private(target, later) and _make_pure(node):
             target.replace_by(node, later)

@@ -60,9 +60,9 @@ def test_what_cannot_be_recorded_is_an_error(function, cause):
 
 def test_a_copy_has_its_own_weights():
     model, x = mlp(), randn(3, 8)
-    twin = copy.deepcopy(rt.trace(model, x))
+    copied = copy.deepcopy(rt.trace(model, x))
     model[0].weight.zero_()
-    assert_close(twin(x), mlp()(x))
+    assert_close(copied(x), mlp()(x))
 
 
 def test_torchs_attention_layer_is_opened_up():

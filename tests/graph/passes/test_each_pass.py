@@ -1,5 +1,6 @@
 """Each pass alone: what it rewrites, and the near misses that it must leave."""
 
+import contextlib
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import remotetensor as rt
 from graph.support import after, assert_like_torch, compiled, native_calls
+from remotetensor.backend import native
 from remotetensor.graph.passes import (
     batch_norm,
     copies,
@@ -426,19 +428,22 @@ def test_a_lone_bound_of_nan_gives_what_this_torch_gives(bound):
     torch.testing.assert_close(rt.trace(function, x)(x), function(x), equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: (x * 2).gt_(0).reshape(-1),
-        lambda x: (x * 2).logical_not_(),
-        lambda x: (x * 2).eq_(x).sum(),
-        lambda x: (x * 2).int().cumsum_(0),
-        lambda x: (x > 0).bitwise_and_(x < 1),
-        lambda x: F.leaky_relu_(x * 2, 0.5).clamp_(max=1).fill_(3),
-    ],
-)
-def test_a_local_write_keeps_its_dtype(function):
-    assert_like_torch(rt.trace(function, X), function, X)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool])
+@torch.no_grad()
+def test_every_local_write_keeps_its_dtype(dtype):
+    x, calls = (X.abs() + 1).to(dtype), []
+    for op in sorted(native.operations()):
+        for operands in (0, 1) if hasattr(x, f"{op}_") else ():
+            with contextlib.suppress(TypeError, RuntimeError):  # Torch has no such call.
+                getattr(x.clone(), f"{op}_")(*[x] * operands)
+                calls.append((f"{op}_", operands))
+    assert ("gt_", 1) in calls
+
+    def function(x):
+        return [getattr(x.clone(), name)(*[x] * operands) for name, operands in calls]
+
+    results = rt.trace(function, x)(x)
+    assert [call for call, y in zip(calls, results, strict=True) if y.dtype != dtype] == []
 
 
 def test_a_view_that_torch_must_take_is_still_known_to_be_one():

@@ -81,7 +81,7 @@ class Case:
 
         return apply
 
-    def product(self, leading, depth):
+    def matmul(self, leading, depth):
         width, kind = self.pick(1, 16, 37, 70, depth), self.pick(None, "int8", "int4")
         if kind:
             values = (torch.randn(width, depth) / math.sqrt(depth)).to(self.dtype)
@@ -101,7 +101,7 @@ class Case:
     def matmuls(self):
         leading, depth = self.pick((1,), (3,), (13,), (2, 5)), self.pick(8, 33, 64)
         x = self.operand(*leading, depth, is_input=True)
-        layers = [self.product(leading, depth) for _ in range(self.pick(1, 1, 3))]
+        layers = [self.matmul(leading, depth) for _ in range(self.pick(1, 1, 3))]
         return lambda inputs: [layer(shared, inputs) for shared in [x(inputs)] for layer in layers]
 
     def convolution(self):
