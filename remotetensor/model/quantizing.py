@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor.backend import host
-from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.model.parameters import (
     is_partly_frozen,
     is_trainable,
@@ -18,7 +17,7 @@ from remotetensor.model.parameters import (
     ties_in,
 )
 from remotetensor.model.transaction import Transaction
-from remotetensor.weights.base import WrappedWeight
+from remotetensor.weights.base import is_foreign
 from remotetensor.weights.quantized.packing import check_format
 from remotetensor.weights.quantized.quantized_weight import quantize, why_not_quantizable
 
@@ -49,8 +48,7 @@ def _uses(model: nn.Module) -> Iterator[_Use]:
         is_layer = is_table or isinstance(module, nn.Linear | nn.MultiheadAttention)
         # transformers' Conv1D is a linear layer whose weight is [inputs, nf].
         transposed = not is_layer and isinstance(vars(module).get("nf"), int)
-        is_ordinary = type(weight) in ORDINARY_TYPES or isinstance(weight, WrappedWeight)
-        is_weight = (is_layer or transposed) and attribute in _WEIGHTS and is_ordinary
+        is_weight = (is_layer or transposed) and attribute in _WEIGHTS and not is_foreign(weight)
         if is_weight and not why_not_quantizable(weight):
             yield _Use(label, weight, transposed, is_table)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from remotetensor import _torch, backend
 from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, inference_mode
 from remotetensor.backend import Device, device_of
-from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, wrap
+from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor, wrap
 from remotetensor.weights.identity import become, standing_in, user_attributes
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.state_entry import StateEntry
@@ -414,6 +414,11 @@ class WrappedWeight(RemoteTensor):
         return repr(
             (type(self), Layout.of(self), self.device, self.__tensor_flatten__(), described)
         )
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that may give any call a meaning of its own."""
+    return type(tensor) not in ORDINARY_TYPES and not isinstance(tensor, WrappedWeight)
 
 
 def copy_to(tensor: Tensor, device: backend.DeviceName) -> Tensor:

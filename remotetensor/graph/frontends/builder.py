@@ -10,11 +10,12 @@ from remotetensor.backend import DeviceName, device_for, get_device, host
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
 from remotetensor.graph.frontends.structures import Template
 from remotetensor.graph.ir.dag import GraphError
-from remotetensor.graph.ir.values import describe, is_foreign
+from remotetensor.graph.ir.values import describe
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime import interpreter
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture
+from remotetensor.weights.base import is_foreign
 
 
 class Graph:

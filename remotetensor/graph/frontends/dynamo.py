@@ -11,12 +11,11 @@ from remotetensor import _torch, profiler
 from remotetensor.backend import Device, device_for, device_of, host, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.frontends.fx_import import import_graph
-from remotetensor.graph.ir.values import is_foreign
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.guards import quantization_of
 from remotetensor.graph.runtime.runner import Capture, Runner
-from remotetensor.weights import WrappedWeight
+from remotetensor.weights.base import WrappedWeight, is_foreign
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 _OPTIONS = ("freeze", "print")

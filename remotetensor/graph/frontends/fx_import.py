@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import fx
 
 from remotetensor import _torch
 from remotetensor.dispatch.call_info import Function, instances_in, name_of, tensors_in
@@ -18,12 +19,12 @@ from remotetensor.graph.ir.values import TensorInfo, describe, substitute
 from remotetensor.graph.passes.matching import is_tensor
 
 
-def import_graph(module: torch.fx.GraphModule) -> Dag:
+def import_graph(module: fx.GraphModule) -> Dag:
     dag = Dag()
-    values: dict[torch.fx.Node, Any] = {}
+    values: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
         example = node.meta.get("example_value")
-        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__, torch.fx.Node)
+        args, kwargs = substitute((node.args, node.kwargs), values.__getitem__, fx.Node)
         if node.op == "placeholder":
             values[node] = dag.add_input(describe(example), _short_name(node.name))
         elif node.op == "output":
@@ -53,7 +54,7 @@ def _short_name(name: str) -> str:
     return name.removeprefix("l_").strip("_")
 
 
-def _is_needless(node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> bool:
+def _is_needless(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
     """Autocast is off whenever the executor runs, so turning it off again changes nothing."""
     enter, leave = _torch.AUTOCAST_CALLS
     if node.target is enter:
@@ -63,9 +64,7 @@ def _is_needless(node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> bool:
     return node.target is _torch.log_api_usage
 
 
-def _as_dispatched(
-    module: torch.fx.GraphModule, node: torch.fx.Node, args: Any, kwargs: Any
-) -> Any:
+def _as_dispatched(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
     target: Any = node.target
     on_tensor = bool(args) and is_tensor(args[0])
     if node.op == "call_module":

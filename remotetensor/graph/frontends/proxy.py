@@ -18,9 +18,9 @@ from remotetensor.graph.frontends.grad_modes import Application, GradientObserve
 from remotetensor.graph.frontends.record_call import record
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
 from remotetensor.graph.ir.effects import Effect
-from remotetensor.graph.ir.values import describe, is_foreign, substitute
+from remotetensor.graph.ir.values import describe, substitute
 from remotetensor.graph.runtime import interpreter
-from remotetensor.weights import WrappedWeight
+from remotetensor.weights.base import WrappedWeight, is_foreign
 
 _READS_VALUES = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.is_nonzero, Tensor.equal, Tensor.allclose),
@@ -187,13 +187,9 @@ class Recorder:
 
     def _note_operands(self, begun: Application) -> None:
         """Now, because one that is also a result will be given another node."""
-
-        def to_node(tensor: Tensor) -> Node:
-            proxy = self.proxy_for(tensor)
-            begun.is_tracked |= proxy.fake.requires_grad
-            return proxy.node
-
-        begun.args, begun.kwargs = substitute((begun.args, begun.kwargs), to_node, Tensor)
+        given = substitute((begun.args, begun.kwargs), self.proxy_for, Tensor)
+        begun.is_tracked = any(x.fake.requires_grad for x in instances_in(given, Proxy))
+        begun.args, begun.kwargs = substitute(given, lambda proxy: proxy.node, Proxy)
 
     def _record_application(self) -> None:
         """Once a custom Function has returned, its results stand for those of its `apply`."""

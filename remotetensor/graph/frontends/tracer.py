@@ -22,11 +22,11 @@ from remotetensor.graph.frontends.proxy import Recorder
 from remotetensor.graph.frontends.structures import PLAIN_VALUES, Template, flatten
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, GraphError
-from remotetensor.graph.ir.values import is_foreign
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime import guards, interpreter
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture, Runner
+from remotetensor.weights.base import is_foreign
 
 CACHE_SIZE = 16
 

@@ -46,9 +46,8 @@ class Aliases:
             if node.users:
                 for operand in viewed_by(node):
                     self._join(node, operand)
-        self.written = self._closure(
-            x for node in dag.nodes if not node.for_gradients for x in node.written
-        )
+        targets = [x for node in dag.nodes if not node.for_gradients for x in node.written]
+        self.written = self._closure(targets)
         self.written |= self._closure(_sharing_storage(dag.sources, self.written))
         # Two sources may overlap, which nothing in the graph would show.
         overlapping = () if self.written.isdisjoint(dag.sources) else dag.sources

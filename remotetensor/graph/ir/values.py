@@ -8,7 +8,6 @@ import torch
 
 from remotetensor._torch import disable_torch_function, size_and_example
 from remotetensor.core import storage
-from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.weights import WrappedWeight
 
 # An int, or an expression for a size that varies. Two are equal only if they always are.
@@ -77,12 +76,6 @@ def describe(value: Any) -> Info:
     if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
         return int
     return float if isinstance(value, float | torch.SymFloat) else None
-
-
-def is_foreign(tensor: torch.Tensor) -> bool:
-    """Whether it is of a subclass that may give any call a meaning of its own."""
-    is_usual = type(tensor) in ORDINARY_TYPES
-    return not is_usual and not isinstance(tensor, WrappedWeight)
 
 
 def _describe_tensor(tensor: torch.Tensor) -> TensorInfo:

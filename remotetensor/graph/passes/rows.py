@@ -1,6 +1,7 @@
 """Chains of elementwise operations, and of reductions along rows, become one pass over memory."""
 
 import heapq
+from typing import Any
 
 from torch import Tensor
 
@@ -62,7 +63,7 @@ def _group_ending_in(root: Node, fusible: set[Node], position: dict[Node, int]) 
         fits = steps + len(writer.steps) <= programs.MAX_STEPS
         if len(own) > 1 or not fits or len(more_inputs) > programs.MAX_INPUTS:
             continue
-        if group and not (_suits(node, root) and all(user in group for user in node.users)):
+        if group and (_domain(node) != _domain(root) or any(x not in group for x in node.users)):
             continue
         group.append(node)
         length, steps, inputs = next(iter(own), 1), steps + len(writer.steps), more_inputs
@@ -73,13 +74,9 @@ def _group_ending_in(root: Node, fusible: set[Node], position: dict[Node, int]) 
     return group[::-1]
 
 
-def _suits(node: Node, root: Node) -> bool:
-    return (
-        node.epoch == root.epoch
-        and node.rank == root.rank
-        and node.shape[:-1] == root.shape[:-1]
-        and formulas.compute_dtype_of(node) == formulas.compute_dtype_of(root)
-    )
+def _domain(node: Node) -> tuple[Any, ...]:
+    """What the steps of one program have in common."""
+    return node.epoch, node.rank, node.shape[:-1], formulas.compute_dtype_of(node)
 
 
 def _rewrite(group: list[Node]) -> None:

@@ -13,11 +13,8 @@ from remotetensor.graph.ir.dag import Dag, Node
 
 def is_in_a_mode() -> bool:
     """Whether a tracer, autocast or the like needs to see each call."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or function_mode_enabled()
-        or native.active_mode() is not None
-    )
+    is_traced = torch.compiler.is_dynamo_compiling() or function_mode_enabled()
+    return is_traced or native.active_mode() is not None
 
 
 def gradient_mode(enabled: bool | None) -> contextlib.AbstractContextManager[None]:
