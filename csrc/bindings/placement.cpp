@@ -39,9 +39,15 @@ Placement Placement::among(std::span<PyObject* const> objects) {
   return placement;
 }
 
+std::vector<Device*> Placement::devices() const {
+  std::vector<Device*> all = others_;
+  if (first_) all.insert(all.begin(), first_);
+  return all;
+}
+
 FallbackReason Placement::place(const ops::Op& op, ops::Call& call) {
   constexpr FallbackReason kApart = "the operands are on different devices";
-  if (devices_.size() > 1) return kApart;
+  if (!others_.empty()) return kApart;
   Device& chosen = device();
   if (const FallbackReason reason = op.support_on(chosen, call).reason) return reason;
   if (call.destination.defined() && &call.destination.device() != &chosen) {

@@ -14,16 +14,20 @@ class Placement {
 
   // Notes where an operand is.
   void add(Device& device) {
-    if (device.memory() == MemoryKind::Host || std::ranges::count(devices_, &device)) return;
-    devices_.push_back(&device);
+    if (device.memory() == MemoryKind::Host || &device == first_) return;
     any_discrete_ |= device.memory() == MemoryKind::Discrete;
+    if (!first_) {
+      first_ = &device;
+    } else if (!std::ranges::count(others_, &device)) {
+      others_.push_back(&device);
+    }
   }
 
   // Those other than the host, in order, each once.
-  std::span<Device* const> devices() const { return devices_; }
-  bool on_host() const { return devices_.empty(); }
+  std::vector<Device*> devices() const;
+  bool on_host() const { return !first_; }
   bool any_discrete() const { return any_discrete_; }
-  Device& device() const { return on_host() ? host_device() : *devices_.front(); }
+  Device& device() const { return first_ ? *first_ : host_device(); }
 
   // Asks the device whether it takes the call. If so, a mapped one is shown the host's operands.
   FallbackReason place(const ops::Op& op, ops::Call& call);
@@ -32,7 +36,8 @@ class Placement {
   void record_transfers() const { device().record_transfer(Transfer::ToDevice, bytes_from_host_); }
 
  private:
-  std::vector<Device*> devices_;
+  Device* first_ = nullptr;  // Apart from the others, so that a valid call allocates nothing.
+  std::vector<Device*> others_;
   bool any_discrete_ = false;
   int64_t bytes_from_host_ = 0;
 };

@@ -27,7 +27,7 @@ void* MappedMemory::acquire(size_t bytes) {
   if (!data) return nullptr;
   const std::lock_guard lock(mutex());
   blocks().by_address[reinterpret_cast<uintptr_t>(data)] = {bytes, &device_};
-  ++block_count_;
+  in_use_.store(true, std::memory_order_relaxed);
   return data;
 }
 
@@ -35,7 +35,7 @@ void MappedMemory::release(void* data, size_t bytes) {
   {
     const std::lock_guard lock(mutex());
     blocks().by_address.erase(reinterpret_cast<uintptr_t>(data));
-    --block_count_;
+    in_use_.store(!blocks().by_address.empty(), std::memory_order_relaxed);
   }
   source_->release(data, bytes);
 }

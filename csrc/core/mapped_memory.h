@@ -18,14 +18,14 @@ class MappedMemory final : public MemorySource {
   size_t capacity() const override { return source_->capacity(); }
 
   // On any device. While none is, no address needs looking up.
-  static bool in_use() { return block_count_.load(std::memory_order_relaxed) > 0; }
+  static bool in_use() { return in_use_.load(std::memory_order_relaxed); }
   // Null for an address in no mapped block.
   static Device* device_at(const void* address);
 
   static std::mutex& mutex();  // Held across fork().
 
  private:
-  static inline std::atomic<int64_t> block_count_ = 0;
+  static inline std::atomic<bool> in_use_ = false;
   Device& device_;
   const std::unique_ptr<MemorySource> source_;
 };

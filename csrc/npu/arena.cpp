@@ -19,14 +19,15 @@ CachingAllocator& pages() {
 void* Arena::acquire(size_t bytes) {
   if (used_ + bytes > capacity()) return nullptr;
   const CachingAllocator::Block block = pages().allocate(bytes);
-  blocks_[block.data] = block;
+  if (block.bytes != bytes) rounded_up_[block.data] = block.bytes;
   used_ += bytes;
   all_used_ += bytes;
   return block.data;
 }
 
 void Arena::release(void* data, size_t bytes) {
-  pages().free(blocks_.extract(data).mapped(), bytes);
+  const auto rounded = rounded_up_.extract(data);
+  pages().free({data, rounded ? rounded.mapped() : bytes}, bytes);
   used_ -= bytes;
   all_used_ -= bytes;
 }

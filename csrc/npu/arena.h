@@ -22,7 +22,7 @@ class Arena final : public MemorySource {
 
  private:
   static inline std::atomic<int64_t> all_used_ = 0;
-  std::unordered_map<void*, CachingAllocator::Block> blocks_;
+  std::unordered_map<void*, size_t> rounded_up_;  // The blocks larger than was asked for.
   size_t used_ = 0;
 };
 

@@ -13,15 +13,15 @@ constexpr SimulatedKernels kKernels;
 
 FallbackReason why_unsupported(const OpInfo& op) {
   constexpr FallbackReason kNoKernel = "the device has no kernel for this operation";
-  const std::string_view name = op.name;
+  const auto is = [&](std::string_view name) { return name == op.name; };
   switch (op.family) {
     case OpFamily::Indexing:
-      if (name == "cat" || name == "stack") return "the device does not join tensors";
-      return name == "index_copy" ? kNoKernel : "the device does not look up indices";
-    case OpFamily::Conversion: return name == "double" ? "the device has no float64" : nullptr;
-    case OpFamily::Matmul: return name == "grouped_mm" ? kNoKernel : nullptr;
+      if (is("cat") || is("stack")) return "the device does not join tensors";
+      return is("index_copy") ? kNoKernel : "the device does not look up indices";
+    case OpFamily::Conversion: return is("double") ? "the device has no float64" : nullptr;
+    case OpFamily::Matmul: return is("grouped_mm") ? kNoKernel : nullptr;
     case OpFamily::Quantized:
-      return name == "quantize_rows" || name == "fused_quantized_linear" ? kNoKernel : nullptr;
+      return is("quantize_rows") || is("fused_quantized_linear") ? kNoKernel : nullptr;
     case OpFamily::TransposedConvolution:
     case OpFamily::Recurrent:
     case OpFamily::Bag:

@@ -52,15 +52,10 @@ Support Op::support_on(const Device& device) const {
 
 Support Op::support_on(const Device& device, const Call& call) const {
   if (family == OpFamily::Metadata || device.memory() == MemoryKind::Host) return {};
-  const Tensor* few[kMaxParameters];
-  std::vector<const Tensor*> many;
-  size_t count = 0;
-  for_each_tensor(call, [&](const Tensor&) { ++count; });
-  if (count > std::size(few)) many.resize(count);
-  const Tensor** const operands = many.empty() ? few : many.data();
-  count = 0;
-  for_each_tensor(call, [&](const Tensor& tensor) { operands[count++] = &tensor; });
-  return device.supports(*this, {operands, count});
+  thread_local std::vector<const Tensor*> operands;  // Kept, to spare each call an allocation.
+  operands.clear();
+  for_each_tensor(call, [&](const Tensor& tensor) { operands.push_back(&tensor); });
+  return device.supports(*this, operands);
 }
 
 Result Op::run(const Call& call) const {
