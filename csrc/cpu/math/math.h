@@ -2,7 +2,7 @@
 //
 // They follow C's libm for NaN, infinities, signed zeros, subnormal numbers and overflow, but
 // errno and the floating-point flags mean nothing afterwards. A lane's result never
-// depends on the other lanes. tests/test_math_accuracy.py holds each function's error bound.
+// depends on the other lanes. test_math_accuracy.py holds each function's error bound.
 #pragma once
 
 #include "cpu/math/exponential.h"
