@@ -24,6 +24,7 @@ class Template:
     def __init__(self, value: Any, proxy_for: Callable[[torch.Tensor], Proxy]) -> None:
         leaves, self._structure = flatten(value)
         self._leaves = [proxy_for(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+        self._is_tensor = isinstance(value, torch.Tensor)
         found: dict[int, Any] = {}
         self._convert(lambda proxy: found.setdefault(id(proxy), proxy))
         self.proxies = list(found.values())
@@ -31,6 +32,8 @@ class Template:
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
         """With these in the places of `proxies`."""
+        if self._is_tensor:
+            return tensors[0]
         leaves = self._convert(lambda proxy: tensors[self._positions[id(proxy)]])
         return _torch.tree_unflatten(leaves, self._structure)
 
