@@ -68,13 +68,27 @@ def test_the_manuals_tests_pass(python, tmp_path):
 
 
 @pytest.mark.pretrained
-def test_the_readme_runs_its_model_natively(python):
+def test_the_readme_runs_its_model_natively_and_each_further_line_keeps_its_results(python):
     first, further = blocks("README.md", "python")
-    program = [first, "torch.set_grad_enabled(False)", "expected = model(tokens)[0].to_torch()"]
-    for line in further.splitlines():
-        result = line.partition(" = ")[0] if " = " in line else "model"
-        program += [line, f"assert ({result}(tokens)[0].cpu() - expected).abs().max() < 0.1"]
-    assert re.search(r"linear +37 +native", python("-c", "\n".join(program)))
+    program = [
+        first,
+        "from remotetensor.testing.agreement import relative_error",
+        "torch.set_grad_enabled(False)",
+        "expected = transformers.AutoModel.from_pretrained(model.name_or_path)(tokens)[0]",
+    ]
+    for line in ["", *further.splitlines()]:
+        name = line.partition(" = ")[0] if " = " in line else "model"
+        program += [line, f"actual = {name}(tokens)[0].cpu().clone()"]
+        program += ["print('error', relative_error(actual, expected))"]
+        if "weights=" in line:  # The later lines start from the quantized model.
+            program += ["expected = actual"]
+    printed = python("-c", "\n".join(program))
+    assert re.search(r"linear +37 +native", printed)
+    errors = map(float, re.findall(r"^error (.*)", printed, re.MULTILINE))
+    eager, fused, frozen, int8, offloaded, npu = errors
+    assert all(error < 1e-5 for error in (eager, fused, frozen, offloaded)), printed
+    assert 1e-3 < int8 < 3e-2
+    assert 1e-5 < npu < 3e-3
 
 
 def commands():
@@ -151,13 +165,42 @@ def test_the_porting_example_finds_both_bugs(python):
     assert "npu:0 and cpu! (in mul)" in placement
 
 
-def test_the_chart_and_the_readme_show_the_performance_pages_figures():
-    page = text_of("docs/performance.md")
-    models = page.partition("## Models")[2].partition("\n## ")[0]
-    speedups = dict(re.findall(r"^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+x) \|", models, re.MULTILINE))
-    chart = (ROOT / "docs" / "speed.svg").read_text()
-    drawn = {name: speedup for name, speedup in speedups.items() if "bfloat16" not in name}
+def column(page, heading, title):
+    """By row name, from the first table under a heading that has a column of this title."""
+    section = text_of(page).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    for table in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
+        header, _, *rows = ([c.strip() for c in x.split("|")[1:-1]] for x in table.splitlines())
+        if title in header:
+            return {row[0]: cell for row in rows if (cell := row[header.index(title)])}
+    raise AssertionError(f"{page} has no column {title!r} under {heading!r}")
+
+
+measured = functools.partial(column, "docs/performance.md")
+
+
+def test_the_chart_shows_each_models_speedup_beside_its_name():
+    drawn = {
+        name: x for name, x in measured("Models", "Speed-up").items() if "bfloat16" not in name
+    }
     assert len(drawn) > 10
-    assert [text for pair in drawn.items() for text in pair if f">{text}<" not in chart] == []
-    headlines = re.findall(r"\d\.\d\dx", text_of("README.md"))
-    assert [figure for figure in headlines if figure not in page] == []
+    texts = "|".join(re.findall(r">([^<>]+)</text>", text_of("docs/speed.svg")))
+    assert "|".join(drawn) in texts
+    assert "|".join(drawn.values()) in texts
+
+
+def test_each_figure_in_the_readme_is_the_performance_pages_for_that_row():
+    eager = column("README.md", "Speed", "`accelerate`, over torch eager")
+    speedups = measured("Models", "Speed-up")
+    for weights, speedup in measured("Quantized weights", "Speed-up").items():
+        speedups[f"SmolLM2-135M generate, {weights} weights"] = speedup
+    assert eager == {name: speedups[name] for name in eager}
+
+    peers = functools.partial(measured, "Graphs beside their peers")
+    title = "Frozen graph, over the faster of ONNX Runtime and OpenVINO"
+    frozen = column("README.md", "Speed", title)
+    assert frozen == peers("Over the faster peer")
+
+    runs = [*peers("Ratio").items(), *peers("Ratio in a second run").items()]
+    traced = [ratio for name, ratio in runs if "traced" in name]
+    assert f"at {min(traced)} to {max(traced)} of llama.cpp" in text_of("README.md")
+    assert len(re.findall(r"\d\.\d+x", text_of("README.md"))) == len(eager) + len(frozen) + 2
