@@ -23,6 +23,8 @@ def _outcome(function, args, kwargs):
     torch.default_generator.manual_seed(1)
     try:
         return function(*args, **kwargs)
+    except (NameError, SyntaxError):
+        raise  # The test's own mistake, which both sides would share.
     except Exception as error:
         return error
 
@@ -115,6 +117,7 @@ class Checker:
         self.counts = Counter()
         self.reasons = Counter()  # Why the calls that torch accepts fell back.
         self.mismatches = []
+        self.last_error = None
 
     def compare(self, function, args, kwargs=None, **options):
         """Notes any difference from torch in `mismatches`, so that one does not hide the next."""
@@ -124,9 +127,13 @@ class Checker:
         except AssertionError as error:
             self.mismatches.append(f"{error}\n    for {_describe(operands)}")
 
-    def assert_agreed(self):
+    def assert_agreed(self, *, may_all_raise=False):
+        """Raising alike says nothing of values, so some call must have given a result."""
         assert not self.mismatches, "\n".join(
             [f"{len(self.mismatches)} calls differ", *self.mismatches[:5]]
+        )
+        assert may_all_raise or self.counts["calls"] > self.counts["errors"], (
+            f"none of {self.counts['calls']} calls gave a result: {self.last_error!r}"
         )
 
     def _compare(self, function, operands, *, defined=True, elementwise=False, growable=False):
@@ -137,6 +144,7 @@ class Checker:
         self.counts["calls"] += 1
         if isinstance(expected, Exception) or isinstance(actual, Exception):
             self.counts["errors"] += 1
+            self.last_error = expected
             return _compare_errors(actual, expected)
         if profile.native:
             self.counts["partly native" if profile.fallback else "native"] += 1

@@ -35,9 +35,9 @@ def _each(text):
     )
 
 
-def _compare(checker, code):
+def _compare(checker, code, **options):
     checker.compare(_as_function(code), (), _operands())
-    checker.assert_agreed()
+    checker.assert_agreed(**options)
 
 
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
@@ -133,22 +133,25 @@ def test_native_forms(checker, code):
     F.conv_transpose2d(image, image); F.conv_transpose2d(image, s[..., None, None], padding=4)
     F.conv_transpose2d(image, s[..., None, None], output_padding=1); F.max_pool2d(image, (None, 2))
     torch.gru(x[None], v[None, None], [s, s], False, 1, 0.0, False, False, False)
+    x.half().pow(1e9); i.int().masked_fill(m, torch.tensor(2**40)); i.fill_(float("nan"))
+    torch.any(m, 0, out=v); F.linear(x, v, v[0]); m.add(n, alpha=1.0); x.clamp(y, 1.2)
+    torch.embedding(v, i)
 """)
 def test_rejected_as_in_torch(checker, code):
-    _compare(checker, code)
+    _compare(checker, code, may_all_raise=True)
     assert checker.counts["errors"] == 1
 
 
 @_each("""
     i.clamp(torch.tensor(1.5, dtype=torch.float64), 3); x.half() + 1e9; x.half() > 1e9
-    i.int() + 2**40; i.int() == 2**40; x.half().pow(1e9); 1e9 ** x.half(); m.add(n, alpha=False)
+    i.int() + 2**40; i.int() == 2**40; 1e9 ** x.half(); m.add(n, alpha=False)
     m.add(n, alpha=2); m.pow(True); x.pow(True); i.pow(0); i.pow(2.0); i.pow(-1.0); m.pow(2)
     i.masked_fill(m, 2.7); i.masked_fill(m, torch.tensor(2.7))
-    i.int().masked_fill(m, torch.tensor(2**40)); i.fill_(2.7); m.fill_(2); i.fill_(float("nan"))
+    i.fill_(2.7); m.fill_(2)
     i.fill_(torch.tensor(float("nan"))); x.half().fill_(torch.tensor(1e9)); x.clamp(float("nan"))
     x.clamp(max=float("nan")); x.clamp(float("nan"), 1)
     x.clamp(2, 1); i.round(); i.round_(); torch.sum(i, 0, out=v); torch.mean(x, 0, out=v.double())
-    torch.any(m, 0, out=v); torch.eq(x, y, out=i); torch.cumsum(i, 0, out=x); torch.mm(s, s, out=s)
+    torch.eq(x, y, out=i); torch.cumsum(i, 0, out=x); torch.mm(s, s, out=s)
     torch.softmax(x, 0, out=x); torch.mv(s, v, out=v); torch.outer(v, v, out=s)
     torch.addmm(s, s, s, out=s); torch.dot(v, v, out=v[0]); x.all(())
     x[0, 0].sum(0); x[0, 0].max(0); x[0, 0].cumsum(0); x[0, 0].softmax(0); x[0, 0].argmax(0, True)
@@ -159,10 +162,10 @@ def test_rejected_as_in_torch(checker, code):
     torch.linalg.norm(x, 2); x.half().round(decimals=6); x.round(decimals=400)
     F.max_pool2d(image, 2, return_indices=True); F.embedding(i, s, max_norm=1.0); F.dropout(x, 0.5)
     F.dropout(x, 0.0); F.dropout(x, 1.0); F.dropout(i, 0.5, False)
-    torch.embedding(s, i); F.linear(x, v, v[0]); F.linear(x, s, v[:1]); x.lerp(y, v[0].double())
-    i.addcmul(j, j, value=2); x.addcdiv(i, y); m.add(n, alpha=1.0); m.add(n, alpha=-1); m.square()
-    v.addbmm_(s[None], s[None]); torch.matmul(v, s, out=image[0, :, 0, 0]); x.clamp(y, 1.2)
-    torch.embedding(v, i); torch.embedding(s, i, 9); x.type(); x.type(torch.DoubleTensor)
+    torch.embedding(s, i); F.linear(x, s, v[:1]); x.lerp(y, v[0].double())
+    i.addcmul(j, j, value=2); x.addcdiv(i, y); m.add(n, alpha=-1); m.square()
+    v.addbmm_(s[None], s[None]); torch.matmul(v, s, out=image[0, :, 0, 0])
+    torch.embedding(s, i, 9); x.type(); x.type(torch.DoubleTensor)
     x.type(x.dtype); x.sum(axis=1, keepdims=True); torch.add(x, 2, y); x.add(2, y)
     torch.addmm(2, s, 3, s, s)
     torch.autograd.grad(x.requires_grad_().sin().sum(), [x, y.requires_grad_()], allow_unused=True)

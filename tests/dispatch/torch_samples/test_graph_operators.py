@@ -14,6 +14,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SAMPLES_EACH = 3
 # These need a GPU, reach outside their operand, or read indices where fake tensors have none.
 SKIPPED = (*UNINITIALIZED, "jiterator", "as_strided.partial_views", "tensor_split")
+# These take sparse tensors, or their values decide what Python does or a result's shape.
+UNTRACEABLE = (
+    *("sparse.", "item", "allclose", "equal", "corrcoef", "cov", "linalg.lstsq"),
+    *("nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
+)
 
 
 def outcome(function, tensors):
@@ -26,7 +31,7 @@ def outcome(function, tensors):
 @with_dtypes([op for op in OPERATORS if not op.full_name.startswith(SKIPPED)], [torch.float32])
 @torch.no_grad()
 def test_an_operator_between_fusible_calls(op, dtype):
-    samples = samples_of(op, dtype)
+    samples, compared = samples_of(op, dtype), 0
     for sample in samples[:: max(len(samples) // SAMPLES_EACH, 1)][:SAMPLES_EACH]:
         given = (sample.input, *sample.args), sample.kwargs
         tensors = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
@@ -43,9 +48,11 @@ def test_an_operator_between_fusible_calls(op, dtype):
             traced = rt.trace(function, *(x.clone() for x in tensors))
         except rt.GraphError:
             continue
+        compared += 1
         for ours, theirs in zip(outcome(traced, tensors), expected, strict=True):
             if isinstance(theirs, torch.Tensor):
                 torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3, equal_nan=True)
+    assert compared or op.full_name.startswith(UNTRACEABLE), "no sample was traced"
 
 
 def negated(x):

@@ -16,6 +16,11 @@ each_module = pytest.mark.parametrize("info", MODULES, ids=lambda info: info.nam
 
 # Recurrent layers and transformers have hundreds of samples that differ in one flag.
 _MOST_SAMPLES = 24
+# Torch has no CPU kernel for them in bfloat16.
+_NO_BFLOAT16 = {
+    f"nn.{name}"
+    for name in ("AvgPool3d", "LPPool3d", "MultiLabelMarginLoss", "MultiMarginLoss", "CTCLoss")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +53,7 @@ def _compare_module(checker, info, dtype, training, run):
 
         args = (torch.zeros(1, dtype=dtype), *sample.forward_input.args)
         checker.compare(build_and_run, args, sample.forward_input.kwargs)
-    checker.assert_agreed()
-    assert checker.counts["calls"] > checker.counts["errors"] or dtype != torch.float32
+    checker.assert_agreed(may_all_raise=dtype == torch.bfloat16 and info.name in _NO_BFLOAT16)
 
 
 def _outputs(result):

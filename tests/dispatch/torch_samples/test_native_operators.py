@@ -26,7 +26,7 @@ def compare(checker, op, function, sample, **more_kwargs):
 
 def assert_agreed_natively(checker, op, dtype, every_call=True):
     checker.assert_agreed()
-    if not has_kernel(op, dtype) or checker.counts["calls"] == checker.counts["errors"]:
+    if not has_kernel(op, dtype):
         return
     assert checker.counts["native"] + checker.counts["partly native"] > 0, checker.reasons
     if every_call and short_name(op) not in PARTLY_NATIVE:
@@ -64,6 +64,8 @@ def test_permuted_samples(checker, op, dtype):
             if not all(tensor.is_contiguous() for tensor in tensors_in(args)):
                 permuted = type(sample)(args[0], args=args[1:], kwargs=sample.kwargs)
                 compare(checker, op, op, permuted)
+    if not checker.counts["calls"]:
+        pytest.skip("no sample has two dimensions to permute")
     checker.assert_agreed()
 
 
@@ -103,11 +105,16 @@ def _in_place_names(op):
 
 @with_dtypes(list(filter(_in_place_names, NATIVE_OPERATORS)), MAIN_DTYPES)
 def test_in_place(checker, op, dtype):
-    for sample in samples_of(op, dtype):
+    samples = samples_of(op, dtype)
+    for sample in samples:
         for function in _in_place_names(op):
             compare(checker, op, function, sample)
         compare(checker, op, _in_place_names(op)[0], sample.noncontiguous())
-    assert_agreed_natively(checker, op, dtype)
+    result = op(*plain_copy((samples[0].input, *samples[0].args)), **samples[0].kwargs)
+    if torch.can_cast(result.dtype, dtype):
+        assert_agreed_natively(checker, op, dtype)
+    else:
+        checker.assert_agreed(may_all_raise=True)  # As a sine does not fit an integer.
 
 
 _OUTPUTS = [
@@ -172,4 +179,4 @@ def test_errors(checker, op):
         sample = error.sample_input
         # An output that outgrows one of our buffers leaves it, and then overlaps nothing.
         checker.compare(op, (sample.input, *sample.args), sample.kwargs, growable=op.name == "cat")
-    checker.assert_agreed()
+    checker.assert_agreed(may_all_raise=True)

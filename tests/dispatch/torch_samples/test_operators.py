@@ -14,4 +14,4 @@ def test_operators_without_kernels(checker, op, dtype):
     for sample in samples_of(op, dtype):
         args = (sample.input, *sample.args)
         checker.compare(op, args, sample.kwargs, defined=op.name not in UNINITIALIZED)
-    checker.assert_agreed()
+    checker.assert_agreed(may_all_raise=op.name.startswith("jiterator"))  # It needs a GPU.
