@@ -24,7 +24,9 @@ from remotetensor._torch.modes import fake_mode_active as fake_mode_active
 from remotetensor._torch.modes import forward_gradients_enabled as forward_gradients_enabled
 from remotetensor._torch.modes import function_mode_enabled as function_mode_enabled
 from remotetensor._torch.modes import functorch_active as functorch_active
+from remotetensor._torch.modes import inference_mode as inference_mode
 from remotetensor._torch.modes import is_watched as is_watched
+from remotetensor._torch.modes import jit_tracing as jit_tracing
 from remotetensor._torch.modes import jit_tracing_off as jit_tracing_off
 from remotetensor._torch.modes import modes_off as modes_off
 from remotetensor._torch.modes import operators_unhandled as operators_unhandled
@@ -63,9 +65,6 @@ from remotetensor._torch.tensors import tree_flatten as tree_flatten
 from remotetensor._torch.tensors import tree_leaves as tree_leaves
 from remotetensor._torch.tensors import tree_map_only as tree_map_only
 from remotetensor._torch.tensors import tree_unflatten as tree_unflatten
-
-inference_mode = torch.inference_mode
-from remotetensor._torch.modes import jit_tracing as jit_tracing  # noqa: E402
 
 AUTOCAST_CALLS, GRAD_MODE_CALLS = autocast_calls(), grad_mode_calls()
 dispatch_enabled = torch_function_enabled

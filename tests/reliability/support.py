@@ -106,7 +106,7 @@ def _choose_points(action, count):
     chance = random.Random(0)
     points = chance.sample(list(visits), len(visits))
     at_edges = [point for point in points if point[0].co_name in ("__enter__", "__exit__")]
-    chosen = list(dict.fromkeys(at_edges[: count // 2] + points))[:count]
+    chosen = list(dict.fromkeys(at_edges[: count // 2] + points))[: 2 * count]
     return [(point, chance.randint(1, visits[point])) for point in chosen]
 
 
@@ -114,8 +114,11 @@ def interrupt_everywhere(prepare, count):
     """`prepare()` gives an action, and a check to make once that has been interrupted."""
     prepare()[0]()  # Imports and caches would make the first run unlike the rest.
     before, interrupted = ambient_state(), 0
+    # Some points are in finalizers, or are not reached again, so there are more in reserve.
     points = _choose_points(prepare()[0], count)
     for point, visits in points:
+        if interrupted == count:
+            break
         action, check = prepare()
         is_due, interrupt = _interrupt(action, point, visits)
         where = f"after Ctrl-C in {point[0]}, called by {point[2]}"
@@ -128,4 +131,4 @@ def interrupt_everywhere(prepare, count):
             raise AssertionError(where) from error
         del interrupt  # As a notebook does with its last traceback, some time later.
         assert ambient_state() == before, where
-    assert interrupted >= 0.8 * len(points) > 0
+    assert interrupted >= 0.8 * min(count, len(points)) > 0
