@@ -74,12 +74,12 @@ def test_without_any_one_name_each_feature_is_right_or_names_it():
 def test_a_name_read_later_stops_only_its_feature(monkeypatch):
     model, x = rt.accelerate(mlp()), randn(2, 8)
     monkeypatch.delattr(torch.compiler, "_is_compiling_flag")
-    with pytest.raises(MissingInTorch, match=r"Making a graph .*_is_compiling_flag"):
+    with pytest.raises(MissingInTorch, match=r"Making a graph: .*_is_compiling_flag"):
         rt.trace(model, x)
     monkeypatch.undo()
     monkeypatch.delattr(torch._C, "_swap_tensor_impl")
     wide = torch.nn.Sequential(torch.nn.Linear(128, 128))
-    with pytest.raises(MissingInTorch, match=r"Quantizing .*_swap_tensor_impl"):
+    with pytest.raises(MissingInTorch, match=r"Quantizing.*_swap_tensor_impl"):
         rt.accelerate(wide, weights="int8")
     assert type(wide[0].weight) is torch.nn.Parameter
     assert_close(model(x), mlp()(x))
@@ -95,7 +95,7 @@ def test_if_a_mode_cannot_be_asked_about_torch_runs_every_call():
         with torch.autocast("cpu"):
             print((rt.ones(2, 2) @ rt.ones(2, 2)).dtype)
     """)
-    assert printed.startswith("Running native kernels is not available")
+    assert printed.startswith("Running native kernels: not available")
     assert printed.endswith("torch.bfloat16\n")
 
 

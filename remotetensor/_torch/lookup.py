@@ -24,7 +24,7 @@ class MissingInTorch(RuntimeError):
 
     def __init__(self, feature: str, cause: object) -> None:
         super().__init__(
-            f"{feature} is not available with torch {torch.__version__}, which has changed a "
+            f"{feature}: not available with torch {torch.__version__}, which has changed a "
             f"private name ({cause}). Upgrade remotetensor, or use an earlier torch"
         )
 
