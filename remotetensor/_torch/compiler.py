@@ -23,6 +23,7 @@ def autocast_calls() -> tuple[Any, Any]:
     return torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 
 
+@functools.cache
 @needed_for(GRAPHS)
 def grad_mode_calls() -> tuple[Any, ...]:
     modes = torch.autograd.grad_mode

@@ -14,9 +14,7 @@ from remotetensor._torch.lookup import (
     private,
 )
 
-# The public forms of these two are Python, which would slow each call on a wrapped weight.
-jit_tracing: Callable[[], bool] = private("torch._C._is_tracing", CORE, torch.jit.is_tracing)  # type: ignore[attr-defined]
-inference_mode = private("torch._C._InferenceMode", CORE, torch.inference_mode)
+jit_tracing: Callable[[], bool] = private("torch._C._is_tracing", CORE)
 disable_torch_function = private("torch._C.DisableTorchFunctionSubclass", CORE)
 enable_torch_function = private("torch._C._EnableTorchFunction", "Graphs and offloading")
 torch_function_enabled = private("torch._C._is_torch_function_enabled", CORE)

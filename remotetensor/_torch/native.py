@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from remotetensor._torch import modes
-from remotetensor._torch.compiler import untraced
 from remotetensor._torch.lookup import MissingInTorch, needed_for
 from remotetensor._torch.tensors import increment_versions
 
@@ -47,7 +46,7 @@ INTERFACE = types.SimpleNamespace(
     dispatch_mode_count=modes.dispatch_mode_count,
     functorch_active=modes.functorch_active,
     increment_versions=increment_versions,
-    jit_tracing=untraced(modes.jit_tracing),
+    jit_tracing=modes.jit_tracing,
     autocast_enabled=_autocast,
     pre_dispatch_active=_pre_dispatch,
     forward_ad_state=_forward_ad,

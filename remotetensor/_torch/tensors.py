@@ -22,8 +22,10 @@ increment_versions = private("torch._C._increment_version", CORE)
 make_subclass = private("torch.Tensor._make_subclass", "Graphs, lazy modules and state_dict")
 negative_view = private("torch._neg_view", "Moving a lazily negated tensor")
 is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor", CORE)
+_is_transformed = private("torch._C._functorch.is_functorch_wrapped_tensor", CORE)
 _has_storage = private("torch._C._has_storage", CORE)
 
+foreach_copy = private("torch.ops.aten._foreach_copy_", WRAPPED_WEIGHTS)
 to_copy = private("torch.ops.aten._to_copy.default", "Converting a quantized weight")
 tree_flatten: Callable[..., tuple[list[Any], Any]]
 tree_flatten = private("torch.utils._pytree.tree_flatten", GRAPHS)
@@ -37,7 +39,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         or not _has_storage(tensor)
-        or torch.func.debug_unwrap(tensor) is not tensor
+        or _is_transformed(tensor)
     )
 
 

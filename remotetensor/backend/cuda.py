@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from remotetensor._torch import is_watched
+from remotetensor._torch.modes import is_watched
 from remotetensor.backend import _native as native
 from remotetensor.backend.device import Device, Support
 from remotetensor.backend.registry import register

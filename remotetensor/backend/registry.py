@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import _native as native
 from remotetensor.backend.device import Device, Support
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 import torch
 
 from remotetensor import backend, profiler
-from remotetensor._torch import is_shared_between_processes
+from remotetensor._torch.tensors import is_shared_between_processes
 from remotetensor.backend import Device, device_of
 from remotetensor.core import storage, views
 from remotetensor.core.tensor import RemoteTensor, make_plain, make_remote

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from remotetensor import _torch
+from remotetensor._torch.modes import jit_tracing, modes_off
+from remotetensor._torch.tensors import is_wrapper, negative_view
 from remotetensor.backend import Device
 from remotetensor.core import views
 
@@ -49,7 +50,7 @@ def has_ordinary_memory(tensor: torch.Tensor) -> bool:
 
 def has_storage(tensor: torch.Tensor) -> bool:
     """Whether its elements lie in a storage of its own."""
-    return has_ordinary_memory(tensor) and not (tensor.is_meta or _torch.is_wrapper(tensor))
+    return has_ordinary_memory(tensor) and not (tensor.is_meta or is_wrapper(tensor))
 
 
 def is_in_host_memory(value: object) -> bool:
@@ -67,13 +68,13 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 
     offset = int(tensor.storage_offset()) - start // tensor.element_size()
     view = view_of(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
     if tensor.is_neg():
-        view = _torch.negative_view(view).detach()
+        view = negative_view(view).detach()
     return view.conj().detach() if tensor.is_conj() else view
 
 
 def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> None:
     """As `view_like`, in place."""
-    with _torch.inference_mode(tensor.is_inference()):
+    with torch.inference_mode(tensor.is_inference()):
         tensor.data = view_like(tensor, storage, start)
 
 
@@ -82,10 +83,10 @@ def relocate(tensors: Iterable[torch.Tensor], device: Device) -> int:
 
     The tensors keep their identity, their layout, their history and their ties to one another.
     """
-    if _torch.jit_tracing():  # It would record the move.
+    if jit_tracing():  # It would record the move.
         return 0
     copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-    with _torch.modes_off():
+    with modes_off():
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             source = tensor.untyped_storage()
             if source not in copies:

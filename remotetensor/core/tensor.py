@@ -7,9 +7,15 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from remotetensor import _torch, backend, profiler
-from remotetensor._torch import PARAMETER_FLAG, disable_torch_function
+from remotetensor import backend, profiler
+from remotetensor._torch.compiler import (
+    admit_to_compiled_graphs,
+    hide_from_dynamo,
+    is_being_compiled,
+)
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.native import INTERFACE
+from remotetensor._torch.tensors import PARAMETER_FLAG, is_legacy_batched
 from remotetensor.core import storage
 
 # Dynamo inlines these, and then finds `__torch_function__` on a RemoteTensor even with dispatch
@@ -50,7 +56,7 @@ def _run_in_torch(
     args: Iterable[Any] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    with _torch.disable_torch_function():
+    with disable_torch_function():
         if (method := getattr(func, "__self__", func)) in _PYTHON_METHODS:
             args = [x.view_as(x) if isinstance(x, RemoteTensor) else x for x in args]
             if method is not func:
@@ -58,7 +64,7 @@ def _run_in_torch(
         return func(*args, **(kwargs or {}))
 
 
-_torch.hide_from_dynamo(_run_in_torch)
+hide_from_dynamo(_run_in_torch)
 
 
 class TracedAsPython(classmethod):  # type: ignore[type-arg]
@@ -67,8 +73,8 @@ class TracedAsPython(classmethod):  # type: ignore[type-arg]
     @property
     def __func__(self) -> Callable[..., Any]:
         # Done here, not on import, to leave torch alone unless it compiles a RemoteTensor.
-        if _torch.is_being_compiled():
-            _torch.admit_to_compiled_graphs(RemoteTensor)
+        if is_being_compiled():
+            admit_to_compiled_graphs(RemoteTensor)
         return _run_in_torch
 
 
@@ -221,7 +227,7 @@ def _send_gradients(
 
 def as_remote(tensor: torch.Tensor) -> torch.Tensor:
     """A RemoteTensor on the same memory, so that calls on it reach our kernels."""
-    if isinstance(tensor, RemoteTensor) or _torch.is_legacy_batched(tensor):
+    if isinstance(tensor, RemoteTensor) or is_legacy_batched(tensor):
         return tensor
     return tensor.as_subclass(RemoteTensor)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from remotetensor._torch import is_held_natively, is_wrapper, storage_users
+from remotetensor._torch.tensors import is_held_natively, is_wrapper, storage_users
 
 
 def storages_used_elsewhere(tensors: Sequence[Tensor]) -> set[torch.UntypedStorage]:

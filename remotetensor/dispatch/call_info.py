@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import backend
-from remotetensor._torch import nn_builtins, schema_arguments
+from remotetensor._torch.tensors import nn_builtins, schema_arguments
 from remotetensor.core import storage
 
 Function = Callable[..., Any]
@@ -70,13 +70,11 @@ class CallInfo(Generic[_T]):
         self.function, self.args, self.kwargs, self._kind = function, args, kwargs or {}, kind
         self.operands: list[_T] = instances_in((*args, *self.kwargs.values()), kind)
         """Its tensors, in order, wherever they are nested."""
+        self._full_name = _full_name(function)
+        self.name = self._full_name.strip("_")
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
-
-    @property
-    def name(self) -> str:
-        return name_of(self.function)
 
     @property
     def is_operator(self) -> bool:
@@ -91,7 +89,7 @@ class CallInfo(Generic[_T]):
     @property
     def is_in_place(self) -> bool:
         """Whether it writes to its first argument, by torch's conventions for names."""
-        name = _full_name(self.function)
+        name = self._full_name
         underscored = name.endswith("_") and not name.endswith("__")
         return underscored or name in _IN_PLACE_OPERATORS or bool(self.kwargs.get("inplace"))
 

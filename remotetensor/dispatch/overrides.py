@@ -5,7 +5,7 @@ import types
 from typing import Any, TypeVar
 
 from remotetensor import profiler
-from remotetensor._torch import untraced
+from remotetensor._torch.compiler import untraced
 from remotetensor.backend import native
 from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.call_info import Function, name_of, tensors_in

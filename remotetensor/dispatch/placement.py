@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from remotetensor import backend
-from remotetensor._torch import is_watched, tree_map_only
+from remotetensor._torch.modes import is_watched
+from remotetensor._torch.tensors import tree_map_only
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch.call_info import CallInfo

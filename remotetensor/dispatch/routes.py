@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import untraced
+from remotetensor._torch.compiler import untraced
 from remotetensor.backend import native
 from remotetensor.dispatch import autograd
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of

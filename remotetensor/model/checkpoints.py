@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from remotetensor import _torch
+from remotetensor._torch.modules import TRANSFORMERS_INITIALIZER, put_own_tensor
 from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES
@@ -218,7 +218,7 @@ def _on_stand_ins(
     for state, before in states:
         state |= {k: copy.copy(v) for k, v in before.items() if type(v) in (dict, list, set)}
     for _, module, name, tensor in slots(model):
-        _torch.put_own_tensor(module, name, stand_ins[id(tensor)])
+        put_own_tensor(module, name, stand_ins[id(tensor)])
     action()
     originals, now = {id(stand_ins[id(x)]): x for x in held.values()}, _by_name(model)
     undo()
@@ -282,7 +282,7 @@ def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer) -> Tensor:
 def _recomputed(transaction: Transaction, slot: Slot) -> Tensor | None:
     """A buffer that no checkpoint holds, such as rotary frequencies, if the model can make it."""
     _, module, attribute, blank = slot
-    initialize = getattr(transaction.model, _torch.TRANSFORMERS_INITIALIZER, None)
+    initialize = getattr(transaction.model, TRANSFORMERS_INITIALIZER, None)
     has_values = any(not parameter.is_meta for parameter in module.parameters())
     if initialize is None or has_values or slot.is_persistent:
         return None

@@ -13,7 +13,11 @@ import torch
 import torch.nn.functional as F  # noqa: F401
 from torch import Tensor, nn
 
-from remotetensor._torch import _detect_is_causal_mask, _get_seq_len, has_forward_hooks  # noqa: F401
+from remotetensor._torch.modules import (
+    _detect_is_causal_mask,  # noqa: F401
+    _get_seq_len,  # noqa: F401
+    has_forward_hooks,
+)
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.model.parameters import is_trainable
 

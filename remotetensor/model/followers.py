@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from remotetensor._torch import is_wrapper
+from remotetensor._torch.tensors import is_wrapper
 from remotetensor.core import storage, views
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from remotetensor._torch import disable_torch_function, is_persistent, is_wrapper, own_tensors
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.modules import is_persistent, own_tensors
+from remotetensor._torch.tensors import is_wrapper
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor
 from remotetensor.weights.base import WrappedWeight

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from remotetensor._torch import load_state_dict_hooks, own_tensors, state_dict_hooks
+from remotetensor._torch.modules import load_state_dict_hooks, own_tensors, state_dict_hooks
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.state_entry import StateEntry

@@ -12,10 +12,12 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from remotetensor._torch import disable_torch_function, inference_mode, own_tensors, put_own_tensor
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.modules import own_tensors, put_own_tensor
 from remotetensor.backend import Device, device_of, host
 from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor
@@ -31,7 +33,7 @@ def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
     """Calls `prepare` with torch function disabled, and commits what it did."""
     require_module(model)
     _uninterrupted(lambda: wrapped_weights(model))  # Those that were superseded change form.
-    with disable_torch_function(), inference_mode(False):
+    with disable_torch_function(), torch.inference_mode(False):
         transaction = Transaction(model)
         try:
             prepare(transaction)
@@ -74,7 +76,7 @@ class Transaction:
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         def fill(source: Tensor) -> None:
-            with inference_mode(tensor.is_inference()):
+            with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(source)
 
         self.on_failure.callback(fill, tensor.detach().to("cpu", copy=True))

@@ -4,7 +4,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from remotetensor._torch import fake_mode_active, untraced
+from remotetensor._torch.compiler import untraced
+from remotetensor._torch.modes import fake_mode_active
 from remotetensor.backend import Device, kinds, native
 from remotetensor.profiler.report import Profile
 

@@ -8,7 +8,7 @@ import weakref
 
 import torch
 
-from remotetensor._torch import MODULE_CALL
+from remotetensor._torch.modules import MODULE_CALL
 
 
 class ModuleStack:

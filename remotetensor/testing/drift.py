@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from remotetensor import backend
-from remotetensor._torch import tree_map_only
+from remotetensor._torch.tensors import tree_map_only
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model.accelerate import accelerate, restore
 from remotetensor.model.destination import home_of

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 import torch
 
 from remotetensor import backend
-from remotetensor._torch import inference_mode
 
 
 def _allocated(devices: list[str]) -> dict[str, int]:
     # A backward pass that failed leaves its tensors in autograd's queue until the next one runs.
-    with inference_mode(False):
+    with torch.inference_mode(False):
         torch.ones((), device="cpu", requires_grad=True).backward()
     gc.collect()
     return {device: backend.memory_stats(device).allocated for device in devices}

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import _torch
+from remotetensor._torch.modes import disable_torch_function, torch_function_enabled
+from remotetensor._torch.tensors import is_wrapper
 from remotetensor.core import storage
 from remotetensor.dispatch.call_info import CallInfo, Function, name_of, tensors_in
 from remotetensor.profiler.module_stack import ModuleStack
@@ -42,8 +43,8 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         op, operator = name_of(func), getattr(func, "overloadpacket", func)
-        if _torch.dispatch_enabled() and name_of(operator) not in _LEAVE_VALUES_UNSET:
-            with _torch.disable_torch_function():
+        if torch_function_enabled() and name_of(operator) not in _LEAVE_VALUES_UNSET:
+            with disable_torch_function():
                 if values := _computed(tensors_in(result), func, args, kwargs):
                     modules = self._stack.current()
                     key = (modules[-1] if len(modules) > 1 else "", op)
@@ -58,9 +59,7 @@ def _computed(
     """Leaves out views, whose values were compared when they were computed."""
 
     def has_values(tensor: torch.Tensor) -> bool:
-        return storage.has_ordinary_memory(tensor) and not (
-            tensor.is_meta or _torch.is_wrapper(tensor)
-        )
+        return storage.has_ordinary_memory(tensor) and not (tensor.is_meta or is_wrapper(tensor))
 
     results = list(filter(has_values, results))
     if not results or CallInfo(func, args, kwargs).written:

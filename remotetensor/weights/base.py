@@ -10,8 +10,16 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from remotetensor import _torch, backend
-from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, inference_mode
+from remotetensor import backend
+from remotetensor._torch.compiler import admit_to_compiled_graphs, is_being_exported
+from remotetensor._torch.modes import disable_torch_function, modes_off, views_tracked
+from remotetensor._torch.tensors import (
+    PARAMETER_FLAG,
+    increment_versions,
+    make_wrapper,
+    refuse_as_data,
+    set_requires_grad,
+)
 from remotetensor.backend import Device, device_of
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor, wrap
 from remotetensor.weights.identity import become, standing_in, user_attributes
@@ -86,8 +94,8 @@ class WrappedWeight(RemoteTensor):
 
     @classmethod
     def make(cls: type[_Weight], layout: Layout, device: torch.device, **fields: Any) -> _Weight:
-        _torch.refuse_as_data(WrappedWeight)
-        weight = _torch.make_wrapper(cls, *layout, device)
+        refuse_as_data(WrappedWeight)
+        weight = make_wrapper(cls, *layout, device)
         vars(weight).update(fields, shared=Shared())
         return weight
 
@@ -158,10 +166,10 @@ class WrappedWeight(RemoteTensor):
         successor = self.shared.successor
         if successor is None:
             return self
-        with disable_torch_function(), inference_mode(False):
+        with disable_torch_function(), torch.inference_mode(False):
             if isinstance(successor, WrappedWeight):
                 return successor.alias(Layout.of(self))._current()
-            with _torch.views_tracked():
+            with views_tracked():
                 return wrap(Layout.of(self).view_of(successor).detach())
 
     def catch_up(self) -> None:
@@ -191,7 +199,7 @@ class WrappedWeight(RemoteTensor):
         """As `write_values`, for a view or a superseded weight too. Dispatch is off."""
         target = self._current()
         if not isinstance(target, WrappedWeight):
-            _torch.increment_versions([target.copy_(values)])
+            increment_versions([target.copy_(values)])
         elif target.source is None:
             target.write_values(values, write)
         else:
@@ -218,7 +226,7 @@ class WrappedWeight(RemoteTensor):
 
     def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
         """A weight with copies of its parts, on a device: by default, the same."""
-        with inference_mode(False):
+        with torch.inference_mode(False):
             parts = {x: copy_to(getattr(self, x), device or self.remote_device) for x in self.PARTS}
             new = self.shallow_copy(None, **parts)
         if new.source is not None:
@@ -245,7 +253,7 @@ class WrappedWeight(RemoteTensor):
 
     def state_entry(self, values: Tensor | None = None) -> Tensor:
         """The tensor that a state_dict holds for it, on a copy of its values or on these."""
-        with inference_mode(False), disable_torch_function():
+        with torch.inference_mode(False), disable_torch_function():
             values = self.copy_of_values() if values is None else values
             return StateEntry.of(values, (self.detach(), values))
 
@@ -319,7 +327,7 @@ class WrappedWeight(RemoteTensor):
     def _set_trainable(self, trainable: bool) -> None:
         is_parameter = isinstance(self, torch.nn.Parameter)
         if self.whole().can_train():
-            _torch.set_requires_grad(self, trainable)
+            set_requires_grad(self, trainable)
             self.was_trainable = False
         elif not trainable:
             self.was_trainable &= not is_parameter
@@ -382,11 +390,11 @@ class WrappedWeight(RemoteTensor):
     @property
     def floats(self) -> Tensor:
         """Its one part in an exported program, which has to run without our kernels."""
-        with _torch.modes_off():
+        with modes_off():
             return self.copy_of_values()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        if _torch.is_being_exported():
+        if is_being_exported():
             return ["floats"], None
         settings = tuple(getattr(self, name) for name in self.SETTINGS)
         return list(self.PARTS), (*Layout.of(self)[2:], settings)
@@ -398,7 +406,7 @@ class WrappedWeight(RemoteTensor):
         if context is None:
             return parts["floats"]
         # Its parts are RemoteTensors, and may be the only ones in a graph.
-        _torch.admit_to_compiled_graphs(RemoteTensor)
+        admit_to_compiled_graphs(RemoteTensor)
         offset, dtype, settings = context
         layout = Layout(tuple(shape), tuple(strides), offset, dtype)
         fields = parts | dict(zip(cls.SETTINGS, settings, strict=True))
@@ -425,7 +433,7 @@ def copy_to(tensor: Tensor, device: backend.DeviceName) -> Tensor:
     """A copy on one of our devices, in the same form."""
     if isinstance(tensor, WrappedWeight):
         return tensor.copied(device)
-    with inference_mode(False):
+    with torch.inference_mode(False):
         return RemoteTensor.from_torch(tensor, device)
 
 

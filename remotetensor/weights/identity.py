@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, swap_contents
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.tensors import PARAMETER_FLAG, swap_contents
 from remotetensor.core.tensor import TRAINABLE_FLAG
 
 

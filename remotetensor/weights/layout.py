@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 
 
 class Layout(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import _torch, profiler
-from remotetensor._torch import disable_torch_function, inference_mode, tree_leaves, tree_map_only
+from remotetensor import profiler
+from remotetensor._torch.modes import disable_torch_function, is_watched, modes_off, views_tracked
+from remotetensor._torch.tensors import tree_leaves, tree_map_only
 from remotetensor.backend import device_of, mapped_device_of
 from remotetensor.core import storage
 from remotetensor.dispatch.call_info import CallInfo, instances_in
@@ -27,7 +28,7 @@ def weights_in(tensors: list[Tensor]) -> list[WrappedWeight]:
 
 def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -> Any:
     layout = Layout.of(weight)
-    with _torch.modes_off():
+    with modes_off():
         span = layout.offset + storage.span_bytes(weight) // weight.element_size()
         memory = torch.empty(span, dtype=layout.dtype, device="meta")
         views = func(memory.as_strided(*layout[:3]), *args, **kwargs)
@@ -35,7 +36,7 @@ def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -
         values = weight.state_entry()  # A layout cannot hold the sign.
         return func(values, *args, **kwargs)
     # A view shares its base's version counter, which an inference tensor does not have.
-    with inference_mode(weight.is_inference()):
+    with torch.inference_mode(weight.is_inference()):
         return tree_map_only(Tensor, lambda view: weight.alias(Layout.of(view)), views)
 
 
@@ -61,7 +62,7 @@ def _on_values(call: CallInfo[Tensor]) -> Any:
     if written and torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
     profiler.record_fallback(call.name, first.whole().FALLBACK_REASON)
-    is_computed = len(call.operands) > len(weights) and not (written or _torch.is_watched())
+    is_computed = len(call.operands) > len(weights) and not (written or is_watched())
     if is_computed and profiler.is_open() and (device := device_of(first)).is_mapped:
         record_fallback(call, device, list(filter(mapped_device_of, call.operands)), 0)
 
@@ -85,7 +86,7 @@ def _on_successors(call: CallInfo[Tensor]) -> Any:
     args, kwargs = tree_map_only(WrappedWeight, WrappedWeight._current, (call.args, call.kwargs))
     if call.viewed is not None:  # Autograd, above us, makes the result a view.
         return call.function(*args, **kwargs)
-    with _torch.views_tracked():
+    with views_tracked():
         return call.function(*args, **kwargs)
 
 

@@ -7,8 +7,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from remotetensor import _torch
-from remotetensor._torch import disable_torch_function, tree_map_only, untraced
+from remotetensor._torch.compiler import hide_from_dynamo, is_being_compiled, untraced
+from remotetensor._torch.modes import (
+    disable_torch_function,
+    is_watched,
+    jit_tracing,
+    jit_tracing_off,
+)
+from remotetensor._torch.tensors import tree_map_only
 from remotetensor.backend import device_of, get_device
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, wrap
 from remotetensor.dispatch.call_info import CallInfo
@@ -35,7 +41,7 @@ class _AbsentStorage(torch.UntypedStorage):
 
 def _storage(weight: Tensor) -> Any:
     """Torch's own has a null address. Only a compiler, which never reads it, gets that one."""
-    is_compiler = _torch.is_being_compiled()
+    is_compiler = is_being_compiled()
     return NotImplemented if is_compiler else _AbsentStorage(weight.nbytes, device="meta")
 
 
@@ -51,7 +57,7 @@ def _to(weight: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _cpu(weight: WrappedWeight, **options: Any) -> Any:
-    if options or _torch.is_watched():
+    if options or is_watched():
         return NotImplemented
     if not device_of(weight).is_host:
         values = weight.to_torch().cpu()
@@ -142,7 +148,7 @@ def _in_torch(call: CallInfo[Tensor]) -> Any:
 
 
 def _catch_up(call: CallInfo[Tensor]) -> None:
-    for weight in () if _torch.is_watched() else weights_in(call.operands):
+    for weight in () if is_watched() else weights_in(call.operands):
         WrappedWeight.catch_up(weight)
 
 
@@ -156,7 +162,7 @@ def _on_superseded(call: CallInfo[Tensor]) -> Any:
 
 def _as_constant(weight: WrappedWeight) -> Tensor:
     """TorchScript's ONNX exporter reads the memory of the tensors that its trace has used."""
-    with _torch.jit_tracing_off():
+    with jit_tracing_off():
         return weight.copy_of_values()
 
 
@@ -167,7 +173,7 @@ def _torch_function(
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, WrappedWeight) and value.shared.successor is not None:
             return _on_superseded(CallInfo(func, args, kwargs))
-    if _torch.jit_tracing() and torch.onnx.is_in_onnx_export():
+    if jit_tracing() and torch.onnx.is_in_onnx_export():
         args, kwargs = tree_map_only(WrappedWeight, _as_constant, (args, kwargs))
         return func(*args, **kwargs)
     if func in _METHODS and (result := _METHODS[func](*args, **kwargs)) is not NotImplemented:
@@ -181,14 +187,14 @@ def _torch_function(
         if func in _METADATA:
             return func(*args, **kwargs)
         call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
-        if len(call.operands) > 1 and not _torch.is_watched():
+        if len(call.operands) > 1 and not is_watched():
             require_one_device(call, call.devices)
         if all(issubclass(kind, RemoteTensor) or kind in PLAIN_TYPES for kind in types):
             return _in_torch(call)
     return NotImplemented  # Another subclass's turn: it reaches the operators too.
 
 
-_torch.hide_from_dynamo(_torch_function)
+hide_from_dynamo(_torch_function)
 
 
 class RoutedWeight(WrappedWeight):

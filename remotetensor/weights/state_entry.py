@@ -6,8 +6,16 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from remotetensor import _torch
-from remotetensor._torch import disable_torch_function, inference_mode, tree_map_only, untraced
+from remotetensor._torch.compiler import untraced
+from remotetensor._torch.modes import disable_torch_function, operators_unhandled
+from remotetensor._torch.tensors import (
+    PARAMETER_FLAG,
+    increment_versions,
+    is_wrapper,
+    make_subclass,
+    tree_leaves,
+    tree_map_only,
+)
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.weights.identity import become
 from remotetensor.weights.writes import Write
@@ -17,15 +25,15 @@ class StateEntry(Tensor):
     """It has real memory, so any library can read it. A write to it, or to a view of it, is made
     on the weight's present values and reaches the weight. Its copies and pickles are plain."""
 
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = torch.nn.Parameter.__torch_function__
 
     origin: tuple[Any, Tensor]
     """An alias of the weight, and the plain tensor with all of its values."""
 
     @staticmethod
     def of(values: Tensor, origin: tuple[Any, Tensor]) -> "StateEntry":
-        with inference_mode(False):
-            entry: StateEntry = _torch.make_subclass(StateEntry, values)
+        with torch.inference_mode(False):
+            entry: StateEntry = make_subclass(StateEntry, values)
         entry.origin = origin
         return entry
 
@@ -35,7 +43,7 @@ class StateEntry(Tensor):
 
     def plain(self) -> Tensor:
         """On the same memory."""
-        with _torch.operators_unhandled(), inference_mode(False):
+        with operators_unhandled(), torch.inference_mode(False):
             return self.data
 
     @classmethod
@@ -45,7 +53,7 @@ class StateEntry(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], StateEntry):
-            with _torch.operators_unhandled():
+            with operators_unhandled():
                 return func(*args, **kwargs)
         call: CallInfo[Tensor] = CallInfo(func, args, kwargs)
         written = [x for x in call.written if isinstance(x, StateEntry)]
@@ -57,7 +65,7 @@ class StateEntry(Tensor):
                 values.copy_(weight)
             result = func(*plain_args, **plain_kwargs)
             if origins and call.is_collective:
-                _torch.tree_leaves(result)[-1].wait()
+                tree_leaves(result)[-1].wait()
             for weight, values in origins:
                 _write_back(weight, values, Write.by(call))
         if isinstance(call.viewed, StateEntry):
@@ -65,9 +73,7 @@ class StateEntry(Tensor):
         return result
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (
-            name == _torch.PARAMETER_FLAG
-        ):  # As in `load_state_dict(assign=True)`: it is another model's.
+        if name == PARAMETER_FLAG:  # As in `load_state_dict(assign=True)`: it is another model's.
             become(self, torch.nn.Parameter(self.plain(), self.requires_grad))
         else:
             super().__setattr__(name, value)
@@ -97,8 +103,8 @@ class StateEntry(Tensor):
 
 
 def _write_back(weight: Any, values: Tensor, write: Write) -> None:
-    if not _torch.is_wrapper(weight):  # An earlier update has made it float.
-        return _torch.increment_versions([weight.copy_(values)])
+    if not is_wrapper(weight):  # An earlier update has made it float.
+        return increment_versions([weight.copy_(values)])
     try:
         weight.write(values.to(weight.device), write)
     finally:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from remotetensor._torch.tensors import foreach_copy
 from remotetensor.dispatch.call_info import CallInfo
 
-_OVERWRITING = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_, torch.ops.aten.fill_)
+_OVERWRITING = (torch.ops.aten.copy_, foreach_copy, torch.ops.aten.fill_)
 
 
 class Write(enum.Enum):

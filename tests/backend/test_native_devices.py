@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import remotetensor as rt
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import native
 
 _indices = itertools.count()

@@ -5,7 +5,7 @@ import torch
 
 import remotetensor as rt
 from remotetensor import backend
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend.cuda import Cuda
 from remotetensor.cli import main
 from remotetensor.core.tensor import wrap

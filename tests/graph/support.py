@@ -8,7 +8,7 @@ import torch
 from common import assert_close, plain, significant_strides
 
 import remotetensor as rt
-from remotetensor._torch import tree_leaves
+from remotetensor._torch.tensors import tree_leaves
 from remotetensor.backend import host
 from remotetensor.graph.ir.operations import BOOKKEEPING
 from remotetensor.graph.passes import folding, freezing, spelling

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from remotetensor.backend import native
+from remotetensor.backend import _native as native
 from remotetensor.backend.npu.hardware import PRESETS, Hardware
 from remotetensor.backend.sizes import Size, parse_size
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import is_legacy_batched
+from remotetensor._torch.tensors import is_legacy_batched
 from remotetensor.backend import device_of
 from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.autograd.support import as_output, without_autocast

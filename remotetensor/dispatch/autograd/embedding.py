@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.autograd.support import as_output
 

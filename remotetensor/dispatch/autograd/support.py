@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor._torch import saved_tensors_are_hooked
+from remotetensor._torch.modes import saved_tensors_are_hooked
 
 
 def formulas_are_safe() -> bool:

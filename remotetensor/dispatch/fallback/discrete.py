@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from remotetensor import backend, profiler
-from remotetensor._torch import tree_map_only
+from remotetensor._torch.tensors import tree_map_only
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.placement import spans_devices

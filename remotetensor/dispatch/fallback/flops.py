@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor._torch import tree_map_only
+from remotetensor._torch.tensors import tree_map_only
 from remotetensor.dispatch.call_info import CallInfo
 
 aten = torch.ops.aten

@@ -7,16 +7,13 @@ is real: results move to the device.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled
 
 from remotetensor import backend, profiler
-from remotetensor._torch import (
-    disable_torch_function,
-    has_accumulation_hook,
-    inference_mode,
-    jit_tracing,
-    untraced,
-)
+from remotetensor._torch.compiler import untraced
+from remotetensor._torch.modes import disable_torch_function, jit_tracing
+from remotetensor._torch.tensors import has_accumulation_hook
 from remotetensor.backend import device_of, mapped_device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor
@@ -59,7 +56,8 @@ def run_off_host(call: CallInfo[Tensor], proceed: Callable[[], tuple[Any, bool]]
         return _copy_between_devices(call)
     if call.function in (Tensor.to, Tensor.type_as) and len(devices) == 2:
         return moves.moved(operands[0].to(operands[1].dtype), devices[1])
-    require_one_device(call, devices)
+    if len(devices) > 1:
+        require_one_device(call, devices)
 
     name, device = call.name, devices[0]
     with disable_torch_function():
@@ -84,7 +82,7 @@ def run_off_host(call: CallInfo[Tensor], proceed: Callable[[], tuple[Any, bool]]
 
 def gradient_beside(source: Tensor, gradient: Tensor) -> Tensor:
     """The gradient on its tensor's device. It is copied: it may be DDP's, or the user's."""
-    with disable_torch_function(), inference_mode(False):
+    with disable_torch_function(), torch.inference_mode(False):
         device = device_of(source)
         if not storage.is_in_host_memory(gradient) or device_of(gradient) is device:
             return gradient
@@ -134,11 +132,11 @@ def record_fallback(
     call: CallInfo[Tensor], device: backend.Device, resident: list[Tensor], made: int
 ) -> None:
     """Counts what it costs to run a call on the host: `made` is the bytes of its results."""
-    host = backend.host()
-    read = min(_size(resident), made) if call.name in _LOOKUPS else _size(resident)
+    host, name = backend.host(), call.name
+    read = min(_size(resident), made) if name in _LOOKUPS else _size(resident)
     returned = made + _size(list(filter(mapped_device_of, call.written)))
     backend.native.record_transfer(device.name, host.name, read)
     device.record_fallback(
         read + returned, lambda: multiply_adds(call) if profiler.is_open() else 0
     )
-    profiler.record_transfer(host, device, returned, call.name)
+    profiler.record_transfer(host, device, returned, name)

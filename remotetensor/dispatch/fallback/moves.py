@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from remotetensor import backend, profiler
-from remotetensor._torch import disable_torch_function, is_watched, is_wrapper
+from remotetensor._torch.modes import disable_torch_function, is_watched
+from remotetensor._torch.tensors import is_wrapper
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.dispatch.call_info import CallInfo

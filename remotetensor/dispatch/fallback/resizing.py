@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from remotetensor import backend
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch.call_info import CallInfo, tensors_in

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from remotetensor import _torch, profiler
+from remotetensor import profiler
+from remotetensor._torch.compiler import drop_guards_on_parts, is_buffer_input
+from remotetensor._torch.modes import disable_torch_function, enable_torch_function
 from remotetensor.backend import Device, device_for, device_of, host, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.frontends.fx_import import import_graph
@@ -58,11 +60,11 @@ class _Imported:
             index
             for index, (node, x) in enumerate(zip(placeholders, examples, strict=True))
             if isinstance(x, torch.nn.Parameter | WrappedWeight)
-            or (isinstance(x, torch.Tensor) and _torch.is_buffer_input(node))
+            or (isinstance(x, torch.Tensor) and is_buffer_input(node))
         ]
         # Dynamo's guards on each quantized weight's parts would take as long as a token's kernels.
         self._quantized = [i for i in self._weights if isinstance(examples[i], QuantizedWeight)]
-        _torch.drop_guards_on_parts(placeholders, self._quantized)
+        drop_guards_on_parts(placeholders, self._quantized)
         if show and self._dag.fallback_reason:
             print(Runner(self._capture(examples, host())))
 
@@ -100,5 +102,5 @@ class _Imported:
 def _run_module(module: torch.fx.GraphModule, is_ours: bool, reason: str, inputs: Any) -> Any:
     if not is_ours:
         profiler.record_fallback("graph", reason)
-    with _torch.enable_torch_function() if is_ours else _torch.disable_torch_function():
+    with enable_torch_function() if is_ours else disable_torch_function():
         return module(*inputs)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from remotetensor import _torch
-from remotetensor._torch import disable_torch_function, inference_mode
+from remotetensor._torch.compiler import new_fake_mode
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core import storage
 from remotetensor.dispatch.call_info import Function, tensors_in
 from remotetensor.graph.ir.values import substitute
@@ -18,7 +18,7 @@ _BATCH_NORMS = (F.batch_norm, torch.batch_norm, torch.ops.aten.batch_norm)
 
 class Fakes:
     def __init__(self) -> None:
-        self._mode = _torch.new_fake_mode()
+        self._mode = new_fake_mode()
         self._layouts: dict[str, Any] = {}
 
     def like(
@@ -30,7 +30,7 @@ class Fakes:
                 return fake
             shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
             span = storage.span_bytes(tensor) // dtype.itemsize if requires_grad else 0
-        with self._mode, inference_mode(False):
+        with self._mode, torch.inference_mode(False):
             if not requires_grad:
                 return torch.empty_strided(shape, strides, dtype=dtype, device=device)
             leaf = torch.empty(span, dtype=dtype, device=device, requires_grad=True)
@@ -39,7 +39,7 @@ class Fakes:
     def run(self, function: Function, args: Any, kwargs: Any, may_recall: bool) -> Any:
         """With `may_recall`, a result may have the layout that an equal call gave before."""
         if torch.is_inference_mode_enabled():  # It takes fake tensors' calls apart by other rules.
-            with inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 return self.run(function, args, kwargs, may_recall)
         with self._mode:
             if may_recall and function in _COSTLY and "out" not in kwargs:

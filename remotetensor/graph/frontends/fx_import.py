@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from remotetensor import _torch
+from remotetensor._torch.compiler import autocast_calls, grad_mode_calls, log_api_usage
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.dispatch.call_info import Function, instances_in, name_of, tensors_in
 from remotetensor.graph.frontends.record_call import record
 from remotetensor.graph.ir import binding
@@ -56,12 +57,12 @@ def _short_name(name: str) -> str:
 
 def _is_needless(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
     """Autocast is off whenever the executor runs, so turning it off again changes nothing."""
-    enter, leave = _torch.AUTOCAST_CALLS
+    enter, leave = autocast_calls()
     if node.target is enter:
         return node.args[2:3] == (False,)
     if node.target is leave:
         return all(values[entered] is None for entered in node.all_input_nodes)
-    return node.target is _torch.log_api_usage
+    return node.target is log_api_usage
 
 
 def _as_dispatched(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -103,7 +104,7 @@ def _unknown(function: Function) -> Function:
 
 def _has_history(tensor: torch.Tensor) -> bool:
     try:
-        with _torch.disable_torch_function():
+        with disable_torch_function():
             return tensor.grad_fn is not None
     except RuntimeError:  # It is a view that was made under no_grad, and then written to.
         return False
@@ -111,6 +112,6 @@ def _has_history(tensor: torch.Tensor) -> bool:
 
 def _changes_modes(function: Function, node: Node) -> bool:
     """A call that neither takes nor gives a value must be setting something."""
-    if node.effect is not Effect.WRITES or function in _torch.GRAD_MODE_CALLS:
+    if node.effect is not Effect.WRITES or function in grad_mode_calls():
         return False
     return not node.operands and not isinstance(node.info, TensorInfo | tuple)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import forward_gradients_enabled
+from remotetensor._torch.modes import forward_gradients_enabled
 from remotetensor.graph.ir.dag import Dag
 
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}

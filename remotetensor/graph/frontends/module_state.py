@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from remotetensor._torch import module_tables
+from remotetensor._torch.modules import module_tables
 from remotetensor.dispatch.call_info import instances_in
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
 from remotetensor.graph.ir.dag import GraphError

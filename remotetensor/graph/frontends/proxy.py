@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import _torch
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.compiler import errors_without_values, grad_mode_calls
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.tensors import make_wrapper
 from remotetensor.backend import host, kind_of, native
 from remotetensor.dispatch.call_info import CallInfo, Function, instances_in, tensors_in
 from remotetensor.graph.frontends.fakes import Fakes
@@ -121,7 +122,7 @@ class Recorder:
             self.gradients.resume()
 
     def _call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if function in _torch.GRAD_MODE_CALLS:
+        if function in grad_mode_calls():
             return function(*args, **kwargs)
         if (borrowed := _borrowed(function, args, kwargs)) is not None:
             return borrowed
@@ -165,7 +166,7 @@ class Recorder:
         fakes = substitute((args, kwargs), lambda x: self.proxy_for(x).fake, Tensor)
         try:
             result = self._fakes.run(function, fakes[0], fakes[1], not self.dag.fallback_reason)
-        except _torch.errors_without_values() as error:
+        except errors_without_values() as error:
             raise GraphError(
                 f"the shape that {call.name} gives cannot be worked out without values"
             ) from error
@@ -240,7 +241,7 @@ class Recorder:
 
     def _proxy(self, node: Node, fake: Tensor) -> Proxy:
         shape, device = node.tensor.example_shape, host().torch_device
-        proxy = _torch.make_wrapper(Proxy, shape, [0] * len(shape), 0, fake.dtype, device)
+        proxy = make_wrapper(Proxy, shape, [0] * len(shape), 0, fake.dtype, device)
         proxy.recorder, proxy.node, proxy.fake = self, node, fake
         return proxy
 

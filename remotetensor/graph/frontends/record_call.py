@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core import storage
 from remotetensor.dispatch.call_info import Function, tensors_in
 from remotetensor.graph.ir.dag import Dag, Node

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from remotetensor import _torch
+from remotetensor._torch.tensors import tree_flatten, tree_unflatten
 from remotetensor.graph.frontends.proxy import Proxy, copying_proxies
 
 _TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
@@ -15,7 +15,7 @@ PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, *_TORCH_VALUE
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
     """As torch's, except that a size is a leaf: it would be put together again as a tuple."""
-    return _torch.tree_flatten(value, lambda x: type(x) is torch.Size)
+    return tree_flatten(value, lambda x: type(x) is torch.Size)
 
 
 class Template:
@@ -35,7 +35,7 @@ class Template:
         if self._is_tensor:
             return tensors[0]
         leaves = self._convert(lambda proxy: tensors[self._positions[id(proxy)]])
-        return _torch.tree_unflatten(leaves, self._structure)
+        return tree_unflatten(leaves, self._structure)
 
     def _convert(self, convert: Callable[[torch.Tensor], Any]) -> list[Any]:
         def converted(leaf: Any) -> Any:

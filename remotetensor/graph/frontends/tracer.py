@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import _torch
-from remotetensor._torch import autocast_off, disable_torch_function, inference_mode
+from remotetensor._torch.compiler import compiling
+from remotetensor._torch.modes import autocast_off, disable_torch_function
 from remotetensor.backend import Device, DeviceName, device_for, get_device
 from remotetensor.core import storage
 from remotetensor.dispatch import overrides
@@ -110,7 +110,7 @@ class Traced:
         modules = ModuleState()
         if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
             modules.add(owner)
-        with inference_mode(inference), interpreter.gradient_mode(enabled):
+        with torch.inference_mode(inference), interpreter.gradient_mode(enabled):
             recorder = Recorder(freeze)
             proxies = {
                 id(x): recorder.input(x, f"x{i}", x.device, flags[i]) for i, x in enumerate(inputs)
@@ -122,7 +122,7 @@ class Traced:
                     _tracing,
                     autocast_off(),
                     modules.tracing(recorder),
-                    _torch.compiling(),
+                    compiling(),
                     _Recording(recorder) as recording,
                     recorder.gradients.observing(),
                 ):

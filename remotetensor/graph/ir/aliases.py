@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core import storage
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect

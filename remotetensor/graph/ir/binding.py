@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import enable_torch_function, make_subclass
+from remotetensor._torch.modes import enable_torch_function
+from remotetensor._torch.tensors import make_subclass
 from remotetensor.backend import native
 from remotetensor.dispatch.call_info import CallInfo, Function
 from remotetensor.graph.ir.values import TensorInfo, Value, substitute

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import enable_torch_function
+from remotetensor._torch.modes import enable_torch_function
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch.fallback.moves import moved
 from remotetensor.graph.ir.aliases import Aliases

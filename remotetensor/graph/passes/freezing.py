@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from remotetensor._torch import disable_torch_function, inference_mode
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import Device, device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
@@ -29,7 +29,7 @@ class FrozenConstants:
         """Its values when this was first asked. Without `move`, they stay on its own device."""
         key = (id(weight), whole, move)
         if key not in self._copies:
-            with inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 self._copies[key] = (weight, copy_of(weight, self.device if move else None, whole))
         return self._copies[key][1]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function
 from remotetensor.weights import WrappedWeight

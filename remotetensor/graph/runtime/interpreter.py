@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import function_mode_enabled
+from remotetensor._torch.modes import function_mode_enabled
 from remotetensor.backend import native
 from remotetensor.graph.ir.dag import Dag, Node
 

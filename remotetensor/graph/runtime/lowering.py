@@ -6,13 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from remotetensor import profiler
-from remotetensor._torch import (
-    autocast_off,
-    disable_torch_function,
-    enable_torch_function,
-    increment_versions,
-    inference_mode,
-)
+from remotetensor._torch.modes import autocast_off, disable_torch_function, enable_torch_function
+from remotetensor._torch.tensors import increment_versions
 from remotetensor.backend import Device, device_of, host, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.ir import operations, printing
@@ -99,7 +94,7 @@ class Executable:
     @staticmethod
     def of(dag: Dag, frozen: FrozenConstants) -> "Executable":
         """Rewrites the graph by every pass, and lowers it."""
-        with profiler.unobserved(), autocast_off(), inference_mode(False), torch.no_grad():
+        with profiler.unobserved(), autocast_off(), torch.inference_mode(False), torch.no_grad():
             pipeline.optimize(dag, frozen, lambda part: Executable(part, frozen.device)([]))
         for node in dag.inputs:
             node.value = None  # The graph must not keep a model alive.

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import remotetensor as rt
-from remotetensor._torch import tree_map_only
+from remotetensor import profiler
+from remotetensor._torch.tensors import tree_map_only
 from remotetensor.backend import DeviceName
+from remotetensor.core.tensor import RemoteTensor
 from remotetensor.testing.agreement import SUMMED, Tolerance, first_difference
 
 DTypes = tuple[torch.dtype, ...]
@@ -86,9 +87,9 @@ def compare_with_torch(
     expected = in_torch(copy_with_layout)
     remote = tree_map_only(Tensor, lambda x: remote_with_layout(x, device), arguments)
     try:
-        with rt.strict(), rt.profile() as profile:
+        with profiler.strict(), profiler.profile() as profile:
             actual = function(*remote)
-    except rt.FallbackError as error:
+    except profiler.FallbackError as error:
         return str(error)
     if not profile.native and actual is not remote[0]:
         return "no kernel ran"
@@ -102,7 +103,7 @@ def copy_with_layout(x: Tensor, copy: Callable[[Tensor], Tensor] = torch.clone) 
 
 
 def remote_with_layout(x: Tensor, device: DeviceName | None = None) -> Tensor:
-    return copy_with_layout(x, lambda memory: rt.RemoteTensor.from_torch(memory, device))
+    return copy_with_layout(x, lambda memory: RemoteTensor.from_torch(memory, device))
 
 
 def _in_float64(x: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from remotetensor._torch import PARAMETER_FLAG, disable_torch_function, make_subclass
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.tensors import PARAMETER_FLAG, make_subclass
 from remotetensor.backend import mapped_device_of
 from remotetensor.core.tensor import RemoteTensor
 

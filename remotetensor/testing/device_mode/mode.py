@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from remotetensor import _torch, backend
+from remotetensor import backend
 from remotetensor._torch.devices import default_device_for, is_checkpointing, parses_a_device
+from remotetensor._torch.modes import torch_function_enabled
 from remotetensor.core import factories
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_plain, make_remote
 from remotetensor.dispatch.call_info import CallInfo, Function
@@ -107,7 +108,7 @@ def _histc(input: Tensor, *args: Any, **kwargs: Any) -> Any:
 class _DeviceMode(TorchFunctionMode):
     def __init__(self, kind: str) -> None:
         self._kind = kind
-        self._as_on_cuda: dict[Function, Function] = {
+        self._special: dict[Function, Function] = {
             Tensor.type: functools.partial(_type, kind),
             Tensor.histc: _histc,
             torch.histc: _histc,
@@ -117,7 +118,7 @@ class _DeviceMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _torch.torch_function_enabled():  # Our own code, which wants the host's view.
+        if not torch_function_enabled():  # Our own code, which wants the host's view.
             return func(*args, **kwargs)
         if args and is_lazy(args[0]) and func in _ASKED_OF_LAZY:
             return self._run_on_lazy(func, args, kwargs)
@@ -134,7 +135,7 @@ class _DeviceMode(TorchFunctionMode):
         call = _with_index_named(CallInfo(func, args, kwargs), self._kind)
         if (result := _run_if_moving(call)) is not NotImplemented:
             return result
-        special = self._as_on_cuda.get(func)
+        special = self._special.get(func)
         if special and (result := special(*args, **kwargs)) is not NotImplemented:
             return result
         if _thread.checks_placement:

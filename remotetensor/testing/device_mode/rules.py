@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from remotetensor import _torch
+from remotetensor._torch.modes import functorch_active
 from remotetensor.backend import Device, device_of, host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor
@@ -26,7 +26,7 @@ def place_of(tensor: Tensor) -> Device:
 
 def check_placement(call: CallInfo[Tensor]) -> None:
     # A torch.func transform's tensors do not tell their device, and sparse ones are the host's.
-    if len(call.operands) < 2 or _torch.functorch_active():
+    if len(call.operands) < 2 or functorch_active():
         return
     places = list(map(place_of, call.operands))
     if len(set(places)) == 1:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor import _torch, profiler
+from remotetensor import profiler
+from remotetensor._torch.modes import enable_torch_function, is_watched
 from remotetensor.backend import device_for
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.dispatch.autograd.support import as_output
@@ -19,7 +20,7 @@ from remotetensor.weights.offloaded.streamed_matmul import off_device
 def look_up(cls: Any, input: Any, weight: Any, **options: Any) -> Any:
     """For `F.embedding`, which passes on all of its options, by keyword."""
     padding = options["padding_idx"]
-    if type(weight) is not cls or options["max_norm"] is not None or _torch.is_watched():
+    if type(weight) is not cls or options["max_norm"] is not None or is_watched():
         return NotImplemented
     if not _is_supported(input, weight, padding or 0):
         return NotImplemented
@@ -59,7 +60,7 @@ def _rows(input: Tensor, weight: Any) -> Tensor:
         wrap(table)
     elif type(table) is Tensor:
         profiler.record_fallback("embedding", weight.FALLBACK_REASON)
-    with _torch.enable_torch_function():
+    with enable_torch_function():
         rows = F.embedding(places * step + index % step, table)
     device = device_for([input, weight])
     return rows if device.is_host else RemoteTensor.from_torch(rows, device)

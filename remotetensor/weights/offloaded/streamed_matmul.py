@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import disable_torch_function, enable_torch_function, is_watched
+from remotetensor._torch.modes import disable_torch_function, enable_torch_function, is_watched
 from remotetensor.core import factories
 from remotetensor.core.tensor import RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import as_output

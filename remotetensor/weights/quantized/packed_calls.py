@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch import dispatch_mode_count, to_copy
+from remotetensor._torch.modes import dispatch_mode_count
+from remotetensor._torch.tensors import to_copy
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor import _torch, backend, profiler
-from remotetensor._torch import disable_torch_function, inference_mode
+from remotetensor import backend, profiler
+from remotetensor._torch.modes import disable_torch_function, views_tracked
+from remotetensor._torch.tensors import increment_versions
 from remotetensor.backend import Device, device_of, get_device, host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
@@ -47,7 +48,7 @@ class QuantizedWeight(RoutedWeight):
         packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: Device
     ) -> "QuantizedWeight":
         """A contiguous weight. It keeps `packed` itself if that is on the device."""
-        with inference_mode(False):
+        with torch.inference_mode(False):
             if not isinstance(packed, RemoteTensor) or device_of(packed) is not device:
                 packed = RemoteTensor.from_torch(packed, device)
             layout = Layout(tuple(shape), (shape[1], 1), 0, dtype)
@@ -76,7 +77,7 @@ class QuantizedWeight(RoutedWeight):
         new = requantize(old, values.t() if self.transposed else values, write)
         if new is None:
             return Layout.of(self).arrange(values)
-        with inference_mode(False):
+        with torch.inference_mode(False):
             packed = RemoteTensor.from_torch(packing.pack(new), host())
             return self.shallow_copy(packed=packed, format=new.format)
 
@@ -89,7 +90,7 @@ class QuantizedWeight(RoutedWeight):
             self.widen(self._beside(new))
             # Whatever took these bytes, such as a graph, must fail and not give the old values.
             self.packed.data = self.packed.new_empty(0, 0, 0)
-        _torch.increment_versions([self.packed])
+        increment_versions([self.packed])
 
     def from_float(self, values: Tensor) -> Tensor | None:
         if why_not_quantizable(values):
@@ -129,7 +130,7 @@ class QuantizedWeight(RoutedWeight):
             and first >= 0
             and (end == own.shape[0] or (end < own.shape[0] and rows % PANEL_ROWS == 0))
         ):
-            with _torch.views_tracked():
+            with views_tracked():
                 panels = self.packed[first : -(-end // PANEL_ROWS)]
             return self.shallow_copy(
                 layout, packed=wrap(panels) if type(panels) is Tensor else panels

@@ -5,7 +5,7 @@ import torch
 from common import plain
 
 import remotetensor as rt
-from remotetensor._torch import tree_leaves, tree_map_only
+from remotetensor._torch.tensors import tree_leaves, tree_map_only
 
 from .databases import OPERATORS, UNINITIALIZED, samples_of, with_dtypes
 
