@@ -14,7 +14,9 @@ from remotetensor._torch.lookup import (
     private,
 )
 
+# The public forms of these two are Python, which would slow each call on a wrapped weight.
 jit_tracing: Callable[[], bool] = private("torch._C._is_tracing", CORE)
+inference_mode = private("torch._C._InferenceMode", CORE)
 disable_torch_function = private("torch._C.DisableTorchFunctionSubclass", CORE)
 enable_torch_function = private("torch._C._EnableTorchFunction", "Graphs and offloading")
 torch_function_enabled = private("torch._C._is_torch_function_enabled", CORE)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from remotetensor._torch.modes import jit_tracing, modes_off
+from remotetensor._torch.modes import inference_mode, jit_tracing, modes_off
 from remotetensor._torch.tensors import is_wrapper, negative_view
 from remotetensor.backend import Device
 from remotetensor.core import views
@@ -74,7 +74,7 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 
 
 def put_on(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> None:
     """As `view_like`, in place."""
-    with torch.inference_mode(tensor.is_inference()):
+    with inference_mode(tensor.is_inference()):
         tensor.data = view_like(tensor, storage, start)
 
 

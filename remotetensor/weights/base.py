@@ -12,7 +12,12 @@ from torch import Tensor
 
 from remotetensor import backend
 from remotetensor._torch.compiler import admit_to_compiled_graphs, is_being_exported
-from remotetensor._torch.modes import disable_torch_function, modes_off, views_tracked
+from remotetensor._torch.modes import (
+    disable_torch_function,
+    inference_mode,
+    modes_off,
+    views_tracked,
+)
 from remotetensor._torch.tensors import (
     PARAMETER_FLAG,
     increment_versions,
@@ -166,7 +171,7 @@ class WrappedWeight(RemoteTensor):
         successor = self.shared.successor
         if successor is None:
             return self
-        with disable_torch_function(), torch.inference_mode(False):
+        with disable_torch_function(), inference_mode(False):
             if isinstance(successor, WrappedWeight):
                 return successor.alias(Layout.of(self))._current()
             with views_tracked():
@@ -226,7 +231,7 @@ class WrappedWeight(RemoteTensor):
 
     def copied(self: _Weight, device: backend.DeviceName | None = None) -> _Weight:
         """A weight with copies of its parts, on a device: by default, the same."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             parts = {x: copy_to(getattr(self, x), device or self.remote_device) for x in self.PARTS}
             new = self.shallow_copy(None, **parts)
         if new.source is not None:
@@ -253,7 +258,7 @@ class WrappedWeight(RemoteTensor):
 
     def state_entry(self, values: Tensor | None = None) -> Tensor:
         """The tensor that a state_dict holds for it, on a copy of its values or on these."""
-        with torch.inference_mode(False), disable_torch_function():
+        with inference_mode(False), disable_torch_function():
             values = self.copy_of_values() if values is None else values
             return StateEntry.of(values, (self.detach(), values))
 
@@ -433,7 +438,7 @@ def copy_to(tensor: Tensor, device: backend.DeviceName) -> Tensor:
     """A copy on one of our devices, in the same form."""
     if isinstance(tensor, WrappedWeight):
         return tensor.copied(device)
-    with torch.inference_mode(False):
+    with inference_mode(False):
         return RemoteTensor.from_torch(tensor, device)
 
 

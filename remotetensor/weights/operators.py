@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from remotetensor import profiler
-from remotetensor._torch.modes import disable_torch_function, is_watched, modes_off, views_tracked
+from remotetensor._torch.modes import (
+    disable_torch_function,
+    inference_mode,
+    is_watched,
+    modes_off,
+    views_tracked,
+)
 from remotetensor._torch.tensors import tree_leaves, tree_map_only
 from remotetensor.backend import device_of, mapped_device_of
 from remotetensor.core import storage
@@ -36,7 +42,7 @@ def _view(func: Any, weight: WrappedWeight, args: Any, kwargs: dict[str, Any]) -
         values = weight.state_entry()  # A layout cannot hold the sign.
         return func(values, *args, **kwargs)
     # A view shares its base's version counter, which an inference tensor does not have.
-    with torch.inference_mode(weight.is_inference()):
+    with inference_mode(weight.is_inference()):
         return tree_map_only(Tensor, lambda view: weight.alias(Layout.of(view)), views)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
-from remotetensor._torch.modes import disable_torch_function, operators_unhandled
+from remotetensor._torch.modes import disable_torch_function, inference_mode, operators_unhandled
 from remotetensor._torch.tensors import (
     PARAMETER_FLAG,
     increment_versions,
@@ -32,7 +32,7 @@ class StateEntry(Tensor):
 
     @staticmethod
     def of(values: Tensor, origin: tuple[Any, Tensor]) -> "StateEntry":
-        with torch.inference_mode(False):
+        with inference_mode(False):
             entry: StateEntry = make_subclass(StateEntry, values)
         entry.origin = origin
         return entry
@@ -43,7 +43,7 @@ class StateEntry(Tensor):
 
     def plain(self) -> Tensor:
         """On the same memory."""
-        with operators_unhandled(), torch.inference_mode(False):
+        with operators_unhandled(), inference_mode(False):
             return self.data
 
     @classmethod

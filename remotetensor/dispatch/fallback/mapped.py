@@ -7,12 +7,11 @@ is real: results move to the device.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 
 from remotetensor import backend, profiler
 from remotetensor._torch.compiler import untraced
-from remotetensor._torch.modes import disable_torch_function, jit_tracing
+from remotetensor._torch.modes import disable_torch_function, inference_mode, jit_tracing
 from remotetensor._torch.tensors import has_accumulation_hook
 from remotetensor.backend import device_of, mapped_device_of
 from remotetensor.core import storage
@@ -82,7 +81,7 @@ def run_off_host(call: CallInfo[Tensor], proceed: Callable[[], tuple[Any, bool]]
 
 def gradient_beside(source: Tensor, gradient: Tensor) -> Tensor:
     """The gradient on its tensor's device. It is copied: it may be DDP's, or the user's."""
-    with disable_torch_function(), torch.inference_mode(False):
+    with disable_torch_function(), inference_mode(False):
         device = device_of(source)
         if not storage.is_in_host_memory(gradient) or device_of(gradient) is device:
             return gradient

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.compiler import is_being_exported
-from remotetensor._torch.modes import disable_torch_function, modes_off
+from remotetensor._torch.modes import disable_torch_function, inference_mode, modes_off
 from remotetensor.backend import DeviceName, get_device
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
@@ -27,7 +27,7 @@ def _bytes_and_layout(values: Tensor) -> tuple[Tensor, Layout]:
     values = values.detach().cpu()
     if values.untyped_storage().nbytes() != values.nbytes or 0 in values.stride():
         values = values.clone()
-    with torch.inference_mode(False):
+    with inference_mode(False):
         return storage.bytes_of(values.untyped_storage(), 0, values.nbytes), Layout.of(values)
 
 
@@ -97,19 +97,19 @@ class OffloadedWeight(RoutedWeight):
 
     def on_device(self) -> Tensor:
         """Streams it in. Dispatch is off, and the streamer's lock is held."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             weight = self.stored_as.decode(self.streamer.fetch(self.stored), Layout.of(self))
         return wrap(weight) if self.stored_as is PLAIN else weight
 
     def on_host(self) -> Tensor:
         """A copy that is not offloaded."""
-        with disable_torch_function(), modes_off(), torch.inference_mode(False):
+        with disable_torch_function(), modes_off(), inference_mode(False):
             weight = self.stored_as.decode(self.stored.read(), Layout.of(self))
             return weight.detach() if self.stored_as is PLAIN else weight
 
     def mapped(self) -> Tensor | None:
         """Its floats where they wait, if they are there as they stand."""
-        with disable_torch_function(), torch.inference_mode(False):
+        with disable_torch_function(), inference_mode(False):
             data = self.streamer.alias(self.stored) if self.stored_as is PLAIN else None
             return None if data is None else PLAIN.decode(data, Layout.of(self))
 
@@ -139,7 +139,7 @@ class OffloadedWeight(RoutedWeight):
         return weight
 
     def write_values(self, values: Tensor, write: Write) -> None:
-        with self.streamer.lock, torch.inference_mode(False), torch.no_grad():
+        with self.streamer.lock, inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
             self.streamer.device.synchronize()  # A GPU may still be copying the old values.
             new = self._scratch_copy()
@@ -206,5 +206,5 @@ class OffloadedView(WeightView):
             view: Tensor = source.on_device().as_strided(shape, strides, offset)
             return view if isinstance(view, RemoteTensor) else wrap(view)
         part = source.stored.part(offset * dtype.itemsize, storage.span_bytes(self))
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return wrap(source.streamer.fetch(part).view(dtype).as_strided(shape, strides))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from remotetensor import profiler
+from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import Device
 from remotetensor.core import storage
 from remotetensor.weights.offloaded.sources import InFile, InMemory, Source
@@ -81,7 +82,7 @@ class Streamer:
 
     def share(self, stored: Stored) -> None:
         """Lets the processes that are forked from now on see each other's writes to a weight."""
-        with self.lock, torch.inference_mode(False):
+        with self.lock, inference_mode(False):
             self.drop_prefetched()
             if stored.source.is_checkpoint:
                 self.overwrite(stored, stored.read())

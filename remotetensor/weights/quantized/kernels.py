@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
-from remotetensor._torch.modes import autocast_off, disable_torch_function, modes_off
+from remotetensor._torch.modes import (
+    autocast_off,
+    disable_torch_function,
+    inference_mode,
+    modes_off,
+)
 from remotetensor.backend import mapped_device_of, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.weights.quantized import packing
@@ -91,7 +96,7 @@ def is_in_range(matrix: Tensor) -> bool:
 
 def from_float(matrix: Tensor, format: str, label: str) -> Tensor:
     """Packs it on the CPU, so that every device gets the same bytes. Errors call it `label`."""
-    with disable_torch_function(), modes_off(), autocast_off(), torch.inference_mode(False):
+    with disable_torch_function(), modes_off(), autocast_off(), inference_mode(False):
         matrix = matrix.detach().cpu().resolve_neg()
         # GPT-2's mapped checkpoints are misaligned, and a plain tensor may be on a mapped device.
         if matrix.data_ptr() % matrix.element_size() or mapped_device_of(matrix):

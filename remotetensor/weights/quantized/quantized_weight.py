@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from remotetensor import backend, profiler
-from remotetensor._torch.modes import disable_torch_function, views_tracked
+from remotetensor._torch.modes import disable_torch_function, inference_mode, views_tracked
 from remotetensor._torch.tensors import increment_versions
 from remotetensor.backend import Device, device_of, get_device, host
 from remotetensor.core import storage
@@ -48,7 +48,7 @@ class QuantizedWeight(RoutedWeight):
         packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: Device
     ) -> "QuantizedWeight":
         """A contiguous weight. It keeps `packed` itself if that is on the device."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             if not isinstance(packed, RemoteTensor) or device_of(packed) is not device:
                 packed = RemoteTensor.from_torch(packed, device)
             layout = Layout(tuple(shape), (shape[1], 1), 0, dtype)
@@ -77,7 +77,7 @@ class QuantizedWeight(RoutedWeight):
         new = requantize(old, values.t() if self.transposed else values, write)
         if new is None:
             return Layout.of(self).arrange(values)
-        with torch.inference_mode(False):
+        with inference_mode(False):
             packed = RemoteTensor.from_torch(packing.pack(new), host())
             return self.shallow_copy(packed=packed, format=new.format)
 
