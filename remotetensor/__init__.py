@@ -29,6 +29,7 @@ from remotetensor.dispatch.overrides import implements
 from remotetensor.graph import Graph, GraphError, trace
 from remotetensor.io.csv_reader import from_csv
 from remotetensor.model.accelerate import accelerate, restore
+from remotetensor.model.explain import explain
 from remotetensor.model.offload_plan import BudgetError
 from remotetensor.model.saving import load, save
 from remotetensor.profiler import FallbackError, Profile, profile, strict
@@ -52,6 +53,7 @@ __all__ = [
     "devices",
     "empty",
     "empty_cache",
+    "explain",
     "from_csv",
     "from_dlpack",
     "from_numpy",

@@ -16,7 +16,7 @@ PACKAGE = ROOT / "remotetensor"
 LAYERS = [
     *("_torch", "backend", "profiler", "core", "dispatch", "io"),
     *("weights", "weights.quantized", "weights.offloaded", "functional"),
-    *("graph.ir", "graph.passes", "graph.runtime", "graph.frontends", "graph"),
+    *("graph.ir", "graph.passes", "graph.runtime", "graph.state", "graph.frontends", "graph"),
     *("model", "wrapped", "testing", "npu", "__init__", "cli", "__main__"),
 ]
 

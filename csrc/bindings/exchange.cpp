@@ -21,33 +21,6 @@ constexpr auto kDLPackTypes = [] {
   return types;
 }();
 
-// False for a tensor that is not strided, or not on one of our devices.
-bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete = false) {
-  if (torch.exchange->export_borrowed(object, &exported) != 0) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();  // Ctrl-C
-    PyErr_Clear();
-    return false;
-  }
-  return exported.device.type == dlpack::kCpu ||
-         (also_discrete && find_discrete_device(exported.device));
-}
-
-// Null for the host.
-Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
-  if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
-  if (!MappedMemory::in_use()) return nullptr;
-  if (exported.data) return MappedMemory::device_at(exported.data);
-  // An empty tensor exports a null address, but its storage still has one.
-  const DisableTorchFunction off;
-  try {
-    const nb::object address = nb::handle(object).attr("untyped_storage")().attr("data_ptr")();
-    return MappedMemory::device_at(PyLong_AsVoidPtr(address.ptr()));
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return nullptr;  // A function transform's wrapper has no storage.
-  }
-}
-
 void set_type(PyObject* object, PyTypeObject* type) {
   PyTypeObject* previous = Py_TYPE(object);
   Py_INCREF(type);
@@ -80,6 +53,31 @@ nb::object export_to_torch(const Tensor& tensor) {
 }
 
 }  // namespace
+
+bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete) {
+  if (torch.exchange->export_borrowed(object, &exported) != 0) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();  // Ctrl-C
+    PyErr_Clear();
+    return false;
+  }
+  return exported.device.type == dlpack::kCpu ||
+         (also_discrete && find_discrete_device(exported.device));
+}
+
+Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
+  if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
+  if (!MappedMemory::in_use()) return nullptr;
+  if (exported.data) return MappedMemory::device_at(exported.data);
+  // An empty tensor exports a null address, but its storage still has one.
+  const DisableTorchFunction off;
+  try {
+    const nb::object address = nb::handle(object).attr("untyped_storage")().attr("data_ptr")();
+    return MappedMemory::device_at(PyLong_AsVoidPtr(address.ptr()));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return nullptr;  // A function transform's wrapper has no storage.
+  }
+}
 
 Device* mapped_device_of(PyObject* object) {
   dlpack::Tensor exported;

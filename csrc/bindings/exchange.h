@@ -15,6 +15,12 @@ inline bool is_ordinary_tensor(PyObject* object) {
   return type == torch.remote_type || type == torch.tensor_type || type == torch.parameter_type;
 }
 
+// False for a tensor that is not strided, or not on one of our devices.
+bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete = false);
+
+// Null for the host.
+Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported);
+
 // The device whose mapped memory holds a tensor's storage. Null for any other object.
 Device* mapped_device_of(PyObject* object);
 

@@ -1,6 +1,7 @@
 #include "bindings/devices.h"
 #include "bindings/dispatch.h"
 #include "bindings/graph.h"
+#include "bindings/guards.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "bindings/signals.h"
@@ -28,4 +29,5 @@ NB_MODULE(_native, module) {
   define_dispatch(module);
   define_graph_routes(module);
   define_graph(module);
+  define_guards(module);
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -28,16 +29,6 @@ def autocast_calls() -> tuple[Any, Any]:
 def grad_mode_calls() -> tuple[Any, ...]:
     modes = torch.autograd.grad_mode
     return torch._C._set_grad_enabled, modes._enter_inference_mode, modes._exit_inference_mode
-
-
-@needed_for(COMPILE)
-def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
-    """A size as an int or an expression, and a value that it has had. Adds no guard."""
-    if isinstance(size, int):
-        return size, size
-    expression, hint = size.node.expr, size.node.hint
-    example = 2 if hint is None else hint
-    return (int(expression) if expression.is_number else expression), example
 
 
 @needed_for(COMPILE)
@@ -75,11 +66,13 @@ def drop_guards_on_parts(placeholders: Sequence[Any], wrappers: Sequence[int]) -
 
 
 @needed_for(GRAPHS)
-def new_fake_mode() -> Any:
+def new_fake_mode() -> tuple[Any, Any]:
+    """With the environment that knows its symbolic sizes."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    environment = ShapeEnv()
+    return FakeTensorMode(shape_env=environment, static_shapes=True), environment
 
 
 @needed_for(GRAPHS)
@@ -96,19 +89,43 @@ def errors_without_values() -> tuple[type[Exception], ...]:
     )
 
 
+class _OnOneThread:
+    """Torch's flag is one for the whole process."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def __or__(self, other: object) -> object:
+        return bool(self) or other
+
+    __ror__ = __or__
+
+
+FLAG_CODE = (_OnOneThread.__bool__.__code__, _OnOneThread.__or__.__code__)
+_flag_lock = threading.RLock()
+
+
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling()` true, as torch.export does. Libraries then avoid
-    branching on values."""
-    before = _set_compiling(True)
-    try:
-        yield
-    finally:
-        _set_compiling(before)
+    """Makes `torch.compiler.is_compiling()` true on this thread."""
+    with _flag_lock:
+        before = _set_compiling(_OnOneThread())
+        try:
+            yield
+        finally:
+            _set_compiling(before)
 
 
 @needed_for(GRAPHS)
-def _set_compiling(value: bool) -> bool:
+def is_compiling_flag(table: object, name: str) -> bool:
+    return table is vars(torch.compiler) and name == "_is_compiling_flag"
+
+
+@needed_for(GRAPHS)
+def _set_compiling(value: Any) -> Any:
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, value
     return before
 

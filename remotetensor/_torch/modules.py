@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch.lookup import GRAPHS, MODELS, needed_for, private
+from remotetensor._torch.lookup import MODELS, needed_for, private
 
 MODULE_CALL = "_call_impl"
 """The method that every call of a module passes through."""
@@ -50,10 +50,3 @@ def load_state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
 @needed_for("Accelerating nn.TransformerEncoder")
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-@needed_for(GRAPHS)
-def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """A module's parameters, buffers and children, and then its forward hooks."""
-    hooks = (module._forward_pre_hooks, module._forward_hooks)
-    return [module._parameters, module._buffers, module._modules, *hooks]

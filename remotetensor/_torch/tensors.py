@@ -1,6 +1,7 @@
 """The insides of tensors, storages and operators."""
 
 import functools
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 PARAMETER_FLAG = "_is_param"
 """The attribute by which an instance of a tensor subclass counts as an nn.Parameter."""
+
+read_version = operator.attrgetter("_version", "dtype")
 
 nn_builtins = private("torch._C._nn", "Routing some of torch.nn's calls", types.SimpleNamespace())
 increment_versions: Callable[[Sequence[torch.Tensor]], None]
@@ -134,22 +137,22 @@ def refuse_as_data(subclass: type) -> object:
 
     Only Python subclasses and modes have this dispatch key, so other tensors never come here.
     """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    overload = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def is_compatible(tensor: torch.Tensor, data: torch.Tensor) -> bool:
         if isinstance(data, subclass) and not isinstance(tensor, subclass):
             return False
         with disable_torch_function():
-            return bool(operator.decompose(tensor, data))
+            return bool(overload.decompose(tensor, data))
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, untraced(is_compatible), "PythonTLSSnapshot")
+    library.impl(overload, untraced(is_compatible), "PythonTLSSnapshot")
     return library  # The registration lasts as long as this does.
 
 
 @functools.cache
 @needed_for("Reading an operator's schema")
-def schema_arguments(operator: Any) -> dict[str, bool]:
+def schema_arguments(overload: Any) -> dict[str, bool]:
     """The names of an operator's parameters, in order, and whether it writes to each."""
-    arguments = operator._schema.arguments
+    arguments = overload._schema.arguments
     return {x.name: bool(x.alias_info and x.alias_info.is_write) for x in arguments}

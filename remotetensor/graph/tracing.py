@@ -1,3 +1,3 @@
 """The name that version 0.1.0 put in a pickle of what `rt.trace` gives. Nothing else imports it."""
 
-from remotetensor.graph.frontends.tracer import Traced as Traced
+from remotetensor.graph.frontends.traced import Traced as Traced

@@ -9,7 +9,7 @@ from remotetensor import backend
 from remotetensor.backend import device_of, host, kind_of
 from remotetensor.backend.sizes import Size
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.model import checkpoints, encoder_masks, offloading, parameters
+from remotetensor.model import capture, checkpoints, encoder_masks, offloading, parameters
 from remotetensor.model.destination import Destination, is_plain_and_movable
 from remotetensor.model.parameters import is_trainable, wrapped_weights
 from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
@@ -26,6 +26,8 @@ def accelerate(
     max_memory: Size | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    compile: bool = False,
+    freeze: bool = False,
 ) -> _Model:
     """Makes a model's parameters and buffers RemoteTensors, in place, and returns the model.
 
@@ -40,6 +42,9 @@ def accelerate(
     from host memory, or from a file in `offload_dir`. A model on the meta device takes its weights
     from `checkpoint`, a safetensors file or a folder of them, and streams them from there.
 
+    With `compile`, calls that need no gradient are captured as graphs once they repeat, and
+    `explain` reports on that. `freeze` implies it, and folds and repacks a copy of the weights.
+
     If it raises, the model is as it was.
     """
 
@@ -52,13 +57,18 @@ def accelerate(
             quantize_model(transaction, formats)  # On the host: only then is it known what fits.
         destination.apply(transaction)
 
-    transact(model, prepare)
+    with capture.lifted(model):
+        transact(model, prepare)
+    if compile or freeze:
+        capture.install(model, freeze)
     return model
 
 
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model. If it raises, nothing has changed."""
-    transact(model, _make_plain)
+    with capture.lifted(model):
+        transact(model, _make_plain)
+    capture.remove(model)
     return model
 
 

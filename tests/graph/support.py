@@ -10,6 +10,7 @@ from common import assert_close, plain, significant_strides
 import remotetensor as rt
 from remotetensor._torch.tensors import tree_leaves
 from remotetensor.backend import host
+from remotetensor.graph.frontends.traced_graph import Call
 from remotetensor.graph.ir.operations import BOOKKEEPING
 from remotetensor.graph.passes import folding, freezing, spelling
 from remotetensor.graph.runtime.lowering import Executable
@@ -44,7 +45,7 @@ def native_calls(run, *inputs):
 
 def recorded(function, *inputs):
     """Its graph, as the passes after the first get it."""
-    traced = rt.trace(function, *inputs).prepare(inputs, {})[0].interpreted
+    traced = rt.trace(function, *inputs).prepare(Call(inputs, {})).interpreted
     dag = traced.copy(traced.output.call.args)
     spelling.spell_as_views(dag)
     return dag

@@ -8,13 +8,13 @@ import torch
 
 from remotetensor.backend import DeviceName, device_for, get_device, host
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
-from remotetensor.graph.frontends.structures import Template
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.ir.values import describe
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime import interpreter
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture
+from remotetensor.graph.state.replay import Replay
 from remotetensor.weights.base import is_foreign
 
 
@@ -59,14 +59,15 @@ class Graph:
         """
         if isinstance(outputs, str):
             raise TypeError("compile takes the graph's outputs first, and then the device")
-        results = Template(outputs, self._recorder.proxy_for)
-        nodes = [self._recorder.proxy_for(x).node for x in results.proxies]
+        tensors, replay = Replay(lambda x: isinstance(x, torch.Tensor)).finish(outputs)
+        nodes = [self._recorder.proxy_for(x).node for x in tensors]
         dag = copy.copy(self._recorder.dag)  # What is recorded later is no part of it.
         dag.inputs, dag.nodes = list(dag.inputs), list(dag.nodes)
         constants = [node.value for node in dag.constants]
         frozen = FrozenConstants(device_for(constants) if device is None else get_device(device))
         # Nothing tells a tensor that was made for this graph from one that is kept: copy them all.
-        return CompiledGraph(Capture(dag, nodes, frozen, freeze, results, temporaries=list))
+        capture = Capture(dag, nodes, frozen, freeze, lambda x: replay(x, ()), temporaries=list)
+        return CompiledGraph(capture)
 
 
 class CompiledGraph:

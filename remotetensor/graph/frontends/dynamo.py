@@ -93,9 +93,7 @@ class _Imported:
             weights = list(map(weakref.ref, capture.weights.values()))
             capture.state_guards.append(lambda: all(weight() is not None for weight in weights))
         elif quantized:
-            capture.input_guards.append(
-                lambda given: [quantization_of(given[i]) for i in quantized] == kinds
-            )
+            capture.serves = lambda given: [quantization_of(given[i]) for i in quantized] == kinds
         return capture
 
 

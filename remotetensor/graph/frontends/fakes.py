@@ -18,22 +18,26 @@ _BATCH_NORMS = (F.batch_norm, torch.batch_norm, torch.ops.aten.batch_norm)
 
 class Fakes:
     def __init__(self) -> None:
-        self._mode = new_fake_mode()
+        self._mode, self.environment = new_fake_mode()
         self._layouts: dict[str, Any] = {}
 
     def like(
-        self, tensor: torch.Tensor, device: torch.device, requires_grad: bool = False
+        self,
+        tensor: torch.Tensor,
+        device: torch.device,
+        requires_grad: bool = False,
+        layout: Any = None,
     ) -> torch.Tensor:
         with disable_torch_function():
             if not storage.has_ordinary_memory(tensor):
                 fake: torch.Tensor = self._mode.from_tensor(tensor.detach())
                 return fake
-            shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-            span = storage.span_bytes(tensor) // dtype.itemsize if requires_grad else 0
+            (shape, strides), dtype = layout or (tensor.shape, tensor.stride()), tensor.dtype
         with self._mode, torch.inference_mode(False):
             if not requires_grad:
                 return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            leaf = torch.empty(span, dtype=dtype, device=device, requires_grad=True)
+            span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+            leaf = torch.empty(max(span, 0), dtype=dtype, device=device, requires_grad=True)
             return leaf.clone().as_strided(shape, strides)  # A leaf could not be written to.
 
     def run(self, function: Function, args: Any, kwargs: Any, may_recall: bool) -> Any:

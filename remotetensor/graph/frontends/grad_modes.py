@@ -3,12 +3,11 @@
 None of that reaches `__torch_function__`, so it is seen through Python's profiling hook.
 """
 
-import contextlib
 import dataclasses
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -51,16 +50,17 @@ class GradientObserver:
         self._applying_outside = len(_apply_frames())
         self._thread: int | None = None
         self._no_grad_depth = 0
+        self.listener: Callable[[FrameType, str, Any], None] | None = None
 
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
+    def observe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls it, with no profiler set. The listener gets the events of that call alone."""
         self._thread = threading.get_ident()
-        self.resume()
+        sys.setprofile(self._see)
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
-            self.pause()
             self._thread = None
+            sys.setprofile(None)
 
     def pause(self) -> None:
         """The recorder's own work is long, and of no interest."""
@@ -97,6 +97,8 @@ class GradientObserver:
         return self.application is not None and self.application.frame is not None
 
     def _see(self, frame: FrameType, event: str, value: Any) -> None:
+        if self.listener and self._thread:
+            self.listener(frame, event, value)
         if event == "call":
             self._no_grad_depth += _NO_GRAD.get(frame.f_code, 0)
             self.was_read |= frame.f_code is _INFERENCE_MODE

@@ -1,6 +1,5 @@
 """Proxies, which the manual calls symbolic tensors, and the recorder of what is done to them."""
 
-import contextvars
 import operator
 import types
 from collections.abc import Sequence
@@ -11,16 +10,17 @@ from torch import Tensor
 
 from remotetensor._torch.compiler import errors_without_values, grad_mode_calls
 from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.symbolic import has_example
 from remotetensor._torch.tensors import make_wrapper
 from remotetensor.backend import host, kind_of, native
 from remotetensor.dispatch.call_info import CallInfo, Function, instances_in, tensors_in
+from remotetensor.graph.frontends import sizes
 from remotetensor.graph.frontends.fakes import Fakes
 from remotetensor.graph.frontends.grad_modes import Application, GradientObserver
 from remotetensor.graph.frontends.record_call import record
+from remotetensor.graph.frontends.value_guards import ValueGuards
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
-from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import describe, substitute
-from remotetensor.graph.runtime import interpreter
 from remotetensor.weights.base import WrappedWeight, is_foreign
 
 _READS_VALUES = {
@@ -37,9 +37,6 @@ _BORROWING = (torch.as_tensor, torch.asarray, torch.frombuffer)
 _NEVER_BORROWED = (Tensor, list, tuple, int, float, complex)
 
 _SYMBOLIC_NUMBERS: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-# Set while `deepcopy` is used to find the proxies in an object of any type, or to fill them in.
-copying_proxies = contextvars.ContextVar[Any]("copying_proxies")
 
 
 class Proxy(Tensor):
@@ -72,13 +69,14 @@ class Proxy(Tensor):
         return repr(self)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        return copying_proxies.get(torch.clone)(self)
+        return self.clone()
 
 
 class Recorder:
     """Adds each call to a graph, and runs it on fake tensors to describe its result."""
 
-    def __init__(self, freeze: bool = False) -> None:
+    def __init__(self, examples: Sequence[Tensor] | None = None) -> None:
+        """With `examples` of its inputs, their values can be read."""
         self.dag = Dag()
         self.constants: dict[int, Proxy] = {}
         """By the id of the tensor."""
@@ -86,14 +84,23 @@ class Recorder:
         self.saw_a_mode = False
         """Whether calls ran in one that they do not record, such as autocast."""
         self.gradients = GradientObserver(self.dag)
-        self._freeze = freeze
         self._fakes = Fakes()
+        self.symbols = sizes.Symbols(self.dag, self._fakes.environment)
+        self.values = ValueGuards(self.dag, examples)
 
     def input(
-        self, example: Tensor, name: str, device: torch.device, requires_grad: bool = False
+        self,
+        example: Tensor,
+        name: str,
+        device: torch.device,
+        requires_grad: bool = False,
+        layout: Any = None,
     ) -> Proxy:
-        fake = self._fake(example, device, requires_grad)
-        return self._proxy(self.dag.add_input(describe(example), name), fake)
+        """`layout` is its sizes and strides, if those are symbolic."""
+        fake = self._fake(example, device, requires_grad, layout)
+        node = self.dag.add_input(describe(fake if layout else example), name)
+        self.symbols.add_input(node)
+        return self._proxy(node, fake)
 
     def proxy_for(self, tensor: Tensor) -> Proxy:
         """A real tensor becomes a constant, which is read again in every call."""
@@ -130,10 +137,10 @@ class Recorder:
             attribute = function.__self__.__name__  # type: ignore[attr-defined]
             if len(args) > 1:
                 raise GraphError(f"a graph cannot assign to a tensor's `{attribute}`")
-            if attribute in _READS_GRADIENTS and not isinstance(args[0], Proxy):
-                with disable_torch_function():
-                    return function(*args)
-            if attribute == "grad_fn" and args[0].node.stands_for and args[0].fake.requires_grad:
+            if not isinstance(args[0], Proxy):
+                if (value := self._attribute_of_real(args[0], attribute)) is not NotImplemented:
+                    return value
+            elif attribute == "grad_fn" and args[0].node.stands_for and args[0].fake.requires_grad:
                 raise GraphError(
                     "a graph cannot give the `grad_fn` of a custom Function's result, which a "
                     "module's backward hook needs: trace without `freeze`"
@@ -147,11 +154,14 @@ class Recorder:
             given[node] = tensor
             return node
 
+        if function is Tensor.new:  # It tells a size from data by the class.
+            args = substitute(args, sizes.concrete, sizes.Size)
         nodes = substitute((args, kwargs), to_node, Tensor)
+        nodes = substitute(nodes, self.symbols.node_for, sizes.Size)
         if self.closed and function is not getattr:
             raise GraphError("this symbolic tensor was left over from a trace that has ended")
         if function in _READS_VALUES:
-            return self._read(function, *nodes)
+            return self.values.read(function, *nodes)
         call = CallInfo(function, nodes[0], nodes[1], Node)
         kind = kind_of(call.device_argument)
         if function in _READS_MEMORY or (kind and kind.is_mapped):
@@ -164,6 +174,7 @@ class Recorder:
         if kwargs.get("requires_grad"):
             self.dag.fallback_reason = f"{call.name} makes a tensor that requires a gradient"
         fakes = substitute((args, kwargs), lambda x: self.proxy_for(x).fake, Tensor)
+        fakes = substitute(fakes, sizes.for_torch, sizes.Size)
         try:
             result = self._fakes.run(function, fakes[0], fakes[1], not self.dag.fallback_reason)
         except errors_without_values() as error:
@@ -175,12 +186,12 @@ class Recorder:
             self.dag.add(None, function, *nodes[0], **nodes[1]).for_gradients = True
         has_tensors = bool(tensors_in(result))
         if not has_tensors and not (given and result is None and function is not getattr):
-            if instances_in([result], _SYMBOLIC_NUMBERS):
+            if not all(map(has_example, instances_in([result], _SYMBOLIC_NUMBERS))):
                 raise GraphError(
                     "this size depends on the values of a symbolic tensor, and is not known until "
                     "the graph runs"
                 )
-            return result
+            return sizes.for_python(result)
         node = record(self.dag, function, nodes[0], nodes[1], result, fakes)
         self.dag.nodes[-1].gradients = self.gradients.override()
         self.dag.nodes[-1].in_function = self.gradients.application is not None
@@ -188,7 +199,8 @@ class Recorder:
 
     def _note_operands(self, begun: Application) -> None:
         """Now, because one that is also a result will be given another node."""
-        given = substitute((begun.args, begun.kwargs), self.proxy_for, Tensor)
+        given = substitute((begun.args, begun.kwargs), self.symbols.node_for, sizes.Size)
+        given = substitute(given, self.proxy_for, Tensor)
         begun.is_tracked = any(x.fake.requires_grad for x in instances_in(given, Proxy))
         begun.args, begun.kwargs = substitute(given, lambda proxy: proxy.node, Proxy)
 
@@ -214,30 +226,24 @@ class Recorder:
         if isinstance(result, Tensor):
             return self._proxy(node, result)
         if not isinstance(result, list | tuple):
-            return result
+            return sizes.for_python(result)
         items = [
             self._wrapped(record(self.dag, operator.getitem, (node, index), {}, item, item), item)
             for index, item in enumerate(result)
         ]
         return getattr(type(result), "_make", type(result))(items)
 
-    def _read(self, function: Function, args: Any, kwargs: Any) -> Any:
-        """Values can be read only if they are the same in every call."""
-        part = self.dag.copy((args, kwargs))
-        varies = any(node.users for node in part.inputs) or (part.constants and not self._freeze)
-        if varies or any(node.effect is not Effect.NONE for node in part.nodes):
-            raise GraphError(
-                f"`{function.__name__}` needs the values of a symbolic tensor, which are not known "
-                "until the graph runs, so a graph cannot branch on them or turn them into Python "
-                "numbers. Use torch.where, or torch.compile, which splits the graph there"
-            )
-        args, kwargs = interpreter.interpret(part, [None] * len(part.inputs))
-        return function(*args, **kwargs)
+    def _attribute_of_real(self, tensor: Tensor, name: str) -> Any:
+        """NotImplemented if its fake has the same."""
+        with disable_torch_function():
+            return getattr(tensor, name) if name in _READS_GRADIENTS else NotImplemented
 
-    def _fake(self, tensor: Tensor, device: torch.device, requires_grad: bool = False) -> Tensor:
+    def _fake(
+        self, tensor: Tensor, device: torch.device, requires_grad: bool = False, layout: Any = None
+    ) -> Tensor:
         if is_foreign(tensor):
             self.dag.fallback_reason = f"an operand is a {type(tensor).__name__}"
-        return self._fakes.like(tensor, device, requires_grad)
+        return self._fakes.like(tensor, device, requires_grad, layout)
 
     def _proxy(self, node: Node, fake: Tensor) -> Proxy:
         shape, device = node.tensor.example_shape, host().torch_device

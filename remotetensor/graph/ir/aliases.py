@@ -21,7 +21,7 @@ def viewed_by(node: Node) -> list[Node]:
     return [node["input"]] if may_be_unchanged or node.binding.op in VIEWS else []
 
 
-def _memory_of(tensor: Any) -> Hashable:
+def memory_of(tensor: Any) -> Hashable:
     if isinstance(tensor, WrappedWeight):
         return id(tensor.shared)
     return tensor.untyped_storage() if storage.is_in_host_memory(tensor) else None
@@ -32,7 +32,7 @@ def _sharing_storage(sources: list[Node], written: set[Node]) -> list[Node]:
     if written.isdisjoint(sources):
         return []
     with disable_torch_function():
-        storages = {node: _memory_of(node.value) for node in sources}
+        storages = {node: memory_of(node.value) for node in sources}
     changed = {storages[node] for node in written & storages.keys()} - {None}
     return [node for node, memory in storages.items() if memory in changed]
 

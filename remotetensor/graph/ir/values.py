@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch.compiler import size_and_example
 from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.symbolic import size_and_example
 from remotetensor.core import storage
 from remotetensor.weights import WrappedWeight
 

@@ -6,6 +6,7 @@ Without `freeze` that is only what depends on no tensor, such as a mask made fro
 import functools
 import hashlib
 import pickle
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,7 +87,9 @@ def _is_needed(node: Node) -> bool:
 
 
 def _digests(dag: Dag) -> dict[Node, bytes]:
-    digests = {node: b"%d" % id(node.value) for node in dag.constants}
+    # An id could be used again while something that was derived from its tensor lives on.
+    frozen = (node for node in dag.constants if node.is_constant)
+    digests = {x: vars(x.value).setdefault("digest", uuid.uuid4().bytes) for x in frozen}
     for node in dag.nodes:
         if node.is_constant:
             arguments = node.arguments_with(digests.__getitem__)

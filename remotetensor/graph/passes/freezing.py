@@ -1,6 +1,7 @@
 """The weights of a frozen graph, and what has been computed from them."""
 
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -8,6 +9,7 @@ from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import Device, device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
+from remotetensor.graph.ir.aliases import memory_of
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import describe
 from remotetensor.weights import WrappedWeight
@@ -15,15 +17,39 @@ from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 
 class FrozenConstants:
-    """Graphs that are traced from one function for different shapes share one of these."""
+    """The graphs that must agree on the weights share one of these."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, live: dict[int, torch.Tensor] | None = None) -> None:
         self.device = device
+        self._live = {} if live is None else live
+        self._epoch = 0
         self.derived = weakref.WeakValueDictionary[bytes, torch.Tensor]()
         """Folded constants, by a digest of how they were computed."""
         self.views: dict[bytes, torch.Tensor] = {}
-        """Likewise for views of quantized weights. They are kept, as digests hold their ids."""
+        """Likewise for views of quantized weights."""
         self._copies: dict[tuple[int, bool, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def keep_live(self, written: list[torch.Tensor]) -> None:
+        """What one graph writes, no graph freezes."""
+        self._live.update((id(x), x) for x in written)
+        count = len(self._copies)
+        if written:
+            self.retain(lambda weight: not self.is_live(weight))
+        self._epoch += len(self._copies) < count
+
+    def is_live(self, weight: torch.Tensor) -> bool:
+        with disable_torch_function():
+            memory = memory_of(weight) if self._live else None
+            shares = memory is not None and memory in map(memory_of, self._live.values())
+        return shares or id(weight) in self._live
+
+    def stays_frozen(self) -> Callable[[], bool]:
+        """A guard that no weight that is frozen now has since been found to be written."""
+        epoch = self._epoch
+        return lambda: self._epoch == epoch
+
+    def retain(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
+        self._copies = {key: x for key, x in self._copies.items() if is_wanted(x[0])}
 
     def of(self, weight: torch.Tensor, whole: bool, move: bool) -> torch.Tensor:
         """Its values when this was first asked. Without `move`, they stay on its own device."""

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from remotetensor.graph.runtime.runner import Capture, Runner
@@ -16,23 +16,34 @@ class GraphCache:
         self._clock, self._lock = itertools.count(), threading.RLock()
         self.latest: Runner | None = None
 
-    def get(self, key: Hashable, inputs: Sequence[Any], capture: Callable[[], Capture]) -> Runner:
-        """The graph that serves a call. If there is none, it compiles what `capture` gives."""
-        found = None
-        for runner in self._runners.get(key, ()):
-            if not runner.input_guards or all(holds(inputs) for holds in runner.input_guards):
-                found = runner
-                break
-        if found is None or found.is_stale():
-            with self._lock:
-                found = self._add(key, Runner(capture()), found)
-        self.latest, found.last_used = found, next(self._clock)
-        return found
+    def __iter__(self) -> Iterator[Runner]:
+        return itertools.chain.from_iterable(self._runners.values())
 
-    def _add(self, key: Hashable, new: Runner, stale: Runner | None) -> Runner:
-        kept = [(k, x) for k, some in self._runners.items() for x in some if x is not stale]
-        if self._capacity is None:
-            kept = [(k, x) for k, x in kept if not x.is_stale()]
+    def get(self, key: Hashable, inputs: Any, capture: Callable[[], Capture]) -> Runner:
+        """The graph that serves a call. If there is none, it compiles what `capture` gives."""
+        return self.find(key, inputs) or self.add(key, capture())
+
+    def find(self, key: Hashable, inputs: Any) -> Runner | None:
+        for runner in self._runners.get(key, ()):
+            if (runner.serves is None or runner.serves(inputs)) and not runner.is_stale():
+                self.latest, runner.last_used = runner, next(self._clock)
+                return runner
+        return None
+
+    def discard(self, is_unwanted: Callable[[Runner], object]) -> None:
+        with self._lock:
+            groups = self._runners.items()
+            self._runners = {k: [x for x in some if not is_unwanted(x)] for k, some in groups}
+            self.latest = self.latest if self.latest in list(self) else None
+
+    def add(self, key: Hashable, capture: Capture) -> Runner:
+        with self._lock:
+            self.latest = new = self._add(key, Runner(capture))
+        new.last_used = next(self._clock)
+        return new
+
+    def _add(self, key: Hashable, new: Runner) -> Runner:
+        kept = [(k, x) for k, some in self._runners.items() for x in some if not x.is_stale()]
         kept.sort(key=lambda entry: -entry[1].last_used)
         runners: dict[Hashable, list[Runner]] = {}
         for k, runner in [(key, new), *kept][: self._capacity]:

@@ -1,7 +1,6 @@
 """What must still be true for a graph to run again. Guards run in every call, so they are brief."""
 
-import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from remotetensor.dispatch.call_info import Function
 from remotetensor.weights import WrappedWeight
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
-InputGuard = Callable[[Sequence[Any]], bool]
+InputGuard = Callable[[Any], bool]
 """Whether a graph serves a call with these inputs. If not, it is kept for other calls."""
 
 StateGuard = Callable[[], bool]
@@ -22,18 +21,6 @@ StateGuard = Callable[[], bool]
 def same_implementations(functions: set[Function | None]) -> StateGuard:
     before = overrides.implemented & functions
     return lambda: overrides.implemented & functions == before
-
-
-def same_entries(entries: list[tuple[Any, str, Any]], sized: list[dict[Any, Any]]) -> StateGuard:
-    """Each (dict, key, value) stays, as does each of `sized`'s length. The loops are all in C."""
-    tables, keys, values = zip(*entries, strict=True)
-    sizes = list(map(len, sized))
-
-    def holds() -> bool:
-        now = map(dict.get, tables, keys, tables)
-        return all(map(operator.is_, now, values)) and list(map(len, sized)) == sizes
-
-    return holds
 
 
 def quantization_of(weight: torch.Tensor) -> Hashable:

@@ -1,7 +1,7 @@
 """Compiles what a frontend has captured, and runs it: in the executor, or call by call."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,16 +30,20 @@ class Capture:
     freeze: bool
     rebuild: Callable[[Sequence[Any]], Any] = tuple
     """Puts the outputs' values in the structure that the caller gets."""
-    input_guards: list[guards.InputGuard] = dataclasses.field(default_factory=list)
+    serves: guards.InputGuard | None = None
     state_guards: list[guards.StateGuard] = dataclasses.field(default_factory=list)
     fallback: Callable[["Runner", Sequence[Any]], Any] | None = None
     """The code that was captured, if that should run in place of the interpreter."""
-    temporaries: Callable[[list[Tensor]], list[Tensor]] = lambda _: []
+    temporaries: Callable[[list[Tensor]], Iterable[Tensor]] = lambda _: []
     """Of the constants that are returned, it picks those that each call must copy."""
     weights: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     """The inputs that are weights, by position."""
     result_type: type = RemoteTensor
     may_need_gradients: bool = True
+    guards_layouts: bool = True
+    """False if the frontend's own guards cover those of the constants."""
+    source: Any = None
+    """What the frontend keeps with the graph."""
 
 
 class Runner:
@@ -49,7 +53,7 @@ class Runner:
         recorded, self._device = capture.dag, capture.frozen.device
         self._rebuild, self._result_type = capture.rebuild, capture.result_type
         self._fallback = capture.fallback or Runner.interpret
-        self._may_need_gradients = capture.may_need_gradients
+        self._may_need_gradients, self.source = capture.may_need_gradients, capture.source
         self._lacks_gradients, self.last_used = recorded.lacks_gradients, 0
         same_calls = guards.same_implementations({node.recorded for node in recorded.nodes})
 
@@ -67,9 +71,11 @@ class Runner:
             dag.inputs[index].value = weight
         self.live_constants = guards.SameLayouts(self._take_weights(capture, dag))
         self._executable = None if self.fallback_reason else Executable.of(dag, capture.frozen)
-        layouts = [self.live_constants] if self.live_constants.tensors else []
-        self.input_guards = capture.input_guards
+        layouts = [self.live_constants] if capture.guards_layouts else []
+        self.serves = capture.serves
         self._guards: list[guards.StateGuard] = [same_calls, *capture.state_guards, *layouts]
+        if capture.freeze:
+            self._guards.append(capture.frozen.stays_frozen())
 
     def _take_weights(self, capture: Capture, dag: Dag) -> list[Tensor]:
         """Freezes or copies those that must be, in both graphs. Gives the constants left live."""
@@ -84,17 +90,23 @@ class Runner:
         constants: dict[int, Any] = {id(node.value): node.value for node in nodes}
         plain = [x for x in constants.values() if not isinstance(x, WrappedWeight)]
         temporaries = set(map(id, capture.temporaries([x for x in plain if id(x) in returned])))
+        capture.frozen.keep_live(
+            [x.value for x in dag.sources if x.value is not None and id(x.value) in self._written]
+        )
+        live = {
+            key for key, x in constants.items() if not capture.freeze or capture.frozen.is_live(x)
+        }
         for each in (dag, self.interpreted):
             for node in each.sources:
                 key, whole = id(node.value), id(node.value) in self._addressed
                 if node.value is None or not node.users or key in self._written:
                     continue
-                if capture.freeze:
+                if capture.freeze and not capture.frozen.is_live(node.value):
                     values = capture.frozen.of(node.value, whole, self._has_one_device)
                     node = freezing.freeze(each, node, values)
                 if key in (returned if node.is_constant else temporaries):
                     freezing.copy_in_each_call(each, node, whole)
-        return [x for key, x in constants.items() if not capture.freeze or key in self._written]
+        return [x for key, x in constants.items() if key in live]
 
     def __str__(self) -> str:
         return str(self._executable or f"graph that runs call by call: {self.fallback_reason}")

@@ -12,7 +12,7 @@ from torch import nn
 
 import remotetensor as rt
 from graph.support import CLOSE, assert_like_torch, native_calls
-from remotetensor.graph.frontends.tracer import CACHE_SIZE
+from remotetensor.graph.frontends.trace_cache import CAPACITY, TraceCache
 
 
 @pytest.fixture(autouse=True)
@@ -78,17 +78,13 @@ def test_a_formula_is_one_kernel_and_says_so():
     assert "# fused: abs, mean, add, div" in str(traced)
 
 
-def test_other_arguments_trace_again_into_a_bounded_cache():
+def test_other_arguments_trace_again():
     traced = rt.trace(lambda x, scale=1: x.reshape(len(x), -1) * scale, torch.ones(1, 2).long())
     assert traced(torch.ones(1, 2).long(), scale=1.0).dtype == torch.float32
     assert traced(torch.ones(1, 2).long(), scale=1).dtype == torch.int64
     for _ in range(2):
         assert_close(traced(randn(2, 3)), randn(2, 3))
     assert traced.traces == 4
-    for rows in range(3, 3 + CACHE_SIZE):
-        assert_close(traced(randn(rows, 3)), randn(rows, 3))
-    traced(randn(2, 3))
-    assert traced.traces == 5 + CACHE_SIZE
 
 
 def test_one_tensor_given_twice_is_not_assumed_of_later_calls():
@@ -107,14 +103,15 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("update", UPDATES)
-def test_updates_are_seen_unless_frozen(update):
+def test_updates_are_seen_but_for_writes_to_frozen_weights(update):
     model, x = mlp(), randn(3, 8)
     before = model(x)
     live, frozen = rt.trace(lambda x: model(x), x), rt.trace(model, x, freeze=True)
     UPDATES[update](model)
     assert not torch.allclose(model(x), before)
     assert_close(live(x), model(x), **CLOSE)
-    assert_close(frozen(x), before, **CLOSE)
+    is_followed = update in ("assign", "submodule", "hook")
+    assert_close(frozen(x), model(x) if is_followed else before, **CLOSE)
 
 
 def test_a_frozen_graph_keeps_its_weights_for_new_shapes():
@@ -145,22 +142,37 @@ class Remembering(nn.Module):
         return self.memory
 
 
-def test_no_proxy_is_left_in_a_module():
+def test_no_proxy_is_left_in_a_module_and_its_assignments_are_repeated():
     module = Remembering(None)
     rt.trace(module, randn(3))
     assert module.memory is None
     module.memory = memory = randn(3)
-    with pytest.raises(rt.GraphError, match="reads a module's `memory` and then assigns"):
-        rt.trace(module, randn(3))
+    traced = rt.trace(module, x := randn(3, seed=1))
     assert module.memory is memory
+    for step in (1, 2, 3):
+        assert traced(x) is module.memory
+        assert_close(module.memory, memory + step * x)
+    assert traced.traces == 1
 
 
-def test_branching_on_a_value_is_an_error_unless_the_value_is_constant():
-    with pytest.raises(rt.GraphError, match="cannot branch"):
-        rt.trace(lambda x: x if x.sum() > 0 else -x, randn(3))
-    assert not torch.compiler.is_compiling()
+def test_a_branch_on_a_value_is_guarded_if_that_is_cheap():
+    function = lambda x: x if x.sum() > 0 else -x * 2  # noqa: E731
+    traced = rt.trace(function, torch.ones(3))
+    for value in (1.0, -2.0, 3.0, -4.0):
+        assert_like_torch(traced, function, torch.full((3,), value))
+    assert traced.traces == 2
     function = lambda x: x * torch.arange(4).sum().item()  # noqa: E731
     assert_like_torch(rt.trace(function, randn(3)), function, randn(3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x if x.outer(x).mm(x[:, None]).any() else -x, lambda x: x * x.sum().item()],
+)
+def test_other_reads_of_values_are_errors_with_the_users_line(function):
+    with pytest.raises(rt.GraphError, match=r"cannot branch.*test_tracer.py:\d+"):
+        rt.trace(function, randn(3))
+    assert torch.compiler.is_compiling() is False
 
 
 @dataclasses.dataclass
@@ -168,12 +180,13 @@ class Box:
     value: torch.Tensor
 
 
-def test_objects_can_be_results_but_not_arguments():
+def test_objects_can_be_results_and_arguments():
     traced = rt.trace(lambda x: (Box(x + 1), 5, None), randn(3))
     box, *others = traced(torch.zeros(3))
     assert_close((box.value, others), (torch.ones(3), [5, None]))
-    with pytest.raises(TypeError, match="cannot take a Box"):
-        traced(box)
+    traced = rt.trace(lambda box: box.value * 2, box)
+    assert_close(traced(Box(torch.full((3,), 4.0))), torch.full((3,), 8.0))
+    assert traced.traces == 1
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -268,13 +281,14 @@ def test_the_npu_hands_what_it_lacks_to_torch():
     assert_close(result, function(x))
 
 
-def test_the_graph_that_was_used_longest_ago_is_the_one_dropped():
-    traced = rt.trace(torch.neg, randn(1))
-    for size in range(2, CACHE_SIZE + 2):
-        traced(randn(size)), traced(randn(1))
-    assert traced.traces == CACHE_SIZE + 1
-    traced(randn(2))
-    assert traced.traces == CACHE_SIZE + 2
+def test_the_graph_that_was_used_longest_ago_is_the_one_dropped(monkeypatch):
+    monkeypatch.setattr(TraceCache, "may_trace", lambda _: True)
+    traced = rt.trace(torch.mul, x := randn(1), 1)
+    for factor in range(2, CAPACITY + 2):
+        traced(x, factor), traced(x, 1)
+    assert traced.traces == CAPACITY + 1
+    traced(x, 2)
+    assert traced.traces == CAPACITY + 2
 
 
 def test_training_and_evaluation_at_their_own_shapes_keep_their_graphs():

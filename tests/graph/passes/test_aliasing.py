@@ -134,12 +134,22 @@ STEPS = [
 
 
 def random_function(seed):
+    choices = random.Random(seed)
+    steps = [
+        (
+            choices.choice(STEPS),
+            choices.randrange(max(count - 3, 0), count),
+            choices.randrange(count),
+        )
+        for count in range(2, 14)
+    ]
+    other = choices.randrange(14)
+
     def function(*inputs):
-        choices, values = random.Random(seed), list(inputs)
-        for _ in range(12):
-            a, b = choices.choice(values[-3:]), choices.choice(values)
-            values.append(choices.choice(STEPS)(a, b))
-        return values[-1], choices.choice(values)
+        values = list(inputs)
+        for step, a, b in steps:
+            values.append(step(values[a], values[b]))
+        return values[-1], values[other]
 
     return function
 

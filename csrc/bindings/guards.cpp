@@ -1,0 +1,294 @@
+// Reads Python's objects without running their code, and compares them with what a trace saw.
+// remotetensor/graph/state/ decides what is read.
+#include "bindings/guards.h"
+
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <unordered_set>
+
+#include "bindings/exchange.h"
+
+namespace rt::bindings {
+namespace {
+
+enum class Reading {
+  Attributes,  // Its type, and its instance dictionary or None.
+  Items,       // A dictionary's keys and values, in turn.
+  Elements,    // Of a list or a tuple.
+  Entry,       // A dictionary's value for the argument, if it has one.
+  Layout,      // A tensor's, as bytes. With a true argument, its address too.
+  Call,        // The tuple that the argument gives for it.
+};
+
+constexpr int kConstant = -1;
+
+// Identical, or immutable and alike in every way that Python code could tell but identity.
+bool same_value(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  PyTypeObject* const type = Py_TYPE(a);
+  if (type != Py_TYPE(b)) return false;
+  if (type == &PyFloat_Type) {
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
+  }
+  const bool is_plain = type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBytes_Type ||
+                        type == torch.device_type;
+  return is_plain && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+}
+
+// The number of words is zero if it is no strided tensor on one of our devices.
+struct Layout {
+  static constexpr int kKindWords = 3;
+  int64_t words[kKindWords + 2 * kMaxRank + 1];
+  int count = 0;
+
+  Layout(PyObject* object, bool with_address) {
+    dlpack::Tensor tensor;
+    if (!is_ordinary_tensor(object) || !export_from_torch(object, tensor, true)) return;
+    if (tensor.rank > kMaxRank) return;
+    words[count++] = std::bit_cast<int32_t>(tensor.dtype);
+    words[count++] = reinterpret_cast<intptr_t>(accelerator_holding(object, tensor));
+    words[count++] = tensor.rank;
+    for (int i = 0; i < tensor.rank; ++i) words[count++] = tensor.shape[i];
+    for (int i = 0; i < tensor.rank; ++i) words[count++] = tensor.strides[i];
+    if (with_address) words[count++] = reinterpret_cast<intptr_t>(tensor.data) + tensor.byte_offset;
+  }
+  std::string_view bytes(int first_words) const {
+    return {reinterpret_cast<const char*>(words), sizeof(int64_t) * first_words};
+  }
+};
+
+bool keeps_its_own_order(PyObject* dict) {
+  return PyDict_GET_SIZE(dict) > 1 && PyODict_Check(dict);
+}
+
+// Stops at the first value that `visit` rejects. An object of the wrong kind is rejected too.
+template <class Visit>
+bool read(Reading reading, PyObject* object, PyObject* argument, const Visit& visit) {
+  const auto visit_all = [&](PyObject* all) { return std::ranges::all_of(items_of(all), visit); };
+  switch (reading) {
+    case Reading::Attributes: {
+      // A graph takes both alike, and gives one where it was given the other.
+      PyTypeObject* type =
+          Py_TYPE(object) == torch.remote_type ? torch.tensor_type : Py_TYPE(object);
+      if (!visit(reinterpret_cast<PyObject*>(type))) return false;
+      if (type->tp_dictoffset == 0 || PyType_Check(object)) return visit(Py_None);
+      return visit(checked(PyObject_GenericGetDict(object, nullptr)).ptr());
+    }
+    case Reading::Items: {
+      if (!PyDict_Check(object)) return false;
+      if (keeps_its_own_order(object)) {
+        const nb::object keys = checked(PyODict_Type.tp_iter(object));
+        for (nb::handle key : nb::borrow<nb::iterable>(keys)) {
+          PyObject* const value = PyDict_GetItem(object, key.ptr());
+          if (!value || !visit(key.ptr()) || !visit(value)) return false;
+        }
+        return true;
+      }
+      PyObject *key, *value;
+      for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value);) {
+        if (!visit(key) || !visit(value)) return false;
+      }
+      return true;
+    }
+    case Reading::Elements: return is_sequence(object) && visit_all(object);
+    case Reading::Entry: {
+      PyObject* const value = PyDict_GetItem(object, argument);
+      return !value || visit(value);
+    }
+    case Reading::Layout: {
+      const Layout layout(object, argument == Py_True);
+      const std::string_view bytes = layout.bytes(layout.count);
+      return visit(nb::bytes(bytes.data(), bytes.size()).ptr());
+    }
+    case Reading::Call:
+      const nb::object values = checked(PyObject_CallOneArg(argument, object));
+      return is_sequence(values.ptr()) && visit_all(values.ptr());
+  }
+  return false;
+}
+
+// One reading, and what it must give. Its owner keeps all of these objects alive.
+struct Guard {
+  Reading reading;
+  int subject;  // A variable, or kConstant for `object`.
+  PyObject *object, *argument;
+  std::span<PyObject*> expected;
+  std::vector<int> variables;  // Empty, or for each expected value a variable that stands for it.
+  uint64_t version = 0;        // Of a dictionary, when it last matched.
+
+  // `given` is (reading, object, argument, expected, subject, variables).
+  explicit Guard(nb::handle given)
+      : reading(nb::cast<Reading>(given[0])),
+        subject(nb::cast<int>(given[4])),
+        object(given[1].ptr()),
+        argument(given[2].ptr()),
+        expected(items_of(nb::cast<nb::tuple>(given[3]).ptr())),
+        variables(nb::cast<std::vector<int>>(given[5])) {}
+
+  template <class Bind>
+  bool matches(PyObject* actual, const Bind& bind) const {
+    size_t count = 0;
+    const auto compare = [&](PyObject* value) {
+      if (count == expected.size()) return false;
+      const size_t index = count++;
+      const bool is_constant = variables.empty() || variables[index] == kConstant;
+      return is_constant ? same_value(value, expected[index]) : bind(variables[index], value);
+    };
+    return read(reading, actual, argument, compare) && count == expected.size();
+  }
+
+  bool holds() {
+#if PY_VERSION_HEX < 0x030C0000  // Later versions have deprecated the tag.
+    if (reading == Reading::Entry || (reading == Reading::Items && !keeps_its_own_order(object))) {
+      const uint64_t now = reinterpret_cast<PyDictObject*>(object)->ma_version_tag;
+      if (now == version) return true;
+      if (!matches(object, [](int, PyObject*) { return false; })) return false;
+      version = now;
+      return true;
+    }
+#endif
+    return matches(object, [](int, PyObject*) { return false; });
+  }
+};
+
+// Guards on objects that are the same ones in every call.
+class ConstantGuards {
+ public:
+  explicit ConstantGuards(const nb::list& given) {
+    for (nb::handle each : given) {
+      Guard guard(each);
+      if (guard.reading == Reading::Items && guard.expected.empty()) {
+        empty_dicts_.push_back(guard.object);
+      } else {
+        guards_.push_back(std::move(guard));
+      }
+    }
+  }
+
+  bool hold() {
+    if (last_failed_ < guards_.size() && !guards_[last_failed_].holds()) return false;
+    // Most of a model's dictionaries are empty tables of hooks. They have left the cache since the
+    // last call, and a loop without branches waits for many of them at once.
+    Py_ssize_t entries = 0;
+    for (PyObject* dict : empty_dicts_) entries |= PyDict_GET_SIZE(dict);
+    if (entries) return false;
+    constexpr size_t kAhead = 8;
+    for (size_t i = 0; i < guards_.size(); ++i) {
+      if (i + kAhead < guards_.size()) __builtin_prefetch(guards_[i + kAhead].object);
+      if (!guards_[i].holds()) {
+        last_failed_ = i;
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  std::vector<PyObject*> empty_dicts_;
+  std::vector<Guard> guards_;
+  size_t last_failed_ = -1;
+};
+
+// Guards on objects that may be others in each call, if they are alike and alias alike.
+class VariableGuards {
+ public:
+  VariableGuards(const nb::list& given, size_t count, const nb::list& constants) : count_(count) {
+    for (nb::handle each : given) guards_.emplace_back(each);
+    for (nb::handle each : constants) constants_.insert(each.ptr());
+  }
+
+  // Each variable's object, or None. The first is `root`.
+  nb::object bind(nb::handle root) const {
+    std::vector<nb::object> bound(count_, nb::none());
+    std::vector<PyObject*> distinct;
+    const auto bind_one = [&](int variable, PyObject* value) {
+      if (value == Py_None) return false;
+      if (!bound[variable].is_none()) return bound[variable].ptr() == value;
+      bound[variable] = nb::borrow(value);
+      if (PyTuple_Check(value)) return true;
+      distinct.push_back(value);
+      return !constants_.contains(value);
+    };
+    bind_one(0, root.ptr());
+    for (const Guard& guard : guards_) {
+      PyObject* const actual =
+          guard.subject == kConstant ? guard.object : bound[guard.subject].ptr();
+      if (!guard.matches(actual, bind_one)) return nb::none();
+    }
+    std::ranges::sort(distinct);
+    return std::ranges::adjacent_find(distinct) == distinct.end() ? nb::cast(bound) : nb::none();
+  }
+
+ private:
+  size_t count_;
+  std::vector<Guard> guards_;
+  std::unordered_set<PyObject*> constants_;
+};
+
+// The tensors' dtypes, devices and ranks as bytes, and each one's sizes and strides in one list.
+nb::tuple input_layouts(const nb::list& tensors) {
+  std::string kinds;
+  nb::list numbers;
+  for (nb::handle tensor : tensors) {
+    const Layout layout(tensor.ptr(), false);
+    kinds += layout.count ? layout.bytes(Layout::kKindWords) : "?";
+    for (int i = Layout::kKindWords; i < layout.count; ++i) numbers.append(layout.words[i]);
+  }
+  return nb::make_tuple(nb::bytes(kinds.data(), kinds.size()), numbers);
+}
+
+// A profiler that is written in C, as cProfile is, cannot be put back from Python.
+nb::object call_without_profiler(const nb::callable& function) {
+  struct Restore {
+    Py_tracefunc hook = PyThreadState_Get()->c_profilefunc;
+    nb::object state = nb::borrow(PyThreadState_Get()->c_profileobj);
+    ~Restore() { PyEval_SetProfile(hook, state.ptr()); }
+  } restore;
+  PyEval_SetProfile(nullptr, nullptr);
+  return call(function, nb::tuple().ptr());
+}
+
+}  // namespace
+
+void define_guards(nb::module_& module) {
+  nb::enum_<Reading>(module, "Reading")
+      .value("ATTRIBUTES", Reading::Attributes)
+      .value("ITEMS", Reading::Items)
+      .value("ELEMENTS", Reading::Elements)
+      .value("ENTRY", Reading::Entry)
+      .value("LAYOUT", Reading::Layout)
+      .value("CALL", Reading::Call);
+  module.def(
+      "read_state",
+      [](Reading reading, nb::handle object, nb::handle argument) {
+        const DisableTorchFunction off;
+        nb::list values;
+        read(reading, object.ptr(), argument.ptr(), [&](PyObject* value) {
+          values.append(nb::handle(value));
+          return true;
+        });
+        return nb::tuple(values);
+      },
+      nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def(
+      "same_value", [](nb::handle a, nb::handle b) { return same_value(a.ptr(), b.ptr()); },
+      nb::arg().none(), nb::arg().none());
+  nb::class_<ConstantGuards>(module, "ConstantGuards")
+      .def(nb::init<const nb::list&>())
+      .def("hold", [](ConstantGuards& guards) {
+        const DisableTorchFunction off;
+        return guards.hold();
+      });
+  nb::class_<VariableGuards>(module, "VariableGuards")
+      .def(nb::init<const nb::list&, size_t, const nb::list&>())
+      .def("bind", [](const VariableGuards& guards, nb::handle root) {
+        const DisableTorchFunction off;
+        return guards.bind(root);
+      });
+  module.def("input_layouts", input_layouts);
+  module.def("call_without_profiler", call_without_profiler);
+}
+
+}  // namespace rt::bindings

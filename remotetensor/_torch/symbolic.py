@@ -1,0 +1,75 @@
+"""The expressions behind torch's symbolic sizes. Their modules are imported at first use."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from remotetensor._torch.lookup import GRAPHS, needed_for
+
+
+@needed_for(GRAPHS)
+def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
+    """A size as an int or an expression, and a value that it has had. Adds no guard."""
+    if isinstance(size, int):
+        return size, size
+    expression, hint = size.node.expr, size.node.hint
+    example = 2 if hint is None else hint
+    return (int(expression) if expression.is_number else expression), example
+
+
+@needed_for(GRAPHS)
+def has_example(number: Any) -> bool:
+    """False for a number that depends on a tensor's values."""
+    return number.node.hint is not None
+
+
+@needed_for(GRAPHS)
+def new_size(environment: Any, name: str, example: int) -> Any:
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    return environment.create_symintnode(symbol, hint=example)
+
+
+@needed_for(GRAPHS)
+def parts_of(expression: Any) -> tuple[Callable[..., Any] | None, list[Any]]:
+    """The function of two integers that it folds over its terms, if there is one, and those."""
+    import sympy
+    from torch.utils._sympy import functions
+
+    terms = [int(term) if term.is_Integer else term for term in expression.args]
+    if expression.is_Pow and isinstance(terms[1], int) and terms[1] > 1:
+        return operator.mul, terms[:1] * terms[1]
+    kinds: dict[Any, Callable[..., Any]] = {
+        sympy.Add: operator.add,
+        sympy.Mul: operator.mul,
+        functions.FloorDiv: operator.floordiv,
+        (functions.Mod, functions.PythonMod): operator.mod,
+        (functions.Max, sympy.Max): torch.sym_max,
+        (functions.Min, sympy.Min): torch.sym_min,
+    }
+    return next((x for kind, x in kinds.items() if isinstance(expression, kind)), None), terms
+
+
+@needed_for(GRAPHS)
+def settled(environment: Any, size: Any) -> Any:
+    """With all that has been learnt of its symbols since."""
+    if isinstance(size, int):
+        return size
+    size = environment.replace(size)
+    return int(size) if size.is_number else size
+
+
+@needed_for(GRAPHS)
+def guard_on(environment: Any, numbers: Sequence[Any]) -> Callable[[list[int]], bool]:
+    """Whether other values of these numbers give the same answers to all that was asked."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    code = environment.produce_guards_expression(numbers, ignore_static=False) or "True"
+    source = "lambda L: " + re.sub(r"L\['t(\d+)'\]", r"L[\1]", code)
+    guard: Callable[[list[int]], bool] = eval(source, dict(SYMPY_INTERP))
+    return guard

@@ -1,0 +1,219 @@
+"""The traced graphs of one function: finds the one that serves a call, or traces another."""
+
+import contextlib
+import functools
+import time
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor import profiler
+from remotetensor.backend import Device, device_for, native
+from remotetensor.graph.frontends.freezer import Freezer
+from remotetensor.graph.frontends.traced_graph import Call, TracedGraph
+from remotetensor.graph.frontends.tracer import Trace, trace_call
+from remotetensor.graph.ir.dag import GraphError
+from remotetensor.graph.runtime import guards
+from remotetensor.graph.runtime.cache import GraphCache
+from remotetensor.graph.runtime.runner import Capture, Runner
+from remotetensor.graph.state import aspects
+from remotetensor.graph.state.code_names import is_framework
+from remotetensor.graph.state.snapshot import Fact, Snapshot, find_variables
+
+CAPACITY = 16
+
+_REMEMBERED_SIZES, _REMEMBERED_SIGNATURES = 8, 64
+_MAX_PASSES = 6
+
+# Once graphs keep missing, tracing takes at most one part in this many of the time.
+_REST = 100
+
+EAGER: Any = object()
+"""What `replay` gives if the function must be called after all."""
+
+
+class Pace:
+    """When tracing may go on, for functions whose graphs keep missing."""
+
+    resumes = 0.0
+
+
+class TraceCache:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        freezer: Freezer,
+        patience: int,
+        pace: Pace,
+        device: Device | None = None,
+    ) -> None:
+        """After `patience` traces that served no second call, it gives way to eager calls."""
+        self._function, self._freezer, self._device = function, freezer, device
+        self._patience, self._pace = patience, pace
+        self.runners = GraphCache(CAPACITY)
+        self.traces = self._unproven = 0
+        self._sizes: dict[Hashable, list[list[int]]] = {}
+        self._varying: dict[Hashable, tuple[Any, aspects.Aspect, int]] = {}
+        freezer.users.add(self)
+
+    def clear(self) -> None:
+        self.runners.discard(lambda _: True)
+
+    def weights(self) -> list[Tensor]:
+        return [weight for runner in self.runners for weight in runner.source.weights]
+
+    def find(self, call: Call) -> Runner | None:
+        return self.runners.find(None, call)
+
+    def replay(self, runner: Runner, call: Call) -> Any:
+        graph = runner.source
+        graph.calls += 1
+        self._unproven -= graph.calls == 2
+        try:
+            outputs = runner(call.inputs)
+        except (profiler.FallbackError, torch.OutOfMemoryError, GraphError):
+            raise
+        except Exception as error:
+            # A frame of the user's own is a signal's handler, or an implementation.
+            scopes = (frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__))
+            if graph.writes_tensors or not all(is_framework(x.get("__name__")) for x in scopes):
+                raise
+            return EAGER  # The code may catch the error, or change some state before it.
+        return outputs if outputs is EAGER else graph.replay(outputs, call.variables)
+
+    @property
+    def keeps_missing(self) -> bool:
+        return self._unproven >= self._patience or self.traces >= CAPACITY
+
+    def may_trace(self) -> bool:
+        return not self.keeps_missing or time.monotonic() >= self._pace.resumes
+
+    def count_failure(self) -> None:
+        self._unproven += 1
+
+    def repeats(self, call: Call) -> Hashable | None:
+        """What these arguments have in common with an earlier call's: all but sizes and values."""
+        signature, is_known = self._note_sizes(find_variables([call.arguments]))
+        return signature if is_known else None
+
+    def _note_sizes(self, variables: dict[int, Any]) -> tuple[Hashable, bool]:
+        inputs = [x for x in variables.values() if isinstance(x, Tensor)]
+        kinds, numbers = native.input_layouts(inputs)
+        signature: Any = kinds, tuple(isinstance(x, Tensor) or type(x) for x in variables.values())
+        earlier = self._sizes.pop(signature, [])
+        others = [x for x in earlier if x != numbers]
+        self._sizes[signature] = [*others, numbers][-_REMEMBERED_SIZES:]
+        if len(self._sizes) > _REMEMBERED_SIGNATURES:
+            del self._sizes[next(iter(self._sizes))]
+        return signature, bool(earlier)
+
+    def trace(self, call: Call, accept: Callable[[Trace], object] = bool) -> Runner:
+        """`accept` may raise GraphError. The graph serves this call, unless the state has moved."""
+        with self._paced():
+            self._learn_from_misses()
+            self._freezer.catch_up()
+            trace, is_symbolic = self._settled_trace(call)
+            accept(trace)
+            self._drop_superseded(trace.snapshot)
+            runner = self.runners.add(None, self._capture(trace, is_symbolic))
+            self._freezer.retain(trace.snapshot)
+        self.traces += 1
+        self._unproven += 1
+        return runner
+
+    @contextlib.contextmanager
+    def _paced(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            end = time.monotonic()
+            self._pace.resumes = max(self._pace.resumes, end + _REST * (end - start))
+
+    def _settled_trace(self, call: Call) -> tuple[Trace, bool]:
+        """One pass may show that another is needed."""
+        freezer, may_be_symbolic = self._freezer, True
+        for _ in range(_MAX_PASSES):
+            snapshot = Snapshot(self._function, call.arguments, self._varying_values())
+            history = self._sizes[self._note_sizes(snapshot.variables)[0]]
+            history = history if may_be_symbolic and len(history) > 1 else []
+            copies_weights = freezer.is_on and not freezer.follows_writes
+            try:
+                trace = trace_call(self._function, snapshot, history, freezer.is_on, copies_weights)
+            except Exception:
+                if not (history or snapshot.is_outdated):
+                    raise
+                may_be_symbolic &= snapshot.is_outdated
+                continue
+            if unreached := snapshot.unreached():
+                self._forget_varying(unreached)
+            elif not (self._learn_varying(trace.changes, snapshot) or snapshot.is_outdated):
+                return trace, bool(history)
+        raise GraphError("it does something else each time that it runs, such as filling a cache")
+
+    def _varying_values(self) -> list[Any]:
+        readings = ((aspect.read(x), at) for x, aspect, at in self._varying.values())
+        found = [values[at] for values, at in readings if at < len(values)]
+        return [x for x in found if not isinstance(x, torch.nn.Parameter)]
+
+    def _forget_varying(self, unreached: set[int]) -> None:
+        for key, (subject, aspect, at) in list(self._varying.items()):
+            if not unreached.isdisjoint(map(id, aspect.read(subject)[at : at + 1])):
+                del self._varying[key]
+
+    def _learn_varying(self, changes: list[tuple[Fact, Any]], variables: Any = None) -> bool:
+        """State that gets replaced is, like an argument, another object in each call."""
+        count = len(self._varying)
+        known = variables.variables if variables else ()
+        for fact, now in changes:
+            if id(fact.subject) in known or fact.aspect is aspects.ATTRIBUTES:
+                continue
+            places = set(enumerate(map(id, now)))
+            for at, old in enumerate(fact.values):
+                if (at, id(old)) not in places and id(old) not in known and find_variables([old]):
+                    self._varying[id(fact.subject), fact.aspect[:2], at] = (
+                        fact.subject,
+                        fact.aspect,
+                        at,
+                    )
+        return len(self._varying) > count
+
+    def _learn_from_misses(self) -> None:
+        """For the tensors that the caller assigns between calls, unless it has loaded a model."""
+        latest = self.runners.latest
+        facts = latest.source.state.facts if latest and not latest.source.state.hold() else ()
+        changes = [
+            (x, now) for x in facts if x.has_changed() and len(now := x.now()) == len(x.values)
+        ]
+        if not any(isinstance(old, torch.nn.Parameter) for x, _ in changes for old in x.values):
+            self._learn_varying(changes)
+
+    def _drop_superseded(self, snapshot: Snapshot) -> None:
+        """A graph keeps its weights alive, also those that the model no longer has."""
+
+        def lost(runner: Runner) -> list[Tensor]:
+            graph = runner.source
+            return [] if graph.state.hold() else [x for x in graph.weights if x not in snapshot]
+
+        gone = [weight for runner in self.runners for weight in lost(runner)]
+        if self._freezer.is_on and any(isinstance(x, torch.nn.Parameter) for x in gone):
+            self._freezer.thaw()  # Or old copies would meet the new parameter.
+        elif gone:
+            self.runners.discard(lost)
+
+    def _capture(self, trace: Trace, is_symbolic: bool) -> Capture:
+        recorder, freezer = trace.recorder, self._freezer
+        constants = [node.value for node in recorder.dag.constants]
+        frozen = freezer.on(self._device or device_for([*trace.snapshot.inputs, *constants]))
+        graph = TracedGraph(trace, freezer, frozen, is_symbolic)
+        capture = Capture(recorder.dag, trace.outputs, frozen, freezer.is_on, guards_layouts=False)
+        capture.source, capture.serves = graph, graph.serves
+        capture.temporaries = functools.partial(filter, trace.snapshot.is_temporary)
+        if recorder.opened:
+            capture.state_guards.append(guards.same_implementations(recorder.opened))
+        if not freezer.is_on or freezer.follows_writes or recorder.saw_a_mode:
+            capture.fallback = lambda *_: EAGER  # It may define gradients of its own.
+        return capture

@@ -1,0 +1,122 @@
+"""Where traced code reads a tensor's values, a small graph of its own checks them in each call."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from remotetensor import profiler
+from remotetensor.dispatch.call_info import Function, instances_in, name_of
+from remotetensor.graph.ir.aliases import Aliases
+from remotetensor.graph.ir.dag import Dag, GraphError, Node
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.values import substitute
+from remotetensor.graph.passes.freezing import FrozenConstants
+from remotetensor.graph.runtime import interpreter
+from remotetensor.graph.runtime.runner import Capture, Runner
+
+_GIVING_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+
+# Checking a value that took more work than this would run much of the model twice.
+_MAX_CALLS = 64
+_MATMULS = {
+    "linear",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "conv1d",
+    "conv2d",
+    "scaled_dot_product_attention",
+}
+
+
+def cannot_read(function: Function, why: str) -> GraphError:
+    return GraphError(
+        f"`{function.__name__}` needs the values of a symbolic tensor, {why}, so a graph cannot "
+        "branch on them or turn them into Python numbers. Use torch.where, or torch.compile"
+    )
+
+
+class ValueGuards:
+    def __init__(self, dag: Dag, inputs: Sequence[Tensor] | None) -> None:
+        """Without example `inputs`, only values that depend on no tensor can be read."""
+        self._dag, self._inputs = dag, inputs
+        self._nodes: set[Node] = set()
+        self._reads: list[tuple[Function, Any, str]] = []
+
+    def read(self, function: Function, args: Any, kwargs: Any) -> Any:
+        # Copies, because the code may go on to write to them.
+        kept = substitute((args, kwargs), self._copied)
+        nodes = self._needed_for(function, instances_in(kept, Node))
+        part = self._part(nodes).copy(kept)
+        reads_inputs = any(node.users for node in part.inputs)
+        if varies := reads_inputs or bool(part.constants):
+            if self._inputs is None or function in _GIVING_MEMORY:
+                raise cannot_read(function, "which are not known until the graph runs")
+            if len(part.nodes) > _MAX_CALLS or any(x.binding.op in _MATMULS for x in part.nodes):
+                raise cannot_read(function, "which take too much work to check in each call")
+        with profiler.unobserved():
+            args, kwargs = interpreter.interpret(part, self._inputs or [None] * len(part.inputs))
+            result = function(*args, **kwargs)
+        if reads_inputs and instances_in([result], (float, complex)):  # type: ignore[arg-type]
+            raise cannot_read(function, "which will be others in each call")
+        if varies:
+            self._nodes |= nodes
+            self._reads.append((function, kept, repr(result)))
+        return result
+
+    def compile(self, frozen: FrozenConstants, freeze: bool) -> Callable[[Any], bool] | None:
+        """Whether other inputs give the same values."""
+        if not self._reads:
+            return None
+        outputs = instances_in([kept for _, kept, _ in self._reads], Node)
+        capture = Capture(self._part(self._nodes), outputs, frozen, freeze, guards_layouts=False)
+        runner, positions = Runner(capture), {node: i for i, node in enumerate(outputs)}
+        reads = [
+            (f, substitute(kept, lambda x: _Output(positions[x])), r) for f, kept, r in self._reads
+        ]
+
+        def hold(inputs: Sequence[Tensor]) -> bool:
+            with profiler.unobserved(), torch.no_grad():
+                try:
+                    values = runner(inputs)
+                    for function, kept, expected in reads:
+                        args, kwargs = substitute(kept, values.__getitem__, _Output)
+                        if repr(function(*args, **kwargs)) != expected:
+                            return False
+                except (RuntimeError, IndexError, ValueError):
+                    return False  # An earlier read would have kept the code from coming so far.
+            return True
+
+        return hold
+
+    def _copied(self, node: Node) -> Node:
+        return node if node.info is int else self._dag.add(node.info, Tensor.clone, node)
+
+    def _part(self, nodes: set[Node]) -> Dag:
+        part = copy.copy(self._dag)
+        part.nodes = [node for node in self._dag.nodes if node in nodes]
+        return part
+
+    def _needed_for(self, function: Function, values: list[Node]) -> set[Node]:
+        """The calls that give these, which must be able to run before all the others."""
+        aliases, needed = Aliases(self._dag), set(values)
+        for node in reversed(self._dag.nodes):
+            targets = (alias for target in node.written for alias in aliases.group(target))
+            if node in needed or not needed.isdisjoint(targets):
+                if node.effect is Effect.ORDERED or not (node.op or node.call.is_known):
+                    raise cannot_read(function, f"which come from `{name_of(node.call.function)}`")
+                # A size is the same whatever was written.
+                if node.call.function is not Tensor.size:
+                    needed.update(node.operands)
+                needed.update((node, node.stands_for or node))
+        if any(node.is_source for node in needed & aliases.changing):
+            raise cannot_read(function, "which the call itself may have changed")
+        return needed
+
+
+class _Output(int):
+    """A position among the small graph's results."""

@@ -1,0 +1,1 @@
+"""The Python state around a trace: what its code could read, and what it changed."""

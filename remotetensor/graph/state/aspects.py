@@ -1,0 +1,274 @@
+"""How each kind of object is read and written, without running any method of its class."""
+
+import collections
+import contextvars
+import dataclasses
+import datetime
+import decimal
+import functools
+import gc
+import inspect
+import operator
+import re
+import threading
+import types
+import typing
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from remotetensor._torch import tracing
+from remotetensor.backend import native
+
+Reading = native.Reading
+
+MAX_ARRAY_BYTES = 1 << 20
+"""Every call compares an array's bytes, so a larger one counts as unreadable."""
+
+
+class Aspect(NamedTuple):
+    """A part of an object's state, which reads as a tuple."""
+
+    reading: Reading
+    argument: Any = None
+    write: Callable[[Any, Sequence[Any]], object] | None = None
+    """Makes an object read as these values. None if the aspect cannot change, or only by itself."""
+
+    def read(self, subject: Any) -> tuple[Any, ...]:
+        return native.read_state(self.reading, subject, self.argument)
+
+
+def same_values(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(native.same_value, a, b))
+
+
+def called(read: Callable[[Any], Any], write: Any = None) -> Aspect:
+    return Aspect(Reading.CALL, read, write)
+
+
+def _write_attributes(subject: Any, values: Sequence[Any]) -> None:
+    now = ATTRIBUTES.read(subject)
+    for name, old, new in zip(("__class__", "__dict__"), now, values, strict=True):
+        if old is not new:
+            object.__setattr__(subject, name, new)
+
+
+def _write_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
+    base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
+    keys = flat[::2]
+    if dict.__len__(table) and not _starts(keys, list(base.keys(table))):
+        for key in base.keys(table) - set(keys):
+            base.__delitem__(table, key)
+        if not _starts(keys, list(base.keys(table))):
+            base.clear(table)
+    if base is dict:
+        dict.update(table, zip(keys, flat[1::2], strict=True))
+    else:
+        for key, value in zip(keys, flat[1::2], strict=True):
+            base.__setitem__(table, key, value)
+
+
+def _starts(keys: Sequence[Any], first: Sequence[Any]) -> bool:
+    return same_values(keys[: len(first)], first)
+
+
+def _write_optional(put: Any, remove: Any, subject: Any, values: Sequence[Any]) -> None:
+    if values:
+        put(subject, values[0])
+    else:
+        remove(subject)
+
+
+def _read_optional(get: Any, subject: Any) -> tuple[Any, ...]:
+    try:
+        return (get(subject),)
+    except (AttributeError, ValueError, LookupError):
+        return ()
+
+
+def _slot(descriptor: Any) -> Aspect:
+    write = functools.partial(_write_optional, descriptor.__set__, descriptor.__delete__)
+    return called(functools.partial(_read_optional, descriptor.__get__), write)
+
+
+def _refilled(base: Any, fill: Any) -> Aspect:
+    def write(subject: Any, values: Sequence[Any]) -> None:
+        base.clear(subject)
+        fill(subject, values)
+
+    return called(lambda subject: tuple(base.__iter__(subject)), write)
+
+
+def entry(key: Any) -> Aspect:
+    write = functools.partial(
+        _write_optional,
+        lambda table, value: dict.__setitem__(table, key, value),
+        lambda table: dict.pop(table, key, None),
+    )
+    return Aspect(Reading.ENTRY, key, write)
+
+
+def class_items(cls: type) -> Aspect:
+    """Of `class_dict(cls)`, which only the class itself may write to."""
+
+    def write(table: dict[str, Any], flat: Sequence[Any]) -> None:
+        wanted = dict(zip(flat[::2], flat[1::2], strict=True))
+        for name in table.keys() - wanted.keys():
+            type.__delattr__(cls, name)
+        for name, value in wanted.items():
+            if name not in table or table[name] is not value:
+                type.__setattr__(cls, name, value)
+
+    return Aspect(Reading.ITEMS, None, write)
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    table: dict[str, Any] = gc.get_referents(type.__dict__["__dict__"].__get__(cls))[0]
+    return table
+
+
+def _write_context(variable: contextvars.ContextVar[Any], values: Sequence[Any]) -> None:
+    variable.set(values[0] if values else None)  # Only its token could unset it.
+
+
+def _read_array(array: Any) -> tuple[Any, ...]:
+    return array.dtype.str, repr(array.shape), numpy.ndarray.tobytes(array)
+
+
+def _write_array(array: Any, values: Sequence[Any]) -> None:
+    array[...] = numpy.frombuffer(values[2], array.dtype).reshape(array.shape)
+
+
+def _local_dict(local: threading.local) -> dict[str, Any]:
+    table: dict[str, Any] = threading.local.__getattribute__(local, "__dict__")
+    return table
+
+
+ATTRIBUTES = Aspect(Reading.ATTRIBUTES, None, _write_attributes)
+ITEMS = Aspect(Reading.ITEMS, None, _write_items)
+ELEMENTS = Aspect(Reading.ELEMENTS)
+LAYOUT = Aspect(Reading.LAYOUT, False)
+CELL = _slot(vars(types.CellType)["cell_contents"])
+BASES = called(operator.attrgetter("__mro__"))
+FUNCTION = called(operator.attrgetter("__code__", "__defaults__", "__kwdefaults__"))
+LOCAL = called(lambda x: ITEMS.read(_local_dict(x)), lambda x, v: _write_items(_local_dict(x), v))
+_REFERENTS = called(gc.get_referents)
+_OWNER = called(lambda method: (method.__self__, method.__name__))
+_TEXT = called(lambda value: (repr(value),))
+_DEQUE: Any = collections.deque
+_CONTEXT = called(functools.partial(_read_optional, contextvars.ContextVar.get), _write_context)
+
+# By the class in C that gives an object its layout.
+_BY_BASE: dict[Any, tuple[Aspect, ...]] = {
+    **dict.fromkeys((object, types.SimpleNamespace, int, float, str, bytes), ()),
+    torch.Tensor.__base__: (),
+    dict: (ITEMS,),
+    collections.OrderedDict: (ITEMS,),
+    collections.defaultdict: (ITEMS, _slot(vars(collections.defaultdict)["default_factory"])),
+    list: (Aspect(Reading.ELEMENTS, None, lambda x, v: list.__setitem__(x, slice(None), v)),),
+    set: (_refilled(set, set.update),),
+    frozenset: (called(lambda x: tuple(frozenset.__iter__(x))),),
+    _DEQUE: (called(lambda x: (x.maxlen,)), _refilled(_DEQUE, _DEQUE.extend)),
+    bytearray: (called(lambda x: (bytes(x),), lambda x, v: x.__setitem__(slice(None), v[0])),),
+    numpy.ndarray: (called(_read_array, _write_array),),
+    slice: (called(operator.attrgetter("start", "stop", "step")),),
+    range: (_TEXT,),
+    complex: (_TEXT,),
+    functools.partial: (called(operator.attrgetter("func", "args", "keywords")),),
+    types.MethodType: (called(operator.attrgetter("__func__", "__self__")),),
+    types.BuiltinMethodType: (_OWNER,),
+    types.MethodWrapperType: (_OWNER,),
+    weakref.ref: (called(lambda x: (weakref.ref.__call__(x),)),),
+    contextvars.ContextVar: (_CONTEXT,),
+    threading.local: (LOCAL,),
+    **dict.fromkeys((property, staticmethod, classmethod, types.MappingProxyType), (_REFERENTS,)),
+    **dict.fromkeys((operator.attrgetter, operator.itemgetter), (_REFERENTS,)),
+    **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), (_REFERENTS,)),
+    operator.methodcaller: (_REFERENTS,),
+}
+
+VALUES = frozenset((type(None), bool, int, float, str, bytes, torch.device))
+"""Equal ones stand for one another."""
+
+_ANNOTATIONS = map(
+    type, (typing.ClassVar, typing.ClassVar[int], typing.Hashable, typing.TypeVar("_"))
+)
+
+# Nothing that Python can read of these changes. Torch reads a generator when the graph runs.
+_STATELESS = (
+    *(type(...), type(NotImplemented), types.CodeType, types.GenericAlias, types.UnionType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(vars(Aspect)["reading"])),
+    *(
+        type(datetime.datetime_CAPI),
+        re.Pattern,
+        decimal.Decimal,
+        datetime.date,
+        datetime.time,
+        datetime.timedelta,
+    ),
+    *(type(threading.Lock()), type(threading.RLock())),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+    *(torch.Generator, type(torch.FloatTensor), type(torch.ops), type(torch.ops.aten)),
+    *(type(torch.ops.aten.t), type(torch.ops.aten.t.default)),
+    *(dataclasses.Field, inspect.Signature, *_ANNOTATIONS, *tracing.STATELESS),
+    *(numpy.dtype, numpy.ufunc, type(numpy.sum)),
+)
+
+_HEAP, _IMMUTABLE = 1 << 9, 1 << 8
+
+
+def is_mutable(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP | _IMMUTABLE) == _HEAP
+
+
+def is_stateless(value: Any) -> bool:
+    cls = type(value)
+    if cls in VALUES or cls is object or (cls is tuple and not value):
+        return True
+    if cls is types.BuiltinFunctionType:
+        return value.__module__ is not None or isinstance(value.__self__, type | None)
+    return issubclass(cls, _STATELESS) or tracing.is_enumeration(cls)
+
+
+def base_in_c(cls: Any) -> Any:
+    while is_mutable(cls) and type(class_dict(cls).get("__new__")) is not types.BuiltinFunctionType:
+        cls = cls.__base__
+    return cls
+
+
+def aspects_of(value: Any) -> dict[Aspect, str | None] | None:
+    """All of its state, each part with its attribute's name. None if some cannot be read."""
+    if issubclass(type(value), numpy.ndarray) and (
+        value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES
+    ):
+        return None
+    return _aspects_of_class(type(value))
+
+
+_known = weakref.WeakKeyDictionary[type, Any]()
+
+
+def _aspects_of_class(cls: type) -> dict[Aspect, str | None] | None:
+    if cls in _known:
+        known: dict[Aspect, str | None] = _known[cls]
+        return known
+    base = base_in_c(cls)
+    own = (ELEMENTS,) if issubclass(base, tuple) else _BY_BASE.get(base)
+    own = (_TEXT,) if issubclass(base, numpy.number | numpy.bool_) else own
+    if own is None:
+        return None
+    slots = {
+        _slot(member): name
+        for each in filter(is_mutable, cls.__mro__)
+        for name, member in class_dict(each).items()
+        if type(member) is types.MemberDescriptorType and member.__objclass__ is each is not base
+    }
+    # A thread-local's dictionary is another on each thread.
+    aspects = dict.fromkeys(own if base is threading.local else (ATTRIBUTES, *own)) | slots
+    if not slots:  # They would keep their class alive.
+        _known[cls] = aspects
+    return aspects

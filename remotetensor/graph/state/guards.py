@@ -1,0 +1,55 @@
+"""Turns a snapshot into checks that run in C."""
+
+from typing import Any
+
+from remotetensor.backend import native
+from remotetensor.graph.state import aspects
+from remotetensor.graph.state.snapshot import Fact, Snapshot
+
+_CONSTANT = -1
+
+
+class StateGuards:
+    """They keep alive all that must stay the same object, and nothing of the arguments."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._indices = {key: index for index, key in enumerate(snapshot.variables)}
+        # Equal tuples of numbers and the like are often one object, and that means nothing.
+        self._unaliased = {
+            key
+            for key, value in snapshot.variables.items()
+            if isinstance(value, tuple) and all(map(aspects.is_stateless, value))
+        }
+        self.facts: list[Fact] = []
+        """Those that involve no variable."""
+        variable = []
+        for fact in snapshot.facts:
+            guard = self._lowered(fact, snapshot)
+            if guard[4] != _CONSTANT or guard[5]:
+                variable.append(guard)
+            elif fact.aspect is not aspects.ELEMENTS:  # A tuple's cannot change.
+                self.facts.append(fact)
+        variable.sort(key=lambda guard: guard[4])  # An object is found before it is looked into.
+        constant = [self._lowered(fact, snapshot) for fact in self.facts]
+        constants = list(snapshot.constants.values())
+        self._borrowed = (variable, constant, constants)
+        self.bind = native.VariableGuards(variable, len(self._indices), constants).bind
+        """Gives the variables for some arguments, or None if those are unlike the traced ones."""
+        self.hold = native.ConstantGuards(constant).hold
+        del self._indices, self._unaliased
+
+    def _lowered(self, fact: Fact, snapshot: Snapshot) -> tuple[Any, ...]:
+        """As csrc/bindings/guards.cpp takes it."""
+        subject = self._indices.get(id(fact.subject), _CONSTANT)
+        variables = [self._indices.get(id(value), _CONSTANT) for value in fact.values]
+        if subject == _CONSTANT:
+            for position, value in enumerate(fact.values):
+                if id(value) in self._unaliased and id(value) not in snapshot.varying:
+                    variables[position] = _CONSTANT
+        expected = tuple(
+            x if i == _CONSTANT else None for x, i in zip(fact.values, variables, strict=True)
+        )
+        reading, argument, _ = fact.aspect
+        known = fact.subject if subject == _CONSTANT else None
+        has_variables = any(index != _CONSTANT for index in variables)
+        return reading, known, argument, expected, subject, variables if has_variables else []

@@ -1,0 +1,382 @@
+"""Finds every object that running code can reach, and notes what each held before it could write.
+
+It starts from the function and its arguments, and takes in each piece of code as that begins to
+run. An instance or a container is followed whole. Globals, and the attributes of libraries' modules
+and classes, are followed only by the names that the code mentions, or there would be no end.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+import gc
+import logging
+import sys
+import types
+from collections.abc import Iterable, Sequence, Set
+from typing import Any
+
+import numpy
+import torch
+from numpy.lib.array_utils import byte_bounds
+
+from remotetensor._torch import compiler, tracing
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor.backend import native
+from remotetensor.core import storage
+from remotetensor.graph.ir.dag import GraphError
+from remotetensor.graph.state import aspects, code_names
+from remotetensor.graph.state.aspects import ATTRIBUTES, ITEMS, Aspect
+from remotetensor.weights import WrappedWeight
+from remotetensor.weights.identity import user_attributes
+
+MAX_VALUES = 500_000
+
+# A longer container's strings are a vocabulary or the like, and not names of attributes.
+_MAX_NAMES = 64
+
+_LRU_CACHE = type(functools.cache(int))
+
+
+class Transparent:
+    """A wrapper that, while its thread traces, does nothing but call what it wraps."""
+
+    wrapped: Any
+
+
+# An argument of these kinds must be the very same one. Any other need only be alike.
+_CONSTANT_KINDS = (
+    *(type, types.ModuleType, types.FunctionType, _LRU_CACHE, torch.nn.Module, logging.Logger),
+    *(enum.Enum, int, float, str, bytes, WrappedWeight, Transparent),
+)
+
+
+class Unreadable(GraphError):
+    def __init__(self, name: str | None, value: Any) -> None:
+        kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+        what = f"`{name}`" if name else "an argument"
+        super().__init__(
+            "remotetensor's own functions cannot be recorded: in a graph, use torch's factories"
+            if type(value) is type(native.allocate) and value.__module__ == native.__name__
+            else f"{what} holds a {kind}, whose state a graph cannot check"
+        )
+        self.name = name
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Fact:
+    subject: Any
+    aspect: Aspect
+    values: tuple[Any, ...]
+
+    def now(self) -> tuple[Any, ...]:
+        return self.aspect.read(self.subject)
+
+    def has_changed(self) -> bool:
+        return not aspects.same_values(self.values, self.now())
+
+
+def find_variables(roots: list[Any]) -> dict[int, Any]:
+    """By id, those of some objects and their contents that need only be alike in another call."""
+    found: dict[int, Any] = {}
+    for value in roots:
+        if id(value) in found or aspects.is_stateless(value):
+            continue
+        if not issubclass(type(value), _CONSTANT_KINDS) and (parts := aspects.aspects_of(value)):
+            found[id(value)] = value
+            roots += (x for aspect in parts for x in aspect.read(value))
+        if len(roots) > MAX_VALUES:
+            raise GraphError(f"its arguments hold over {MAX_VALUES:,} values, too many to check")
+    return found
+
+
+def _is_callable_object(value: Any) -> bool:
+    return callable(value) and type(value) is not types.FunctionType
+
+
+class Snapshot:
+    def __init__(self, function: Any, arguments: Any, varying: Iterable[Any] = ()) -> None:
+        """`varying` is state that is another object in each call, and so is like an argument."""
+        self.facts: list[Fact] = []
+        self.arguments, self.varying = arguments, {id(value): value for value in varying}
+        self.variables = find_variables([arguments, *self.varying.values()])
+        """In the order found. The first is `arguments`."""
+        self.inputs = [x for x in self.variables.values() if isinstance(x, torch.Tensor)]
+        self.is_outdated = False
+        """Whether code has run that will not run again, as a module's does when it is imported."""
+        self.constants: dict[int, Any] = {}
+        self.memoized: set[types.CodeType] = set()
+        """The code of the functions behind an `lru_cache`."""
+        self._names: set[str] = set()
+        self._unnamed = collections.defaultdict[str, list[Any]](list)
+        self._functions = collections.defaultdict[types.CodeType, dict[int, Any]](dict)
+        self._entered: set[tuple[types.CodeType, int]] = set()
+        self._run: set[types.CodeType] = set()
+        self._held_modules: list[tuple[None, Any]] = []
+        """The libraries' that are in some object, where any code might find them."""
+        self._nested: set[types.CodeType] = set()
+        self._entries: dict[tuple[int, str], Fact] = {}
+        self._holders = collections.defaultdict[int, list[Any]](list)
+        self._unreadable: dict[int, Any] = {}
+        self._hazards: dict[str, Any] = {}
+        self._pending = collections.deque[Any]()
+        self._count = 0
+        for root in (function, arguments):
+            self._reach(root, None)
+        for root in (function, arguments):
+            self._holders[id(root)].append(None)
+        self._drain()
+
+    def __contains__(self, value: Any) -> bool:
+        """Whether it was there before the code ran."""
+        is_old_function = type(value) is types.FunctionType and value.__code__ not in self._nested
+        return id(value) in self.constants or id(value) in self.variables or is_old_function
+
+    def unreached(self) -> set[int]:
+        """The ids of the `varying` values that the code could not get at after all."""
+        return self.varying.keys() & self.variables.keys() - self._holders.keys()
+
+    def is_temporary(self, tensor: torch.Tensor) -> bool:
+        """Whether the code made it and its memory, as `from_numpy(numpy.zeros(2))` does."""
+        if tensor in self:
+            return False
+        with disable_torch_function():
+            address = tensor.data_ptr() if storage.is_in_host_memory(tensor) else 0
+        reached = (*self.constants.values(), *self.variables.values())
+        arrays = (numpy.asarray(x) for x in reached if type(x) in (numpy.ndarray, bytearray))
+        return not any(address in range(*byte_bounds(array)) for array in arrays)
+
+    def changes(self) -> list[tuple[Fact, tuple[Any, ...]]]:
+        readings = ((fact, fact.now()) for fact in self.facts)
+        return [(fact, now) for fact, now in readings if not aspects.same_values(fact.values, now)]
+
+    def undo(self, changes: Sequence[tuple[Fact, Any]]) -> None:
+        for fact, _ in changes:
+            if fact.aspect.write:
+                fact.aspect.write(fact.subject, fact.values)
+
+    def knows(self, code: types.CodeType) -> bool:
+        return code in self._functions or code in self._nested
+
+    def enter(self, frame: types.FrameType) -> None:
+        """Call it before the frame's code does anything."""
+        code, scope = frame.f_code, frame.f_globals
+        if (code, id(scope)) in self._entered:
+            return
+        self._entered.add((code, id(scope)))
+        # A library's plain function, as NumPy's C code calls, has only its globals to read.
+        is_plain = not code.co_freevars and code_names.is_library(scope.get("__name__"))
+        if not (is_plain or self.knows(code)):
+            raise GraphError(f"`{code.co_name}` was called by way of an object that cannot be read")
+        names = code_names.names_of(code)
+        self._run.add(code)
+        self._nested.update(names.nested)
+        self.mention(names.attributes)
+        for function in list(self._functions.get(code, {}).values()):
+            self._open_function(function)
+        found: list[tuple[Any, Any]] = [
+            (None, x) for x in code_names.imported_modules(names, scope)
+        ]
+        for name in names.globals:
+            values = self._entry(scope, name) or self._entry(frame.f_builtins, name)
+            found += [(name, value) for value in values]
+        if "sys" in names.globals and "modules" in names.attributes:
+            listed = (scope.get("__name__"), *names.attributes)
+            found += [(None, sys.modules[x]) for x in listed if x in sys.modules]
+        self._follow_by_name([*found, *self._held_modules], names.attributes)
+        self._drain()
+
+    def mention(self, names: Iterable[str]) -> None:
+        for name in set(names) - self._names:
+            self._names.add(name)
+            if name in self._hazards:
+                raise Unreadable(name, self._hazards[name])
+            for value in self._unnamed.pop(name, ()):
+                self._reach(value, name)
+
+    def add(self, values: Iterable[Any], code: types.CodeType) -> None:
+        """For the modules and names that some code has come by in ways that were not foreseen."""
+        values = list(values)
+        texts = [name for x in values if type(x) is str for name in code_names.names_in(x)]
+        self.mention(texts)
+        if modules := [(None, x) for x in values if issubclass(type(x), types.ModuleType)]:
+            self._follow_by_name(modules, {*code_names.names_of(code).attributes, *texts})
+        self._drain()
+
+    def note(self, subject: Any, aspect: Aspect) -> tuple[Any, ...]:
+        self.facts.append(fact := Fact(subject, aspect, aspect.read(subject)))
+        self._count += len(fact.values) + 1
+        if self._count > MAX_VALUES:
+            raise GraphError(f"its code can reach over {MAX_VALUES:,} values, too many to check")
+        return fact.values
+
+    def _entry(self, table: dict[str, Any], name: str) -> tuple[Any, ...]:
+        if compiler.is_compiling_flag(table, name):  # The tracer sets it, as may another thread.
+            return ()
+        if (id(table), name) not in self._entries:
+            self.note(table, aspects.entry(name))
+            self._entries[id(table), name] = self.facts[-1]
+        return self._entries[id(table), name].values
+
+    def _follow_by_name(self, found: list[tuple[Any, Any]], names: Set[str]) -> None:
+        """From a library's module, a piece of code gets only what it names itself."""
+        seen = set()
+        for name, value in found:
+            if not code_names.is_library_module(value):
+                self._reach(value, name)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                self._reach(type(value), None)
+                table = ATTRIBUTES.read(value)[1]
+                # It may gain attributes, but only as submodules and the like are loaded.
+                for attribute in table.keys() & {*names, "__getattr__"}:
+                    found += [(attribute, x) for x in self._entry(table, attribute)]
+
+    def _reach(self, value: Any, holder: Any) -> None:
+        """`holder` is the name of the attribute that holds it, or else the container."""
+        if type(value) is str:
+            return self.mention(code_names.names_in(value))
+        if id(value) not in self.variables and aspects.is_stateless(value):
+            if type(value) is torch.Generator:
+                self.constants[id(value)] = value
+            return None
+        is_new = id(value) not in self._holders
+        holders = self._holders[id(value)]
+        if holder is not None:
+            holders.append(holder)
+            if id(value) in self._unreadable:
+                self._warn(holder, self._unreadable[id(value)])
+        if is_new and value is not sys.modules:
+            if id(value) not in self.variables:
+                self.constants[id(value)] = value
+            self._pending.append(value)
+        return None
+
+    def _warn(self, holder: Any, unreadable: Any) -> None:
+        """An unreadable object does no harm until code names an attribute that leads to it."""
+        if holder is None or (type(holder) is str and holder in self._names):
+            raise Unreadable(holder, unreadable)
+        if type(holder) is str:
+            self._hazards[holder] = unreadable
+        elif id(holder) not in self._unreadable:
+            self._unreadable[id(holder)] = unreadable
+            for further in self._holders[id(holder)]:
+                self._warn(further, unreadable)
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._open(self._pending.popleft())
+
+    def _open(self, value: Any) -> None:
+        cls = type(value)
+        if is_open := aspects.is_mutable(cls):
+            if issubclass(cls, Transparent):
+                return self._reach(value.wrapped, value)
+            self._reach(cls, None)
+        if any(value is context for context in tracing.HIDING_CALLS):
+            self._warn(value, value)
+        elif issubclass(cls, type):
+            self._open_class(value)
+        elif cls is types.FunctionType:
+            self._register(value)
+            self._open_namespace(vars(value), whole=False)
+        elif cls is _LRU_CACHE:
+            self._open_cache(value)
+        elif code_names.is_library_module(value):
+            self._held_modules.append((None, value))
+            for code in list(self._run):
+                self._follow_by_name([(None, value)], code_names.names_of(code).attributes)
+        elif issubclass(cls, types.ModuleType | logging.Logger):
+            self._open_namespace(ATTRIBUTES.read(value)[1], issubclass(cls, types.ModuleType))
+        elif (parts := aspects.aspects_of(value)) is None:
+            self._warn(value, value)
+        else:
+            for aspect, name in parts.items():
+                self._open_aspect(value, aspect, name, is_open or id(value) in self.variables)
+        return None
+
+    def _open_aspect(self, value: Any, aspect: Aspect, name: str | None, may_vary: bool) -> None:
+        if aspect is not ATTRIBUTES:
+            values = self.note(value, aspect)
+            if aspect is aspects.LOCAL:
+                return self._reach_attributes(values)
+            for each in values:
+                if type(each) is not str or len(values) <= _MAX_NAMES:
+                    self._reach(each, name or value)
+            return None
+        if type(value) is collections.OrderedDict and not may_vary:
+            return None  # A model has thousands, as tables of hooks.
+        table = (self.note(value, aspect) if may_vary else aspect.read(value))[1]
+        if table is None or id(table) in self._holders:
+            return None
+        self._holders[id(table)] = []
+        if id(table) not in self.variables:
+            self.constants[id(table)] = table
+        flat = self.note(table, ITEMS)
+        if issubclass(type(value), WrappedWeight):  # Its parts are for the graph to look up.
+            self._entry(vars(value.shared), "successor")
+            flat = ITEMS.read(user_attributes(value))
+        return self._reach_attributes(flat)
+
+    def _reach_attributes(self, flat: Sequence[Any]) -> None:
+        for name, value in zip(flat[::2], flat[1::2], strict=True):
+            self._reach(value, str(name))
+
+    def _open_namespace(self, table: dict[str, Any], whole: bool, aspect: Aspect = ITEMS) -> None:
+        flat = self.note(table, aspect)
+        self.constants[id(table)] = table
+        for name, value in zip(flat[::2], flat[1::2], strict=True):
+            is_special = str(name).startswith("__")
+            if name in self._names or (_is_callable_object(value) if is_special else whole):
+                self._reach(value, str(name))
+            else:
+                self._unnamed[name].append(value)
+
+    def _open_class(self, cls: type) -> None:
+        if not aspects.is_mutable(cls):
+            return
+        table = aspects.class_dict(cls)
+        self._open_namespace(
+            table, not code_names.is_library(table.get("__module__")), aspects.class_items(cls)
+        )
+        for base in cls.__mro__[1:]:
+            self._reach(base, None)
+        if not code_names.is_library(table.get("__module__")):
+            self.note(cls, aspects.BASES)
+        for member in table.values():  # Python finds some methods by names that no code mentions.
+            is_wrapper = issubclass(type(member), property | staticmethod | classmethod)
+            for function in gc.get_referents(member) if is_wrapper else (member,):
+                if type(function) is types.FunctionType:
+                    self._register(function)
+
+    def _open_cache(self, cached: Any) -> None:
+        """Its entries must stay. Others may join them."""
+        function = cached.__wrapped__
+        self.memoized.add(getattr(function, "__code__", None))  # type: ignore[arg-type]
+        parts = [x for x in gc.get_referents(cached) if x is not vars(cached)]
+        table = [x for x in parts if type(x) is dict][-1]
+        for key in table:
+            self.note(table, aspects.entry(key))
+        if cached.cache_parameters()["maxsize"] is None:  # Otherwise they are among the parts.
+            parts += ITEMS.read(table)
+        for part in parts:
+            if part is not table:
+                self._reach(part, cached)
+
+    def _register(self, function: types.FunctionType) -> None:
+        known = self._functions[function.__code__]
+        if id(function) not in known:
+            known[id(function)] = function
+            if function.__code__ in self._run:
+                self._open_function(function)
+
+    def _open_function(self, function: types.FunctionType) -> None:
+        code, *defaults = self.note(function, aspects.FUNCTION)
+        self.mention(("__defaults__", *code.co_freevars))
+        for value in defaults:
+            self._reach(value, "__defaults__")
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self.constants:
+                self.constants[id(cell)] = cell
+                for value in self.note(cell, aspects.CELL):
+                    self._reach(value, name)

@@ -1,0 +1,38 @@
+"""`rt.explain`: what was captured, and why the rest was not."""
+
+import dataclasses
+
+from torch import nn
+
+from remotetensor.model import capture
+from remotetensor.model.parameters import require_module
+
+
+@dataclasses.dataclass
+class Explanation:
+    graphs: int
+    """How many were captured."""
+    replays: int
+    """The calls that a graph served."""
+    reasons: dict[str, str]
+    """Why a module runs eagerly, by its name in `named_modules`. The model's own is empty."""
+    captured: dict[str, int]
+    """The replays of each module that has had some."""
+
+    def __str__(self) -> str:
+        lines = [f"graphs: {self.graphs}, replays: {self.replays}"]
+        lines += [f"  {name or 'the model'}: {n} replays" for name, n in self.captured.items()]
+        lines += [f"  {name or 'the model'} runs eagerly: {x}" for name, x in self.reasons.items()]
+        return "\n".join(lines)
+
+
+def explain(model: nn.Module) -> Explanation:
+    """Reports on the calls so far of a model that was accelerated with `compile=True`."""
+    require_module(model)
+    forwards = capture.captured_forwards(model)
+    reasons = {name: forward.reason for name, forward in forwards.items() if forward.reason}
+    if not forwards:
+        reasons[""] = capture.why_not_capturable(model) or "it lacks accelerate's `compile=True`"
+    captured = {name: forward.replays for name, forward in forwards.items() if forward.replays}
+    graphs = sum(forward.graphs for forward in forwards.values())
+    return Explanation(graphs, sum(captured.values()), reasons, captured)
