@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    capture,
     ceilings,
     csv_files,
     families,
@@ -25,6 +26,7 @@ from remotetensor.cli.usage import Parser, exit_status, positive_int
 
 SUITES = {
     "models": models,
+    "capture": capture,
     "families": families,
     "training": training,
     "quantization": quantization,

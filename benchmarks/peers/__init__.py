@@ -16,7 +16,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
     decoding = partial(Decoding, model=SMOLLM, exports=options.exports)
     return [
         Section(
-            "Frozen graphs and their peers",
+            "Captured models and their peers",
             [
                 inference("all-MiniLM-L6-v2 1x16", MINILM, 1, 16),
                 inference("all-MiniLM-L6-v2 16x64", MINILM, 16, 64),
@@ -25,7 +25,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
                 inference("resnet-50", RESNET),
             ],
             seconds=20,
-            caption="float32, `last_hidden_state`, fixed shapes. Ours is `rt.trace(freeze=True)`.",
+            caption="float32, `last_hidden_state`, fixed shapes. Ours are `rt.accelerate`'s.",
         ),
         Section(
             "Decoding beside llama.cpp",

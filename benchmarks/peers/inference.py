@@ -1,5 +1,7 @@
-"""One float32 model in torch, ONNX Runtime, OpenVINO and a frozen graph."""
+"""One float32 model in torch, ONNX Runtime, OpenVINO, and captured with and without `freeze`."""
 
+import copy
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from remotetensor.cli.display import format_seconds
 from remotetensor.cli.workload import Inputs
 from remotetensor.testing.agreement import relative_error
 
-FLOOR = 1.05
+FLOORS = {"compile": 1.0, "freeze": 1.15}
 TOLERANCE = 2e-4
 
 
@@ -47,25 +49,29 @@ class Inference:
         if not file.exists():
             _export(model, workload.inputs, file)
 
-        traced = rt.trace(model, *inputs, freeze=True)
+        captured = rt.accelerate(copy.deepcopy(model), compile=True)
+        frozen = rt.accelerate(copy.deepcopy(model), compile=True, freeze=True)
         runs = {
             "torch": lambda: model(*inputs),
             "ONNX Runtime": _onnx_runtime(file, workload.inputs),
             "OpenVINO": _openvino(file, workload.inputs),
-            "Ours": lambda: traced(*inputs),
+            "compile": functools.partial(captured, *inputs),
+            "freeze": functools.partial(frozen, *inputs),
         }
         with torch.inference_mode():
             expected = model(*inputs)
+            for _ in range(2):
+                captured(*inputs), frozen(*inputs)
             errors = {
                 name: relative_error(torch.as_tensor(run()), expected) for name, run in runs.items()
             }
             times = median_seconds_apart(runs, seconds)
-        lead = min(times["ONNX Runtime"], times["OpenVINO"]) / times["Ours"]
-        cells = {name: format_seconds(time) for name, time in times.items()} | {
-            "Over the faster peer": f"{lead:.2f}x",
-            "Error": f"{errors['Ours']:.0e}",
-        }
-        return Row(cells, below_floor(lead, FLOOR), max(errors.values()) < TOLERANCE)
+        peer = min(times["ONNX Runtime"], times["OpenVINO"])
+        cells = {name: format_seconds(time) for name, time in times.items()}
+        cells |= {f"{way} over the faster peer": f"{peer / times[way]:.2f}x" for way in FLOORS}
+        cells["Error"] = f"{max(errors[way] for way in FLOORS):.0e}"
+        missed = (below_floor(peer / times[way], floor) for way, floor in FLOORS.items())
+        return Row(cells, ", ".join(filter(None, missed)), max(errors.values()) < TOLERANCE)
 
 
 def _export(model: torch.nn.Module, inputs: Inputs, file: Path) -> None:

@@ -16,7 +16,7 @@ from remotetensor.cli.workload import run_side_by_side
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload_options.add_arguments(parser, default_device="cpu")
     parser.add_argument(
-        "--compile", action="store_true", help="fuse the model into a graph, and print the graph"
+        "--compile", action="store_true", help="capture the model as a graph, and print that"
     )
     parser.add_argument(
         "--freeze", action="store_true", help="as --compile, and let the graph repack the weights"
@@ -35,8 +35,6 @@ def run(options: argparse.Namespace) -> int:
         torch.set_num_threads(options.threads)
 
     workload = workload_options.load_workload(options)
-    compiles = options.compile or options.freeze
-    compile_options = {"freeze": options.freeze, "print": True} if compiles else None
     with make_progress() as progress:
         task = progress.add_task("Checking results", total=1)
 
@@ -44,8 +42,16 @@ def run(options: argparse.Namespace) -> int:
             progress.update(task, description="Timing", completed=fraction, refresh=True)
 
         measured = run_side_by_side(
-            workload, options.seconds, device, show_progress, options.weights, compile_options
+            workload,
+            options.seconds,
+            device,
+            show_progress,
+            options.weights,
+            options.compile,
+            options.freeze,
         )
+    if options.compile or options.freeze:
+        print(*measured.explanation.latest.values(), measured.explanation, sep="\n")
 
     verdict = "agrees with torch" if measured.agrees else "DIFFERS from torch"
     verdict += " on the dequantized weights" if options.weights else ""

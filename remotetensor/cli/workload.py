@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from timeit import Timer
-from typing import Any
 
 import torch
 
 import remotetensor as rt
 from remotetensor.backend import Device, DeviceName, get_device
 from remotetensor.cli.timing import median_seconds
-from remotetensor.graph import compile_graph
+from remotetensor.model.explain import Explanation
 from remotetensor.testing.agreement import FLOAT32_TOLERANCE, model_tolerance, relative_error
 
 Inputs = dict[str, torch.Tensor]
@@ -66,6 +65,7 @@ class Measurement:
     our_bytes: int
     error_from_float: float
     """Includes what quantizing changed, which `error` leaves out."""
+    explanation: Explanation
 
     @property
     def speedup(self) -> float:
@@ -82,12 +82,10 @@ def run_side_by_side(
     device: DeviceName | None = None,
     on_progress: Callable[[float], None] = lambda fraction: None,
     weights: str | None = None,
-    compile_options: dict[str, bool] | None = None,
+    compile: bool = False,
+    freeze: bool = False,
 ) -> Measurement:
-    """Accelerates a copy of the model, checks it against the original and times both.
-
-    With `compile_options`, the copy also goes through our torch.compile backend.
-    """
+    """Accelerates a copy of the model, checks it against the original and times both."""
     device = get_device(device)
     if not (device.is_host or device.is_mapped):  # Torch can run there itself.
         plain = plain.to(device)
@@ -96,19 +94,16 @@ def run_side_by_side(
 
     ours = replace(plain, model=copy.deepcopy(plain.model))
     start = time.perf_counter()
-    rt.accelerate(ours.model, device, weights=weights)
+    rt.accelerate(ours.model, device, weights=weights, compile=compile, freeze=freeze)
     accelerate_seconds = time.perf_counter() - start
 
-    accelerated = ours.model
-    if compile_options is not None:
-        graph: Any = torch.compile(ours.model, backend=compile_graph, options={**compile_options})
-        ours = replace(ours, model=graph)
-
+    for _ in range(2 if compile or freeze else 0):  # So that it is the graph that is checked.
+        ours.run_seeded()
     with rt.profile() as profile:
         actual = ours.run_seeded()
     error = error_from_float = plain.error(actual, expected)
     if weights:
-        dequantized = replace(plain, model=rt.restore(copy.deepcopy(accelerated)))
+        dequantized = replace(plain, model=rt.restore(copy.deepcopy(ours.model)))
         error = plain.error(actual, dequantized.run_seeded())
         tolerance = max(tolerance, QUANTIZED_TOLERANCE)
         del dequantized
@@ -126,6 +121,7 @@ def run_side_by_side(
         torch_bytes=_weight_bytes(plain.model),
         our_bytes=_weight_bytes(ours.model),
         error_from_float=error_from_float,
+        explanation=rt.explain(ours.model),
     )
 
 

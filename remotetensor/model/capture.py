@@ -74,6 +74,10 @@ class CapturedForward(Transparent):
         return self._cache.traces
 
     @property
+    def latest(self) -> Runner | None:
+        return self._cache.runners.latest
+
+    @property
     def reason(self) -> str | None:
         """Why its calls, or some of them, run eagerly."""
         return self._skipped or self._failure

@@ -18,6 +18,8 @@ class Explanation:
     """Why a module runs eagerly, by its name in `named_modules`. The model's own is empty."""
     captured: dict[str, int]
     """The replays of each module that has had some."""
+    latest: dict[str, object] = dataclasses.field(repr=False)
+    """The graph that each of those last ran. Printing one shows what was fused."""
 
     def __str__(self) -> str:
         lines = [f"graphs: {self.graphs}, replays: {self.replays}"]
@@ -35,4 +37,5 @@ def explain(model: nn.Module) -> Explanation:
         reasons[""] = capture.why_not_capturable(model) or "it lacks accelerate's `compile=True`"
     captured = {name: forward.replays for name, forward in forwards.items() if forward.replays}
     graphs = sum(forward.graphs for forward in forwards.values())
-    return Explanation(graphs, sum(captured.values()), reasons, captured)
+    latest: dict[str, object] = {name: x.latest for name, x in forwards.items() if x.latest}
+    return Explanation(graphs, sum(captured.values()), reasons, captured, latest)
