@@ -51,7 +51,7 @@ class Inference:
 
         captured = rt.accelerate(copy.deepcopy(model), compile=True)
         frozen = rt.accelerate(copy.deepcopy(model), compile=True, freeze=True)
-        runs = {
+        runs: dict[str, Callable[[], Any]] = {
             "torch": lambda: model(*inputs),
             "ONNX Runtime": _onnx_runtime(file, workload.inputs),
             "OpenVINO": _openvino(file, workload.inputs),
