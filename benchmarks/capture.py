@@ -72,15 +72,17 @@ def capturing(seconds: float) -> Row:
 
 
 def guards(seconds: float) -> Row:
-    """Inside `generate`, so with the caches as cold as the weights leave them."""
-    workload, samples, find = generation(SMOLLM), [], TraceCache.find
+    """At each step of `generate`: once after the weights have emptied the caches, and again."""
+    workload, find = generation(SMOLLM), TraceCache.find
+    samples: tuple[list[float], ...] = ([], [])
     rt.accelerate(workload.model, compile=True)
     workload.run()
 
     def timed(cache: TraceCache, call: Any) -> Any:
-        start = time.perf_counter()
-        found = find(cache, call)
-        samples.append(time.perf_counter() - start)
+        for times in samples:
+            start = time.perf_counter()
+            found = find(cache, call)
+            times.append(time.perf_counter() - start)
         return found
 
     TraceCache.find = timed  # type: ignore[assignment,method-assign]
@@ -88,10 +90,12 @@ def guards(seconds: float) -> Row:
         workload.run()
     finally:
         TraceCache.find = find  # type: ignore[method-assign]
-    median = statistics.median(samples)
+    cold, warm = map(statistics.median, samples)
     is_whole = list(rt.explain(workload.model).captured) == [""]
-    missed = "over 0.15 ms" if median > 1.5e-4 else "" if is_whole else "not captured whole"
-    return Row({"Result": f"{format_seconds(median)} a call"}, missed)
+    missed = "over 0.15 ms" if cold > 1.5e-4 else "" if is_whole else "not captured whole"
+    return Row(
+        {"Result": f"{format_seconds(cold)}, or {format_seconds(warm)} in the cache"}, missed
+    )
 
 
 def _resident_mebibytes() -> float:

@@ -18,6 +18,8 @@ enum class Reading {
   Elements,    // Of a list or a tuple.
   Entry,       // A dictionary's value for the argument, if it has one.
   Layout,      // A tensor's, as bytes. With a true argument, its address too.
+  Cell,        // Its contents, if it has any.
+  Function,    // Its code, and its two kinds of defaults or None.
   Call,        // The tuple that the argument gives for it.
 };
 
@@ -102,6 +104,15 @@ bool read(Reading reading, PyObject* object, PyObject* argument, const Visit& vi
       const std::string_view bytes = layout.bytes(layout.count);
       return visit(nb::bytes(bytes.data(), bytes.size()).ptr());
     }
+    case Reading::Cell:
+      return PyCell_Check(object) && (!PyCell_GET(object) || visit(PyCell_GET(object)));
+    case Reading::Function: {
+      if (!PyFunction_Check(object)) return false;
+      const auto or_none = [](PyObject* value) { return value ? value : Py_None; };
+      return visit(PyFunction_GET_CODE(object)) &&
+             visit(or_none(PyFunction_GET_DEFAULTS(object))) &&
+             visit(or_none(PyFunction_GET_KW_DEFAULTS(object)));
+    }
     case Reading::Call:
       const nb::object values = checked(PyObject_CallOneArg(argument, object));
       return is_sequence(values.ptr()) && visit_all(values.ptr());
@@ -116,7 +127,6 @@ struct Guard {
   PyObject *object, *argument;
   std::span<PyObject*> expected;
   std::vector<int> variables;  // Empty, or for each expected value a variable that stands for it.
-  uint64_t version = 0;        // Of a dictionary, when it last matched.
 
   // `given` is (reading, object, argument, expected, subject, variables).
   explicit Guard(nb::handle given)
@@ -139,17 +149,37 @@ struct Guard {
     return read(reading, actual, argument, compare) && count == expected.size();
   }
 
-  bool holds() {
-#if PY_VERSION_HEX < 0x030C0000  // Later versions have deprecated the tag.
-    if (reading == Reading::Entry || (reading == Reading::Items && !keeps_its_own_order(object))) {
-      const uint64_t now = reinterpret_cast<PyDictObject*>(object)->ma_version_tag;
-      if (now == version) return true;
-      if (!matches(object, [](int, PyObject*) { return false; })) return false;
-      version = now;
-      return true;
+  bool holds() const {
+    if (reading == Reading::Layout) {  // A model has hundreds: spare them making bytes.
+      const Layout layout(object, argument == Py_True);
+      const std::string_view wanted(PyBytes_AS_STRING(expected[0]), PyBytes_GET_SIZE(expected[0]));
+      return layout.bytes(layout.count) == wanted;
     }
-#endif
     return matches(object, [](int, PyObject*) { return false; });
+  }
+
+  // Words of memory that cannot all stay the same if its reading changes. None if there are no
+  // such.
+  std::vector<const void*> telltales() const {
+    switch (reading) {
+      case Reading::Attributes:
+        if (expected[1] == Py_None) return {&object->ob_type};
+        return {&object->ob_type, _PyObject_GetDictPtr(object)};
+      case Reading::Cell: return {&reinterpret_cast<PyCellObject*>(object)->ob_ref};
+      case Reading::Function: {
+        const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+        return {&function->func_code, &function->func_defaults, &function->func_kwdefaults};
+      }
+      case Reading::Items:
+        if (expected.empty()) return {&reinterpret_cast<PyDictObject*>(object)->ma_used};
+        if (expected.size() > 2 && PyODict_Check(object)) return {};
+        [[fallthrough]];
+      case Reading::Entry:
+#if PY_VERSION_HEX < 0x030C0000  // Later versions have deprecated the tag.
+        return {&reinterpret_cast<PyDictObject*>(object)->ma_version_tag};
+#endif
+      default: return {};
+    }
   }
 };
 
@@ -158,37 +188,48 @@ class ConstantGuards {
  public:
   explicit ConstantGuards(const nb::list& given) {
     for (nb::handle each : given) {
-      Guard guard(each);
-      if (guard.reading == Reading::Items && guard.expected.empty()) {
-        empty_dicts_.push_back(guard.object);
-      } else {
-        guards_.push_back(std::move(guard));
-      }
+      const Guard guard(each);
+      const std::vector<const void*> telltales = guard.telltales();
+      (telltales.empty() ? others_ : watched_).push_back(guard);
+      // Not the value that it has, so that the first call makes every comparison.
+      for (const void* at : telltales)
+        words_.push_back({at, ~Word{at, 0, 0}.now(), watched_.size() - 1});
     }
+    std::ranges::sort(words_, {}, &Word::at);  // A page at a time, for the TLB and the prefetcher.
   }
 
   bool hold() {
-    if (last_failed_ < guards_.size() && !guards_[last_failed_].holds()) return false;
-    // Most of a model's dictionaries are empty tables of hooks. They have left the cache since the
-    // last call, and a loop without branches waits for many of them at once.
-    Py_ssize_t entries = 0;
-    for (PyObject* dict : empty_dicts_) entries |= PyDict_GET_SIZE(dict);
-    if (entries) return false;
-    constexpr size_t kAhead = 8;
-    for (size_t i = 0; i < guards_.size(); ++i) {
-      if (i + kAhead < guards_.size()) __builtin_prefetch(guards_[i + kAhead].object);
-      if (!guards_[i].holds()) {
-        last_failed_ = i;
-        return false;
-      }
+    if (last_failed_ && !last_failed_->holds()) return false;
+    last_failed_ = nullptr;
+    // The weights have pushed these out of the cache. A loop that does so little waits for many of
+    // them at once.
+    for (Word& word : words_) {
+      const uintptr_t now = word.now();
+      if (now == word.seen) [[likely]]
+        continue;
+      if (!passes(watched_[word.guard])) return false;
+      word.seen = now;
     }
-    return true;
+    return std::ranges::all_of(others_, [this](const Guard& guard) { return passes(guard); });
   }
 
  private:
-  std::vector<PyObject*> empty_dicts_;
-  std::vector<Guard> guards_;
-  size_t last_failed_ = -1;
+  struct Word {
+    const void* at;
+    uintptr_t seen;
+    size_t guard;  // Among `watched_`.
+    uintptr_t now() const { return *static_cast<const uintptr_t*>(at); }
+  };
+
+  bool passes(const Guard& guard) {
+    const bool holds = guard.holds();
+    if (!holds) last_failed_ = &guard;
+    return holds;
+  }
+
+  std::vector<Word> words_;
+  std::vector<Guard> watched_, others_;
+  const Guard* last_failed_ = nullptr;
 };
 
 // Guards on objects that may be others in each call, if they are alike and alias alike.
@@ -259,6 +300,8 @@ void define_guards(nb::module_& module) {
       .value("ELEMENTS", Reading::Elements)
       .value("ENTRY", Reading::Entry)
       .value("LAYOUT", Reading::Layout)
+      .value("CELL", Reading::Cell)
+      .value("FUNCTION", Reading::Function)
       .value("CALL", Reading::Call);
   module.def(
       "read_state",

@@ -119,6 +119,8 @@ class Reading(enum.Enum):
     ELEMENTS = enum.auto()
     ENTRY = enum.auto()
     LAYOUT = enum.auto()
+    CELL = enum.auto()
+    FUNCTION = enum.auto()
     CALL = enum.auto()
 
 class ConstantGuards:

@@ -64,7 +64,7 @@ class TracedGraph:
                 snapshot.note(tensor, aspects.LAYOUT)
         frozen.keep_live([node.value for node in written if node.value is not None])
         snapshot.facts += freezer.stamp(self.weights)
-        self.state = StateGuards(snapshot)
+        self.state = StateGuards(snapshot, with_gradients=freeze and not freezer.follows_writes)
         self._positions = [
             i for i, x in enumerate(snapshot.variables.values()) if isinstance(x, Tensor)
         ]

@@ -35,7 +35,8 @@ class Aspect(NamedTuple):
     reading: Reading
     argument: Any = None
     write: Callable[[Any, Sequence[Any]], object] | None = None
-    """Makes an object read as these values. None if the aspect cannot change, or only by itself."""
+    """Makes an object read as these values. None if no code can write to it."""
+    can_change: bool = True
 
     def read(self, subject: Any) -> tuple[Any, ...]:
         return native.read_state(self.reading, subject, self.argument)
@@ -47,6 +48,10 @@ def same_values(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 def called(read: Callable[[Any], Any], write: Any = None) -> Aspect:
     return Aspect(Reading.CALL, read, write)
+
+
+def _immutable(read: Callable[[Any], Any]) -> Aspect:
+    return Aspect(Reading.CALL, read, can_change=False)
 
 
 def _write_attributes(subject: Any, values: Sequence[Any]) -> None:
@@ -149,15 +154,15 @@ def _local_dict(local: threading.local) -> dict[str, Any]:
 
 ATTRIBUTES = Aspect(Reading.ATTRIBUTES, None, _write_attributes)
 ITEMS = Aspect(Reading.ITEMS, None, _write_items)
-ELEMENTS = Aspect(Reading.ELEMENTS)
+ELEMENTS = Aspect(Reading.ELEMENTS, can_change=False)
 LAYOUT = Aspect(Reading.LAYOUT, False)
-CELL = _slot(vars(types.CellType)["cell_contents"])
+CELL = Aspect(Reading.CELL, None, _slot(vars(types.CellType)["cell_contents"]).write)
 BASES = called(operator.attrgetter("__mro__"))
-FUNCTION = called(operator.attrgetter("__code__", "__defaults__", "__kwdefaults__"))
+FUNCTION = Aspect(Reading.FUNCTION)
 LOCAL = called(lambda x: ITEMS.read(_local_dict(x)), lambda x, v: _write_items(_local_dict(x), v))
-_REFERENTS = called(gc.get_referents)
-_OWNER = called(lambda method: (method.__self__, method.__name__))
-_TEXT = called(lambda value: (repr(value),))
+_REFERENTS = _immutable(gc.get_referents)
+_OWNER = _immutable(lambda method: (method.__self__, method.__name__))
+_TEXT = _immutable(lambda value: (repr(value),))
 _DEQUE: Any = collections.deque
 _CONTEXT = called(functools.partial(_read_optional, contextvars.ContextVar.get), _write_context)
 
@@ -170,15 +175,15 @@ _BY_BASE: dict[Any, tuple[Aspect, ...]] = {
     collections.defaultdict: (ITEMS, _slot(vars(collections.defaultdict)["default_factory"])),
     list: (Aspect(Reading.ELEMENTS, None, lambda x, v: list.__setitem__(x, slice(None), v)),),
     set: (_refilled(set, set.update),),
-    frozenset: (called(lambda x: tuple(frozenset.__iter__(x))),),
-    _DEQUE: (called(lambda x: (x.maxlen,)), _refilled(_DEQUE, _DEQUE.extend)),
+    frozenset: (_immutable(lambda x: tuple(frozenset.__iter__(x))),),
+    _DEQUE: (_immutable(lambda x: (x.maxlen,)), _refilled(_DEQUE, _DEQUE.extend)),
     bytearray: (called(lambda x: (bytes(x),), lambda x, v: x.__setitem__(slice(None), v[0])),),
     numpy.ndarray: (called(_read_array, _write_array),),
-    slice: (called(operator.attrgetter("start", "stop", "step")),),
+    slice: (_immutable(operator.attrgetter("start", "stop", "step")),),
     range: (_TEXT,),
     complex: (_TEXT,),
-    functools.partial: (called(operator.attrgetter("func", "args", "keywords")),),
-    types.MethodType: (called(operator.attrgetter("__func__", "__self__")),),
+    functools.partial: (_immutable(operator.attrgetter("func", "args", "keywords")),),
+    types.MethodType: (_immutable(operator.attrgetter("__func__", "__self__")),),
     types.BuiltinMethodType: (_OWNER,),
     types.MethodWrapperType: (_OWNER,),
     weakref.ref: (called(lambda x: (weakref.ref.__call__(x),)),),

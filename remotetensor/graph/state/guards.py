@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from remotetensor._torch.modules import idle_tables
 from remotetensor.backend import native
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.snapshot import Fact, Snapshot
@@ -9,10 +12,16 @@ from remotetensor.graph.state.snapshot import Fact, Snapshot
 _CONSTANT = -1
 
 
+def _unread_tables(snapshot: Snapshot, with_gradients: bool) -> set[int]:
+    """Most of a model's objects are empty tables of hooks, and few of them bear on a call."""
+    modules = (x for x in snapshot.constants.values() if issubclass(type(x), torch.nn.Module))
+    return {id(table) for x in modules for table in idle_tables(x, snapshot.names, with_gradients)}
+
+
 class StateGuards:
     """They keep alive all that must stay the same object, and nothing of the arguments."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, with_gradients: bool) -> None:
         self._indices = {key: index for index, key in enumerate(snapshot.variables)}
         # Equal tuples of numbers and the like are often one object, and that means nothing.
         self._unaliased = {
@@ -22,12 +31,12 @@ class StateGuards:
         }
         self.facts: list[Fact] = []
         """Those that involve no variable."""
-        variable = []
+        variable, unread = [], _unread_tables(snapshot, with_gradients)
         for fact in snapshot.facts:
             guard = self._lowered(fact, snapshot)
             if guard[4] != _CONSTANT or guard[5]:
                 variable.append(guard)
-            elif fact.aspect is not aspects.ELEMENTS:  # A tuple's cannot change.
+            elif fact.aspect.can_change and id(fact.subject) not in unread:
                 self.facts.append(fact)
         variable.sort(key=lambda guard: guard[4])  # An object is found before it is looked into.
         constant = [self._lowered(fact, snapshot) for fact in self.facts]
@@ -49,7 +58,7 @@ class StateGuards:
         expected = tuple(
             x if i == _CONSTANT else None for x, i in zip(fact.values, variables, strict=True)
         )
-        reading, argument, _ = fact.aspect
+        reading, argument = fact.aspect[:2]
         known = fact.subject if subject == _CONSTANT else None
         has_variables = any(index != _CONSTANT for index in variables)
         return reading, known, argument, expected, subject, variables if has_variables else []

@@ -107,7 +107,7 @@ class Snapshot:
         self.constants: dict[int, Any] = {}
         self.memoized: set[types.CodeType] = set()
         """The code of the functions behind an `lru_cache`."""
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._unnamed = collections.defaultdict[str, list[Any]](list)
         self._functions = collections.defaultdict[types.CodeType, dict[int, Any]](dict)
         self._entered: set[tuple[types.CodeType, int]] = set()
@@ -187,8 +187,8 @@ class Snapshot:
         self._drain()
 
     def mention(self, names: Iterable[str]) -> None:
-        for name in set(names) - self._names:
-            self._names.add(name)
+        for name in set(names) - self.names:
+            self.names.add(name)
             if name in self._hazards:
                 raise Unreadable(name, self._hazards[name])
             for value in self._unnamed.pop(name, ()):
@@ -254,7 +254,7 @@ class Snapshot:
 
     def _warn(self, holder: Any, unreadable: Any) -> None:
         """An unreadable object does no harm until code names an attribute that leads to it."""
-        if holder is None or (type(holder) is str and holder in self._names):
+        if holder is None or (type(holder) is str and holder in self.names):
             raise Unreadable(holder, unreadable)
         if type(holder) is str:
             self._hazards[holder] = unreadable
@@ -327,7 +327,7 @@ class Snapshot:
         self.constants[id(table)] = table
         for name, value in zip(flat[::2], flat[1::2], strict=True):
             is_special = str(name).startswith("__")
-            if name in self._names or (_is_callable_object(value) if is_special else whole):
+            if name in self.names or (_is_callable_object(value) if is_special else whole):
                 self._reach(value, str(name))
             else:
                 self._unnamed[name].append(value)
