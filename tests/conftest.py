@@ -1,6 +1,7 @@
 """Fixtures for every folder. Pytest puts this one on the path, so all can import `common`."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -29,3 +30,16 @@ def implements():
     """rt.implements, undone once the test is over."""
     with contextlib.ExitStack() as stack:
         yield lambda function: stack.enter_context(rt.implements(function))
+
+
+@pytest.fixture
+def allocated():
+    """Gives the CPU's bytes in use, after a collection that skips what is older than the test."""
+
+    def measure():
+        gc.collect()
+        return rt.memory_stats("cpu").allocated
+
+    gc.freeze()
+    yield measure
+    gc.unfreeze()

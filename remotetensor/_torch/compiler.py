@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,16 +34,48 @@ def grad_mode_calls() -> tuple[Any, ...]:
 
 
 @needed_for(COMPILE)
-def is_buffer_input(placeholder: Any) -> bool:
-    """Whether Dynamo took an input of its graph from a module's buffers."""
+def module_table_of(placeholder: Any) -> str | None:
+    """ "parameters" or "buffers", if Dynamo took an input of its graph from those of a module."""
     from torch._dynamo.source import AttrSource
 
     source = getattr(placeholder, "_dynamo_source", None)  # Other callers' graphs have none.
     while isinstance(source, torch._guards.ChainedSource):
-        if isinstance(source, AttrSource) and source.member == "_buffers":
-            return True
+        if isinstance(source, AttrSource) and source.member in ("_parameters", "_buffers"):
+            return source.member[1:]
         source = source.base
-    return False
+    return None
+
+
+def ends_in_a_break(graph: torch.fx.GraphModule) -> bool:
+    return bool(getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False))
+
+
+class CompiledCall:
+    """The running call of what `torch.compile` returned, as seen from inside one of its graphs."""
+
+    _PLUMBING = ("torch._dynamo", "torch.nn.modules.module", "remotetensor", "torch.utils")
+
+    def __init__(self) -> None:
+        self.depth = 0
+        """How many frames of the compiled code are running. A graph break adds one."""
+        self._locals: dict[str, Any] = {}
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame:
+            home = frame.f_globals.get("__name__") or ""
+            if frame.f_code.co_name == "compile_wrapper" and home == "torch._dynamo.eval_frame":
+                self._locals = frame.f_locals
+                break
+            self.depth += not home.startswith(self._PLUMBING)
+            frame = frame.f_back
+
+    @property
+    def owner(self) -> Any:
+        """An object that stands for that result of `torch.compile`, and lives as long. Or None."""
+        return self._locals.get("self")
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [self._locals.get("args"), self._locals.get("kwargs")]
 
 
 @needed_for(COMPILE)

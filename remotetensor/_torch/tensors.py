@@ -156,3 +156,8 @@ def schema_arguments(overload: Any) -> dict[str, bool]:
     """The names of an operator's parameters, in order, and whether it writes to each."""
     arguments = overload._schema.arguments
     return {x.name: bool(x.alias_info and x.alias_info.is_write) for x in arguments}
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base

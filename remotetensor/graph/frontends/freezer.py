@@ -1,32 +1,18 @@
 """Decides when the frozen copy of a model's weights is made again."""
 
-import ctypes
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor._torch.tensors import read_version
-from remotetensor.backend import Device, native
-from remotetensor.core import storage
+from remotetensor.backend import Device
+from remotetensor.graph.frontends.stamps import Stamp, same_samples
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.snapshot import Fact
-from remotetensor.weights import WrappedWeight
-
-# Batch norm updates its statistics without counting a write, so small buffers are compared.
-_MAX_COMPARED_BYTES = 1 << 16
-
-_ADDRESS = aspects.Aspect(native.Reading.LAYOUT, True)
-_VERSION = aspects.called(read_version)
-_BYTES = aspects.called(lambda x: (_is_small(x) and ctypes.string_at(x.data_ptr(), x.nbytes),))
-
-
-def _is_small(x: Tensor) -> bool:
-    return storage.is_in_host_memory(x) and x.nbytes <= _MAX_COMPARED_BYTES and x.is_contiguous()
 
 
 class _Graphs(Protocol):
@@ -42,7 +28,7 @@ class Freezer:
         self.users = weakref.WeakSet[_Graphs]()
         self._constants: dict[Device, FrozenConstants] = {}
         self._live: dict[int, Tensor] = {}
-        self._stamps: dict[int, list[Fact]] = {}
+        self._stamps: dict[int, Stamp] = {}
 
     def __deepcopy__(self, memo: Any) -> "Freezer":
         return Freezer(self.is_on, self.follows_writes)
@@ -50,40 +36,42 @@ class Freezer:
     def on(self, device: Device) -> FrozenConstants:
         return self._constants.setdefault(device, FrozenConstants(device, self._live))
 
-    def stamp(self, weights: Iterable[Tensor]) -> list[Fact]:
-        """Notes how these are as they are frozen, and gives the facts that graphs must guard."""
-        facts: list[Fact] = []
+    def admit(self, weights: Iterable[Tensor]) -> None:
+        """Call it before `on`. A parameter that is copied late must not be newer than the rest."""
+        known = self._stamps.keys() | self._live.keys()
+        is_late = any(isinstance(x, Parameter) and id(x) not in known for x in weights)
+        if is_late and not self.follows_writes and _has_parameters(self.changed()):
+            self.thaw()
+
+    def stamp(self, weights: Iterable[Tensor]) -> tuple[list[Fact], Callable[..., bool] | None]:
+        """Notes how these are as they are frozen.
+
+        Gives the facts that graphs must guard, and a check to make once those hold.
+        """
+        stamps = []
         with disable_torch_function():
             for weight in weights if self.is_on else ():
                 if self.follows_writes and weight.is_inference():  # Its writes are not counted.
                     self._live[id(weight)] = weight
                 if id(weight) not in self._live:
-                    new = [Fact(weight, x, x.read(weight)) for x in self._watched(weight)]
-                    facts += self._stamps.setdefault(id(weight), new)
-        return facts if self.follows_writes else []
+                    if id(weight) not in self._stamps:
+                        self._stamps[id(weight)] = Stamp(weight, self.follows_writes)
+                    stamps.append(self._stamps[id(weight)])
+        if not (self.follows_writes and stamps):
+            return [], None
+        return [fact for stamp in stamps for fact in stamp.facts], same_samples(stamps)
 
-    def _watched(self, weight: Tensor) -> list[aspects.Aspect]:
-        if not self.follows_writes:
-            return [aspects.LAYOUT, _VERSION] if not weight.is_inference() else [aspects.LAYOUT]
-        if isinstance(weight, WrappedWeight):
-            return [_VERSION, aspects.ATTRIBUTES]
-        is_buffer = not isinstance(weight, torch.nn.Parameter) and _is_small(weight)
-        return [_ADDRESS, _VERSION, _BYTES] if is_buffer else [_ADDRESS, _VERSION]
-
-    def changed(self) -> list[Fact]:
-        stamps = (facts for key, facts in self._stamps.items() if key not in self._live)
-        return [fact for facts in stamps for fact in facts if fact.has_changed()]
+    def changed(self) -> list[Stamp]:
+        return [x for key, x in self._stamps.items() if key not in self._live and x.has_changed()]
 
     def catch_up(self) -> None:
         """Call it before a trace."""
         changed = self.changed()
-        if not self.follows_writes:  # Only another layout, to which the copy no longer fits.
-            changed = [
-                x for x in changed if x.aspect is aspects.LAYOUT and x.values[0] and x.now()[0]
-            ]
-        elif not any(isinstance(fact.subject, torch.nn.Parameter) for fact in changed):
+        if not self.follows_writes:
+            changed = [x for x in changed if any(map(_no_longer_fits, x.facts))]
+        elif not _has_parameters(changed):
             # What changes while the parameters do not is state, and will change again.
-            self._live.update((id(fact.subject), fact.subject) for fact in changed)
+            self._live.update((id(x.weight), x.weight) for x in changed)
         if changed:
             self.thaw()
 
@@ -99,10 +87,18 @@ class Freezer:
         def is_wanted(weight: Tensor) -> bool:
             return id(weight) in read or weight in reachable
 
-        self._stamps = {
-            k: facts for k, facts in self._stamps.items() if is_wanted(facts[0].subject)
-        }
+        self._stamps = {key: x for key, x in self._stamps.items() if is_wanted(x.weight)}
         for key in [key for key, weight in self._live.items() if not is_wanted(weight)]:
             del self._live[key]
         for constants in self._constants.values():
             constants.retain(is_wanted)
+
+
+def _has_parameters(stamps: list[Stamp]) -> bool:
+    return any(isinstance(x.weight, Parameter) for x in stamps)
+
+
+def _no_longer_fits(fact: Fact) -> bool:
+    """Whether a weight has another layout than its copy."""
+    is_ordinary = fact.aspect is aspects.LAYOUT and fact.values[0] and fact.now()[0]
+    return bool(is_ordinary) and fact.has_changed()

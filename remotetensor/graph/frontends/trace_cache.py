@@ -40,6 +40,10 @@ class Pace:
 
     resumes = 0.0
 
+    def rest_after(self, start: float) -> None:
+        end = time.monotonic()
+        self.resumes = max(self.resumes, end + _REST * (end - start))
+
 
 class TraceCache:
     def __init__(
@@ -130,8 +134,7 @@ class TraceCache:
         try:
             yield
         finally:
-            end = time.monotonic()
-            self._pace.resumes = max(self._pace.resumes, end + _REST * (end - start))
+            self._pace.rest_after(start)
 
     def _settled_trace(self, call: Call) -> tuple[Trace, bool]:
         """One pass may show that another is needed."""
@@ -207,6 +210,7 @@ class TraceCache:
     def _capture(self, trace: Trace, is_symbolic: bool) -> Capture:
         recorder, freezer = trace.recorder, self._freezer
         constants = [node.value for node in recorder.dag.constants]
+        freezer.admit(x for x in constants if x in trace.snapshot)
         frozen = freezer.on(self._device or device_for([*trace.snapshot.inputs, *constants]))
         graph = TracedGraph(trace, freezer, frozen, is_symbolic)
         capture = Capture(recorder.dag, trace.outputs, frozen, freezer.is_on, guards_layouts=False)

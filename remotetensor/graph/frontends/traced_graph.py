@@ -63,7 +63,11 @@ class TracedGraph:
             elif id(tensor) not in snapshot.variables:
                 snapshot.note(tensor, aspects.LAYOUT)
         frozen.keep_live([node.value for node in written if node.value is not None])
-        snapshot.facts += freezer.stamp(self.weights)
+        in_arguments = (x.values for x in snapshot.facts if id(x.subject) in snapshot.variables)
+        given = [x for values in in_arguments for x in values if issubclass(type(x), WrappedWeight)]
+        frozen.keep_live(given)
+        stamped, same_samples = freezer.stamp(self.weights)
+        snapshot.facts += stamped
         self.state = StateGuards(snapshot, with_gradients=freeze and not freezer.follows_writes)
         self._positions = [
             i for i, x in enumerate(snapshot.variables.values()) if isinstance(x, Tensor)
@@ -73,6 +77,8 @@ class TracedGraph:
             recorder.symbols.finish() if is_symbolic else numbers.__eq__
         )
         self._on_inputs: list[Callable[[Sequence[Tensor]], bool]] = []
+        if same_samples:
+            self._on_inputs.append(same_samples)
         if recorder.gradients.was_read:  # Otherwise the graph serves every gradient mode.
             mode = trace.mode
             self._on_inputs.append(lambda given: gradient_mode_of(given, freeze) == mode)

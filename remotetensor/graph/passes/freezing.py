@@ -1,7 +1,9 @@
 """The weights of a frozen graph, and what has been computed from them."""
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
+from typing import Any
 
 import torch
 
@@ -19,7 +21,10 @@ from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 class FrozenConstants:
     """The graphs that must agree on the weights share one of these."""
 
-    def __init__(self, device: Device, live: dict[int, torch.Tensor] | None = None) -> None:
+    def __init__(
+        self, device: Device, live: MutableMapping[int, torch.Tensor] | None = None
+    ) -> None:
+        """If `live`, the weights that are not to be frozen, holds them weakly, so does this."""
         self.device = device
         self._live = {} if live is None else live
         self._epoch = 0
@@ -27,7 +32,7 @@ class FrozenConstants:
         """Folded constants, by a digest of how they were computed."""
         self.views: dict[bytes, torch.Tensor] = {}
         """Likewise for views of quantized weights."""
-        self._copies: dict[tuple[int, bool, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._copies: dict[tuple[int, bool, bool], tuple[Callable[[], Any], torch.Tensor]] = {}
 
     def keep_live(self, written: list[torch.Tensor]) -> None:
         """What one graph writes, no graph freezes."""
@@ -49,14 +54,22 @@ class FrozenConstants:
         return lambda: self._epoch == epoch
 
     def retain(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
-        self._copies = {key: x for key, x in self._copies.items() if is_wanted(x[0])}
+        held = [(key, x, x[0]()) for key, x in list(self._copies.items())]
+        self._copies = {k: x for k, x, weight in held if weight is not None and is_wanted(weight)}
+
+    def forget(self, weight_id: int) -> None:
+        for whole, move in itertools.product((False, True), repeat=2):
+            self._copies.pop((weight_id, whole, move), None)
 
     def of(self, weight: torch.Tensor, whole: bool, move: bool) -> torch.Tensor:
         """Its values when this was first asked. Without `move`, they stay on its own device."""
         key = (id(weight), whole, move)
-        if key not in self._copies:
+        if key not in self._copies or self._copies[key][0]() is not weight:
+            # A weak reference keeps `Module.to` from swapping a tensor, so it is not the default.
+            is_weak = isinstance(self._live, weakref.WeakValueDictionary)
+            held = weakref.ref(weight) if is_weak else lambda: weight
             with torch.inference_mode(False), torch.no_grad():
-                self._copies[key] = (weight, copy_of(weight, self.device if move else None, whole))
+                self._copies[key] = (held, copy_of(weight, self.device if move else None, whole))
         return self._copies[key][1]
 
 

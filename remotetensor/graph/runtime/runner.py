@@ -38,6 +38,8 @@ class Capture:
     """Of the constants that are returned, it picks those that each call must copy."""
     weights: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     """The inputs that are weights, by position."""
+    live_inputs: Sequence[int] = ()
+    """Those of them that are never frozen."""
     result_type: type = RemoteTensor
     may_need_gradients: bool = True
     guards_layouts: bool = True
@@ -96,10 +98,11 @@ class Runner:
         live = {
             key for key, x in constants.items() if not capture.freeze or capture.frozen.is_live(x)
         }
+        given = {dag.inputs[index] for index in capture.live_inputs}
         for each in (dag, self.interpreted):
             for node in each.sources:
                 key, whole = id(node.value), id(node.value) in self._addressed
-                if node.value is None or not node.users or key in self._written:
+                if node.value is None or not node.users or key in self._written or node in given:
                     continue
                 if capture.freeze and not capture.frozen.is_live(node.value):
                     values = capture.frozen.of(node.value, whole, self._has_one_device)
@@ -112,7 +115,10 @@ class Runner:
         return str(self._executable or f"graph that runs call by call: {self.fallback_reason}")
 
     def is_stale(self) -> bool:
-        return False in [holds() for holds in self._guards]
+        for holds in self._guards:  # noqa: SIM110
+            if not holds():
+                return True
+        return False
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         if self._executable is None or (self._may_need_gradients and self._needs_gradients(inputs)):

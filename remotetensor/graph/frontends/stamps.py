@@ -1,0 +1,105 @@
+"""Notes how a weight is when it is frozen, to tell later whether it has been written."""
+
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.tensors import read_version
+from remotetensor.backend import native
+from remotetensor.core import storage
+from remotetensor.graph.state import aspects
+from remotetensor.graph.state.snapshot import Fact
+from remotetensor.weights.base import WrappedWeight, parts_of
+
+# Batch norm updates its statistics without counting a write, so small buffers are compared whole.
+SMALL_BYTES = 1 << 14
+
+# Where a larger one is sampled. Not at its start, where an embedding has its row for padding.
+_PLACES = (0.29, 0.62, 0.9999999)
+
+VERSION = aspects.called(read_version)
+_ADDRESS = aspects.Aspect(native.Reading.LAYOUT, True)
+
+
+def _memory(address: int, count: int, unit: int) -> Any:
+    layout = {"data": (address, True), "shape": (count,), "typestr": f"=u{unit}", "version": 3}
+    return numpy.asarray(types.SimpleNamespace(__array_interface__=layout))
+
+
+def _is_readable(x: Tensor) -> bool:
+    is_dense = storage.is_in_host_memory(x) and 0 < x.nbytes == storage.span_bytes(x)
+    return is_dense and not storage.has_outgrown(x)
+
+
+def checksum(weight: Tensor) -> list[Any]:
+    """Of its bytes, and exact if they are few. Dispatch is off."""
+    sums = []
+    for part in filter(_is_readable, parts_of(weight)):
+        data = _memory(part.data_ptr(), part.nbytes, 1)
+        summed = 0 if len(data) <= SMALL_BYTES else len(data) // 8 * 8
+        sums += [int(data[:summed].view("u8").sum()), data[summed:].tobytes()]
+    return sums
+
+
+class Stamp:
+    """Dispatch is off when it is made."""
+
+    def __init__(self, weight: Tensor, follows_writes: bool) -> None:
+        self.weight = weight
+        watched = [(weight, VERSION)] if not weight.is_inference() else []
+        parts = parts_of(weight) if follows_writes else []
+        if not follows_writes:
+            watched.append((weight, aspects.LAYOUT))
+        elif isinstance(weight, WrappedWeight):
+            watched.append((weight, aspects.ATTRIBUTES))
+        watched += [(part, _ADDRESS) for part in parts]
+        self.facts = [Fact(x, aspect, aspect.read(x)) for x, aspect in watched]
+        self.samples = [_places_in(x, weight) for x in parts if _is_readable(x)]
+        # Or another tensor could come to lie at the same address.
+        self._storages = [x.untyped_storage() for x in parts if storage.has_storage(x)]
+        self._checksum = checksum(weight) if follows_writes else None
+        self._same_samples = same_samples([self])
+
+    def has_changed(self) -> bool:
+        """Thorough, and as slow as reading the weight."""
+        if any(fact.has_changed() for fact in self.facts):
+            return True
+        with disable_torch_function():
+            has_other_sum = self._checksum is not None and checksum(self.weight) != self._checksum
+        return has_other_sum or not self._same_samples()
+
+
+def _places_in(part: Tensor, weight: Tensor) -> tuple[int, Any]:
+    """The size of a word, and the addresses of some, in words."""
+    unit = 1 if (part.data_ptr() | part.nbytes) % 4 else 4
+    count = part.nbytes // unit
+    is_whole = part.nbytes <= SMALL_BYTES and not isinstance(weight, torch.nn.Parameter)
+    places = numpy.arange(count) if is_whole else numpy.array([int(x * count) for x in _PLACES])
+    return unit, places + part.data_ptr() // unit
+
+
+def same_samples(stamps: Iterable[Stamp]) -> Callable[..., bool]:
+    """A quick check for writes that no version counter shows, as those through `.data`.
+
+    It reads memory by its address, so call it only while the stamps' facts hold.
+    """
+    samples = [sample for stamp in stamps for sample in stamp.samples]
+    readings = []
+    for unit in {unit for unit, _ in samples}:
+        places = numpy.concatenate([some for each, some in samples if each == unit])
+        first, last = int(places.min()), int(places.max())
+        take, offsets = _memory(first * unit, last - first + 1, unit).take, places - first
+        readings.append((take, offsets, take(offsets).tobytes()))
+
+    def hold(*_: Any) -> bool:
+        for take, offsets, before in readings:  # noqa: SIM110
+            if take(offsets).tobytes() != before:
+                return False
+        return True
+
+    return hold
