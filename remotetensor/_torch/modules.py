@@ -32,6 +32,16 @@ def put_own_tensor(module: torch.nn.Module, name: str, tensor: Any) -> None:
     (module._parameters if name in module._parameters else module._buffers)[name] = tensor
 
 
+def parameter_at(module: Any, path: list[str], name: str) -> torch.Tensor | None:
+    """As `get_parameter`, in a tenth of the time. None if there is none."""
+    try:
+        for step in path:
+            module = module._modules[step]
+        return module._parameters[name]  # type: ignore[no-any-return]
+    except (AttributeError, KeyError):
+        return None
+
+
 @needed_for(MODELS)
 def is_persistent(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set

@@ -49,6 +49,7 @@ def accelerate(
     """
 
     def prepare(transaction: Transaction) -> None:
+        capture.start_afresh(transaction, freeze if compile or freeze else None)
         destination = Destination(model, device, max_memory, offload_dir)
         formats = None if weights is None else parse_config(model, weights)
         checkpoints.fill(transaction, checkpoint, destination.folder)
@@ -57,18 +58,18 @@ def accelerate(
             quantize_model(transaction, formats)  # On the host: only then is it known what fits.
         destination.apply(transaction)
 
-    with capture.lifted(model):
+    for name, value in (("compile", compile), ("freeze", freeze)):
+        if not isinstance(value, bool):
+            raise TypeError(f"`{name}` must be True or False, not {value!r}")
+    with capture.paused(model):
         transact(model, prepare)
-    if compile or freeze:
-        capture.install(model, freeze)
     return model
 
 
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model. If it raises, nothing has changed."""
-    with capture.lifted(model):
+    with capture.paused(model):
         transact(model, _make_plain)
-    capture.remove(model)
     return model
 
 
@@ -88,6 +89,7 @@ def _make_plain(transaction: Transaction) -> None:
             transaction.on_commit.callback(device.empty_cache)
         transaction.move(remote, None)
     transaction.on_commit.callback(encoder_masks.leave_to_torch, model)
+    transaction.on_commit.callback(capture.remove, model)
 
 
 def _require_values(model: torch.nn.Module) -> None:

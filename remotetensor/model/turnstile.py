@@ -1,48 +1,63 @@
 """Lets any number of threads into a model, or one alone."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
-_LONGEST_WAIT = 2.0
+LONGEST_WAIT = 2.0
+
+
+class Crowded(Exception):
+    """The other threads have not left in time."""
 
 
 class Turnstile:
-    """Passing it takes no lock, unless some thread is alone inside."""
+    """Passing it takes no lock, unless some thread is alone inside.
+
+    It has no context managers, which are slow, and whose `__exit__` Ctrl-C can skip.
+    """
 
     def __init__(self) -> None:
-        self._inside: list[int] = []
-        self._lock = threading.RLock()
-        self._alone = 0
-        self.was_crowded = False
-        """Whether two threads have ever been inside at once."""
+        self.inside: list[int] = []
+        """A thread adds its id, calls `admit` unless it is `only_user`, and removes it at last."""
+        self.only_user: int | None = None
+        self.was_shared = False
+        self._lock, self._first_use = threading.Lock(), threading.Lock()
+        self._holder: int | None = None
 
-    def __enter__(self) -> None:
-        me, inside = threading.get_ident(), self._inside
-        inside.append(me)
-        if len(inside) > 1 and inside.count(me) < len(inside):
-            self.was_crowded = True
-        if self._alone and inside.count(me) == 1:
-            inside.remove(me)
-            with self._lock:
-                inside.append(me)
+    def admit(self, me: int) -> None:
+        if not self.was_shared:
+            with self._first_use:
+                self.was_shared |= self.only_user is not None
+                self.only_user = None if self.was_shared else me
+        if self._holder not in (None, me) and self.inside.count(me) == 1:
+            try:
+                self.inside.remove(me)
+                with self._lock:
+                    self.inside.append(me)
+            finally:
+                if me not in self.inside:
+                    self.inside.append(me)
 
-    def __exit__(self, *_: object) -> None:
-        self._inside.remove(threading.get_ident())
+    def run_alone(self, action: Callable[[], Any], patient: bool, otherwise: Any) -> Any:
+        """For a thread that is inside. Gives `otherwise` if it cannot be alone without waiting.
 
-    @contextlib.contextmanager
-    def alone(self, patient: bool) -> Iterator[bool]:
-        """For a thread that is inside. Gives False if the others have not left."""
+        If `patient`, it waits for the others to leave, unless one of them is waiting too.
+        """
+        me = threading.get_ident()
         if not self._lock.acquire(blocking=False):
-            yield False
-            return
+            return otherwise
         try:
-            self._alone += 1
-            me, deadline = threading.get_ident(), time.monotonic() + patient * _LONGEST_WAIT
-            while set(self._inside) != {me} and time.monotonic() < deadline:
+            self._holder = me
+            deadline = time.monotonic() + LONGEST_WAIT
+            while set(self.inside) != {me}:
+                if not patient:
+                    return otherwise
+                if time.monotonic() >= deadline:
+                    raise Crowded
                 time.sleep(0.001)
-            yield set(self._inside) == {me}
+            return action()
         finally:
-            self._alone -= 1
+            self._holder = None
             self._lock.release()
