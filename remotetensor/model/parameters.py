@@ -16,7 +16,7 @@ from remotetensor.weights.base import WrappedWeight
 Ties = dict[str, list[Tensor]]
 """Sets of tensors that are one weight, by the name of the first."""
 
-_MOST_POSITIONS = 4096
+_LARGEST_TABLE = 1 << 23  # Of positions, in elements. A vocabulary may not even fit in memory.
 _HOLDERS = (Tensor, dict, list, tuple)
 
 
@@ -151,14 +151,19 @@ def is_partly_frozen(
 ) -> bool:
     """Some models are built with a frozen table of positions, which does not count."""
     return any(
-        x.is_floating_point() and not (is_trainable(x) or _may_hold_positions(module, x))
+        x.is_floating_point() and not (is_trainable(x) or _holds_sinusoids(module, x))
         for module in model.modules()
         for x in module.parameters(recurse=False)
     )
 
 
-def _may_hold_positions(module: nn.Module, x: Tensor) -> bool:
-    """A short embedding, or a batch of one sequence as vision models have."""
-    if isinstance(module, nn.Embedding):
-        return module.num_embeddings <= _MOST_POSITIONS
-    return not nn.parameter.is_lazy(x) and x.dim() == 3 and x.size(0) == 1
+def _holds_sinusoids(module: nn.Module, x: Tensor) -> bool:
+    """Its rows are pairs of a sine and a cosine, whose squares average a half. Dispatch is off."""
+    if not (isinstance(x, WrappedWeight) or (type(x) in ORDINARY_TYPES and _has_address(x))):
+        return False
+    is_table = isinstance(module, nn.Embedding) or (x.dim() == 3 and len(x) == 1)
+    if not is_table or not 0 < x.numel() <= _LARGEST_TABLE:
+        return False
+    rows = (x.copy_of_values() if isinstance(x, WrappedWeight) else x).flatten(0, -2)[-64:]
+    squares = rows.float().square()
+    return bool(squares.max() < 1.5 and (squares.mean(-1) - 0.5).abs().median() < 0.04)

@@ -105,26 +105,40 @@ def test_in_a_partly_frozen_model_the_trainable_weights_stay_float():
     assert not rt.restore(model).embed.weight.requires_grad
 
 
-def test_a_fixed_table_of_positions_does_not_make_a_model_partly_frozen():
-    model = network()
-    model.embed_positions = nn.Embedding(9, 40).requires_grad_(False)
-    assert len(formats(rt.accelerate(model, weights="int8"))) == 5
+def sinusoids(rows, width=40):
+    angles = torch.arange(rows)[:, None] * 1e-4 ** torch.linspace(0, 1, width // 2)
+    return torch.cat([angles.sin(), angles.cos()], 1)
 
 
 @pytest.mark.parametrize(
     ("frozen", "counts"),
     [
-        (lambda: nn.Embedding(1500, 8), False),
-        (lambda: nn.ParameterList([torch.ones(1, 197, 8)]), False),
-        (lambda: nn.Embedding(5000, 8), True),
+        (lambda: nn.Embedding.from_pretrained(sinusoids(9)), False),
+        (lambda: nn.Embedding.from_pretrained(sinusoids(5000).bfloat16()), False),
+        (lambda: nn.ParameterList([F.pad(sinusoids(196), (0, 0, 1, 0))[None]]), False),
+        (lambda: nn.Embedding(96, 40), True),
+        (lambda: nn.Embedding.from_pretrained(randn(96, 400) * 0.5**0.5), True),
+        (lambda: nn.ParameterList([randn(1, 197, 8)]), True),
         (lambda: nn.Linear(8, 8, bias=False), True),
     ],
 )
 @pytest.mark.parametrize("name", ["table", "position_wise"])
-def test_a_table_of_positions_is_told_by_its_shape_and_not_its_name(frozen, counts, name):
+@pytest.mark.filterwarnings("ignore:no weight was quantized")
+def test_only_a_frozen_table_of_sinusoids_leaves_a_model_wholly_trainable(frozen, counts, name):
     model = network()
     model.add_module(name, frozen().requires_grad_(False))
-    assert ("up.weight" in formats(rt.accelerate(model, weights="int8"))) != counts
+    rt.accelerate(model, weights="int8")
+    assert model.up.weight.requires_grad == counts
+    assert ("up.weight" in formats(model)) != counts
+
+
+@pytest.mark.parametrize("weights", [None, {"0": "int8"}, {"0": "int4"}])
+def test_a_table_of_sinusoids_does_not_keep_trainable_weights_from_streaming(weights):
+    layers = (nn.Linear(64, 64) for _ in range(8))
+    model = nn.Sequential(nn.Embedding.from_pretrained(sinusoids(200, 64)), *layers)
+    for max_memory in (90_000, 80_000):  # The second time, the table is wrapped already.
+        rt.accelerate(model, weights=weights, max_memory=max_memory)
+        assert any(isinstance(layer.weight, rt.OffloadedWeight) for layer in model[1:])
 
 
 def test_asking_for_a_gradient_makes_a_parameter_float_again():
