@@ -179,7 +179,7 @@ def instances_in(values: Iterable[Any], kind: type[_T]) -> list[_T]:
             found += instances_in(value, kind)
         elif isinstance(value, dict):
             found += instances_in(value.values(), kind)
-        elif isinstance(value, slice):
+        elif isinstance(value, slice) and kind is not Tensor:  # Torch reads bounds as numbers.
             found += instances_in((value.start, value.stop, value.step), kind)
     return found
 

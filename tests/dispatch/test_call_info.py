@@ -74,7 +74,12 @@ def test_a_function_that_is_not_torchs_may_write_anything():
 
 def test_operands_are_found_wherever_they_are_nested():
     a, b, c = r(1), r(1), r(1)
-    assert call(print, [(a, 1)], slice(b), options={"c": c}).operands == [a, b, c]
+    assert call(print, [(a, 1)], b, options={"c": c}).operands == [a, b, c]
+
+
+def test_a_slices_bound_is_a_number_to_torch_and_an_operand_in_a_graph():
+    assert call(print, slice(torch.tensor(1))).operands == []
+    assert CallInfo(print, [slice("node")], None, str).operands == ["node"]
 
 
 def test_views_are_told_from_fresh_results():

@@ -367,6 +367,13 @@ def test_only_an_npu_can_be_current(device):
     assert torch.npu.current_device() == 0
 
 
+@pytest.mark.parametrize("device", ["cpu", "npu:1"])
+def test_a_slices_bound_may_be_on_any_device(device):
+    x, stop = torch.arange(4, device=device), torch.tensor(2, device="npu:0")
+    x[stop:] = 0
+    assert (x[:stop].device, x[:stop].tolist(), x.tolist()) == (x.device, [0, 1], [0, 1, 0, 0])
+
+
 def test_a_number_names_a_device():
     made = [torch.ones(2, device=0), torch.ones(2).to(1), nn.Linear(2, 2).to(1).weight]
     assert [x.device.index for x in made] == [0, 1, 1]
