@@ -89,7 +89,8 @@ def _error(row: _Row, fault: str, at: int | None = None) -> ValueError:
 
 
 def _split(lines: Iterable[str], delimiter: str, top: int, skip_empty: bool) -> Iterator[_Row]:
-    text = (x.lstrip("\ufeff") if x.strip() or delimiter in x.strip(" ") else "" for x in lines)
+    lines = (x.lstrip("\ufeff") for x in lines)
+    text = (x if x.strip() or delimiter in x.strip(" ") else "" for x in lines)
     reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), top
     try:
         for cells in ([cell.strip() for cell in row] for row in reader):
@@ -183,8 +184,8 @@ def _parse(rows: list[_Row], names: list[str], marks: _Marks, missing: float | N
 def _cast(wide: np.ndarray, rows: Callable[[], list[_Row]], to: torch.dtype | None) -> torch.Tensor:
     """Everyone expects 0.1 to be rounded, but not an identifier, a timestamp, or a value to 0."""
     values = torch.from_numpy(wide).to(dtype := to or torch.get_default_dtype())
-    kept = (values.float() if dtype == torch.bfloat16 else values).numpy()
     is_whole = not dtype.is_floating_point
+    kept = (values if is_whole or dtype.itemsize > 2 else values.float()).numpy()
     spoiled, limit = (kept != wide, 2.0**48) if is_whole else (np.zeros(wide.shape, bool), np.inf)
     if to is None:
         spoiled, limit = (kept == 0) & (wide != 0), 2 / torch.finfo(dtype).eps

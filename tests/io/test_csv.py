@@ -36,6 +36,7 @@ def assert_holds(tensor, rows):
     [
         "1.5|-2|300\n4|0.25|6",
         "\ufeff1.5|-2|300\n4|0.25|6\n",
+        "\ufeff \n1.5|-2|300\n4|0.25|6\n",
         "x1|x2|x3\n1.5|-2|300\n4|0.25|6\n",
         "2024 results; north, south\n\na|b|c\n(m)|(s)|(kg)\n1.5|-2|300\n4|0.25|6\n",
         "Results||\n||\n1.5|-2|300\n4|0.25|6\n",
@@ -197,7 +198,9 @@ def test_the_result_is_a_remote_tensor_of_the_default_dtype(read):
     assert (table.remote_device, table.dtype) == ("cpu", torch.float32)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int8, torch.float8_e5m2, torch.bfloat16, torch.float64]
+)
 def test_dtypes(read, dtype):
     table = read("0,1.0\n1e0,NA\n", dtype=dtype, missing=0)
     assert table.dtype == dtype
