@@ -82,6 +82,7 @@ def test_a_name_read_later_stops_only_its_feature(monkeypatch):
     with pytest.raises(MissingInTorch, match=r"Quantizing.*_swap_tensor_impl"):
         rt.accelerate(wide, weights="int8")
     assert type(wide[0].weight) is torch.nn.Parameter
+    assert_close(rt.trace(rt.accelerate(mlp()), x)(x), mlp()(x))
     assert_close(model(x), mlp()(x))
 
 

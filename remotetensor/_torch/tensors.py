@@ -84,7 +84,6 @@ def make_wrapper(
     device: torch.device,
 ) -> _Tensor:
     """A tensor without memory."""
-    _ = torch._C._swap_tensor_impl  # Or a model would miss it in the midst of taking on wrappers.
     last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     nbytes = (offset + last + 1) * dtype.itemsize
     is_real = isinstance(nbytes, int)  # Only a compiler's stand-in has a symbolic size.

@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.modules import own_tensors, put_own_tensor
+from remotetensor._torch.tensors import swap_contents
 from remotetensor.backend import Device, device_of, host
 from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor
@@ -39,6 +40,7 @@ def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
             prepare(transaction)
             for old, new in transaction._replaced():  # The commit must not run out of memory.
                 copy_gradient(old, new)
+                swap_contents(Tensor(), Tensor())  # Nor find that torch lacks this.
             _uninterrupted(transaction._commit)
         except BaseException as error:
             _uninterrupted(functools.partial(transaction._roll_back, error.__traceback__))
