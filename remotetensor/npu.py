@@ -10,7 +10,7 @@ from remotetensor.backend.npu.settings import Settings, configure, settings
 from remotetensor.testing.device_mode import mode
 
 # The CPU's native operations that the NPU lacks. It lacks all of them in float64.
-OPERATIONS_ON_HOST = frozenset(op for op in native.operations() if native.supports(Npu.kind, op))
+OPERATIONS_ON_HOST = frozenset(op for op in native.operations() if not Npu(0).supports(op))
 
 __all__ = [
     "OPERATIONS_ON_HOST",

@@ -131,11 +131,9 @@ def _route_operation(op: str) -> None:
     reported = _REPORTED_AS.get(op, op.rstrip("_"))
     pair = getattr(torch.return_types, op, None)
     for name in [op, *_ALIASES.get(op, "").split()]:
-        base = name.strip("_")
-        is_operator = name.startswith("__")
-        in_place = base.startswith("i") and base != "invert" if is_operator else name.endswith("_")
-        reflected = is_operator and base.startswith("r") and base not in ("rshift", op)
+        reflected = name.startswith("__r") and name.strip("_") not in ("rshift", op)
         for function in _functions_for_op(name):
+            in_place = CallInfo[Tensor](function, (), None).is_in_place
             native.route_to_op(function, op, reported, in_place, reflected, pair)
         for function in _functions_for_op(f"{name}_"):
             native.route_to_op(function, op, reported, True, False, None)

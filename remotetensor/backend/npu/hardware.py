@@ -26,12 +26,12 @@ class Hardware:
     int8_macs_per_cycle: int
     array_rows: int = 4
     array_columns: int = 16
-    """With `array_rows`, the patch of a product's result that a tile works on at once."""
+    """With `array_rows`, the patch of a matmul's result that a tile works on at once."""
     vector_lanes: int = 64
     """Elements that a tile's vector unit takes in a cycle."""
     launch_seconds: float = 10e-6
     host_macs_per_second: float = 100e9
-    """For the products that fall back."""
+    """For the matmuls that fall back."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -17,7 +17,7 @@ class Settings(NamedTuple):
     memory: int
     """Of each device, in bytes."""
     precision: str
-    """Of products, convolution and attention."""
+    """Of matmuls, convolution and attention."""
 
 
 _DEFAULT = _current = Settings(PRESETS["meteor-lake"], 4 << 30, "float16")

@@ -67,7 +67,7 @@ def _without_data(tensor: Tensor) -> Tensor:
 
 
 def _grouped(operands: Sequence[Tensor]) -> int:
-    """A mixture of experts' product. Offsets cut a matrix into groups, and may leave some of it."""
+    """A mixture of experts' matmul. Offsets cut a matrix into groups, and may leave some of it."""
     a, b = [x for x in operands if x.dim() > 1][:2]
     rows, depth, columns = a.size(-2), a.size(-1), b.size(-1)
     offsets = next((x for x in operands if x.dtype == torch.int32), None)

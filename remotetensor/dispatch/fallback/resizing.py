@@ -60,7 +60,7 @@ def before_observing(_input: torch.Tensor, *state: Any, **_: Any) -> Any:
 
 
 def before_addbmm(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Alone among the in-place products, `addbmm_` resizes a tensor that it has to broadcast."""
+    """Alone among the in-place matmuls, `addbmm_` resizes a tensor that it has to broadcast."""
     given = (*args, kwargs.get("batch1"), kwargs.get("batch2"))
     batches = [value for value in given if isinstance(value, torch.Tensor) and value.dim() == 3]
     if len(batches) != 2:
