@@ -73,8 +73,9 @@ def test_without_any_one_name_each_feature_is_right_or_names_it():
 
 def test_a_name_read_later_stops_only_its_feature(monkeypatch):
     model, x = rt.accelerate(mlp()), randn(2, 8)
-    monkeypatch.delattr(torch.compiler, "_is_compiling_flag")
-    with pytest.raises(MissingInTorch, match=r"Making a graph: .*_is_compiling_flag"):
+    rt.trace(model, x)  # Torch's own modules need the name as they are imported.
+    monkeypatch.delattr("torch._subclasses.fake_tensor.FakeTensorMode")
+    with pytest.raises(MissingInTorch, match=r"Making a graph: .*FakeTensorMode"):
         rt.trace(model, x)
     monkeypatch.undo()
     monkeypatch.delattr(torch._C, "_swap_tensor_impl")

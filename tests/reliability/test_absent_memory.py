@@ -57,7 +57,7 @@ def test_the_storage_still_tells_its_size_and_names_the_way_out(weight):
 
 
 def test_a_symbolic_tensor_cannot_be_exported():
-    with pytest.raises(RuntimeError, match="data pointer"):
+    with pytest.raises(rt.GraphError, match="to_dlpack"):
         rt.trace(to_dlpack, torch.ones(3))
 
 
