@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sys
 import threading
 import traceback
@@ -105,8 +106,35 @@ def new_fake_mode() -> tuple[Any, Any]:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    environment = ShapeEnv()
-    return FakeTensorMode(shape_env=environment, static_shapes=True), environment
+    environment: Any = ShapeEnv()
+    environment._get_user_frame = lambda: None  # Only for logs, and it imports most of Inductor.
+    mode = FakeTensorMode(shape_env=environment, static_shapes=True)
+    mode.cache_enabled = False  # Filling it takes longer than the calls, which seldom repeat.
+    return mode, environment
+
+
+@contextlib.contextmanager
+def running_on_fakes(mode: Any) -> Iterator[None]:
+    """A call that fails only raises. Torch would also log its traceback."""
+    thread, logger = threading.get_ident(), logging.getLogger(type(mode).__module__)
+
+    def is_elsewhere(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    logger.addFilter(is_elsewhere)
+    try:
+        with mode, _dispatcher_for(mode):
+            yield
+    finally:
+        logger.removeFilter(is_elsewhere)
+
+
+@needed_for(GRAPHS)
+def _dispatcher_for(mode: Any) -> Any:
+    """Some operators take symbolic sizes only in the forms that they have in Python."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher() if mode.shape_env.var_to_range else contextlib.nullcontext()
 
 
 @needed_for(GRAPHS)

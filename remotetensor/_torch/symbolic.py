@@ -2,12 +2,13 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from remotetensor._torch.lookup import GRAPHS, needed_for
+from remotetensor._torch.modes import modes_off
 
 
 @needed_for(GRAPHS)
@@ -18,6 +19,41 @@ def size_and_example(size: int | torch.SymInt) -> tuple[Any, int]:
     expression, hint = size.node.expr, size.node.hint
     example = 2 if hint is None else hint
     return (int(expression) if expression.is_number else expression), example
+
+
+@needed_for(GRAPHS)
+def key_of(size: int | torch.SymInt) -> Hashable:
+    """Two sizes have equal keys only if they are always equal."""
+    if type(size) is int:
+        return size
+    expression = size.node.expr  # type: ignore[union-attr]
+    key: Hashable = int(expression) if expression.is_Integer else expression
+    return key
+
+
+@needed_for(GRAPHS)
+def layout_of_fake(fake: Any) -> Hashable | None:
+    """All that a call can learn of it. None if that is more than a layout, such as its value."""
+    if not hasattr(fake, "constant") or fake.layout != torch.strided or value_of_fake(fake):
+        return None
+    if fake.requires_grad or fake.is_nested or fake.is_quantized:
+        return None
+    numbers = *fake.shape, *fake.stride(), fake.storage_offset(), fake.untyped_storage().nbytes()
+    base = None if fake._base is None else layout_of_fake(fake._base)
+    return *map(key_of, numbers), fake.dtype, fake.device, fake.is_conj(), fake.is_neg(), base
+
+
+@needed_for(GRAPHS)
+def value_of_fake(fake: Any) -> str | None:
+    """One that `torch.tensor` made of a single number knows it."""
+    value = getattr(fake, "constant", None)
+    with modes_off():
+        return repr((value.tolist(), value.dtype)) if value is not None and value.numel() else None
+
+
+@needed_for(GRAPHS)
+def base_of(fake: torch.Tensor) -> torch.Tensor | None:
+    return fake._base
 
 
 @needed_for(GRAPHS)

@@ -28,6 +28,13 @@ is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor", CORE)
 _is_transformed = private("torch._C._functorch.is_functorch_wrapped_tensor", CORE)
 _has_storage = private("torch._C._has_storage", CORE)
 
+PURE_PRIVATE_FUNCTIONS = [
+    getattr(home, name, None)
+    for name in ("_grouped_mm", "_is_all_true", "_is_any_true")
+    for home in (torch, torch.Tensor)
+]
+"""Public functions call these. They write nothing."""
+
 foreach_copy = private("torch.ops.aten._foreach_copy_", WRAPPED_WEIGHTS)
 to_copy = private("torch.ops.aten._to_copy.default", "Converting a quantized weight")
 tree_flatten: Callable[..., tuple[list[Any], Any]]

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor import backend
-from remotetensor._torch.tensors import nn_builtins, schema_arguments
+from remotetensor._torch.tensors import PURE_PRIVATE_FUNCTIONS, nn_builtins, schema_arguments
 from remotetensor.core import storage
 
 Function = Callable[..., Any]
@@ -198,7 +198,7 @@ def _public() -> dict[int, Any]:
         for name in dir(home)
         if not name.startswith("_") or name.endswith("__")
     )
-    return {id(member): member for member in members if callable(member)}
+    return {id(x): x for x in (*members, *PURE_PRIVATE_FUNCTIONS) if callable(x)}
 
 
 @functools.cache

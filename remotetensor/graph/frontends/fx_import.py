@@ -12,7 +12,7 @@ from torch import fx
 from remotetensor._torch.compiler import autocast_calls, grad_mode_calls, log_api_usage
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor.dispatch.call_info import Function, instances_in, name_of, tensors_in
-from remotetensor.graph.frontends.record_call import record
+from remotetensor.graph.frontends.record_call import Outcome, record
 from remotetensor.graph.ir import binding
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
@@ -39,7 +39,7 @@ def import_graph(module: fx.GraphModule) -> Dag:
         else:
             function, args, kwargs = _as_dispatched(module, node, args, kwargs)
             operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
-            values[node] = record(dag, function, args, kwargs, example, operands)
+            values[node] = record(dag, function, args, kwargs, Outcome.of(example, operands))
             if any(map(_has_history, tensors_in(example))):
                 dag.fallback_reason = "a gradient is needed"
             elif _changes_modes(function, values[node]):

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from remotetensor._torch.compiler import errors_without_values, grad_mode_calls
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor._torch.symbolic import has_example
 from remotetensor._torch.tensors import make_wrapper
 from remotetensor.backend import host, kind_of, native
 from remotetensor.dispatch.call_info import CallInfo, Function, instances_in, tensors_in
 from remotetensor.graph.frontends import sizes
-from remotetensor.graph.frontends.fakes import Fakes
+from remotetensor.graph.frontends.fakes import Fake, Fakes, depends_on_values
 from remotetensor.graph.frontends.grad_modes import Application, GradientObserver
-from remotetensor.graph.frontends.record_call import record
+from remotetensor.graph.frontends.record_call import Outcome, record
 from remotetensor.graph.frontends.value_guards import ValueGuards
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
 from remotetensor.graph.ir.values import describe, substitute
@@ -36,15 +35,13 @@ _READS_GRADIENTS = ("requires_grad", "grad_fn", "is_leaf")
 _BORROWING = (torch.as_tensor, torch.asarray, torch.frombuffer)
 _NEVER_BORROWED = (Tensor, list, tuple, int, float, complex)
 
-_SYMBOLIC_NUMBERS: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
 
 class Proxy(Tensor):
     """Stands for a tensor of a graph. It has a shape and a dtype, but no values."""
 
     recorder: "Recorder"
     node: Node
-    fake: Tensor
+    fake: Fake
 
     @classmethod
     def __torch_function__(
@@ -98,7 +95,7 @@ class Recorder:
     ) -> Proxy:
         """`layout` is its sizes and strides, if those are symbolic."""
         fake = self._fake(example, device, requires_grad, layout)
-        node = self.dag.add_input(describe(fake if layout else example), name)
+        node = self.dag.add_input(describe(fake.tensor if layout else example), name)
         self.symbols.add_input(node)
         return self._proxy(node, fake)
 
@@ -140,7 +137,7 @@ class Recorder:
             if not isinstance(args[0], Proxy):
                 if (value := self._attribute_of_real(args[0], attribute)) is not NotImplemented:
                     return value
-            elif attribute == "grad_fn" and args[0].node.stands_for and args[0].fake.requires_grad:
+            elif attribute == "grad_fn" and args[0].node.stands_for and _is_tracked(args[0]):
                 raise GraphError(
                     "a graph cannot give the `grad_fn` of a custom Function's result, which a "
                     "module's backward hook needs: trace without `freeze`"
@@ -154,10 +151,10 @@ class Recorder:
             given[node] = tensor
             return node
 
-        if function is Tensor.new:  # It tells a size from data by the class.
-            args = substitute(args, sizes.concrete, sizes.Size)
+        if is_symbolic := bool(instances_in((args, kwargs), sizes.NUMBERS)):
+            args, kwargs = sizes.accepted_by(function, (args, kwargs))
         nodes = substitute((args, kwargs), to_node, Tensor)
-        nodes = substitute(nodes, self.symbols.node_for, sizes.Size)
+        nodes = substitute(nodes, self.symbols.node_for, sizes.NUMBERS) if is_symbolic else nodes
         if self.closed and function is not getattr:
             raise GraphError("this symbolic tensor was left over from a trace that has ended")
         if function in _READS_VALUES:
@@ -174,9 +171,10 @@ class Recorder:
         if kwargs.get("requires_grad"):
             self.dag.fallback_reason = f"{call.name} makes a tensor that requires a gradient"
         fakes = substitute((args, kwargs), lambda x: self.proxy_for(x).fake, Tensor)
-        fakes = substitute(fakes, sizes.for_torch, sizes.Size)
+        fakes = substitute(fakes, sizes.for_torch, sizes.NUMBERS) if is_symbolic else fakes
+        on_fakes = CallInfo(function, fakes[0], fakes[1], Fake)
         try:
-            result = self._fakes.run(function, fakes[0], fakes[1], not self.dag.fallback_reason)
+            outcome = self._fakes.run(on_fakes, not self.dag.fallback_reason)
         except errors_without_values() as error:
             raise GraphError(
                 f"the shape that {call.name} gives cannot be worked out without values"
@@ -184,24 +182,29 @@ class Recorder:
 
         if function is Tensor.register_hook:
             self.dag.add(None, function, *nodes[0], **nodes[1]).for_gradients = True
+        result = outcome.result
         has_tensors = bool(tensors_in(result))
         if not has_tensors and not (given and result is None and function is not getattr):
-            if not all(map(has_example, instances_in([result], _SYMBOLIC_NUMBERS))):
+            if depends_on_values(result):
                 raise GraphError(
                     "this size depends on the values of a symbolic tensor, and is not known until "
                     "the graph runs"
                 )
             return sizes.for_python(result)
-        node = record(self.dag, function, nodes[0], nodes[1], result, fakes)
+        node = record(self.dag, function, nodes[0], nodes[1], outcome)
         self.dag.nodes[-1].gradients = self.gradients.override()
         self.dag.nodes[-1].in_function = self.gradients.application is not None
-        return given[node] if node in given and has_tensors else self._wrapped(node, result)
+        if node in given and has_tensors:
+            return given[node]
+        if outcome.same_as is not None:
+            return self._proxy(node, on_fakes.operands[outcome.same_as])
+        return self._wrapped(node, result)
 
     def _note_operands(self, begun: Application) -> None:
         """Now, because one that is also a result will be given another node."""
-        given = substitute((begun.args, begun.kwargs), self.symbols.node_for, sizes.Size)
+        given = substitute((begun.args, begun.kwargs), self.symbols.node_for, sizes.NUMBERS)
         given = substitute(given, self.proxy_for, Tensor)
-        begun.is_tracked = any(x.fake.requires_grad for x in instances_in(given, Proxy))
+        begun.is_tracked = any(map(_is_tracked, instances_in(given, Proxy)))
         begun.args, begun.kwargs = substitute(given, lambda proxy: proxy.node, Proxy)
 
     def _record_application(self) -> None:
@@ -219,18 +222,19 @@ class Recorder:
             node = self.dag.add(None, operator.getitem, call, index) if is_tuple else call
             node.info, node.for_gradients, node.stands_for = result.node.info, True, result.node
             result.node = node
-            if done.is_tracked and result.fake.is_floating_point():
-                result.fake = self._fakes.like(result.fake, result.fake.device, True)
+            if done.is_tracked and (fake := result.fake.tensor).is_floating_point():
+                result.fake = self._fakes.like(fake, fake.device, True)
 
     def _wrapped(self, node: Node, result: Any) -> Any:
         if isinstance(result, Tensor):
-            return self._proxy(node, result)
+            return self._proxy(node, Fake(result))
         if not isinstance(result, list | tuple):
             return sizes.for_python(result)
-        items = [
-            self._wrapped(record(self.dag, operator.getitem, (node, index), {}, item, item), item)
-            for index, item in enumerate(result)
-        ]
+        items = []
+        for index, item in enumerate(result):
+            outcome = Outcome(item, node.info[index], True)  # type: ignore[index]
+            picked = record(self.dag, operator.getitem, (node, index), {}, outcome)
+            items.append(self._wrapped(picked, item))
         return getattr(type(result), "_make", type(result))(items)
 
     def _attribute_of_real(self, tensor: Tensor, name: str) -> Any:
@@ -240,16 +244,20 @@ class Recorder:
 
     def _fake(
         self, tensor: Tensor, device: torch.device, requires_grad: bool = False, layout: Any = None
-    ) -> Tensor:
+    ) -> Fake:
         if is_foreign(tensor):
             self.dag.fallback_reason = f"an operand is a {type(tensor).__name__}"
         return self._fakes.like(tensor, device, requires_grad, layout)
 
-    def _proxy(self, node: Node, fake: Tensor) -> Proxy:
+    def _proxy(self, node: Node, fake: Fake) -> Proxy:
         shape, device = node.tensor.example_shape, host().torch_device
-        proxy = make_wrapper(Proxy, shape, [0] * len(shape), 0, fake.dtype, device)
+        proxy = make_wrapper(Proxy, shape, [0] * len(shape), 0, node.dtype, device)
         proxy.recorder, proxy.node, proxy.fake = self, node, fake
         return proxy
+
+
+def _is_tracked(proxy: Proxy) -> bool:
+    return proxy.fake.tensor.requires_grad
 
 
 def _borrowed(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

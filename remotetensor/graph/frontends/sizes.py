@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -10,9 +12,19 @@ from typing import Any
 import torch
 
 from remotetensor._torch import symbolic
+from remotetensor.dispatch.call_info import Function, name_of
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.ir.values import TensorInfo
+from remotetensor.graph.ir.values import TensorInfo, substitute
 from remotetensor.graph.state.observer import opaque_code
+
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_ON_INTEGERS: Any = (
+    *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod),
+    *(torch.sym_max, torch.sym_min, *_COMPARISONS),
+)
+_ON_REALS = (operator.add, operator.mul, operator.truediv)
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_MAX_POWER = 4
 
 
 class Size(torch.SymInt):
@@ -20,8 +32,26 @@ class Size(torch.SymInt):
 
     __class__ = int  # type: ignore[assignment]
 
-    def __deepcopy__(self, memo: object) -> "Size":
-        return self
+
+class Real(torch.SymFloat):
+    """Passes for a positive float that was computed from sizes, such as `n ** -0.5`.
+
+    The graph repeats the very same arithmetic. To ask anything of one fixes those sizes.
+    """
+
+    __class__ = float  # type: ignore[assignment]
+
+    def __init__(self, function: Callable[[Any, Any], float], *operands: Any) -> None:
+        self.function, self.operands = function, operands
+
+
+NUMBERS: Any = (Size, Real)
+
+# The shape that they give does not depend on a float's value.
+_TAKING_REALS = {
+    *(x + name for name in ("add", "sub", "mul", "div", "truediv") for x in ("", "r", "i")),
+    *("addmm", "baddbmm", "scaled_dot_product_attention"),
+}
 
 
 def _unobserved(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,14 +66,33 @@ def _unobserved(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-opaque_code.update((_unobserved(int).__code__, Size.__deepcopy__.__code__))
+opaque_code.add(_unobserved(int).__code__)
+
+
+def accepted_by(function: Function, arguments: Any) -> Any:
+    """With plain numbers for the symbolic ones that it could not take."""
+    if function is torch.Tensor.new:  # It tells a size from data by the class.
+        return substitute(arguments, concrete, NUMBERS)
+    return (
+        arguments if name_of(function) in _TAKING_REALS else substitute(arguments, concrete, Real)
+    )
 
 
 def for_torch(value: Any) -> Any:
+    if type(value) is Real:
+        return _example(value)
     return torch.SymInt(value.node) if type(value) is Size else value
 
 
+def _example(value: Any) -> Any:
+    if type(value) is Real:
+        return value.function(*map(_example, value.operands))
+    return symbolic.size_and_example(for_torch(value))[1] if type(value) is Size else value
+
+
 def concrete(value: Any) -> Any:
+    if type(value) is Real:
+        return value.function(*map(concrete, value.operands))
     return int(for_torch(value)) if type(value) is Size else value
 
 
@@ -59,62 +108,97 @@ def for_python(value: Any) -> Any:
     return value
 
 
-def _on_the_example(name: str) -> Callable[..., Any]:
-    def method(size: Size, *others: Any, **options: Any) -> Any:
-        return getattr(concrete(size), name)(*map(concrete, others), **options)
-
-    return method
+def _are_integers(*values: Any) -> bool:
+    return all(type(x) in (int, Size) for x in values)
 
 
-def _binary(function: Callable[[Any, Any], Any], is_symbolic: bool, is_reflected: bool) -> Any:
-    def method(size: Size, other: Any) -> Any:
+def _is_positive(value: Any) -> bool:
+    """Arithmetic on these neither raises nor gives a complex number, at any size."""
+    return type(value) is Real or (type(value) in (int, float, Size) and 0 < value < 2**32)
+
+
+def _compute(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if function in _ON_INTEGERS and _are_integers(a, b):
+        if function in (operator.floordiv, operator.mod) and b == 0:
+            raise ZeroDivisionError("integer division or modulo by zero")
+        return for_python(function(for_torch(a), for_torch(b)))
+    if function is operator.pow and type(b) in (int, float) and 0 < abs(b) <= _MAX_POWER:
+        if _are_integers(a, b) and b > 0:
+            return math.prod([a] * b)
+        if _is_positive(a):
+            return Real(function, a, b)
+    if function in _ON_REALS and _is_positive(a) and _is_positive(b):
+        return Real(function, a, b)
+    return function(concrete(a), concrete(b))
+
+
+def _binary(function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
+    def method(number: Any, other: Any) -> Any:
         if isinstance(other, torch.Tensor | list | tuple | str | None):
             return NotImplemented
-        convert = for_torch if is_symbolic and type(other) in (int, Size) else concrete
-        operands = (other, size) if is_reflected else (size, other)
-        return for_python(function(*map(convert, operands)))
+        return _compute(function, *((other, number) if is_reflected else (number, other)))
 
     return method
 
 
-def _methods() -> dict[str, Callable[..., Any]]:
-    asked = "int index float hash repr str format reduce_ex round invert divmod rdivmod".split()  # noqa: SIM905
-    names = [*(f"__{name}__" for name in asked), "bit_length", "as_integer_ratio", "to_bytes"]
+def _rounded(real: Real, up: bool) -> Any:
+    """A quotient of such small integers never rounds to a whole number unless it is one."""
+    a, b = real.operands
+    if real.function is operator.truediv and _are_integers(a, b):
+        return (a + b - 1) // b if up else a // b
+    return (math.ceil if up else math.floor)(concrete(real))
+
+
+def _on_the_example(name: str) -> Callable[..., Any]:
+    def method(number: Any, *others: Any, **options: Any) -> Any:
+        return getattr(concrete(number), name)(*map(concrete, others), **options)
+
+    return method
+
+
+def _define(cls: type, plain: type, own: dict[str, Callable[..., Any]]) -> None:
+    """Gives it all of a plain number's methods, and leaves it none of torch's."""
+    names = {x for x in dir(plain) if inspect.ismethoddescriptor(vars(plain).get(x))}
+    names = (names | {"__str__", "__reduce_ex__"}) - {"__getattribute__"}
     methods = {name: _on_the_example(name) for name in names}
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "floordiv",
-        "mod",
-        "truediv",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ):
-        is_symbolic = name in ("add", "sub", "mul", "floordiv", "mod")
-        function = getattr(operator, f"__{name}__")
-        methods[f"__{name}__"] = _binary(function, is_symbolic, False)
-        methods[f"__r{name}__"] = _binary(function, is_symbolic, True)
-    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-        methods[f"__{name}__"] = _binary(getattr(operator, name), True, False)
-    return methods | {
-        **{f"__{name}__": lambda size: size for name in ("pos", "floor", "ceil", "trunc")},
+    for function in (*_ON_INTEGERS, operator.truediv, operator.pow):
+        name = function.__name__
+        methods[f"__{name}__"] = _binary(function)
+        methods[f"__r{name}__"] = _binary(function, is_reflected=True)
+    itself = {name: lambda x, *_: x for name in ("__pos__", "__copy__", "__deepcopy__")}
+    for name, method in (methods | itself | own).items():
+        setattr(cls, name, _unobserved(method))
+    for name in ("real", "imag", "numerator", "denominator"):
+        if hasattr(plain, name):
+            setattr(cls, name, property(_unobserved(lambda x, n=name: getattr(concrete(x), n))))
+
+
+_define(
+    Size,
+    int,
+    {
+        **{f"__{name}__": lambda size: size for name in ("floor", "ceil", "trunc")},
+        **{f"__{x}__": _binary(getattr(operator, f"__{x}__")) for x in _BITWISE},
+        **{f"__r{x}__": _binary(getattr(operator, f"__{x}__"), True) for x in _BITWISE},
         "__bool__": lambda size: size != 0,
         "__neg__": lambda size: 0 - size,
         "__abs__": lambda size: size if size >= 0 else 0 - size,
         "__divmod__": lambda size, other: (size // other, size % other),
-        "__sym_max__": _binary(torch.sym_max, True, False),
-        "__sym_min__": _binary(torch.sym_min, True, False),
+        "__rdivmod__": lambda size, other: (other // size, other % size),
         "__sym_float__": float,
-    }
-
-
-for _name, _method in _methods().items():
-    setattr(Size, _name, _unobserved(_method))
+    },
+)
+_define(
+    Real,
+    float,
+    {
+        "__ceil__": functools.partial(_rounded, up=True),
+        "__floor__": functools.partial(_rounded, up=False),
+        "__trunc__": functools.partial(_rounded, up=False),
+        "__sym_int__": functools.partial(_rounded, up=False),
+        "__sym_float__": lambda real: real,
+    },
+)
 
 
 class Symbols:
@@ -155,10 +239,15 @@ class Symbols:
         for dim, size in enumerate(node.tensor.shape):
             self._sources.setdefault(size, (node, dim))
 
-    def node_for(self, size: Size) -> Any:
+    def node_for(self, number: Any) -> Any:
         """It is computed from the inputs' sizes alone, so that it keeps no tensor from fusing."""
-        node = self._node_for(symbolic.size_and_example(for_torch(size))[0])
-        return concrete(size) if node is None else node
+        if type(number) is Real:
+            operands = [self.node_for(x) if type(x) in NUMBERS else x for x in number.operands]
+            if not any(isinstance(x, Node) for x in operands):
+                return number.function(*operands)
+            return self._dag.add(float, number.function, *operands)
+        node = self._node_for(symbolic.size_and_example(for_torch(number))[0])
+        return concrete(number) if node is None else node
 
     def _node_for(self, expression: Any) -> Any:
         if isinstance(expression, int):

@@ -14,7 +14,7 @@ from remotetensor.core import storage
 from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function, instances_in
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
-from remotetensor.graph.frontends.sizes import Size
+from remotetensor.graph.frontends.sizes import NUMBERS
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.observer import Observer, opaque_code
@@ -106,8 +106,8 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         return self._snapshot.note(tensor, aspects.called(read))[0]
 
     def _is_symbolic(self, value: Any) -> bool:
-        found: list[Any] = instances_in([value], (Tensor, Size))  # type: ignore[arg-type]
-        return any(type(x) in (Proxy, Size) or id(x) in self._inputs for x in found)
+        found: list[Any] = instances_in([value], (Tensor, *NUMBERS))  # type: ignore[arg-type]
+        return any(type(x) in (Proxy, *NUMBERS) or id(x) in self._inputs for x in found)
 
 
 opaque_code.add(TraceRecorder.__torch_function__.__code__)

@@ -13,7 +13,7 @@ from torch import Tensor
 from remotetensor._torch.modes import autocast_off, disable_torch_function
 from remotetensor.backend import native
 from remotetensor.graph.frontends.proxy import Proxy
-from remotetensor.graph.frontends.sizes import Size
+from remotetensor.graph.frontends.sizes import NUMBERS
 from remotetensor.graph.frontends.trace_recorder import TraceRecorder
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, GraphError
@@ -122,8 +122,8 @@ def _replay_of(
     in_result = False
 
     def is_output(value: Any) -> bool:
-        if type(value) is Size or not isinstance(value, Tensor):
-            return type(value) is Size
+        if type(value) in NUMBERS or not isinstance(value, Tensor):
+            return type(value) in NUMBERS
         return (in_result and copies_weights) or value not in snapshot
 
     replay = Replay(is_output, list(snapshot.variables), snapshot)
@@ -133,7 +133,7 @@ def _replay_of(
     values, run = replay.finish(result)
     outputs = []
     for value in values:
-        if type(value) is Size:
+        if type(value) in NUMBERS:
             outputs.append(recorder.symbols.node_for(value))
         elif value not in snapshot and vars(value).keys() - Proxy.__annotations__.keys():
             raise GraphError("it gives an attribute to a tensor that outlives the call")

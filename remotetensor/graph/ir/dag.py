@@ -57,6 +57,11 @@ class Node(Value):
         self.is_constant = False
         """Whether it has the same values in every call. A weight has only if it is frozen."""
 
+    def __copy__(self) -> "Node":
+        new = Node.__new__(Node)
+        new.__dict__ = vars(self).copy()
+        return new
+
     @property
     def tensor(self) -> TensorInfo:
         assert isinstance(self.info, TensorInfo)

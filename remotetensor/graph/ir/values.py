@@ -15,6 +15,8 @@ from remotetensor.weights import WrappedWeight
 Size = Any
 
 _MAX_RANK = 8
+_SEQUENCES = (list, tuple)
+_LEAVES = {int, float, bool, str, type(None), torch.dtype}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +58,13 @@ def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> 
     """Copies nested arguments, with `convert` applied to each item of a kind."""
     if isinstance(value, kind):
         return convert(value)
-    if isinstance(value, list | tuple):
-        items = [substitute(item, convert, kind) for item in value]
+    if isinstance(value, _SEQUENCES):
+        items = [x if type(x) in _LEAVES else substitute(x, convert, kind) for x in value]
         if type(value) is torch.Size and all(type(item) is int for item in items):
             return torch.Size(items)  # `x.new(size)` reads a mere tuple as data.
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {key: substitute(item, convert, kind) for key, item in value.items()}
+        return {key: substitute(x, convert, kind) for key, x in value.items()} if value else {}
     if isinstance(value, slice):
         return slice(*substitute((value.start, value.stop, value.step), convert, kind))
     return value

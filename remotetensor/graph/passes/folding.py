@@ -20,7 +20,10 @@ from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo
 from remotetensor.graph.passes.freezing import FrozenConstants, freeze
+from remotetensor.graph.passes.matching import is_tensor
 from remotetensor.weights import WrappedWeight
+
+_LONGEST_KEPT_MASK = 128
 
 Evaluate = Callable[[Dag], Sequence[torch.Tensor]]
 """Runs a graph that has no inputs."""
@@ -54,13 +57,23 @@ def value_of(node: Node) -> Any:
 
 
 def mark_constant(dag: Dag) -> None:
-    aliases = Aliases(dag)
+    aliases, weightless = Aliases(dag), set[Node]()
+    lengths = {size for x in dag.inputs if is_tensor(x) for size in x.shape if type(size) is int}
     for node in dag.nodes:
         # What is written or returned must be new in each call.
         is_shared = node in aliases.written or node in aliases.returned
         is_pure = node.effect is Effect.NONE and node.info is not None and not is_shared
         node.is_constant = is_pure and all(operand.is_constant for operand in node.operands)
+        if node.is_constant and weightless.issuperset(node.operands):
+            weightless.add(node)
+            node.is_constant = not _is_large_mask(node, lengths)
     dag.nodes.sort(key=lambda node: not node.is_constant)  # So that any node can use any of them.
+
+
+def _is_large_mask(node: Node, lengths: set[int]) -> bool:
+    """Each length's graph would keep one, of its length squared."""
+    rows, columns = node.shape[-2:] if is_tensor(node) and node.rank > 1 else (0, 0)
+    return rows == columns and rows in lengths and rows > _LONGEST_KEPT_MASK
 
 
 def fold(dag: Dag, frozen: FrozenConstants, evaluate: Evaluate) -> None:
