@@ -1,5 +1,6 @@
 """The expressions behind torch's symbolic sizes. Their modules are imported at first use."""
 
+import collections
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -69,6 +70,17 @@ def new_size(environment: Any, name: str, example: int) -> Any:
 
     symbol = environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
     return environment.create_symintnode(symbol, hint=example)
+
+
+@needed_for(GRAPHS)
+def fix_repeated_symbols(size: Any, most: int) -> None:
+    """Guards on the value of each symbol that its expression has more often than that."""
+    import sympy
+
+    environment, parts = size.node.shape_env, sympy.preorder_traversal(size.node.expr)
+    for symbol, count in collections.Counter(x for x in parts if x.is_Symbol).items():
+        if count > most and size.node.hint is not None:
+            environment.evaluate_expr(sympy.Eq(symbol, environment.size_hint(symbol)))
 
 
 @needed_for(GRAPHS)

@@ -6,7 +6,7 @@ one layout share a fake, and a call on shared fakes is run only once.
 
 import dataclasses
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -27,6 +27,9 @@ _LITERALS = {
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
 _SYMBOLIC_NUMBERS: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Padding to a multiple doubles a size's expression each time, which soon takes minutes to simplify.
+_MOST_REPEATS = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -131,6 +134,8 @@ class Fakes:
             function = _grouped_mm if call.name == "grouped_mm" and call.is_known else call.function
             result = function(*args, **kwargs)
             result = _as_batch_norm_lays_out(result) if call.function in _BATCH_NORMS else result
+        for size in _symbolic_sizes(result):
+            symbolic.fix_repeated_symbols(size, _MOST_REPEATS)
         outcome = Outcome.of(result, (args, kwargs))
         if isinstance(outcome.info, TensorInfo | tuple):
             _guard_order(result, outcome.info, outcome.shares_memory)
@@ -162,8 +167,12 @@ def _sets_flags(call: CallInfo[Fake]) -> bool:
 
 def depends_on_values(result: Any) -> bool:
     """Whether it is, or has, a size that is not known until the graph runs."""
-    numbers: Sequence[Any] = [result, *(x.shape for x in tensors_in(result) if not x.is_nested)]
-    return not all(map(symbolic.has_example, instances_in(numbers, _SYMBOLIC_NUMBERS)))
+    return not all(map(symbolic.has_example, _symbolic_sizes(result)))
+
+
+def _symbolic_sizes(result: Any) -> list[Any]:
+    shapes = [x.shape for x in tensors_in(result) if not x.is_nested]
+    return instances_in([result, shapes], _SYMBOLIC_NUMBERS)
 
 
 def _guard_order(result: Any, info: Info, is_view: bool) -> None:

@@ -13,7 +13,6 @@ from torch import nn
 import remotetensor as rt
 from graph.support import assert_like_torch
 from remotetensor.graph.frontends import fakes
-from remotetensor.graph.ir.values import TensorInfo
 
 
 def graphs_for(function, inputs, **options):
@@ -158,6 +157,15 @@ def test_a_view_that_is_dense_only_in_the_example():
     graphs_for(function, rows(9, 6, 8, 11, 6))
 
 
+def test_a_size_whose_expression_keeps_growing_is_fixed_and_the_others_are_not():
+    def function(x):
+        for k in (2, 3, 4, 5):
+            x = F.pad(x, (0, (k - n_of(x) % k) % k + 1))
+        return x + 1
+
+    assert graphs_for(function, matrices((2, 6), (3, 7), (4, 7), (3, 9))) == 2
+
+
 def test_a_size_kept_in_state_is_a_plain_number():
     class Keeps(nn.Module):
         def forward(self, x, notes):
@@ -198,7 +206,7 @@ def test_causal_attention_stays_causal():
     traced = rt.trace(function, inputs[0])
     for x in inputs:
         assert_like_torch(traced, function, x)
-    (attention,) = (x for x in _executable(traced)._dag.nodes if isinstance(x.info, TensorInfo))
+    (attention,) = (x for x in _executable(traced)._dag.nodes if "attention" in str(x.op))
     assert traced.traces == 2 and attention["is_causal"] and attention["attn_mask"] is None
 
 
