@@ -7,7 +7,12 @@ from matplotlib.axes import Axes
 
 DOCS = Path(__file__).parents[1] / "docs"
 SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
-COLOURS = {"ONNX Runtime": "#c8c8c8", "OpenVINO": "#8c8c8c", "Ours": "#1f6fb4"}
+COLOURS = {
+    "ONNX Runtime": "#c8c8c8",
+    "OpenVINO": "#8c8c8c",
+    "compile": "#7fb2dd",
+    "freeze": "#1f6fb4",
+}
 
 
 def table_under(heading: str) -> list[dict[str, str]]:
@@ -26,7 +31,9 @@ def draw(axes: Axes, title: str, names: list[str], speedups: dict[str, list[floa
     height = 0.8 / len(speedups)
     for index, (runtime, values) in enumerate(speedups.items()):
         places = [row - 0.4 + (index + 0.5) * height for row in range(len(names))]
-        bars = axes.barh(places, values, height, label=runtime, color=COLOURS[runtime])
+        bars = axes.barh(
+            places, values, height, label=runtime, color=COLOURS.get(runtime, COLOURS["freeze"])
+        )
         axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(names)), names)
@@ -48,7 +55,7 @@ def main() -> None:
     speedups = {
         name: [seconds(row["torch"]) / seconds(row[name]) for row in rows] for name in COLOURS
     }
-    draw(frozen, "Frozen graphs, float32", [row["Benchmark"] for row in rows], speedups)
+    draw(frozen, "Captured models, float32", [row["Benchmark"] for row in rows], speedups)
     frozen.legend(loc="center right", frameon=False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 

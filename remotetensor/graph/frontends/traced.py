@@ -58,7 +58,7 @@ class Traced(Transparent):
     def prepare(self, call: Call) -> Runner | None:
         """The graph for a call. None if graphs keep missing."""
         cache = self._cache
-        if (runner := cache.find(call)) or not (cache.may_trace() or self._needs_its_copies()):
+        if (runner := cache.find(call)) or not (cache.may_trace() or self._differs_from_eager()):
             return runner
         try:
             cache.trace(call)
@@ -70,8 +70,9 @@ class Traced(Transparent):
                 raise error from None
         return cache.find(call)
 
-    def _needs_its_copies(self) -> bool:
-        return bool(self._freezer.changed())
+    def _differs_from_eager(self) -> bool:
+        """By its device, or by frozen weights that the model has since changed."""
+        return bool((self._device and not self._device.is_host) or self._freezer.changed())
 
     def _run(self, runner: Runner | None, call: Call) -> Any:
         result = self._cache.replay(runner, call) if runner else EAGER
