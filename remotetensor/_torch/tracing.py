@@ -30,6 +30,7 @@ HARMLESS_CALLS = _present("""
     is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype
     is_autocast_cache_enabled set_autocast_cache_enabled clear_autocast_cache
     autocast_increment_nesting autocast_decrement_nesting _is_autocast_available
+    _is_any_autocast_enabled
     _get_privateuse1_backend_name _cuda_getDeviceCount _xpu_getDeviceCount
     _cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _get_default_device
 """)
@@ -38,6 +39,14 @@ SETTINGS = _present("""
     _get_deterministic_algorithms _get_cudnn_enabled _get_mkldnn_enabled is_anomaly_enabled
     _get_float32_matmul_precision
 """)
+
+SWITCHES = {
+    setter: getter
+    for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    for setter in _present(f"_set_sdp_use_{name}")
+    for getter in _present(f"_get_{name}_sdp_enabled")
+}
+"""Each with the function that reads it. They choose among kernels that give the same results."""
 
 MAKING_TENSORS = (torch.from_numpy, torch.frombuffer, getattr(torch.Tensor, "_make_subclass", None))
 """They do not reach `__torch_function__`, and their results become constants."""

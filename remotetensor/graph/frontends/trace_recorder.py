@@ -1,5 +1,8 @@
 """Records a call of a function on its real arguments, which stand for the graph's inputs."""
 
+import inspect
+import traceback
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,17 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from remotetensor._torch import tracing
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import native
 from remotetensor.core import storage
 from remotetensor.dispatch import overrides
-from remotetensor.dispatch.call_info import Function, instances_in
+from remotetensor.dispatch.call_info import Function, instances_in, name_of
+from remotetensor.dispatch.fallback.moves import target_of
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
 from remotetensor.graph.frontends.sizes import NUMBERS
-from remotetensor.graph.ir.dag import GraphError
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.observer import Observer, opaque_code
+from remotetensor.graph.ir.dag import GraphError, Node
+from remotetensor.graph.ir.effects import Effect
+from remotetensor.graph.ir.values import TensorInfo
+from remotetensor.graph.state import aspects, code_names
+from remotetensor.graph.state.observer import Observer, located, opaque_code
 from remotetensor.graph.state.snapshot import Snapshot
+from remotetensor.weights import WrappedWeight
 
 # One call that hides its matmuls.
 _OPENED = {F.multi_head_attention_forward: overrides.redispatching(F.multi_head_attention_forward)}
@@ -26,6 +34,12 @@ _OPENED = {F.multi_head_attention_forward: overrides.redispatching(F.multi_head_
 # A fake tensor has all of a real one's attributes but these, and those that are private.
 _NOT_OF_FAKES = {"grad", "grad_fn", "is_leaf", "requires_grad", "retains_grad", "output_nr"}
 _FLAGS = (Tensor.is_inference, Tensor.is_shared, Tensor.is_neg, Tensor.is_conj, Tensor.is_pinned)
+
+
+def memory_bytes(tensor: Tensor) -> bytes:
+    with tracing.without_modes():
+        memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        return memory.numpy().tobytes()
 
 
 class TraceRecorder(Recorder, TorchFunctionMode):
@@ -38,10 +52,19 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         self.observer = self.gradients.listener = Observer(snapshot, self._is_symbolic)
         self.error: GraphError | None = None
         """The first that it raised, which the code may have caught."""
+        self.caught: GraphError | None = None
+        """For a call that has raised. The real one might not, so the code must not go on."""
+        self.may_be_caught: dict[Node, GraphError | None] = {}
+        """The calls that may raise for some values, and whose error the code may catch.
+
+        With the line that does so, unless that is a library's.
+        """
+        self.made_unseen: list[tuple[Tensor, bytes]] = []
+        """Each with what it held when it was first used."""
         self.opened: set[Function | None] = set()
 
     def __torch_function__(
-        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+        self, func: Function, classes: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self.observer.saw_operation()
         if func in _OPENED and func not in overrides.implemented:
@@ -52,6 +75,13 @@ class TraceRecorder(Recorder, TorchFunctionMode):
             return self.call(func, args, kwargs or {})
         except GraphError as error:
             self.error = self.error or error
+            raise
+        except Exception as error:
+            if not isinstance(error, TypeError | AttributeError):  # No value could change those.
+                cause = GraphError(f"it catches an error of `{name_of(func)}`")
+                self.caught = self.caught or located(
+                    cause, list(traceback.walk_stack(inspect.currentframe()))
+                )
             raise
 
     def add_inputs(
@@ -72,6 +102,8 @@ class TraceRecorder(Recorder, TorchFunctionMode):
             return super().proxy_for(self._inputs[id(tensor)])
         if not (type(tensor) is Proxy or tensor in self._snapshot or id(tensor) in self.constants):
             self._require_own_memory(tensor)
+            if storage.is_in_host_memory(tensor):
+                self.made_unseen.append((tensor, memory_bytes(tensor)))
         return super().proxy_for(tensor)
 
     def _require_own_memory(self, made: Tensor) -> None:
@@ -89,7 +121,48 @@ class TraceRecorder(Recorder, TorchFunctionMode):
                 raise GraphError("it makes a torch.Generator, which a graph would make only once")
         if function in _FLAGS and type(args[0]) is not Proxy:
             return self._guarded(args[0], lambda x: (function(x),))
-        return super()._call(function, args, kwargs)
+        is_python = isinstance(function, types.FunctionType)
+        if is_python and not code_names.is_framework(function.__module__):
+            raise GraphError(f"`{function.__name__}` dispatches by itself, and cannot be recorded")
+        count = len(self.dag.nodes)
+        result = super()._call(function, args, kwargs)
+        for node in filter(_may_raise, self.dag.nodes[count:]):
+            self._note_handlers(node)
+        return self._operand_if_unchanged(result, args[0]) if args else result
+
+    def _note_handlers(self, node: Node) -> None:
+        for frame, line in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code is type(self.gradients).observe.__code__:
+                return
+            module = frame.f_globals.get("__name__")
+            if code_names.is_framework(module):
+                continue
+            if code_names.names_of(frame.f_code).catches_errors:
+                self.may_be_caught[node] = None
+                if not code_names.is_library(module):
+                    cause = GraphError(
+                        f"it may catch an error of `{name_of(node.call.function)}`, in a call that "
+                        "writes to a tensor or draws random numbers"
+                    )
+                    self.may_be_caught[node] = located(cause, [(frame, line)])
+                    return
+
+    def _operand_if_unchanged(self, result: Any, operand: Any) -> Any:
+        """In torch, `x.contiguous()` and `x.float()` may be `x` itself, and code can tell."""
+        if type(result) is not Proxy or result is operand or not isinstance(operand, Tensor):
+            return result
+        known = operand if type(operand) is Proxy else self._inputs.get(id(operand))
+        known = self.constants.get(id(operand)) if known is None else known
+        node = result.node
+        if known is None or known.fake is not result.fake or node.effect is Effect.WRITES:
+            return result
+        # The graph's device is not known yet.
+        is_move = node.call.function is Tensor.cpu or target_of(node.call)
+        if is_move or isinstance(operand, WrappedWeight):
+            return result
+        if known is operand:
+            known.node = node  # A fake's strides may be wrong, so the call stays.
+        return operand
 
     def _attribute_of_real(self, tensor: Tensor, name: str) -> Any:
         is_input = id(tensor) in self._inputs
@@ -108,6 +181,14 @@ class TraceRecorder(Recorder, TorchFunctionMode):
     def _is_symbolic(self, value: Any) -> bool:
         found: list[Any] = instances_in([value], (Tensor, *NUMBERS))  # type: ignore[arg-type]
         return any(type(x) in (Proxy, *NUMBERS) or id(x) in self._inputs for x in found)
+
+
+def _may_raise(node: Node) -> bool:
+    """For some values: an index may be out of range, and of torch's own calls nothing is known."""
+    described = [x.info for x in node.operands if isinstance(x.info, TensorInfo)]
+    gives_tensors = isinstance(node.info, TensorInfo | tuple) and not node.for_gradients
+    has_indices = any(x.dtype in (torch.int32, torch.int64) for x in described)
+    return gives_tensors and (has_indices or not node.op)
 
 
 opaque_code.add(TraceRecorder.__torch_function__.__code__)

@@ -1,6 +1,7 @@
 """Traces one call: into a graph, the guards under which that holds, and its effects in Python."""
 
 import contextlib
+import contextvars
 import dataclasses
 import threading
 import traceback
@@ -12,15 +13,16 @@ from torch import Tensor
 
 from remotetensor._torch.modes import autocast_off, disable_torch_function
 from remotetensor.backend import native
+from remotetensor.core.tensor import RemoteTensor
+from remotetensor.graph.frontends import trace_checks
 from remotetensor.graph.frontends.proxy import Proxy
 from remotetensor.graph.frontends.sizes import NUMBERS
 from remotetensor.graph.frontends.trace_recorder import TraceRecorder
-from remotetensor.graph.ir.aliases import Aliases
-from remotetensor.graph.ir.dag import Dag, GraphError
+from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.runtime import interpreter
 from remotetensor.graph.state.observer import Stopped, located
 from remotetensor.graph.state.replay import Replay
-from remotetensor.graph.state.snapshot import Fact, Snapshot
+from remotetensor.graph.state.snapshot import Change, Snapshot
 
 
 class _Thread(threading.local):
@@ -52,7 +54,7 @@ class Trace:
     snapshot: Snapshot
     recorder: TraceRecorder
     mode: GradientMode
-    changes: list[tuple[Fact, tuple[Any, ...]]]
+    changes: list[Change]
     """What the code left in the objects that it changed. They are as they were again."""
     outputs: list[Any]
     replay: Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -67,28 +69,37 @@ def trace_call(
     copies_weights: bool = False,
 ) -> Trace:
     """With `copies_weights`, a tensor of the model's that is returned passes through the graph."""
+    with _one_at_a_time:  # In a context of its own, because nothing can unset a variable.
+        context = contextvars.copy_context()
+        return context.run(_trace_call, function, snapshot, history, freeze, copies_weights)
+
+
+def _trace_call(
+    function: Callable[..., Any],
+    snapshot: Snapshot,
+    history: Sequence[Sequence[int]],
+    freeze: bool,
+    copies_weights: bool,
+) -> Trace:
     inputs = snapshot.inputs
     enabled, inference, flags = mode = gradient_mode_of(inputs, freeze)
-    with _one_at_a_time, torch.inference_mode(inference), interpreter.gradient_mode(enabled):
+    with torch.inference_mode(inference), interpreter.gradient_mode(enabled):
         recorder = TraceRecorder(snapshot, inputs)
         recorder.add_inputs(inputs, flags, history)
-        changes: list[tuple[Fact, tuple[Any, ...]]] = []
+        changes = None
         try:
-            try:
-                result = native.call_without_profiler(lambda: _run(function, snapshot, recorder))
-            finally:
-                recorder.closed = True
-                changes = snapshot.changes()
+            result = native.call_without_profiler(lambda: _run(function, snapshot, recorder))
+            changes = recorder.observer.changes()
             if torch.is_grad_enabled() != enabled or native.active_mode():
                 raise GraphError("it leaves a mode of torch's changed")
             outputs, replay = _replay_of(result, changes, snapshot, recorder, copies_weights)
+            trace_checks.check(recorder, snapshot, changes)
         except (Exception, Stopped) as error:
             cause = recorder.observer.error or _with_line(recorder.error or error)
             raise cause from None
         finally:
-            snapshot.undo(changes)
-    del result
-    _refuse_written_temporaries(recorder.dag, snapshot)
+            recorder.closed = True
+            snapshot.undo(recorder.observer.changes() if changes is None else changes)
     return Trace(snapshot, recorder, mode, changes, outputs, replay)
 
 
@@ -111,7 +122,7 @@ def _run(function: Callable[..., Any], snapshot: Snapshot, recorder: TraceRecord
     args, kwargs = snapshot.arguments
     with autocast_off(), _marking_thread(), recorder.observer.ignoring_collections(), recorder:
         result = recorder.gradients.observe(function, args, kwargs)
-    if error := recorder.observer.error or recorder.error:
+    if error := recorder.observer.error or recorder.error or recorder.caught:
         raise error
     return result
 
@@ -131,21 +142,15 @@ def _replay_of(
         replay.add_change(fact, values)
     in_result = True
     values, run = replay.finish(result)
-    outputs = []
+    outputs: list[Any] = []
     for value in values:
         if type(value) in NUMBERS:
             outputs.append(recorder.symbols.node_for(value))
         elif value not in snapshot and vars(value).keys() - Proxy.__annotations__.keys():
             raise GraphError("it gives an attribute to a tensor that outlives the call")
+        elif value not in snapshot and type(value) not in (Proxy, Tensor, RemoteTensor):
+            raise GraphError(f"it makes a {type(value).__name__}, which outlives the call")
         else:
             outputs.append(recorder.proxy_for(value).node)
-    return outputs, run
-
-
-def _refuse_written_temporaries(dag: Dag, snapshot: Snapshot) -> None:
-    """A tensor that no torch function made is a constant, which would keep what a call wrote."""
-    if any(x.value not in snapshot for x in Aliases(dag).written.intersection(dag.constants)):
-        raise GraphError(
-            "the traced code writes to a tensor that it made in a way that a graph cannot "
-            "record, such as torch.from_numpy or torch.Tensor(...): clone it first"
-        )
+    # Nothing reads these, but the code may go another way if they raise.
+    return outputs + [node for node in recorder.may_be_caught if not node.users], run

@@ -1,7 +1,8 @@
 """Where traced code reads a tensor's values, a small graph of its own checks them in each call."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,20 @@ def cannot_read(function: Function, why: str) -> GraphError:
     )
 
 
+@contextlib.contextmanager
+def _refusing_random_numbers(function: Function, part: Dag) -> Iterator[None]:
+    """Those that a call draws in place show in no effect but the write."""
+    error = cannot_read(function, "which are random")
+    if instances_in([(x.call.args, x.call.kwargs) for x in part.nodes], torch.Generator):
+        raise error
+    writes = any(node.effect is Effect.WRITES for node in part.nodes)
+    before = torch.get_rng_state() if writes else None
+    yield
+    if before is not None and not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise error
+
+
 class ValueGuards:
     def __init__(self, dag: Dag, inputs: Sequence[Tensor] | None) -> None:
         """Without example `inputs`, only values that depend on no tensor can be read."""
@@ -58,7 +73,7 @@ class ValueGuards:
                 raise cannot_read(function, "which are not known until the graph runs")
             if len(part.nodes) > _MAX_CALLS or any(x.binding.op in _MATMULS for x in part.nodes):
                 raise cannot_read(function, "which take too much work to check in each call")
-        with profiler.unobserved():
+        with profiler.unobserved(), _refusing_random_numbers(function, part):
             args, kwargs = interpreter.interpret(part, self._inputs or [None] * len(part.inputs))
             result = function(*args, **kwargs)
         if reads_inputs and instances_in([result], (float, complex)):  # type: ignore[arg-type]

@@ -8,7 +8,9 @@ import decimal
 import functools
 import gc
 import inspect
+import itertools
 import operator
+import random
 import re
 import threading
 import types
@@ -19,9 +21,13 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 from remotetensor._torch import tracing
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import native
+from remotetensor.core import storage
+from remotetensor.graph.state import purity
 
 Reading = native.Reading
 
@@ -61,23 +67,55 @@ def _write_attributes(subject: Any, values: Sequence[Any]) -> None:
             object.__setattr__(subject, name, new)
 
 
+def as_dict(flat: Sequence[Any]) -> dict[Any, Any]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def changed_keys(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
+    old, new = as_dict(before), as_dict(after)
+    kept = old.keys() & new.keys()
+    return [x for x in old | new if x not in kept or not native.same_value(old[x], new[x])]
+
+
+def _dict_class(table: dict[Any, Any]) -> Any:
+    return collections.OrderedDict if issubclass(type(table), collections.OrderedDict) else dict
+
+
+def _set_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
+    put = _dict_class(table).__setitem__
+    for at in range(0, len(flat), 2):
+        put(table, flat[at], flat[at + 1])
+
+
+def _delete_items(table: dict[Any, Any], keys: Sequence[Any]) -> None:
+    for key in keys:
+        if dict.__contains__(table, key):
+            _dict_class(table).__delitem__(table, key)
+
+
 def _write_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
-    base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
-    keys = flat[::2]
-    if dict.__len__(table) and not _starts(keys, list(base.keys(table))):
-        for key in base.keys(table) - set(keys):
-            base.__delitem__(table, key)
-        if not _starts(keys, list(base.keys(table))):
-            base.clear(table)
-    if base is dict:
-        dict.update(table, zip(keys, flat[1::2], strict=True))
+    if dict.__len__(table):  # Only what is out of order goes: another thread may be reading.
+        keys, now = flat[::2], ITEMS.read(table)[::2]
+        same = itertools.takewhile(bool, map(native.same_value, keys, now))
+        _delete_items(table, now[sum(same) :])
+    if _dict_class(table) is dict:
+        dict.update(table, zip(flat[::2], flat[1::2], strict=True))
     else:
-        for key, value in zip(keys, flat[1::2], strict=True):
-            base.__setitem__(table, key, value)
+        _set_items(table, flat)
 
 
-def _starts(keys: Sequence[Any], first: Sequence[Any]) -> bool:
-    return same_values(keys[: len(first)], first)
+def writes(aspect: Aspect, before: Sequence[Any], after: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The functions, each with its values, that take an object from one reading to the other.
+
+    They leave a dictionary's other entries alone, which another thread may assign meanwhile.
+    """
+    if aspect is ITEMS:
+        old, new, changed = as_dict(before), as_dict(after), changed_keys(before, after)
+        if same_values([x for x in old | new if x in new], after[::2]):
+            gone = [key for key in changed if key not in new]
+            given = [x for key in changed if key in new for x in (key, new[key])]
+            return [x for x in ((_delete_items, gone), (_set_items, given)) if x[1]]
+    return [(aspect.write, after)]
 
 
 def _write_optional(put: Any, remove: Any, subject: Any, values: Sequence[Any]) -> None:
@@ -120,7 +158,7 @@ def class_items(cls: type) -> Aspect:
     """Of `class_dict(cls)`, which only the class itself may write to."""
 
     def write(table: dict[str, Any], flat: Sequence[Any]) -> None:
-        wanted = dict(zip(flat[::2], flat[1::2], strict=True))
+        wanted = as_dict(flat)
         for name in table.keys() - wanted.keys():
             type.__delattr__(cls, name)
         for name, value in wanted.items():
@@ -135,8 +173,9 @@ def class_dict(cls: type) -> dict[str, Any]:
     return table
 
 
-def _write_context(variable: contextvars.ContextVar[Any], values: Sequence[Any]) -> None:
-    variable.set(values[0] if values else None)  # Only its token could unset it.
+def _read_context(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
+    """Its value, and then its value or default."""
+    return variable.get(_read_context), *_read_optional(contextvars.ContextVar.get, variable)
 
 
 def _read_array(array: Any) -> tuple[Any, ...]:
@@ -164,12 +203,13 @@ _REFERENTS = _immutable(gc.get_referents)
 _OWNER = _immutable(lambda method: (method.__self__, method.__name__))
 _TEXT = _immutable(lambda value: (repr(value),))
 _DEQUE: Any = collections.deque
-_CONTEXT = called(functools.partial(_read_optional, contextvars.ContextVar.get), _write_context)
+_CONTEXT = called(_read_context, lambda variable, values: variable.set(values[0]))
 
 # By the class in C that gives an object its layout.
 _BY_BASE: dict[Any, tuple[Aspect, ...]] = {
     **dict.fromkeys((object, types.SimpleNamespace, int, float, str, bytes), ()),
     torch.Tensor.__base__: (),
+    random.Random.__base__: (),  # Only its methods use its state, and none of them is pure.
     dict: (ITEMS,),
     collections.OrderedDict: (ITEMS,),
     collections.defaultdict: (ITEMS, _slot(vars(collections.defaultdict)["default_factory"])),
@@ -235,7 +275,8 @@ def is_stateless(value: Any) -> bool:
     if cls in VALUES or cls is object or (cls is tuple and not value):
         return True
     if cls is types.BuiltinFunctionType:
-        return value.__module__ is not None or isinstance(value.__self__, type | None)
+        is_unbound = value.__module__ is not None or issubclass(type(value.__self__), type | None)
+        return is_unbound or purity.must_be_seen(value)
     return issubclass(cls, _STATELESS) or tracing.is_enumeration(cls)
 
 
@@ -243,6 +284,20 @@ def base_in_c(cls: Any) -> Any:
     while is_mutable(cls) and type(class_dict(cls).get("__new__")) is not types.BuiltinFunctionType:
         cls = cls.__base__
     return cls
+
+
+def is_under(array: Any, tensor: torch.Tensor) -> bool:
+    """Whether a tensor lies in the memory of an array or a bytearray."""
+    with disable_torch_function():
+        if not storage.is_in_host_memory(tensor):
+            return False
+        memory = tensor.untyped_storage()
+    start, end = byte_bounds(numpy.asarray(array))
+    return start < memory.data_ptr() + memory.nbytes() and memory.data_ptr() < end
+
+
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), numpy.ndarray | bytearray)
 
 
 def aspects_of(value: Any) -> dict[Aspect, str | None] | None:

@@ -4,6 +4,7 @@ import dis
 import functools
 import importlib.util
 import itertools
+import re
 import sys
 import sysconfig
 import types
@@ -13,14 +14,39 @@ from typing import Any, NamedTuple
 _GLOBAL_OPCODES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _LONGEST_NAME = 200
 
+_LOOKUPS = {"getattr", "hasattr"}
+_TAKING_ANY_NAME = {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
+_PLAIN_LOOKUP = re.compile(
+    r"(PUSH_NULL )?LOAD_\w+ (LOAD_ATTR )*LOAD_CONST ((LOAD_\w+|BUILD_(LIST|MAP)) )?(PRECALL|CALL)"
+)
+_CALLING_BACK = {
+    *("map", "filter", "iter", "key", "partial", "reduce", "defaultdict", "cache", "lru_cache"),
+    *("starmap", "accumulate", "groupby", "takewhile", "dropwhile", "filterfalse"),
+    *("call", "methodcaller", "__call__"),
+}
+_ERRORS_OF_VALUES = {"BaseException", "Exception", "RuntimeError", "IndexError", "LinAlgError"}
+
 
 class CodeNames(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
     """With its strings, any of which `getattr` might be given."""
+    passed: frozenset[str]
+    """Those that it loads for anything but to call them."""
     imports: tuple[str, ...]
     """With a leading dot for each level of a relative one."""
     nested: tuple[types.CodeType, ...]
+    computes_names: bool
+    catches_errors: bool
+    """Those that an operation raises for its operands' values."""
+
+    @property
+    def looks_up(self) -> bool:
+        return not _LOOKUPS.isdisjoint(self.globals)
+
+    @property
+    def may_call_from_c(self) -> bool:
+        return not _CALLING_BACK.isdisjoint(self.attributes)
 
 
 def names_in(text: str) -> list[str]:
@@ -42,34 +68,67 @@ def names_of(code: types.CodeType) -> CodeNames:
     return CodeNames(
         frozenset(step.argval for step in steps if step.opname in _GLOBAL_OPCODES),
         frozenset((*code.co_names, *_strings(code.co_consts))),
+        _passed(steps),
         tuple(
             "." * steps[index - 2].argval + step.argval
             for index, step in enumerate(steps)
             if step.opname == "IMPORT_NAME"
         ),
         tuple(x for x in code.co_consts if isinstance(x, types.CodeType)),
+        not _TAKING_ANY_NAME.isdisjoint(code.co_names) or _computes_names(steps),
+        "suppress" in code.co_names or _catches_errors(steps),
     )
 
 
-def imported_modules(names: CodeNames, scope: dict[str, Any]) -> list[types.ModuleType]:
-    """Those that its import statements give, of the ones that are loaded."""
+def _passed(steps: list[dis.Instruction]) -> frozenset[str]:
+    """A call begins where its function does. Without columns, as in Python 3.10, all are passed."""
+
+    def start(step: Any) -> Any:
+        at: Any = getattr(step, "positions", None)
+        return (at.lineno, at.col_offset) if at and at.col_offset is not None else step.offset
+
+    calls = {start(step) for step in steps if step.opname.startswith("CALL")}
+    loads = (x for x in steps if x.opname.startswith("LOAD_") and type(x.argval) is str)
+    return frozenset(x.argval for x in loads if start(x) not in calls)
+
+
+def _computes_names(steps: list[dis.Instruction]) -> bool:
+    return any(
+        not _PLAIN_LOOKUP.match(" ".join(x.opname for x in steps[index + 1 : index + 12]))
+        for index, step in enumerate(steps)
+        if step.opname in _GLOBAL_OPCODES and step.argval in _LOOKUPS
+    )
+
+
+def _catches_errors(steps: list[dis.Instruction]) -> bool:
+    bare = "PUSH_EXC_INFO POP_TOP" if "PUSH_EXC_INFO" in dis.opmap else "POP_TOP POP_TOP POP_TOP"
+    return bare in " ".join(step.opname for step in steps) or any(
+        str(x.argval) in _ERRORS_OF_VALUES
+        for index, step in enumerate(steps)
+        if step.opname.endswith("EXC_MATCH")
+        for x in steps[max(index - 8, 0) : index]
+    )
+
+
+def imported_names(names: CodeNames, scope: dict[str, Any]) -> list[str]:
+    """Those of the modules that its import statements give."""
     package = scope.get("__package__")
     full = [
         importlib.util.resolve_name(x, package) for x in names.imports if package or x[0] != "."
     ]
-    return [
-        sys.modules[x] for name in full for x in (name, name.partition(".")[0]) if x in sys.modules
-    ]
+    return [x for name in full for x in (name, name.partition(".")[0])]
 
 
 def line_naming(code: types.CodeType, name: str | None) -> int:
-    line = code.co_firstlineno
+    """Or else the first that may compute the name."""
+    line, lines = code.co_firstlineno, dict[Any, int]()
     starts = dict(dis.findlinestarts(code))
     for step in dis.get_instructions(code):
         line = starts.get(step.offset) or line
-        if step.argval == name:
-            return line
-    return code.co_firstlineno
+        if type(step.argval) is str:
+            lines.setdefault(step.argval, line)
+    computing = (lines[x] for x in lines.keys() & (_LOOKUPS | _TAKING_ANY_NAME))
+    return lines.get(name) or min(computing, default=code.co_firstlineno)
 
 
 def may_be_argument(frame: types.FrameType, local: str) -> bool:

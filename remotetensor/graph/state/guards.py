@@ -18,6 +18,11 @@ def _unread_tables(snapshot: Snapshot, with_gradients: bool) -> set[int]:
     return {id(table) for x in modules for table in idle_tables(x, snapshot.names, with_gradients)}
 
 
+def constant_guard(fact: Fact, expected: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For `native.ConstantGuards`, which borrows it."""
+    return fact.aspect.reading, fact.subject, fact.aspect.argument, expected, _CONSTANT, []
+
+
 class StateGuards:
     """They keep alive all that must stay the same object, and nothing of the arguments."""
 

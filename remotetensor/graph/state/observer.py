@@ -4,6 +4,8 @@ import contextlib
 import copy
 import gc
 import importlib
+import re
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -14,12 +16,20 @@ import torch
 from remotetensor._torch import compiler, tracing
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.state import aspects, code_names, purity
-from remotetensor.graph.state.snapshot import Snapshot, Unreadable
+from remotetensor.graph.state.hazards import Unreadable
+from remotetensor.graph.state.outsiders import Outsiders
+from remotetensor.graph.state.snapshot import Change, Snapshot
 
 _IMPORTER = importlib.__import__.__globals__
 _WEAK_CONTAINERS = ("weakref", "_weakrefset", "torch.utils.weak")
+_ONLY_PASSING_ON = ("remotetensor.", "contextlib", "threading", torch.nn.Module.__module__)
 _LOOKUPS = (getattr, hasattr, setattr, delattr)
 _ANSWER = aspects.called(lambda query: (query(),))
+_SETTERS = {getter: setter for setter, getter in tracing.SWITCHES.items()}
+_SWITCH = _ANSWER._replace(write=lambda getter, values: _SETTERS[getter](*values))
+
+# A loop with a bare `except` would never end.
+_MAX_STOPS = 100
 
 opaque_code = {torch.overrides.handle_torch_function.__code__, *compiler.FLAG_CODE}
 """The tracer's own, where neither it nor what it calls is any part of the traced code."""
@@ -42,6 +52,8 @@ class Observer:
         self._operation: Any = None
         self._is_collecting = False
         self._queries: set[Any] = set()
+        self._outsiders = Outsiders(snapshot, is_symbolic)
+        self._stops = self._module_count = 0
 
     @contextlib.contextmanager
     def ignoring_collections(self) -> Iterator[None]:
@@ -62,13 +74,20 @@ class Observer:
     def saw_operation(self) -> None:
         self._operation = None
 
+    def changes(self) -> list[Change]:
+        """Those that the code has made, once it has ended."""
+        self._on_return.close()  # Ctrl-C may have ended the events.
+        return self._outsiders.without_theirs(self._snapshot.changes())
+
     def __call__(self, frame: types.FrameType, event: str, value: Any) -> None:
         if self._skipped is not None:
             if frame is self._skipped and event == "return":
                 self._skipped = None
                 self._on_return.close()
+                if frame.f_globals is _IMPORTER and frame.f_code is not tracing.FROM_IMPORT:
+                    self._note_import(value)
             return
-        if self.error or self._is_collecting or frame.f_code in transparent_code:
+        if self._is_collecting or frame.f_code in transparent_code:
             return
         try:
             if event == "call":
@@ -78,44 +97,57 @@ class Observer:
             elif event == "return":
                 self._snapshot.add([value], (frame.f_back or frame).f_code)
             elif event == "c_return" and value is self._operation:
+                self._operation = None
                 raise GraphError(f"`{purity.name_of(value)}` cannot be recorded")
         except GraphError as error:
-            self.error = _located(error, frame, event)
-            if event != "c_call" or value.__name__ != "__exit__":  # It must undo what it began.
+            if event == "c_call":  # What was begun must be undone.
+                is_cleanup = value.__name__ == "__exit__"
+            else:
+                is_cleanup = bool(self.error) and _is_frameworks(frame)
+            self.error = self.error or _located(error, frame, event)
+            if not is_cleanup:
+                self._stops += 1
+                if self._stops < _MAX_STOPS:
+                    _keep_profiling(frame)
                 raise Stopped from None
 
     def _enter(self, frame: types.FrameType) -> None:
-        code = frame.f_code
+        code, outsiders = frame.f_code, self._outsiders
         if code in opaque_code or tracing.is_operator_frame(frame):
             self._skipped = frame
-        elif frame.f_globals is _IMPORTER:
-            self._skipped = frame
-            if code is not tracing.FROM_IMPORT:
-                self._on_return.enter_context(self._filling_a_cache())
-            else:
-                self._on_return.enter_context(tracing.without_modes())
+            if outsiders.may_interrupt:
+                self._on_return.enter_context(outsiders.turn())
+        elif frame.f_globals is _IMPORTER or code in outsiders.handlers:
+            self._module_count = len(sys.modules)
+            self._let_run(frame)
         elif code in self._snapshot.memoized:
             if any(map(self._is_symbolic, frame.f_locals.values())):
                 raise GraphError(f"`{code.co_name}` would keep a symbolic value in its cache")
-            self._skipped = frame
-            self._on_return.enter_context(self._filling_a_cache())
+            self._snapshot.is_outdated = True
+            self._let_run(frame)
         elif frame.f_globals.get("__name__") in _WEAK_CONTAINERS and not self._snapshot.knows(code):
             self._skipped = frame  # It is told that something has gone.
         else:
-            self._snapshot.enter(frame)
             given = frame.f_locals.values()
+            is_text = code.co_name in ("__repr__", "__format__") and _is_frameworks(frame)
+            if is_text and issubclass(type(frame.f_locals.get("self")), torch.Tensor):
+                raise GraphError("it turns a tensor's values into text")
+            if not self._snapshot.has_entered(frame):
+                with outsiders.turn() if outsiders.may_interrupt else contextlib.nullcontext():
+                    self._snapshot.enter(frame)
             self._snapshot.add([x for x in given if issubclass(type(x), types.ModuleType)], code)
 
-    @contextlib.contextmanager
-    def _filling_a_cache(self) -> Iterator[None]:
+    def _let_run(self, frame: types.FrameType) -> None:
         """That code runs for real, and what it changes stays so."""
-        self._snapshot.is_outdated = True
-        changed = {fact for fact, _ in self._snapshot.changes()}
-        with tracing.without_modes():
-            yield
-        for fact, values in self._snapshot.changes():
-            if fact not in changed:
-                fact.values = values
+        self._skipped = frame
+        self._on_return.enter_context(self._outsiders.turn())
+        self._on_return.enter_context(tracing.without_modes())
+
+    def _note_import(self, result: Any) -> None:
+        if issubclass(type(result), types.ModuleType) and len(sys.modules) == self._module_count:
+            self._snapshot.module(result.__name__)
+        else:
+            self._snapshot.is_outdated = True
 
     def _call_c(self, frame: types.FrameType, function: Any) -> None:
         if function in _LOOKUPS:
@@ -126,11 +158,11 @@ class Observer:
             return
         elif purity.is_torch_operation(function):
             self._operation = function
-        elif function.__module__ is None or function not in purity.QUERIES:
+        elif (query := tracing.SWITCHES.get(function, function)) not in purity.QUERIES:
             raise GraphError(f"it calls `{purity.name_of(function)}`, which a graph cannot repeat")
-        elif function not in self._queries:
-            self._queries.add(function)
-            self._snapshot.note(function, _ANSWER)
+        elif query not in self._queries:
+            self._queries.add(query)
+            self._snapshot.note(query, _SWITCH if query in _SETTERS else _ANSWER)
 
     def _refuse_identity(self, frame: types.FrameType, function: Any) -> None:
         """It is another for each call's arguments and tensors. A deep copy does not keep it."""
@@ -139,6 +171,26 @@ class Observer:
             varies |= issubclass(type(value), torch.Tensor) and self._is_symbolic(value)
             if varies and code_names.may_be_argument(frame, name):
                 raise GraphError(f"it takes the `{function.__name__}` of `{name}`")
+
+
+def _is_frameworks(frame: types.FrameType) -> bool:
+    return code_names.is_framework(frame.f_globals.get("__name__"))
+
+
+def _keep_profiling(frame: types.FrameType) -> None:
+    """Python removes a profiler that raises, but the code's `except` and `finally` still run."""
+    profiler, tracer = sys.getprofile(), sys.gettrace()
+    frames = {x: x.f_trace for x in (frame, frame.f_back) if x}
+
+    def resume(*_: Any) -> None:
+        for each, own in frames.items():
+            each.f_trace = own
+        sys.settrace(tracer)
+        sys.setprofile(profiler)
+
+    for each in frames:
+        each.f_trace = resume
+    sys.settrace(lambda *_: None)
 
 
 def _located(error: GraphError, frame: types.FrameType, event: str) -> GraphError:
@@ -156,10 +208,14 @@ def _callers(frame: types.FrameType) -> Iterator[tuple[types.FrameType, int]]:
 
 def located(error: Exception, stack: list[tuple[types.FrameType, int]]) -> GraphError:
     """With the first line of the stack, from the innermost, that is not a framework's."""
-    lines = (
-        f" ({frame.f_code.co_filename}:{line})"
-        for frame, line in stack
-        if not code_names.is_framework(frame.f_globals.get("__name__"))
-    )
-    cause = str(error) if isinstance(error, GraphError) else f"{type(error).__name__}: {error}"
-    return GraphError(cause + next(lines, ""))
+    text = str(error) if isinstance(error, GraphError) else f"{type(error).__name__}: {error}"
+    if re.search(r":\d+\)$", text):  # It has its line.
+        return GraphError(text)
+    called = ""
+    for frame, line in stack:
+        if not _is_frameworks(frame):
+            return GraphError(f"{text}{called} ({frame.f_code.co_filename}:{line})")
+        if not str(frame.f_globals["__name__"]).startswith(_ONLY_PASSING_ON):
+            name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+            called = f", in `{name.partition('.<locals>')[0]}`"
+    return GraphError(text + called)

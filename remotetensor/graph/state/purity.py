@@ -3,6 +3,7 @@
 import builtins
 import collections
 import contextvars
+import random
 import re
 import sys
 import threading
@@ -45,7 +46,10 @@ _OF_ANY_OBJECT = {
 _USING_FILES = {"tofile", "fromfile", "dump"}
 _LOCK = type(threading.Lock())
 
-QUERIES = {torch.get_default_dtype, torch.get_num_threads, *tracing.SETTINGS}
+QUERIES = {
+    *(torch.get_default_dtype, torch.get_num_threads, threading.get_ident),
+    *(*tracing.SETTINGS, *tracing.SWITCHES.values()),
+}
 """They take nothing, so a guard can ask them again."""
 
 _CHANGING_UNSEEN = {"set_", "as_subclass"}
@@ -60,16 +64,24 @@ def is_pure(function: Any) -> bool:
         return is_pure or function in _FUNCTIONS
     if type(owner) is _LOCK:  # A bare `release` is a signal to another thread.
         return name in ("__enter__", "__exit__")
-    cls = owner if isinstance(owner, type) else type(owner)
+    cls = owner if issubclass(type(owner), type) else type(owner)
     if issubclass(cls, torch.autograd.Function):
         return True
-    return name in _OF_ANY_OBJECT or (issubclass(cls, _OWNERS) and name not in _USING_FILES)
+    is_readable = issubclass(cls, _OWNERS) or cls.__module__ == "itertools"
+    return name in _OF_ANY_OBJECT or (is_readable and name not in _USING_FILES)
+
+
+def must_be_seen(value: Any) -> bool:
+    """Whether it is harmless only if Python calls it. A call from C raises no profiling event."""
+    if type(value) is types.BuiltinFunctionType:
+        return value in (id, hash) or not (is_pure(value) or is_torch_operation(value))
+    return issubclass(type(value), random.Random)
 
 
 def is_torch_operation(function: Any) -> bool:
     """Whether it should reach `__torch_function__` next."""
     # A RemoteTensor's commonest methods are bound to torch's own, and not to the tensor.
-    if isinstance(function.__self__, torch.Tensor) or function.__self__ is getattr(
+    if issubclass(type(function.__self__), torch.Tensor) or function.__self__ is getattr(
         torch.Tensor, function.__name__, ()
     ):
         return function.__name__ not in _CHANGING_UNSEEN

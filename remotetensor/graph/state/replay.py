@@ -48,16 +48,20 @@ class Replay:
     def add_change(self, fact: Fact, values: Sequence[Any]) -> None:
         if fact.aspect.write is None:
             raise GraphError(f"it changes a {type(fact.subject).__name__}, which a graph cannot")
-        kept = set(map(id, values))
-        for value in fact.values:
-            if id(value) in kept:
-                self._place(value, True)
-        self._write(fact.aspect, self._place(fact.subject, True), values)
+        subject, kept = self._place(fact.subject, True), set(map(id, fact.values))
+        for write, given in aspects.writes(fact.aspect, fact.values, values):
+            for value in given:
+                if id(value) in kept:
+                    self._place(value, True)
+            self._write(write, subject, given)
 
     def finish(
         self, result: Any
     ) -> tuple[list[Any], Callable[[Sequence[Any], Sequence[Any]], Any]]:
-        """The outputs, and a function from their values and the variables to the result."""
+        """The outputs, and a function from their values and the variables to the result.
+
+        It ignores any values after those.
+        """
         last = self._place(result)
         sizes = (self._variable_count, len(self.outputs), len(self._constants))
         starts = [sum(sizes[:group]) for group in range(4)]
@@ -65,7 +69,8 @@ class Replay:
             return self.outputs, lambda outputs, variables: outputs[last[1]]
         steps = [(step, [starts[g] + i for g, i in places]) for step, places in self._steps]
         getters = [(step, operator.itemgetter(*at, 0), len(at)) for step, at in steps]
-        run = functools.partial(_run, self._constants, getters, starts[last[0]] + last[1])
+        at = starts[last[0]] + last[1]
+        run = functools.partial(_run, self._constants, getters, at, len(self.outputs))
         return self.outputs, run
 
     def _place(self, value: Any, existed: bool = False) -> _Place:
@@ -82,8 +87,7 @@ class Replay:
     def _step(self, function: Callable[..., Any], places: list[_Place]) -> _Place:
         return _appended(_MADE, self._steps, (function, places))
 
-    def _write(self, aspect: aspects.Aspect, subject: _Place, values: Sequence[Any]) -> None:
-        write: Any = aspect.write
+    def _write(self, write: Any, subject: _Place, values: Sequence[Any]) -> None:
         self._step(lambda x, *given: write(x, given), [subject, *map(self._place, values)])
 
     def _make(self, value: Any) -> None:
@@ -101,7 +105,7 @@ class Replay:
             make, given = lambda maxlen: cls((), maxlen), contents.pop(next(iter(contents)))
         elif cls is numpy.ndarray and parts and value.base is None:
             make, contents = value.copy, {}
-        elif base in _EMPTY_AT_FIRST:
+        elif base in _EMPTY_AT_FIRST and not hasattr(cls, "__del__"):
             make = functools.partial(base.__new__, cls)
         else:
             raise GraphError(f"it makes {value!r:.80}, which outlives the call")
@@ -109,10 +113,10 @@ class Replay:
         made = self._places.setdefault(id(value), made)  # A tuple may lead back to itself.
         if table:
             own = self._places[id(table)] = self._step(_instance_dict, [made])
-            self._write(aspects.ITEMS, own, aspects.ITEMS.read(table))
+            self._write(aspects.ITEMS.write, own, aspects.ITEMS.read(table))
         for aspect, values in contents.items():
             if values:
-                self._write(aspect, made, values)
+                self._write(aspect.write, made, values)
 
 
 def _appended(group: int, values: list[Any], value: Any) -> _Place:
@@ -135,10 +139,11 @@ def _run(
     constants: list[Any],
     steps: list[Any],
     last: int,
+    output_count: int,
     outputs: Sequence[Any],
     variables: Sequence[Any],
 ) -> Any:
-    values = [*variables, *outputs, *constants]
+    values = [*variables, *outputs[:output_count], *constants]
     for step, get, count in steps:
         values.append(step(*get(values)[:count]) if count else step())
     return values[last]

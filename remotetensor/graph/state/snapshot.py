@@ -13,20 +13,17 @@ import gc
 import logging
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
-import numpy
 import torch
-from numpy.lib.array_utils import byte_bounds
 
 from remotetensor._torch import compiler, tracing
-from remotetensor._torch.modes import disable_torch_function
-from remotetensor.backend import native
-from remotetensor.core import storage
 from remotetensor.graph.ir.dag import GraphError
-from remotetensor.graph.state import aspects, code_names
+from remotetensor.graph.state import aspects, code_names, purity
 from remotetensor.graph.state.aspects import ATTRIBUTES, ITEMS, Aspect
+from remotetensor.graph.state.hazards import Hazards, Unreadable
 from remotetensor.weights import WrappedWeight
 from remotetensor.weights.identity import user_attributes
 
@@ -36,6 +33,9 @@ MAX_VALUES = 500_000
 _MAX_NAMES = 64
 
 _LRU_CACHE = type(functools.cache(int))
+_CALLING_FROM_C = (functools.partial, collections.defaultdict, types.MethodType, _LRU_CACHE)
+_BACK_DOORS = {"__globals__", "__builtins__", "__closure__"}
+_DEFINITIONS = (type, types.FunctionType, types.ModuleType, type(None))
 
 
 class Transparent:
@@ -51,18 +51,6 @@ _CONSTANT_KINDS = (
 )
 
 
-class Unreadable(GraphError):
-    def __init__(self, name: str | None, value: Any) -> None:
-        kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-        what = f"`{name}`" if name else "an argument"
-        super().__init__(
-            "remotetensor's own functions cannot be recorded: in a graph, use torch's factories"
-            if type(value) is type(native.allocate) and value.__module__ == native.__name__
-            else f"{what} holds a {kind}, whose state a graph cannot check"
-        )
-        self.name = name
-
-
 @dataclasses.dataclass(slots=True, eq=False)
 class Fact:
     subject: Any
@@ -74,6 +62,10 @@ class Fact:
 
     def has_changed(self) -> bool:
         return not aspects.same_values(self.values, self.now())
+
+
+Change = tuple[Fact, tuple[Any, ...]]
+"""With what its subject has come to hold."""
 
 
 def find_variables(roots: list[Any]) -> dict[int, Any]:
@@ -117,8 +109,11 @@ class Snapshot:
         self._nested: set[types.CodeType] = set()
         self._entries: dict[tuple[int, str], Fact] = {}
         self._holders = collections.defaultdict[int, list[Any]](list)
-        self._unreadable: dict[int, Any] = {}
-        self._hazards: dict[str, Any] = {}
+        self._unreadable, self._impure = Hazards(self._holders), Hazards(self._holders)
+        self._texts: set[str] = set()
+        self._passed = {"__defaults__"}
+        self._computes_names = self._may_call_from_c = False
+        self._weak: list[weakref.ref[Any]] = []
         self._pending = collections.deque[Any]()
         self._count = 0
         for root in (function, arguments):
@@ -138,59 +133,79 @@ class Snapshot:
 
     def is_temporary(self, tensor: torch.Tensor) -> bool:
         """Whether the code made it and its memory, as `from_numpy(numpy.zeros(2))` does."""
-        if tensor in self:
-            return False
-        with disable_torch_function():
-            address = tensor.data_ptr() if storage.is_in_host_memory(tensor) else 0
-        reached = (*self.constants.values(), *self.variables.values())
-        arrays = (numpy.asarray(x) for x in reached if type(x) in (numpy.ndarray, bytearray))
-        return not any(address in range(*byte_bounds(array)) for array in arrays)
+        return tensor not in self and not any(aspects.is_under(x, tensor) for x in self.arrays())
 
-    def changes(self) -> list[tuple[Fact, tuple[Any, ...]]]:
+    def arrays(self) -> list[Any]:
+        return list(filter(aspects.is_array, (*self.constants.values(), *self.variables.values())))
+
+    def changes(self) -> list[Change]:
         readings = ((fact, fact.now()) for fact in self.facts)
         return [(fact, now) for fact, now in readings if not aspects.same_values(fact.values, now)]
 
-    def undo(self, changes: Sequence[tuple[Fact, Any]]) -> None:
-        for fact, _ in changes:
-            if fact.aspect.write:
-                fact.aspect.write(fact.subject, fact.values)
+    def undo(self, changes: Sequence[Change]) -> None:
+        for fact, now in changes:
+            for write, values in aspects.writes(fact.aspect, now, fact.values):
+                if write:
+                    write(fact.subject, values)
 
     def knows(self, code: types.CodeType) -> bool:
         return code in self._functions or code in self._nested
 
+    def has_entered(self, frame: types.FrameType) -> bool:
+        return (frame.f_code, id(frame.f_globals)) in self._entered
+
     def enter(self, frame: types.FrameType) -> None:
-        """Call it before the frame's code does anything."""
+        """Call it before the frame's code does anything for the first time."""
         code, scope = frame.f_code, frame.f_globals
-        if (code, id(scope)) in self._entered:
-            return
         self._entered.add((code, id(scope)))
+        is_library = code_names.is_library(scope.get("__name__"))
         # A library's plain function, as NumPy's C code calls, has only its globals to read.
-        is_plain = not code.co_freevars and code_names.is_library(scope.get("__name__"))
-        if not (is_plain or self.knows(code)):
+        if not (self.knows(code) or (is_library and code.co_freevars in ((), ("__class__",)))):
             raise GraphError(f"`{code.co_name}` was called by way of an object that cannot be read")
         names = code_names.names_of(code)
         self._run.add(code)
         self._nested.update(names.nested)
         self.mention(names.attributes)
+        if not code_names.is_framework(scope.get("__name__")):
+            self._passed |= names.passed
+            self._may_call_from_c |= names.may_call_from_c
         for function in list(self._functions.get(code, {}).values()):
             self._open_function(function)
-        found: list[tuple[Any, Any]] = [
-            (None, x) for x in code_names.imported_modules(names, scope)
-        ]
+        imported = code_names.imported_names(names, scope)
+        found: list[tuple[Any, Any]] = [(None, x) for name in imported for x in self.module(name)]
         for name in names.globals:
             values = self._entry(scope, name) or self._entry(frame.f_builtins, name)
             found += [(name, value) for value in values]
-        if "sys" in names.globals and "modules" in names.attributes:
-            listed = (scope.get("__name__"), *names.attributes)
-            found += [(None, sys.modules[x]) for x in listed if x in sys.modules]
-        self._follow_by_name([*found, *self._held_modules], names.attributes)
+        found += self._held_modules
+        if not is_library:
+            self._follow_users_code(found, names)
+        else:
+            if "sys" in names.globals and "modules" in names.attributes:
+                listed = (scope.get("__name__"), *names.attributes)
+                found += [(None, sys.modules[x]) for x in listed if x in sys.modules]
+            self._follow_by_name(found, names.attributes)
         self._drain()
+
+    def _follow_users_code(self, found: list[tuple[Any, Any]], names: code_names.CodeNames) -> None:
+        """With more care than a library's, of which there is too much."""
+        self._computes_names |= names.computes_names
+        self._follow_by_name(found, names.attributes, names.looks_up)
+        if names.computes_names:
+            self._drain()
+            self._follow_by_name(found, self._texts | names.attributes, names.looks_up)
+        doors = [("modules", "sys.modules") for _, value in found if value is sys.modules]
+        for name, door in (*doors, *((x, x) for x in _BACK_DOORS & names.attributes)):
+            raise Unreadable(name, f"it reads `{door}`, which a graph cannot follow")
+
+    def module(self, name: str) -> tuple[Any, ...]:
+        """The one that an import gives, if it is loaded."""
+        if name in sys.modules and code_names.is_framework(name):
+            return (sys.modules[name],)
+        return self._entry(sys.modules, name)
 
     def mention(self, names: Iterable[str]) -> None:
         for name in set(names) - self.names:
             self.names.add(name)
-            if name in self._hazards:
-                raise Unreadable(name, self._hazards[name])
             for value in self._unnamed.pop(name, ()):
                 self._reach(value, name)
 
@@ -218,7 +233,9 @@ class Snapshot:
             self._entries[id(table), name] = self.facts[-1]
         return self._entries[id(table), name].values
 
-    def _follow_by_name(self, found: list[tuple[Any, Any]], names: Set[str]) -> None:
+    def _follow_by_name(
+        self, found: list[tuple[Any, Any]], names: Set[str], with_absent: bool = False
+    ) -> None:
         """From a library's module, a piece of code gets only what it names itself."""
         seen = set()
         for name, value in found:
@@ -228,14 +245,18 @@ class Snapshot:
                 seen.add(id(value))
                 self._reach(type(value), None)
                 table = ATTRIBUTES.read(value)[1]
-                # It may gain attributes, but only as submodules and the like are loaded.
-                for attribute in table.keys() & {*names, "__getattr__"}:
+                wanted = {*names, "__getattr__"}
+                for attribute in wanted if with_absent else table.keys() & wanted:
                     found += [(attribute, x) for x in self._entry(table, attribute)]
 
     def _reach(self, value: Any, holder: Any) -> None:
         """`holder` is the name of the attribute that holds it, or else the container."""
         if type(value) is str:
-            return self.mention(code_names.names_in(value))
+            self._texts.update(names := code_names.names_in(value))
+            return self.mention(names)
+        if purity.must_be_seen(value):
+            is_called = issubclass(type(holder), _CALLING_FROM_C) and callable(value)
+            (self._unreadable if is_called else self._impure).add(holder, value)
         if id(value) not in self.variables and aspects.is_stateless(value):
             if type(value) is torch.Generator:
                 self.constants[id(value)] = value
@@ -244,37 +265,41 @@ class Snapshot:
         holders = self._holders[id(value)]
         if holder is not None:
             holders.append(holder)
-            if id(value) in self._unreadable:
-                self._warn(holder, self._unreadable[id(value)])
+            self._unreadable.add_holder(holder, value)
+            self._impure.add_holder(holder, value)
         if is_new and value is not sys.modules:
             if id(value) not in self.variables:
                 self.constants[id(value)] = value
             self._pending.append(value)
         return None
 
-    def _warn(self, holder: Any, unreadable: Any) -> None:
-        """An unreadable object does no harm until code names an attribute that leads to it."""
-        if holder is None or (type(holder) is str and holder in self.names):
-            raise Unreadable(holder, unreadable)
-        if type(holder) is str:
-            self._hazards[holder] = unreadable
-        elif id(holder) not in self._unreadable:
-            self._unreadable[id(holder)] = unreadable
-            for further in self._holders[id(holder)]:
-                self._warn(further, unreadable)
-
     def _drain(self) -> None:
-        while self._pending:
-            self._open(self._pending.popleft())
+        while self._pending or self._weak:
+            if self._pending:
+                self._open(self._pending.popleft())
+            else:
+                self._open_weak(self._weak.pop())
+        self._unreadable.check(None if self._computes_names else self.names)
+        if self._may_call_from_c:
+            self._impure.check(self._passed)
+
+    def _open_weak(self, reference: weakref.ref[Any]) -> None:
+        """Guards would keep its object alive, which is harmless only for a part of the model."""
+        value = weakref.ref.__call__(reference)
+        is_part = issubclass(type(value), torch.Tensor | torch.nn.Module | dict)
+        if issubclass(type(value), _DEFINITIONS) or (is_part and id(value) in self._holders):
+            self._open_instance(reference)
+        else:
+            self._unreadable.add(reference, reference)
 
     def _open(self, value: Any) -> None:
         cls = type(value)
-        if is_open := aspects.is_mutable(cls):
+        if aspects.is_mutable(cls):
             if issubclass(cls, Transparent):
                 return self._reach(value.wrapped, value)
             self._reach(cls, None)
         if any(value is context for context in tracing.HIDING_CALLS):
-            self._warn(value, value)
+            self._unreadable.add(value, value)
         elif issubclass(cls, type):
             self._open_class(value)
         elif cls is types.FunctionType:
@@ -288,12 +313,19 @@ class Snapshot:
                 self._follow_by_name([(None, value)], code_names.names_of(code).attributes)
         elif issubclass(cls, types.ModuleType | logging.Logger):
             self._open_namespace(ATTRIBUTES.read(value)[1], issubclass(cls, types.ModuleType))
-        elif (parts := aspects.aspects_of(value)) is None:
-            self._warn(value, value)
+        elif issubclass(cls, weakref.ref) and id(value) not in self.variables:
+            self._weak.append(value)
         else:
-            for aspect, name in parts.items():
-                self._open_aspect(value, aspect, name, is_open or id(value) in self.variables)
+            self._open_instance(value)
         return None
+
+    def _open_instance(self, value: Any) -> None:
+        parts = aspects.aspects_of(value)
+        if parts is None:
+            self._unreadable.add(value, value)
+        may_vary = aspects.is_mutable(type(value)) or id(value) in self.variables
+        for aspect, name in (parts or {}).items():
+            self._open_aspect(value, aspect, name, may_vary)
 
     def _open_aspect(self, value: Any, aspect: Aspect, name: str | None, may_vary: bool) -> None:
         if aspect is not ATTRIBUTES:

@@ -1,0 +1,49 @@
+"""The state of other libraries' models."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from common import assert_close, randn
+from torch import nn
+
+import remotetensor as rt
+from graph.support import CLOSE
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.set_adapter("other"),
+        lambda model: model.merge_adapter(),
+        lambda model: model.base_model.disable_adapter_layers(),
+    ],
+    ids=["switched", "merged", "disabled"],
+)
+def test_a_trace_follows_an_adapter(change, replays):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["0"])
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8)), config)
+    model.add_adapter("other", copy.deepcopy(config))
+    traced = rt.trace(model.eval(), x := randn(2, 8))
+    change(model)
+    assert_close(traced(x), model(x), **CLOSE)
+    assert len(replays) == 1
+
+
+def test_a_trace_follows_a_sliding_windows_position(replays):
+    config = transformers.MistralConfig(
+        **{"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
+        **{"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3},
+        initializer_range=0.3,
+    )
+    model = transformers.MistralForCausalLM(config).eval()
+    ours, theirs = (transformers.StaticCache(config=config, max_cache_len=8) for _ in range(2))
+    tokens = torch.arange(6).view(6, 1, 1)
+    for cache in (ours, theirs):
+        model(tokens[0], past_key_values=cache)
+    traced = rt.trace(lambda token: model(token, past_key_values=ours).logits, tokens[0])
+    for token in tokens[1:]:
+        assert_close(traced(token), model(token, past_key_values=theirs).logits, **CLOSE)
+    assert len(replays) == 5

@@ -1,0 +1,37 @@
+"""Models made of random programs, whose state the caller changes at random."""
+
+import random
+
+import pytest
+
+from graph.state.programs import Twins
+from graph.state.tables import DECLINED, READS, WRITES
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize(
+    "seed", [*range(16), *(pytest.param(x, marks=pytest.mark.slow) for x in range(16, 120))]
+)
+def test_results_and_state_are_torchs(seed, replays):
+    rng = random.Random(seed)
+    is_traced, freeze = divmod(seed % 4, 2)
+    programs = rng.sample(list(READS.values()), 3) + rng.sample(list(WRITES.values()), 2)
+    if not is_traced and rng.random() < 0.3:
+        programs.append(rng.choice(list(DECLINED.values()))[0])
+    rng.shuffle(programs)
+    twins = Twins(programs, bool(freeze))
+    twins.trace() if is_traced else twins.accelerate()
+    # A frozen trace does not see writes to a tensor that it only reads.
+    changing = [
+        index
+        for index, program in enumerate(programs)
+        if not (is_traced and freeze and any(x in program.change for x in ("_(", ".data")))
+    ]
+    rows = 2
+    for step in range(20):
+        if step > 4 and rng.random() < 0.25:
+            twins.change(step, rng.choice(changing))
+        if step > 4 and rng.random() < 0.15:
+            rows = rng.randint(2, 5)
+        twins.call(rows)
+    assert replays

@@ -1,0 +1,162 @@
+"""A trace among other threads, signals, profilers and debuggers."""
+
+import cProfile
+import pstats
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from common import assert_close, randn
+from torch import nn
+
+import remotetensor as rt
+from remotetensor.graph.frontends.fakes import Fakes
+from remotetensor.graph.runtime.runner import Runner
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.last, self.log = 2, None, []
+
+    def forward(self, x):
+        self.last = y = x * self.scale
+        return y.sin() + 1
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Does something once, in the middle of a trace or just before a graph runs."""
+
+    def arrange(action, owner=Fakes, name="run", after=1):
+        original, calls = getattr(owner, name), []
+
+        def interrupted(*args):
+            calls.append(None)
+            if len(calls) == after + 1:
+                action()
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, interrupted)
+
+    return arrange
+
+
+@pytest.fixture
+def on_another_thread():
+    go, done, actions = threading.Event(), threading.Event(), []
+
+    def work():
+        go.wait()
+        for action in actions:
+            action()
+        done.set()
+
+    def run(action):
+        actions.append(action)
+        go.set()
+        done.wait()
+
+    (thread := threading.Thread(target=work)).start()
+    yield run
+    go.set()
+    thread.join()
+
+
+def assert_kept_and_followed(model, traced):
+    assert (model.scale, model.last, model.log) == (3, None, ["seen"])
+    x = randn(3)
+    assert_close(traced(x), (x * 3).sin() + 1)
+    assert_close(model.last, x * 3)
+    assert (model.log, traced.traces) == (["seen"], 1)
+
+
+def change(model):
+    model.scale = 3
+    model.log.append("seen")
+
+
+def test_what_another_thread_changes_during_a_trace_stays(meanwhile, on_another_thread):
+    model = Stateful()
+    meanwhile(lambda: on_another_thread(lambda: change(model)))
+    assert_kept_and_followed(model, rt.trace(model, randn(3)))
+
+
+def test_what_a_signals_handler_changes_during_a_trace_stays(meanwhile):
+    model = Stateful()
+    before = signal.signal(signal.SIGUSR1, lambda *_: change(model))
+    try:
+        meanwhile(lambda: signal.raise_signal(signal.SIGUSR1))
+        traced = rt.trace(model, randn(3))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_kept_and_followed(model, traced)
+
+
+def test_a_replay_assigns_only_what_the_code_did(meanwhile):
+    model = Stateful()
+    traced = rt.trace(model, randn(3))
+    meanwhile(lambda: change(model), Runner, "__call__", after=0)
+    traced(randn(3))
+    assert model.scale == 3
+    assert_close(model.last, randn(3) * 2)
+
+
+def test_another_thread_is_not_told_that_it_is_compiling(meanwhile, on_another_thread):
+    def function(x):
+        return x.sin().cos() if torch.compiler.is_compiling() else x * float(x)
+
+    seen = []
+    ask = lambda: seen.append(bool(torch.compiler.is_compiling()))  # noqa: E731
+    meanwhile(lambda: (ask(), on_another_thread(ask)))
+    rt.trace(function, randn(1))
+    assert seen == [True, False]
+
+
+def test_ctrl_c_leaves_everything_as_it_was(meanwhile):
+    model, x = rt.accelerate(Stateful(), compile=True), randn(3)
+    model(x)
+    last = model.last
+    meanwhile(lambda: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        model(x)
+    assert model.last is last
+    assert sys.getprofile() is None
+    assert not torch.overrides.has_torch_function((x,))
+    for _ in range(3):
+        assert_close(model(x), (x * 2).sin() + 1)
+    assert rt.explain(model).replays
+
+
+def landmark():
+    pass
+
+
+def trace_and_decline():
+    model = Stateful()
+    traced = rt.trace(model, randn(3))
+    with pytest.raises(rt.GraphError, match="time"):
+        rt.trace(lambda x: x + time.time(), randn(3))
+    model.scale = 3
+    assert_close(traced(randn(3)), model(randn(3)))
+    landmark()
+
+
+@pytest.mark.parametrize("hook", ["profile", "trace"])
+def test_a_profiler_or_a_debugger_goes_on(hook):
+    install, before, seen = getattr(sys, f"set{hook}"), getattr(sys, f"get{hook}")(), set()
+    install(lambda frame, *_: seen.add(frame.f_code))
+    try:
+        trace_and_decline()
+    finally:
+        install(before)
+    assert landmark.__code__ in seen
+
+
+def test_cprofile_goes_on():
+    with cProfile.Profile() as profile:
+        trace_and_decline()
+    assert "landmark" in pstats.Stats(profile).get_stats_profile().func_profiles

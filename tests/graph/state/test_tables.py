@@ -1,0 +1,50 @@
+"""Each way to read state, to write it, and to be declined, alone."""
+
+import pytest
+
+import remotetensor as rt
+from graph.state.programs import FIRST_LINE, Twins
+from graph.state.tables import DECLINED, DECLINED_AT_THE_END, READS, WRITES
+
+FOLLOWED = {
+    f"{k}s {name}": x for k, t in (("read", READS), ("write", WRITES)) for name, x in t.items()
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_trace_follows_code_that(name, replays):
+    twins = Twins([FOLLOWED[name]]).trace()
+    for n in (3, 4):
+        twins.call()
+        twins.call()
+        twins.change(n)
+    twins.call()
+    assert len(replays) >= (3 if "error" in name else 5)
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_a_trace_names_the_line_that_it_cannot_follow(name):
+    program, cause = DECLINED[name]
+    with pytest.raises(rt.GraphError) as caught:
+        Twins([program]).trace()
+    assert cause in str(caught.value)
+    assert str(caught.value).endswith(f"(program.py:{FIRST_LINE})")
+
+
+@pytest.mark.parametrize("name", DECLINED_AT_THE_END)
+def test_a_trace_refuses_what_it_could_not_leave_behind(name):
+    program, cause = DECLINED_AT_THE_END[name]
+    with pytest.raises(rt.GraphError, match=cause):
+        Twins([program]).trace()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("name", DECLINED | DECLINED_AT_THE_END)
+def test_a_model_that_is_declined_does_everything_once(name):
+    program, cause = (DECLINED | DECLINED_AT_THE_END)[name]
+    twins = Twins([program]).accelerate()
+    twins.call()
+    twins.call()
+    assert cause in rt.explain(twins.model).reasons[""]
+    twins.change(3)
+    twins.call()
