@@ -5,6 +5,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -130,6 +131,8 @@ class Recorder:
             return function(*args, **kwargs)
         if (borrowed := _borrowed(function, args, kwargs)) is not None:
             return borrowed
+        if instances_in((args, kwargs), numpy.ndarray):  # The code may go on to change them.
+            args, kwargs = substitute((args, kwargs), numpy.copy, numpy.ndarray)
         if isinstance(function, types.MethodWrapperType):  # A descriptor's `__get__` or `__set__`.
             attribute = function.__self__.__name__  # type: ignore[attr-defined]
             if len(args) > 1:
