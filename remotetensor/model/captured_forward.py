@@ -31,13 +31,20 @@ _PATIENCE = 3
 # After so many calls that are like no earlier one, its submodules get their chance.
 _MAX_WARM_UP = 8
 
-# Finding and starting a graph takes as long as this many eager calls.
+# A graph of fewer calls saves nothing.
 _MIN_CALLS = 2
+
+# A wrapper takes microseconds, so only calls that are quicker than this feel it.
+_BRIEF_SECONDS = 100e-6
+
+# Once a module has had this many calls of one kind, a few are timed, to see if its wrapper pays.
+_SETTLED, _TRIALS = 256, 8
 
 _IN_A_MODE = "autocast, a tracer or another mode is on"
 _NEEDS_GRADIENT = "a gradient is needed: for inference, call it under torch.no_grad()"
 _KEEPS_MISSING = "its graphs keep missing: some state or argument that it reads is new in each call"
 _CROWDED = "another thread stayed inside the model while this one waited to capture it"
+_IS_SLOWER = "its graph was slower than its eager calls"
 _DISAGREES = "its graph did not give the eager call's result"
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
@@ -62,7 +69,7 @@ class CapturedForward(ForwardWrapper):
 
     __slots__ = (
         *("_cache", "_declined", "_failure", "_has_opened", "_rests", "_skipped", "_trainable"),
-        *("_warm_up", "is_active", "is_root", "replays", "shared"),
+        *("_warm_up", "_losses", "_rested", "is_active", "is_root", "replays", "shared"),
     )
 
     def __init__(self, module: nn.Module, own: Any, shared: Shared, is_root: bool) -> None:
@@ -70,7 +77,7 @@ class CapturedForward(ForwardWrapper):
         self.shared, self.is_root, self.is_active = shared, is_root, True
         self._cache = TraceCache(self.wrapped, shared.freezer, _PATIENCE, shared.pace)
         self._declined: set[Hashable] = set()
-        self._warm_up = self.replays = 0
+        self._warm_up = self._losses = self._rested = self.replays = 0
         self._has_opened = self._rests = False
         self._failure: str | None = None
         self._skipped: str | None = None
@@ -122,7 +129,8 @@ class CapturedForward(ForwardWrapper):
                 self._skipped = _NEEDS_GRADIENT
                 return self._call_whole(args, kwargs)
             if self._rests and time.monotonic() < self.shared.pace.resumes:
-                return self._call(args, kwargs)
+                self._rested += 1
+                return (self._call if self._rested % _SETTLED else self._call_timed)(args, kwargs)
             if function_mode_enabled() or native.active_mode():
                 self._skipped = _IN_A_MODE
                 return self._call_whole(args, kwargs)
@@ -144,6 +152,19 @@ class CapturedForward(ForwardWrapper):
             return self._call(args, kwargs)
         finally:
             thread.passes_through = False
+
+    def _call_timed(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        start = time.perf_counter()
+        result = self._call(args, kwargs)
+        if time.perf_counter() - start < _BRIEF_SECONDS and self._rested > 4 * _SETTLED:
+            self._retire(self._failure)
+        return result
+
+    def _retire(self, reason: str | None) -> None:
+        """Leaves the module's calls to its own `forward` for good. It can still be asked why."""
+        self._failure, self.is_active = reason, False
+        self.step_aside()
+        self._cache.clear()
 
     def _call_in_parts(self, call: Call) -> Any:
         if not self._has_opened and self.is_active:
@@ -256,7 +277,27 @@ class CapturedForward(ForwardWrapper):
                     cache.runners.discard(lambda other: other is runner)
                     return eager
         self.replays += 1
+        if 0 <= graph.calls - _SETTLED < _TRIALS and graph.is_repeatable:
+            self._race(runner, call)
         return result
+
+    def _race(self, runner: Runner, call: Call) -> None:
+        """A graph that is mostly calls of torch, or a single call, can lose to eager code."""
+        graph = runner.source
+        if graph.calls == _SETTLED:
+            self._losses = 0
+        is_main = 2 * graph.calls > self.replays
+        if not is_main or self._losses < graph.calls - _SETTLED or profiler.is_open():
+            return  # One win settles it.
+        start = time.perf_counter()
+        if self._cache.find(call) is runner:
+            self._cache.replay(runner, call)
+            graph.calls -= 1
+        middle = time.perf_counter()
+        self._call_whole(*call.arguments)
+        self._losses += middle - start > time.perf_counter() - middle
+        if self._losses == _TRIALS:
+            self._retire(_IS_SLOWER)
 
     def _replay_alone(self, runner: Runner, call: Call) -> Any:
         turnstile = self.shared.turnstile

@@ -63,7 +63,12 @@ class ForwardWrapper(Transparent):
         vars(self.module).update(forward=self, __getstate__=self._state_of_module)
 
     def detach(self) -> None:
-        self._leave(vars(self.module))
+        if self.of(self.module) is self:
+            self._leave(vars(self.module))
+
+    def step_aside(self) -> None:
+        """As `detach`, but `of` still finds it."""
+        self._give_way(vars(self.module))
 
     def _state_of_module(self) -> Any:
         """A pickle opens without remotetensor, and a shallow copy must not call the original."""
@@ -76,6 +81,9 @@ class ForwardWrapper(Transparent):
 
     def _leave(self, attributes: dict[str, Any]) -> None:
         attributes.pop("__getstate__", None)
+        self._give_way(attributes)
+
+    def _give_way(self, attributes: dict[str, Any]) -> None:
         if attributes.get("forward") is self and self.own is None:
             del attributes["forward"]
         for name in [name for name, value in attributes.items() if value is self]:

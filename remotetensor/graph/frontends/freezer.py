@@ -36,7 +36,7 @@ class Freezer:
     def on(self, device: Device) -> FrozenConstants:
         return self._constants.setdefault(device, FrozenConstants(device, self._live))
 
-    def admit(self, weights: Iterable[Tensor]) -> None:
+    def admit(self, weights: Iterable[Any]) -> None:
         """Call it before `on`. A parameter that is copied late must not be newer than the rest."""
         known = self._stamps.keys() | self._live.keys()
         is_late = any(isinstance(x, Parameter) and id(x) not in known for x in weights)

@@ -1,6 +1,6 @@
 """Turns a graph into the native executor's plan, and runs that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from remotetensor.graph.passes import pipeline
 from remotetensor.graph.passes.freezing import FrozenConstants
 
 _NO_SLOT = _WHOLE = -1
+_NESTED = (Node, list, tuple, dict, slice)
 
 
 class Step(NamedTuple):
@@ -64,6 +65,17 @@ def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]])
     )
 
 
+def _caller(node: Node) -> Callable[[list[Any]], Any]:
+    """Makes a node's call on its operands' values, without a search where they come first."""
+    function, args, kwargs = node.call.function, node.call.args, node.call.kwargs
+    count = len(node.operands)
+    leads = list(map(id, args[:count])) == list(map(id, node.operands))
+    rest = args[count:]
+    if leads and not any(isinstance(x, _NESTED) for x in (*rest, *kwargs.values())):
+        return lambda values: function(*values, *rest, **kwargs)
+    return lambda values: node.run(dict(zip(node.operands, values, strict=True)).__getitem__)
+
+
 class Executable:
     """A graph that is ready to run on its device, where no gradient is needed."""
 
@@ -90,6 +102,7 @@ class Executable:
         outputs = [slots[node] for node in dag.output.operands]
         self._plan = native.Plan(device.name, len(sources), steps, outputs)
         self._declined: set[Node] = set()
+        self._calls: dict[int, Callable[[list[Any]], Any]] = {}
 
     @staticmethod
     def of(dag: Dag, frozen: FrozenConstants) -> "Executable":
@@ -130,10 +143,13 @@ class Executable:
         node = self._dag.nodes[index]
         if node.op and node.op not in operations.BOOKKEEPING:
             self._declined.add(node)
-        by_node = dict(zip(node.operands, values, strict=True))
-        self._make_reportable(node, by_node)
+        if not (self._device.is_host and RemoteTensor in map(type, values)):
+            by_node = dict(zip(node.operands, values, strict=True))
+            self._make_reportable(node, by_node)
+            values = list(by_node.values())
+        call = self._calls.get(index) or self._calls.setdefault(index, _caller(node))
         with enable_torch_function():
-            result = node.run(by_node.__getitem__)
+            result = call(values)
         is_placed = self._device.is_host or node.is_on_host
         if is_placed or not isinstance(node.info, TensorInfo) or viewed_by(node):
             return result
