@@ -1,6 +1,6 @@
 """Keeps what nn.TransformerEncoder and its layers do with masks in inference.
 
-Torch then has fast paths, which any tensor subclass turns off, and their results are their own.
+Torch then has fast paths, which any tensor subclass or tracer turns off, with results of their own.
 The encoder's fills padded positions with zeros. A layer's hides whatever a mask has non-zero.
 """
 
@@ -19,6 +19,8 @@ from remotetensor._torch.modules import (
     has_forward_hooks,
 )
 from remotetensor.core.tensor import ORDINARY_TYPES
+from remotetensor.graph.frontends.proxy import Proxy
+from remotetensor.graph.state import stand_ins
 from remotetensor.model.parameters import is_trainable
 
 
@@ -89,7 +91,7 @@ def _has_fast_path(layer: nn.Module, src: Tensor) -> bool:
     return (
         torch.backends.mha.get_fastpath_enabled()
         and not (layer.training or torch.is_autocast_enabled())
-        and (type(src) in ORDINARY_TYPES or torch.compiler.is_compiling())
+        and (type(src) in (*ORDINARY_TYPES, Proxy) or torch.compiler.is_compiling())
         and not src.is_nested
         and src.dim() == 3
         and not (torch.is_grad_enabled() and any(map(is_trainable, (src, *layer.parameters()))))
@@ -142,12 +144,20 @@ def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
     module.__class__ = kind
 
 
+def _keeping_results(kind: type) -> type:
+    for torchs, ours in _OURS.items():
+        if issubclass(kind, torchs) and not issubclass(kind, ours):
+            return _with_ours(kind, ours)
+    return kind
+
+
+stand_ins.finders.append(_keeping_results)
+
+
 def keep_fast_path_results(model: nn.Module) -> None:
     for module in model.modules():
-        for torchs, ours in _OURS.items():
-            if isinstance(module, torchs) and not isinstance(module, ours):
-                kind: type = type(module)
-                _set_class(module, _with_ours(kind, ours))
+        if (kind := _keeping_results(type(module))) is not type(module):
+            _set_class(module, kind)
 
 
 def leave_to_torch(model: nn.Module) -> None:

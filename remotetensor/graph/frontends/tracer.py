@@ -121,7 +121,8 @@ def _marking_thread() -> Iterator[None]:
 def _run(function: Callable[..., Any], snapshot: Snapshot, recorder: TraceRecorder) -> Any:
     args, kwargs = snapshot.arguments
     with autocast_off(), _marking_thread(), recorder.observer.ignoring_collections(), recorder:
-        result = recorder.gradients.observe(function, args, kwargs)
+        with recorder.observer.on_end:
+            result = recorder.gradients.observe(function, args, kwargs)
     if error := recorder.observer.error or recorder.error or recorder.caught:
         raise error
     return result

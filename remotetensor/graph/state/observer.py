@@ -15,7 +15,7 @@ import torch
 
 from remotetensor._torch import compiler, tracing
 from remotetensor.graph.ir.dag import GraphError
-from remotetensor.graph.state import aspects, code_names, purity
+from remotetensor.graph.state import aspects, code_names, purity, stand_ins
 from remotetensor.graph.state.hazards import Unreadable
 from remotetensor.graph.state.outsiders import Outsiders
 from remotetensor.graph.state.snapshot import Change, Snapshot
@@ -49,6 +49,7 @@ class Observer:
         """Why it has stopped the code."""
         self._skipped: types.FrameType | None = None
         self._on_return = contextlib.ExitStack()
+        self.on_end = contextlib.ExitStack()
         self._operation: Any = None
         self._is_collecting = False
         self._queries: set[Any] = set()
@@ -135,6 +136,8 @@ class Observer:
             if not self._snapshot.has_entered(frame):
                 with outsiders.turn() if outsiders.may_interrupt else contextlib.nullcontext():
                     self._snapshot.enter(frame)
+            if code is stand_ins.MODULE_CALL:
+                stand_ins.put_in(frame, self._snapshot, self.on_end)
             self._snapshot.add([x for x in given if issubclass(type(x), types.ModuleType)], code)
 
     def _let_run(self, frame: types.FrameType) -> None:

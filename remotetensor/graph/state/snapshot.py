@@ -218,6 +218,10 @@ class Snapshot:
             self._follow_by_name(modules, {*code_names.names_of(code).attributes, *texts})
         self._drain()
 
+    def include(self, value: Any) -> None:
+        self._reach(value, None)
+        self._drain()
+
     def note(self, subject: Any, aspect: Aspect) -> tuple[Any, ...]:
         self.facts.append(fact := Fact(subject, aspect, aspect.read(subject)))
         self._count += len(fact.values) + 1
