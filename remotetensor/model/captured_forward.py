@@ -38,7 +38,8 @@ _MIN_CALLS = 2
 _BRIEF_SECONDS = 100e-6
 
 # Once a module has had this many calls of one kind, a few are timed, to see if its wrapper pays.
-_SETTLED, _TRIALS = 256, 8
+# The graph may win some of the trials, as the eager code starts cold.
+_SETTLED, _TRIALS, _LUCKY = 256, 10, 2
 
 _IN_A_MODE = "autocast, a tracer or another mode is on"
 _NEEDS_GRADIENT = "a gradient is needed: for inference, call it under torch.no_grad()"
@@ -69,7 +70,7 @@ class CapturedForward(ForwardWrapper):
 
     __slots__ = (
         *("_cache", "_declined", "_failure", "_has_opened", "_rests", "_skipped", "_trainable"),
-        *("_warm_up", "_losses", "_rested", "is_active", "is_root", "replays", "shared"),
+        *("_warm_up", "_wins", "_rested", "is_active", "is_root", "replays", "shared"),
     )
 
     def __init__(self, module: nn.Module, own: Any, shared: Shared, is_root: bool) -> None:
@@ -77,7 +78,7 @@ class CapturedForward(ForwardWrapper):
         self.shared, self.is_root, self.is_active = shared, is_root, True
         self._cache = TraceCache(self.wrapped, shared.freezer, _PATIENCE, shared.pace)
         self._declined: set[Hashable] = set()
-        self._warm_up = self._losses = self._rested = self.replays = 0
+        self._warm_up = self._wins = self._rested = self.replays = 0
         self._has_opened = self._rests = False
         self._failure: str | None = None
         self._skipped: str | None = None
@@ -285,18 +286,18 @@ class CapturedForward(ForwardWrapper):
         """A graph that is mostly calls of torch, or a single call, can lose to eager code."""
         graph = runner.source
         if graph.calls == _SETTLED:
-            self._losses = 0
-        is_main = 2 * graph.calls > self.replays
-        if not is_main or self._losses < graph.calls - _SETTLED or profiler.is_open():
-            return  # One win settles it.
+            self._wins = 0
+        if self._wins > _LUCKY or 2 * graph.calls <= self.replays or profiler.is_open():
+            self._wins += 1  # Other graphs serve most calls, or timing would mislead.
+            return
         start = time.perf_counter()
         if self._cache.find(call) is runner:
             self._cache.replay(runner, call)
             graph.calls -= 1
         middle = time.perf_counter()
         self._call_whole(*call.arguments)
-        self._losses += middle - start > time.perf_counter() - middle
-        if self._losses == _TRIALS:
+        self._wins += middle - start < time.perf_counter() - middle
+        if graph.calls == _SETTLED + _TRIALS - 1 and self._wins <= _LUCKY:
             self._retire(_IS_SLOWER)
 
     def _replay_alone(self, runner: Runner, call: Call) -> Any:

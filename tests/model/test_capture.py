@@ -8,6 +8,7 @@ import io
 import itertools
 import pickle
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,7 @@ from common import assert_close, gradients, randn
 from torch import nn
 
 import remotetensor as rt
-from remotetensor.model import capture, turnstile
+from remotetensor.model import capture, captured_forward, turnstile
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 X = randn(4, 64)
@@ -172,6 +173,38 @@ def test_graphs_that_keep_missing_give_way():
         assert_close(model(X, step / 40), Net()(X, step / 40), **CLOSE)
     assert "keep missing" in rt.explain(model).reasons[""]
     assert capture.captured_forwards(model)[""].graphs <= 4
+
+
+def set_clock(monkeypatch, *intervals):
+    """The wrapper's timer advances by these, in turn, each time that it is read."""
+    readings = itertools.accumulate(itertools.cycle(intervals))
+    clock = types.SimpleNamespace(perf_counter=readings.__next__, monotonic=lambda: 0)
+    monkeypatch.setattr(captured_forward, "time", clock)
+    monkeypatch.setattr(captured_forward, "_SETTLED", 4)
+
+
+@pytest.mark.parametrize(("replay", "eager"), [(1, 2), (2, 1)])
+def test_a_graph_that_loses_to_eager_calls_gives_way(monkeypatch, replay, eager):
+    set_clock(monkeypatch, 0, replay, eager)
+    model, reference = captured(Net().layers[0]), Net().layers[0]
+    for _ in range(20):
+        assert_close(model(X), reference(X), **CLOSE)
+    assert ("forward" in vars(model)) == (replay < eager)
+    assert ("slower" in str(rt.explain(model))) == (replay > eager)
+    assert (rt.explain(model).replays == 19) == (replay < eager)
+    assert attributes(pickle.loads(pickle.dumps(copy.deepcopy(model)))) == attributes(reference)
+    assert attributes(rt.restore(model)) == attributes(reference)
+
+
+@pytest.mark.parametrize("seconds", [1e-5, 1e-2])
+def test_a_brief_forward_that_cannot_be_captured_loses_its_wrapper(monkeypatch, capsys, seconds):
+    set_clock(monkeypatch, seconds)
+    model = captured(Printing())
+    for _ in range(40):
+        model(X)
+    assert capsys.readouterr().out == "halfway\n" * 40
+    assert ("forward" in vars(model)) == (seconds > 1e-3)
+    assert "print" in rt.explain(model).reasons[""]
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -476,16 +509,28 @@ def test_functional_call_uses_the_weights_that_it_is_given():
     assert_close(model(X), Net()(X), **CLOSE)
 
 
+class Encoding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = encoder()
+
+    def forward(self, x, src_key_padding_mask):
+        return self.encoder(x * 2, src_key_padding_mask=src_key_padding_mask)
+
+
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-@pytest.mark.parametrize("way", ["captured", "traced"])
-def test_an_encoder_with_padding(way):
+@pytest.mark.parametrize("make", [encoder, Encoding])
+@pytest.mark.parametrize("way", ["captured", "traced", "plain and traced"])
+def test_an_encoder_with_padding(way, make):
     x, masks = randn(2, 5, 64), [torch.arange(5) >= torch.tensor([[5], [n]]) for n in (3, 2, 4, 5)]
-    model = encoder() if way == "plain and traced" else captured(encoder())
+    model, reference = make() if way == "plain and traced" else captured(make()), make()
+    classes = list(map(type, model.modules()))
     run = model if way == "captured" else rt.trace(model, x, src_key_padding_mask=masks[0])
     for mask in [*masks, masks[0].flip(1)]:
-        expected = encoder()(x, src_key_padding_mask=mask)
+        expected = reference(x, src_key_padding_mask=mask)
         assert_close(run(x, src_key_padding_mask=mask), expected, **CLOSE)
-    assert way != "captured" or rt.explain(model).captured == {"": 4}
+    assert rt.explain(model).captured == {"": 4} if way == "captured" else run.traces == 1
+    assert list(map(type, model.modules())) == classes
 
 
 def test_a_profile_counts_each_call_once_and_strict_sees_into_graphs():
@@ -529,7 +574,8 @@ def test_a_dropped_model_makes_room_for_the_next(monkeypatch, allocated):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_memory_is_flat_over_many_shapes(freeze, allocated):
+def test_memory_is_flat_over_many_shapes(freeze, allocated, monkeypatch):
+    monkeypatch.setattr(captured_forward, "_TRIALS", 0)
     model, shapes = captured(freeze=freeze), itertools.product(range(1, 12), range(1, 101))
 
     def use(count):

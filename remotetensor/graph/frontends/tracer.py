@@ -120,9 +120,15 @@ def _marking_thread() -> Iterator[None]:
 
 def _run(function: Callable[..., Any], snapshot: Snapshot, recorder: TraceRecorder) -> Any:
     args, kwargs = snapshot.arguments
-    with autocast_off(), _marking_thread(), recorder.observer.ignoring_collections(), recorder:
-        with recorder.observer.on_end:
-            result = recorder.gradients.observe(function, args, kwargs)
+    observer = recorder.observer
+    with (
+        observer.on_end,
+        autocast_off(),
+        _marking_thread(),
+        observer.ignoring_collections(),
+        recorder,
+    ):
+        result = recorder.gradients.observe(function, args, kwargs)
     if error := recorder.observer.error or recorder.error or recorder.caught:
         raise error
     return result
