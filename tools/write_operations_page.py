@@ -38,10 +38,10 @@ REST = """
 in inference. `mean`, `softmax` and `log_softmax` take integers and bool with `dtype=`.
 `clamp` and `pow` take bool beside an operand of another dtype.
 `multi_head_attention_forward` runs as the native calls inside it. On a processor with bfloat16
-instructions, bfloat16 products of over 2^24 multiply-adds go to torch, which uses them.
+instructions, bfloat16 matmuls of over 2^24 multiply-adds go to torch, which uses them.
 
 Layers run natively on the CPU only. `rnn_tanh`, `rnn_relu`, `gru` and `lstm` are what `nn.RNN`,
-`nn.GRU` and `nn.LSTM` call, `grouped_mm` is a mixture of experts' product of rows by a stack of
+`nn.GRU` and `nn.LSTM` call, `grouped_mm` is a mixture of experts' matmul of rows by a stack of
 matrices, and a transposed convolution must not be dilated or have a stride larger than its filter.
 `pad` is native in constant mode, without negative widths. `linalg_norm` is `torch.linalg.norm` for
 vector norms and Frobenius's.
@@ -66,7 +66,7 @@ A native operation still goes to torch in these cases:
 | Case | Examples |
 |---|---|
 | The arguments are invalid | You get torch's own error |
-| A dtype or option has no kernel | complex, integer products, `return_indices`, `max_norm` |
+| A dtype or option has no kernel | complex, integer matmuls, `return_indices`, `max_norm` |
 | A shape has no kernel | more than 8 dimensions, an empty reduction |
 | The output is awkward | an `out=` that must be resized, or that overlaps an input |
 | A gradient has no formula here | see [Training](getting-started.md#training) |
@@ -103,7 +103,7 @@ python -m remotetensor check conv2d linear --device npu  # Only these, on that d
 | Integer and bool results, minima, maxima, `clamp`, `relu` | Equal; a zero's sign may differ |
 | Math, `pow`, most activations | 6 epsilons of each element |
 | Formulas that cancel, such as `gelu` and `lerp` | 16 epsilons of each element, or of 1 |
-| Reductions, norms, products, networks | 32 to 256 epsilons of the largest element |
+| Reductions, norms, matmuls, networks | 32 to 256 epsilons of the largest element |
 
 The half types compute in float32: they get its tolerance, and two of their own epsilons. Where
 there is a tolerance, an element may agree with torch's float64 result instead.

@@ -31,7 +31,7 @@ def outcome(function, tensors):
 @with_dtypes([op for op in OPERATORS if not op.full_name.startswith(SKIPPED)], [torch.float32])
 @torch.no_grad()
 def test_an_operator_between_fusible_calls(op, dtype):
-    samples, compared = samples_of(op, dtype), 0
+    samples, compared, reasons = samples_of(op, dtype), 0, set()
     for sample in samples[:: max(len(samples) // SAMPLES_EACH, 1)][:SAMPLES_EACH]:
         given = (sample.input, *sample.args), sample.kwargs
         tensors = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
@@ -46,13 +46,14 @@ def test_an_operator_between_fusible_calls(op, dtype):
         expected = outcome(function, tensors)
         try:
             traced = rt.trace(function, *(x.clone() for x in tensors))
-        except rt.GraphError:
+        except rt.GraphError as error:
+            reasons.add(str(error))
             continue
         compared += 1
         for ours, theirs in zip(outcome(traced, tensors), expected, strict=True):
             if isinstance(theirs, torch.Tensor):
                 torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3, equal_nan=True)
-    assert compared or op.full_name.startswith(UNTRACEABLE), "no sample was traced"
+    assert compared or op.full_name.startswith(UNTRACEABLE), f"nothing was traced: {reasons}"
 
 
 def negated(x):
