@@ -21,9 +21,18 @@ UNTRACEABLE = (
 )
 
 
+@pytest.fixture(autouse=True)
+def without_seeding(monkeypatch):
+    """Torch wraps its random operators in a function that seeds, which traced code may not do."""
+    monkeypatch.setattr(
+        "torch.testing._internal.common_methods_invocations.wrapper_set_seed",
+        lambda op, /, *args, **kwargs: op(*args, **kwargs),
+    )
+
+
 def outcome(function, tensors):
     tensors = [tensor.clone() for tensor in tensors]
-    torch.manual_seed(42)  # Random operators set this themselves, which a graph does not repeat.
+    torch.manual_seed(42)
     results = function(*tensors)
     return tree_map_only(torch.Tensor, plain, tree_leaves([results, tensors]))
 
