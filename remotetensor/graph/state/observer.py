@@ -31,7 +31,11 @@ _SWITCH = _ANSWER._replace(write=lambda getter, values: _SETTERS[getter](*values
 # A loop with a bare `except` would never end.
 _MAX_STOPS = 100
 
-opaque_code = {torch.overrides.handle_torch_function.__code__, *compiler.FLAG_CODE}
+opaque_code = {
+    torch.overrides.handle_torch_function.__code__,
+    *compiler.FLAG_CODE,
+    tracing.NEW_FUNCTION,
+}
 """The tracer's own, where neither it nor what it calls is any part of the traced code."""
 
 transparent_code: set[types.CodeType] = set()

@@ -234,3 +234,19 @@ def test_a_parameter_that_was_written_through_a_view_still_gets_its_gradient():
     weight, x = WEIGHT.clone().requires_grad_(), torch.ones(4)
     compiled(function)(weight, x).backward()
     assert_close(weight.grad, torch.ones(4, 4))
+
+
+def test_a_function_may_be_defined_by_the_traced_code():
+    def function(x):  # torch.masked does this.
+        class Floored(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.floor())
+            backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+        return Floored.apply(x).exp()
+
+    x = randn(4).requires_grad_()
+    with torch.no_grad():
+        traced = rt.trace(function, x)
+        assert_close(traced(x), function(x))
+    assert traced.traces == 1
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (traced, function)))
