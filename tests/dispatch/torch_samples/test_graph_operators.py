@@ -47,10 +47,10 @@ def test_an_operator_between_fusible_calls(op, dtype):
         if any(x.layout != torch.strided for x in tensors):
             continue
 
-        def function(*inputs, given=given):
+        def function(*inputs, given=given, operator=op.op):  # Not `op`, which holds SciPy's state.
             remaining = iter(inputs)
             args, kwargs = tree_map_only(torch.Tensor, lambda _: negated(next(remaining)), given)
-            return op(*args, **kwargs), args, kwargs
+            return operator(*args, **kwargs), args, kwargs
 
         expected = outcome(function, tensors)
         try:
