@@ -144,7 +144,11 @@ def _replay_of(
             return type(value) in NUMBERS
         return (in_result and copies_weights) or value not in snapshot
 
-    replay = Replay(is_output, list(snapshot.variables), snapshot)
+    def attributes_of(value: Any) -> dict[str, Any]:
+        own = vars(value) if type(value) is Proxy else {}
+        return {name: x for name, x in own.items() if name not in Proxy.__annotations__}
+
+    replay = Replay(is_output, list(snapshot.variables), snapshot, attributes_of)
     for fact, values in changes:
         replay.add_change(fact, values)
     in_result = True
@@ -153,7 +157,7 @@ def _replay_of(
     for value in values:
         if type(value) in NUMBERS:
             outputs.append(recorder.symbols.node_for(value))
-        elif value not in snapshot and vars(value).keys() - Proxy.__annotations__.keys():
+        elif type(value) is not Proxy and value not in snapshot and vars(value):
             raise GraphError("it gives an attribute to a tensor that outlives the call")
         elif value not in snapshot and type(value) not in (Proxy, Tensor, RemoteTensor):
             raise GraphError(f"it makes a {type(value).__name__}, which outlives the call")

@@ -34,9 +34,13 @@ class Replay:
         is_output: Callable[[Any], bool],
         variables: Sequence[int] = (),
         constants: Container[Any] = (),
+        attributes_of: Callable[[Any], dict[str, Any]] = lambda _: {},
     ) -> None:
-        """`variables` are ids. `constants` holds the other objects that were there before."""
-        self._is_output, self._existing = is_output, constants
+        """`variables` are ids. `constants` holds the other objects that were there before.
+
+        `attributes_of` gives those that the code has set on an output.
+        """
+        self._is_output, self._existing, self._attributes_of = is_output, constants, attributes_of
         self._places: dict[int, _Place] = {key: (_VARIABLES, i) for i, key in enumerate(variables)}
         self._variable_count = len(variables)
         self.outputs: list[Any] = []
@@ -78,6 +82,8 @@ class Replay:
             self._seen.append(value)
             if self._is_output(value):
                 self._places[id(value)] = _appended(_OUTPUTS, self.outputs, value)
+                for attribute in self._attributes_of(value).items():
+                    self._step(setattr, list(map(self._place, (value, *attribute))))
             elif existed or value in self._existing or _is_immutable(value):
                 self._places[id(value)] = _appended(_CONSTANTS, self._constants, value)
             else:

@@ -298,3 +298,16 @@ def test_training_and_evaluation_at_their_own_shapes_keep_their_graphs():
         model.eval(), traced(randn(5, 8))
         model.train(), traced(randn(3, 8))
     assert traced.traces == 2
+
+
+def test_an_attribute_that_a_result_is_given_is_given_again():
+    def function(x):
+        y = x + 1
+        y.label, y.twice = "sum", x * 2
+        return y
+
+    traced = rt.trace(function, randn(4, 8))
+    traced.wrapped = None  # It would stand in for a graph that raised.
+    y = traced(x := randn(4, 8, seed=1))
+    assert y.label == "sum"
+    assert_close(y.twice, x * 2)
