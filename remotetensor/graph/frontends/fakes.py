@@ -87,7 +87,7 @@ class Fakes:
         return outcome
 
     def _key(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is Fake and id(value.tensor) in self._shared:
             return id(value.tensor)
         if kind is Fake and (number := symbolic.value_of_fake(value.tensor)):

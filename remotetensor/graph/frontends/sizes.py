@@ -157,7 +157,7 @@ def _on_the_example(name: str) -> Callable[..., Any]:
 
 
 def _define(cls: type, plain: type, own: dict[str, Callable[..., Any]]) -> None:
-    """Gives it all of a plain number's methods, and leaves it none of torch's."""
+    """Gives it a plain number's methods. Most are those of the example, and so fix it."""
     names = {x for x in dir(plain) if inspect.ismethoddescriptor(vars(plain).get(x))}
     names = (names | {"__str__", "__reduce_ex__"}) - {"__getattribute__"}
     methods = {name: _on_the_example(name) for name in names}
