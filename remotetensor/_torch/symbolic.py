@@ -80,7 +80,7 @@ def fix_repeated_symbols(size: Any, most: int) -> None:
     environment, parts = size.node.shape_env, sympy.preorder_traversal(size.node.expr)
     for symbol, count in collections.Counter(x for x in parts if x.is_Symbol).items():
         if count > most and size.node.hint is not None:
-            environment.evaluate_expr(sympy.Eq(symbol, environment.size_hint(symbol)))
+            int(environment.create_symintnode(symbol, hint=None))
 
 
 @needed_for(GRAPHS)
