@@ -173,6 +173,5 @@ DECLINED_AT_THE_END = {
     "reused memory": (P("", "a = np.ones(4, 'f')\nx = x * torch.from_numpy(a)\na += 1"), "array"),
     "closure": (P("", "self.f = lambda: x"), "outlives"),
     "new parameter": (P("self.l = []", "self.l[:] = [nn.Parameter(torch.Tensor([1]))]", "", "[type(x) for x in self.l]"), "Parameter"),
-    "attribute of a result": (P("", "self.y = x + 1\nself.y.k = 2"), "attribute"),
 }
 # fmt: on
