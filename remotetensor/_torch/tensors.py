@@ -18,6 +18,7 @@ PARAMETER_FLAG = "_is_param"
 """The attribute by which an instance of a tensor subclass counts as an nn.Parameter."""
 
 read_version = operator.attrgetter("_version", "dtype")
+version_of = operator.attrgetter("_version")
 
 nn_builtins = private("torch._C._nn", "Routing some of torch.nn's calls", types.SimpleNamespace())
 increment_versions: Callable[[Sequence[torch.Tensor]], None]

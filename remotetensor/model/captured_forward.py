@@ -1,10 +1,11 @@
 """Decides whether a module's call replays a graph, captures one or runs eagerly."""
 
 import copy
+import math
 import threading
 import time
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -36,15 +37,19 @@ _MIN_CALLS = 2
 
 # A wrapper takes microseconds, so only calls that are quicker than this feel it.
 _BRIEF_SECONDS = 100e-6
+_LONG_SECONDS = 1e-3
 
 # Once a module has had this many calls of one kind, a few are timed, to see if its wrapper pays.
-# The graph may win some of the trials, as the eager code starts cold.
-_SETTLED, _TRIALS, _LUCKY = 256, 10, 2
+_SETTLED, _TRIALS = 256, 12
+
+# A graph stays if it has this much of the eager call's speed.
+_TOLERATED = 0.95
 
 _IN_A_MODE = "autocast, a tracer or another mode is on"
 _NEEDS_GRADIENT = "a gradient is needed: for inference, call it under torch.no_grad()"
 _KEEPS_MISSING = "its graphs keep missing: some state or argument that it reads is new in each call"
 _CROWDED = "another thread stayed inside the model while this one waited to capture it"
+_BYPASSED = "its `forward` has been replaced: call `accelerate` again"
 _IS_SLOWER = "its graph was slower than its eager calls"
 _DISAGREES = "its graph did not give the eager call's result"
 
@@ -70,7 +75,7 @@ class CapturedForward(ForwardWrapper):
 
     __slots__ = (
         *("_cache", "_declined", "_failure", "_has_opened", "_rests", "_skipped", "_trainable"),
-        *("_warm_up", "_wins", "_rested", "is_active", "is_root", "replays", "shared"),
+        *("_warm_up", "_rested", "is_active", "is_root", "replays", "shared"),
     )
 
     def __init__(self, module: nn.Module, own: Any, shared: Shared, is_root: bool) -> None:
@@ -78,7 +83,7 @@ class CapturedForward(ForwardWrapper):
         self.shared, self.is_root, self.is_active = shared, is_root, True
         self._cache = TraceCache(self.wrapped, shared.freezer, _PATIENCE, shared.pace)
         self._declined: set[Hashable] = set()
-        self._warm_up = self._wins = self._rested = self.replays = 0
+        self._warm_up = self._rested = self.replays = 0
         self._has_opened = self._rests = False
         self._failure: str | None = None
         self._skipped: str | None = None
@@ -96,6 +101,8 @@ class CapturedForward(ForwardWrapper):
     @property
     def reason(self) -> str | None:
         """Why its calls, or some of them, run eagerly."""
+        if self.is_active and not self._warm_up + self.replays and self.is_bypassed():
+            return _BYPASSED
         return self._skipped or self._failure
 
     def __deepcopy__(self, memo: Any) -> "CapturedForward":
@@ -278,27 +285,25 @@ class CapturedForward(ForwardWrapper):
                     cache.runners.discard(lambda other: other is runner)
                     return eager
         self.replays += 1
-        if 0 <= graph.calls - _SETTLED < _TRIALS and graph.is_repeatable:
-            self._race(runner, call)
+        if graph.calls == _SETTLED and graph.is_repeatable and self._loses(runner, call):
+            self._retire(_IS_SLOWER)
         return result
 
-    def _race(self, runner: Runner, call: Call) -> None:
+    def _loses(self, runner: Runner, call: Call) -> bool:
         """A graph that is mostly calls of torch, or a single call, can lose to eager code."""
-        graph = runner.source
-        if graph.calls == _SETTLED:
-            self._wins = 0
-        if self._wins > _LUCKY or 2 * graph.calls <= self.replays or profiler.is_open():
-            self._wins += 1  # Other graphs serve most calls, or timing would mislead.
-            return
-        start = time.perf_counter()
-        if self._cache.find(call) is runner:
-            self._cache.replay(runner, call)
-            graph.calls -= 1
-        middle = time.perf_counter()
-        self._call_whole(*call.arguments)
-        self._wins += middle - start < time.perf_counter() - middle
-        if graph.calls == _SETTLED + _TRIALS - 1 and self._wins <= _LUCKY:
-            self._retire(_IS_SLOWER)
+        replays = self.replays
+        serves_most = 2 * runner.source.calls > replays
+        # Another device's time is not the host's.
+        if not (serves_most and runner.device.is_host) or profiler.is_open():
+            return False
+        graph = eager = math.inf
+        for _ in range(_TRIALS):
+            graph = min(graph, _seconds(self._serve, call))
+            eager = min(eager, _seconds(self._call_whole, call))
+            if eager > max(graph, _LONG_SECONDS):  # It has won, and more trials would be felt.
+                break
+        self.replays = replays
+        return graph * _TOLERATED > eager
 
     def _replay_alone(self, runner: Runner, call: Call) -> Any:
         turnstile = self.shared.turnstile
@@ -309,6 +314,12 @@ class CapturedForward(ForwardWrapper):
             return self._cache.replay(runner, call) if serves else EAGER
 
         return turnstile.run_alone(replay, False, EAGER)
+
+
+def _seconds(run: Callable[..., Any], call: Call) -> float:
+    start = time.perf_counter()
+    run(*call.arguments)
+    return time.perf_counter() - start
 
 
 transparent_code.add(CapturedForward.__call__.__code__)

@@ -1,6 +1,7 @@
 """Takes the place of one module's `forward`, unseen by inspection, copies and pickles."""
 
 import functools
+import inspect
 import sys
 import types
 from typing import Any
@@ -65,6 +66,11 @@ class ForwardWrapper(Transparent):
     def detach(self) -> None:
         if self.of(self.module) is self:
             self._leave(vars(self.module))
+
+    def is_bypassed(self) -> bool:
+        """Whether the module's `forward` is now something that is not known to wrap this."""
+        forward = self.module.forward
+        return inspect.unwrap(forward, stop=lambda x: x is self) is not self
 
     def step_aside(self) -> None:
         """As `detach`, but `of` still finds it."""

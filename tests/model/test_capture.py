@@ -185,7 +185,7 @@ def set_clock(monkeypatch, *intervals):
 
 @pytest.mark.parametrize(("replay", "eager"), [(1, 2), (2, 1)])
 def test_a_graph_that_loses_to_eager_calls_gives_way(monkeypatch, replay, eager):
-    set_clock(monkeypatch, 0, replay, eager)
+    set_clock(monkeypatch, 0, replay, 0, eager)
     model, reference = captured(Net().layers[0]), Net().layers[0]
     for _ in range(20):
         assert_close(model(X), reference(X), **CLOSE)
@@ -399,6 +399,14 @@ def test_a_forward_of_the_modules_own_is_captured_and_put_back():
     assert rt.restore(model).forward is own
 
 
+def test_a_forward_that_was_replaced_is_reported():
+    model = captured()
+    model.forward = types.MethodType(Net.forward, model)
+    assert "replaced" in rt.explain(model).reasons[""]
+    assert_replays(captured(model))
+    assert list(rt.explain(model).captured) == [""]
+
+
 def test_accelerating_again_keeps_capturing():
     model = warm(freeze=True)
     assert_replays(rt.accelerate(model, "npu"), rtol=0.01, atol=0.01)
@@ -456,6 +464,7 @@ def test_another_librarys_wrapper_may_come_and_go():
     assert_replays(captured(hooks.add_hook_to_module(model, hooks.ModelHook())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["peft", "accelerate"])
 def test_peft_wraps_before_or_after(first):
     peft = pytest.importorskip("peft")
@@ -548,6 +557,11 @@ def test_a_profile_counts_each_call_once_and_strict_sees_into_graphs():
         model(X)
 
 
+def test_explain_before_any_call():
+    assert str(rt.explain(captured())) == "graphs: 0, replays: 0"
+    assert str(rt.explain(Net())).endswith("it lacks accelerate's `compile=True`")
+
+
 def test_compare_looks_inside_a_captured_model():
     model = warm()
     ours, theirs = rt.testing.compare(model, X), rt.testing.compare(Net(), X)
@@ -573,9 +587,9 @@ def test_a_dropped_model_makes_room_for_the_next(monkeypatch, allocated):
         gc.enable()
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("freeze", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_memory_is_flat_over_many_shapes(freeze, allocated, monkeypatch):
-    monkeypatch.setattr(captured_forward, "_TRIALS", 0)
+    monkeypatch.setattr(captured_forward, "_TOLERATED", 0)
     model, shapes = captured(freeze=freeze), itertools.product(range(1, 12), range(1, 101))
 
     def use(count):

@@ -28,7 +28,8 @@ from remotetensor.graph.state.snapshot import find_variables
 
 def _reading(weight: Tensor) -> Any:
     """What a write changes. Dispatch is off."""
-    is_small = weight.nbytes <= stamps.SMALL_BYTES and not isinstance(weight, torch.nn.Parameter)
+    size = weight.numel() * weight.element_size()
+    is_small = size <= stamps.SMALL_BYTES and not isinstance(weight, torch.nn.Parameter)
     return not weight.is_inference() and read_version(weight), is_small and stamps.checksum(weight)
 
 

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import Device
-from remotetensor.graph.frontends.stamps import Stamp, same_samples
+from remotetensor.graph.frontends.stamps import Stamp, facts_of, same_samples
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.snapshot import Fact
@@ -59,7 +59,7 @@ class Freezer:
                     stamps.append(self._stamps[id(weight)])
         if not (self.follows_writes and stamps):
             return [], None
-        return [fact for stamp in stamps for fact in stamp.facts], same_samples(stamps)
+        return facts_of(stamps), same_samples(stamps)
 
     def changed(self) -> list[Stamp]:
         return [x for key, x in self._stamps.items() if key not in self._live and x.has_changed()]

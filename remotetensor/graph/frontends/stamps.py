@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor._torch.tensors import read_version
+from remotetensor._torch.tensors import read_version, version_of
 from remotetensor.backend import native
 from remotetensor.core import storage
+from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.snapshot import Fact
 from remotetensor.weights.base import WrappedWeight, parts_of
@@ -22,7 +23,8 @@ SMALL_BYTES = 1 << 14
 # Where a larger one is sampled. Not at its start, where an embedding has its row for padding.
 _PLACES = (0.29, 0.62, 0.9999999)
 
-VERSION = aspects.called(read_version)
+_VERSION = aspects.called(read_version)
+_VERSIONS = aspects.called(lambda weights: list(map(version_of, weights)))
 _ADDRESS = aspects.Aspect(native.Reading.LAYOUT, True)
 
 
@@ -32,8 +34,8 @@ def _memory(address: int, count: int, unit: int) -> Any:
 
 
 def _is_readable(x: Tensor) -> bool:
-    is_dense = storage.is_in_host_memory(x) and 0 < x.nbytes == storage.span_bytes(x)
-    return is_dense and not storage.has_outgrown(x)
+    is_usual = type(x) in ORDINARY_TYPES and storage.is_in_host_memory(x)
+    return is_usual and 0 < x.nbytes == storage.span_bytes(x) and not storage.has_outgrown(x)
 
 
 def checksum(weight: Tensor) -> list[Any]:
@@ -51,7 +53,7 @@ class Stamp:
 
     def __init__(self, weight: Tensor, follows_writes: bool) -> None:
         self.weight = weight
-        watched = [(weight, VERSION)] if not weight.is_inference() else []
+        watched = [(weight, _VERSION)] if not weight.is_inference() else []
         parts = parts_of(weight) if follows_writes else []
         if not follows_writes:
             watched.append((weight, aspects.LAYOUT))
@@ -72,6 +74,14 @@ class Stamp:
         with disable_torch_function():
             has_other_sum = self._checksum is not None and checksum(self.weight) != self._checksum
         return has_other_sum or not self._same_samples()
+
+
+def facts_of(stamps: list[Stamp]) -> list[Fact]:
+    """All of theirs, in the form that is checked soonest."""
+    facts = [fact for stamp in stamps for fact in stamp.facts]
+    counted = [x for x in facts if x.aspect is _VERSION]
+    versions = Fact([x.subject for x in counted], _VERSIONS, tuple(x.values[0] for x in counted))
+    return [versions, *(x for x in facts if x.aspect is not _VERSION)]
 
 
 def _places_in(part: Tensor, weight: Tensor) -> tuple[int, Any]:

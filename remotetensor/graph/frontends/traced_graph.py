@@ -55,19 +55,20 @@ class TracedGraph:
         """Whether running the call twice does no more than running it once."""
 
         snapshot.note(torch.get_default_dtype, _DEFAULT_DTYPE)
-        for tensor in (*inputs, *self.weights):
-            if isinstance(tensor, WrappedWeight):
-                continue  # Its layout changes only with its attributes.
-            if not aspects.LAYOUT.read(tensor)[0]:
-                snapshot.note(tensor, _UNUSUAL_LAYOUT)
-            elif id(tensor) not in snapshot.variables:
-                snapshot.note(tensor, aspects.LAYOUT)
         frozen.keep_live([node.value for node in written if node.value is not None])
         in_arguments = (x.values for x in snapshot.facts if id(x.subject) in snapshot.variables)
         given = [x for values in in_arguments for x in values if issubclass(type(x), WrappedWeight)]
         frozen.keep_live(given)
         stamped, same_samples = freezer.stamp(self.weights)
         snapshot.facts += stamped
+        laid_out = {id(x.subject) for x in stamped if x.aspect.reading is native.Reading.LAYOUT}
+        for tensor in (*inputs, *self.weights):
+            if isinstance(tensor, WrappedWeight):
+                continue  # Its layout changes only with its attributes.
+            if not aspects.LAYOUT.read(tensor)[0]:
+                snapshot.note(tensor, _UNUSUAL_LAYOUT)
+            elif id(tensor) not in snapshot.variables and id(tensor) not in laid_out:
+                snapshot.note(tensor, aspects.LAYOUT)
         self.state = StateGuards(snapshot, with_gradients=freeze and not freezer.follows_writes)
         self._positions = [
             i for i, x in enumerate(snapshot.variables.values()) if isinstance(x, Tensor)

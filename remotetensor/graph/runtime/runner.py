@@ -52,7 +52,7 @@ class Runner:
     """One graph, for one device."""
 
     def __init__(self, capture: Capture) -> None:
-        recorded, self._device = capture.dag, capture.frozen.device
+        recorded, self.device = capture.dag, capture.frozen.device
         self._rebuild, self._result_type = capture.rebuild, capture.result_type
         self._fallback = capture.fallback or Runner.interpret
         self._may_need_gradients, self.source = capture.may_need_gradients, capture.source
@@ -64,9 +64,9 @@ class Runner:
         if capture.may_need_gradients:
             self.interpreted = recorded.copy(capture.outputs, for_gradients=True)
         self.enables_gradients = any(node.gradients for node in self.interpreted.nodes)
-        why_spread = None if self._device.is_host else why_not_on_one_device(dag)
+        why_spread = None if self.device.is_host else why_not_on_one_device(dag)
         self._has_one_device = why_spread is None
-        why_not_here = self._device.supports_graphs().reason
+        why_not_here = self.device.supports_graphs().reason
         self.fallback_reason = why_not_here or recorded.fallback_reason or why_spread
 
         for index, weight in () if self.fallback_reason else capture.weights.items():
@@ -153,6 +153,6 @@ class Runner:
         if not is_usual or interpreter.is_in_a_mode() or not storage.has_ordinary_memory(value):
             return value
         with interpreter.gradient_mode(self.enables_gradients or None):
-            if move and device_of(value) != self._device:
-                return RemoteTensor.from_torch(value, self._device)
+            if move and device_of(value) != self.device:
+                return RemoteTensor.from_torch(value, self.device)
             return as_remote(value)

@@ -335,7 +335,11 @@ WRITES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*(widen|quantized)")
-@pytest.mark.parametrize("setting", [{}, {"weights": "int8"}, {"device": "npu"}], ids=str)
+@pytest.mark.parametrize(
+    "setting",
+    [{}, {"weights": "int8"}, pytest.param({"device": "npu"}, marks=pytest.mark.slow)],
+    ids=str,
+)
 @pytest.mark.parametrize("write", WRITES)
 def test_accelerate_freezes_again_after_a_write(write, setting):
     model, eager = rt.accelerate(mlp(), freeze=True, **setting), rt.accelerate(mlp(), **setting)
@@ -373,6 +377,7 @@ def test_a_model_that_was_made_in_inference_mode_is_followed():
         assert_follows(model, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("setting", [{}, {"weights": "int8"}, {"device": "npu"}], ids=str)
 def test_adapters_are_switched_and_merged(setting):
