@@ -69,6 +69,8 @@ without_modes = private("torch._C.DisableTorchFunction", GRAPHS)
 HIDING_CALLS = _present("DisableTorchFunction DisableTorchFunctionSubclass")
 """Contexts in which calls on real tensors would go unrecorded."""
 
+VERSION = torch.Tensor._version
+
 FROM_IMPORT = importlib.__import__.__globals__["_handle_fromlist"].__code__
 
 NEW_FUNCTION: Any = getattr(vars(type(torch.autograd.Function)).get("__init__"), "__code__", None)

@@ -1,9 +1,10 @@
 """Records a call of a function on its real arguments, which stand for the graph's inputs."""
 
 import inspect
+import itertools
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from remotetensor.core import storage
 from remotetensor.dispatch import overrides
 from remotetensor.dispatch.call_info import Function, instances_in, name_of
 from remotetensor.dispatch.fallback.moves import target_of
+from remotetensor.graph.frontends.grad_modes import GradientObserver
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
 from remotetensor.graph.frontends.sizes import NUMBERS
 from remotetensor.graph.ir.dag import GraphError, Node
@@ -33,6 +35,7 @@ _OPENED = {F.multi_head_attention_forward: overrides.redispatching(F.multi_head_
 
 # A fake tensor has all of a real one's attributes but these, and those that are private.
 _NOT_OF_FAKES = {"grad", "grad_fn", "is_leaf", "requires_grad", "retains_grad", "output_nr"}
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _FLAGS = (Tensor.is_inference, Tensor.is_shared, Tensor.is_neg, Tensor.is_conj, Tensor.is_pinned)
 
 
@@ -89,6 +92,7 @@ class TraceRecorder(Recorder, TorchFunctionMode):
     ) -> None:
         """Given the sizes and strides of several calls, as `input_layouts` lists them, it makes
         them symbolic."""
+        self.observer.has_symbols = len(history) > 1
         columns = list(zip(*history, strict=True)) if len(history) > 1 else []
         for index, x in enumerate(inputs):
             count = len(native.input_layouts([x])[1])
@@ -124,22 +128,28 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         is_python = isinstance(function, types.FunctionType)
         if is_python and not code_names.is_framework(function.__module__):
             raise GraphError(f"`{function.__name__}` dispatches by itself, and cannot be recorded")
+        if function is not Tensor.register_hook and any(map(_is_code, (*args, *kwargs.values()))):
+            raise GraphError(f"`{name_of(function)}` calls back, which cannot be recorded")
+        if (
+            args
+            and type(args[0]) is Proxy
+            and getattr(function, "__self__", None) is tracing.VERSION
+        ):
+            raise GraphError("it reads the version of a tensor that it has computed")
         count = len(self.dag.nodes)
         result = super()._call(function, args, kwargs)
         for node in filter(_may_raise, self.dag.nodes[count:]):
             self._note_handlers(node)
+        if function in _DROPOUTS and _is_idle(kwargs):
+            # It gives its operand, though on a fake of symbolic size it gives a copy.
+            return result if function in overrides.implemented else args[0]
         return self._operand_if_unchanged(result, args[0]) if args else result
 
     def _note_handlers(self, node: Node) -> None:
-        for frame, line in traceback.walk_stack(inspect.currentframe()):
-            if frame.f_code is type(self.gradients).observe.__code__:
-                return
-            module = frame.f_globals.get("__name__")
-            if code_names.is_framework(module):
-                continue
+        for frame, line in _users_frames():
             if code_names.names_of(frame.f_code).catches_errors:
                 self.may_be_caught[node] = None
-                if not code_names.is_library(module):
+                if not code_names.is_library(frame.f_globals.get("__name__")):
                     cause = GraphError(
                         f"it may catch an error of `{name_of(node.call.function)}`, in a call that "
                         "writes to a tensor or draws random numbers"
@@ -158,6 +168,10 @@ class TraceRecorder(Recorder, TorchFunctionMode):
             return result
         # The graph's device is not known yet.
         is_move = node.call.function is Tensor.cpu or target_of(node.call)
+        if is_move and any(
+            _compares_identities(x) for x, _ in itertools.islice(_users_frames(), 1)
+        ):
+            raise GraphError("it may ask whether a move to the CPU has given the same tensor")
         if is_move or isinstance(operand, WrappedWeight):
             return result
         if known is operand:
@@ -181,6 +195,30 @@ class TraceRecorder(Recorder, TorchFunctionMode):
     def _is_symbolic(self, value: Any) -> bool:
         found: list[Any] = instances_in([value], (Tensor, *NUMBERS))  # type: ignore[arg-type]
         return any(type(x) in (Proxy, *NUMBERS) or id(x) in self._inputs for x in found)
+
+
+def _is_idle(dropout: dict[str, Any]) -> bool:
+    return dropout.get("training") is False or (
+        type(dropout.get("p")) is float and not dropout["p"]
+    )
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | Tensor)
+
+
+def _users_frames() -> Iterator[tuple[types.FrameType, int]]:
+    """Those of the traced code that are no framework's, from the innermost, with their lines."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is GradientObserver.observe.__code__:
+            return
+        if not code_names.is_framework(frame.f_globals.get("__name__")):
+            yield frame, line
+
+
+def _compares_identities(frame: types.FrameType) -> bool:
+    is_users = not code_names.is_library(frame.f_globals.get("__name__"))
+    return is_users and code_names.names_of(frame.f_code).compares_identities
 
 
 def _may_raise(node: Node) -> bool:

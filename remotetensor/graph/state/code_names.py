@@ -24,6 +24,7 @@ _CALLING_BACK = {
     *("starmap", "accumulate", "groupby", "takewhile", "dropwhile", "filterfalse"),
     *("call", "methodcaller", "__call__"),
 }
+_ENDS_OPERANDS = re.compile("JUMP|STORE|POP|RETURN|_OP$")
 _ERRORS_OF_VALUES = {"BaseException", "Exception", "RuntimeError", "IndexError", "LinAlgError"}
 
 
@@ -39,6 +40,9 @@ class CodeNames(NamedTuple):
     computes_names: bool
     catches_errors: bool
     """Those that an operation raises for its operands' values."""
+    compares_identities: bool
+    exact_classes: frozenset[str]
+    """The names that it compares a `type(...)` with. It is among them if it meets another."""
 
     @property
     def looks_up(self) -> bool:
@@ -77,6 +81,8 @@ def names_of(code: types.CodeType) -> CodeNames:
         tuple(x for x in code.co_consts if isinstance(x, types.CodeType)),
         not _TAKING_ANY_NAME.isdisjoint(code.co_names) or _computes_names(steps),
         "suppress" in code.co_names or _catches_errors(steps),
+        any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(steps)),
+        frozenset(_exact_classes(steps)),
     )
 
 
@@ -98,6 +104,17 @@ def _computes_names(steps: list[dis.Instruction]) -> bool:
         for index, step in enumerate(steps)
         if step.opname in _GLOBAL_OPCODES and step.argval in _LOOKUPS
     )
+
+
+def _exact_classes(steps: list[dis.Instruction]) -> Iterator[str]:
+    for index, step in enumerate(steps):
+        if step.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+            earlier = reversed(steps[max(index - 12, 0) : index])
+            operands = itertools.takewhile(lambda x: not _ENDS_OPERANDS.search(x.opname), earlier)
+            names = [str(x.argval).replace("__class__", "type") for x in operands]
+            if "type" in names:
+                names.remove("type")
+                yield from names
 
 
 def _catches_errors(steps: list[dis.Instruction]) -> bool:

@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import types
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,9 +25,8 @@ _IMPORTER = importlib.__import__.__globals__
 _WEAK_CONTAINERS = ("weakref", "_weakrefset", "torch.utils.weak")
 _ONLY_PASSING_ON = ("remotetensor.", "contextlib", "threading", torch.nn.Module.__module__)
 _LOOKUPS = (getattr, hasattr, setattr, delattr)
-_ANSWER = aspects.called(lambda query: (query(),))
 _SETTERS = {getter: setter for setter, getter in tracing.SWITCHES.items()}
-_SWITCH = _ANSWER._replace(write=lambda getter, values: _SETTERS[getter](*values))
+_SWITCH = aspects.ANSWER._replace(write=lambda getter, values: _SETTERS[getter](*values))
 
 # A loop with a bare `except` would never end.
 _MAX_STOPS = 100
@@ -51,6 +51,7 @@ class Observer:
         self._snapshot, self._is_symbolic = snapshot, is_symbolic
         self.error: GraphError | None = None
         """Why it has stopped the code."""
+        self.has_symbols = False
         self._skipped: types.FrameType | None = None
         self._on_return = contextlib.ExitStack()
         self.on_end = contextlib.ExitStack()
@@ -118,7 +119,7 @@ class Observer:
 
     def _enter(self, frame: types.FrameType) -> None:
         code, outsiders = frame.f_code, self._outsiders
-        if code in opaque_code or tracing.is_operator_frame(frame):
+        if code in opaque_code or tracing.is_operator_frame(frame) or _makes_a_type(frame):
             self._skipped = frame
             if outsiders.may_interrupt:
                 self._on_return.enter_context(outsiders.turn())
@@ -140,9 +141,17 @@ class Observer:
             if not self._snapshot.has_entered(frame):
                 with outsiders.turn() if outsiders.may_interrupt else contextlib.nullcontext():
                     self._snapshot.enter(frame)
+                self._refuse_exact_classes(frame)
             if code is stand_ins.MODULE_CALL:
                 stand_ins.put_in(frame, self._snapshot, self.on_end)
             self._snapshot.add([x for x in given if issubclass(type(x), types.ModuleType)], code)
+
+    def _refuse_exact_classes(self, frame: types.FrameType) -> None:
+        """What stands in for a tensor or a size passes `isinstance`, but is of another class."""
+        compared = code_names.names_of(frame.f_code).exact_classes
+        imitated = {"Tensor", "type", *(["int", "float"] if self.has_symbols else [])}
+        if compared & imitated and not code_names.is_library(frame.f_globals.get("__name__")):
+            raise Unreadable("type", "it may compare the class of a tensor: use `isinstance`")
 
     def _let_run(self, frame: types.FrameType) -> None:
         """That code runs for real, and what it changes stays so."""
@@ -161,7 +170,7 @@ class Observer:
             self._snapshot.add(frame.f_locals.values(), frame.f_code)
         elif function is id or function is hash:
             self._refuse_identity(frame, function)
-        elif purity.is_pure(function):
+        elif purity.is_pure(function) or (purity.is_reentrant(function) and _is_frameworks(frame)):
             return
         elif purity.is_torch_operation(function):
             self._operation = function
@@ -169,7 +178,7 @@ class Observer:
             raise GraphError(f"it calls `{purity.name_of(function)}`, which a graph cannot repeat")
         elif query not in self._queries:
             self._queries.add(query)
-            self._snapshot.note(query, _SWITCH if query in _SETTERS else _ANSWER)
+            self._snapshot.note(query, _SWITCH if query in _SETTERS else aspects.ANSWER)
 
     def _refuse_identity(self, frame: types.FrameType, function: Any) -> None:
         """It is another for each call's arguments and tensors. A deep copy does not keep it."""
@@ -182,6 +191,11 @@ class Observer:
 
 def _is_frameworks(frame: types.FrameType) -> bool:
     return code_names.is_framework(frame.f_globals.get("__name__"))
+
+
+def _makes_a_type(frame: types.FrameType) -> bool:
+    """As `cast(Optional[int], x)` does, by way of a cache."""
+    return frame.f_globals is vars(typing) and frame.f_code.co_name == "inner"
 
 
 def _keep_profiling(frame: types.FrameType) -> None:

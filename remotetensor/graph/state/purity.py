@@ -37,14 +37,14 @@ _OWNERS = (
     *(str, bytes, bytearray, int, float, complex, range, slice, tuple, list, dict, set, frozenset),
     *(collections.deque, collections.abc.MappingView, types.MappingProxyType, types.GeneratorType),
     *(re.Pattern, re.Match, contextvars.ContextVar, weakref.ref, BaseException, property),
-    *(numpy.ndarray, numpy.generic, numpy.ufunc, type(threading.RLock())),
+    *(numpy.ndarray, numpy.generic, numpy.ufunc),
 )
 _OF_ANY_OBJECT = {
     *("__new__", "__init_subclass__", "__reduce_ex__", "__dir__", "__format__"),
     *("__instancecheck__", "__subclasscheck__", "mro"),
 }
 _USING_FILES = {"tofile", "fromfile", "dump"}
-_LOCK = type(threading.Lock())
+_LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 
 QUERIES = {
     *(torch.get_default_dtype, torch.get_num_threads, threading.get_ident),
@@ -62,13 +62,18 @@ def is_pure(function: Any) -> bool:
     if function.__module__ is not None:
         is_pure = function.__module__ in _MODULES and name not in _USING_FILES
         return is_pure or function in _FUNCTIONS
-    if type(owner) is _LOCK:  # A bare `release` is a signal to another thread.
+    if type(owner) in (_LOCK, _REENTRANT_LOCK):  # A bare `release` is a signal to another thread.
         return name in ("__enter__", "__exit__")
     cls = owner if issubclass(type(owner), type) else type(owner)
     if issubclass(cls, torch.autograd.Function):
         return True
     is_readable = issubclass(cls, _OWNERS) or cls.__module__ == "itertools"
     return name in _OF_ANY_OBJECT or (is_readable and name not in _USING_FILES)
+
+
+def is_reentrant(function: Any) -> bool:
+    """A method of such a lock, which `logging` acquires and releases without `with`."""
+    return type(function.__self__) is _REENTRANT_LOCK
 
 
 def must_be_seen(value: Any) -> bool:

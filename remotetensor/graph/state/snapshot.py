@@ -5,6 +5,7 @@ run. An instance or a container is followed whole. Globals, and the attributes o
 and classes, are followed only by the names that the code mentions, or there would be no end.
 """
 
+import abc
 import collections
 import dataclasses
 import enum
@@ -34,6 +35,7 @@ _MAX_NAMES = 64
 
 _LRU_CACHE = type(functools.cache(int))
 _CALLING_FROM_C = (functools.partial, collections.defaultdict, types.MethodType, _LRU_CACHE)
+_CACHED_RESULTS = aspects.called(lambda cached: sorted(gc.get_referents(cached), key=id))
 _BACK_DOORS = {"__globals__", "__builtins__", "__closure__"}
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType, type(None))
 
@@ -84,6 +86,12 @@ def find_variables(roots: list[Any]) -> dict[int, Any]:
 
 def _is_callable_object(value: Any) -> bool:
     return callable(value) and type(value) is not types.FunctionType
+
+
+def _has_attributes(table: collections.OrderedDict[Any, Any]) -> bool:
+    """Asking for its `__dict__` would make one."""
+    first = gc.get_referents(table)[:1]
+    return bool(first) and type(first[0]) is dict and bool(vars(table))
 
 
 class Snapshot:
@@ -309,6 +317,8 @@ class Snapshot:
         elif cls is types.FunctionType:
             self._register(value)
             self._open_namespace(vars(value), whole=False)
+            if not code_names.is_library(value.__module__):  # Its signature may be read.
+                self.note(value, aspects.FUNCTION)
         elif cls is _LRU_CACHE:
             self._open_cache(value)
         elif code_names.is_library_module(value):
@@ -340,7 +350,7 @@ class Snapshot:
                 if type(each) is not str or len(values) <= _MAX_NAMES:
                     self._reach(each, name or value)
             return None
-        if type(value) is collections.OrderedDict and not may_vary:
+        if type(value) is collections.OrderedDict and not (may_vary or _has_attributes(value)):
             return None  # A model has thousands, as tables of hooks.
         table = (self.note(value, aspect) if may_vary else aspect.read(value))[1]
         if table is None or id(table) in self._holders:
@@ -378,7 +388,9 @@ class Snapshot:
         for base in cls.__mro__[1:]:
             self._reach(base, None)
         if not code_names.is_library(table.get("__module__")):
-            self.note(cls, aspects.BASES)
+            self.note(cls, aspects.LINEAGE)
+            if type(cls) is abc.ABCMeta:  # Any class may be registered as its subclass.
+                self.note(abc.get_cache_token, aspects.ANSWER)
         for member in table.values():  # Python finds some methods by names that no code mentions.
             is_wrapper = issubclass(type(member), property | staticmethod | classmethod)
             for function in gc.get_referents(member) if is_wrapper else (member,):
@@ -395,6 +407,10 @@ class Snapshot:
             self.note(table, aspects.entry(key))
         if cached.cache_parameters()["maxsize"] is None:  # Otherwise they are among the parts.
             parts += ITEMS.read(table)
+        elif not code_names.is_library(getattr(function, "__module__", None)):
+            self.note(
+                cached, _CACHED_RESULTS
+            )  # A full cache uses an entry again for another result.
         for part in parts:
             if part is not table:
                 self._reach(part, cached)

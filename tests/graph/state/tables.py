@@ -81,6 +81,15 @@ READS = {
     "unchanged input": P("", "y = x.contiguous().float()\nx = x + (y is x)"),
     "unchanged result": P("", "x = x + 1\ny = F.dropout(x.to(x.device), training=False)\nif y is x: y = y.clone()\nx = x + y.mul_(2)"),
     "reused array": P("", "a = np.ones(4, 'f')\ny = torch.tensor(a)\na += 1\nx = x * y + torch.tensor(a)"),
+    "full lru_cache": P("K = 2; f = functools.lru_cache(1)(lambda _: K); f(1)", "x = x * f(1)", "K = n; f(2); f(1)"),
+    "OrderedDict's attribute": P("self.d = collections.OrderedDict(); self.d.k = 2", "x = x * self.d.k", "self.d.k = n"),
+    "virtual subclass": P("class A(abc.ABC): pass", "x = x + isinstance(self, A)", "A.register(Part)"),
+    "class's name": P("", "x = x * len(type(self).__name__)", "Part.__name__ = 'a' * n"),
+    "signature": P("import inspect\ndef f(k=2): pass", "x = x * inspect.signature(f).parameters['k'].default", "f.__defaults__ = (n,)"),
+    "annotation": P("import typing", "x = typing.cast(typing.Optional[int], x)"),
+    "generator": P("g = torch.Generator()", "x = x + torch.rand(4, generator=g)", "g.manual_seed(n)", "g.get_state()"),
+    "recurrent layer": P("self.f = nn.LSTM(4, 4)", "x = self.f(x)[0]"),
+    "exact class": P("", "x = x + (type(x) is tuple) + isinstance(x + 1, torch.Tensor) + (type(x.shape[0]) is int)"),
     "random numbers": P("", "torch.rand(3)\nx = x + torch.randn(4)"),
 }
 
@@ -120,7 +129,7 @@ WRITES = {
     "restored variable": P("v = contextvars.ContextVar('v')", "token = v.set(2)\nx = x * v.get()\nv.reset(token)", "v.set(n)", "v.get('unset')"),
     "thread-local": P("t = threading.local()", "t.k = x + 1", "t.k = n", "vars(t)"),
     "before an error": P("self.k = 0; self.i = torch.tensor([0])", "self.k = 2\nx = x + x[self.i]", "self.k = n; self.i.copy_(9 - self.i)", "self.k"),
-    "caught error": P("self.register_buffer('m', torch.eye(2))", "try: torch.linalg.cholesky(self.m)\nexcept RuntimeError: x = -x", "", "self.m"),
+    "caught error": P("self.m = torch.eye(2); self.k = 0", "try: torch.linalg.cholesky(self.m)\nexcept RuntimeError: self.k = 1", "self.m.neg_(); self.k = 0", "self.k"),
 }
 
 _COUNT = "self.i = itertools.count()"
@@ -163,6 +172,11 @@ DECLINED = {
     "caught read": (P("self.m = -torch.eye(2)", "try: x = x + bool(torch.linalg.cholesky(self.m).sum() > 0)\nexcept RuntimeError: pass", "self.m.neg_()"), "catches"),
     "caught after a write": (P("self.m = torch.eye(2); self.t = torch.zeros(1)", "try: torch.linalg.cholesky(self.m + 0 * self.t.add_(1))\nexcept RuntimeError: x = -x", "self.m.neg_()", "self.t"), "catch"),
     "own dispatch": (P("seen = []\nf = lambda x: x + len(seen)", "x = torch.overrides.handle_torch_function(f, (x,), x) if torch.overrides.has_torch_function((x,)) else f(x)", "seen.append(n)"), "cannot be recorded"),
+    "callback": (P("seen = []", "x.apply_(lambda k: seen.append(1) or k)", "", "seen"), "calls back"),
+    "version": (P("", "x = x + (x + 1).add_(1)._version"), "version"),
+    "unchanged by a move": (P("", "x = x + (x.cpu() is x)"), "same tensor"),
+    "exact class": (P("", "x = x + (type(x + 1) is torch.Tensor)"), "isinstance"),
+    "lock left held": (P("lock = threading.RLock()", "lock.acquire()"), "acquire"),
     "swallowed": (P(_TICK, "try: time.time()\nexcept BaseException: pass\nfinally: x = x * tick()"), "`time.time`"),
     "cleaned up": (P("seen = []\ndef note(): seen.append(1)", "try: time.time()\nfinally: note()", "", "seen"), "`time.time`"),
 }

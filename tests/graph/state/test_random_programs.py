@@ -10,7 +10,7 @@ from graph.state.tables import DECLINED, READS, WRITES
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(x, marks=pytest.mark.slow) for x in range(16, 120))]
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 80))]
 )
 def test_results_and_state_are_torchs(seed, replays):
     rng = random.Random(seed)

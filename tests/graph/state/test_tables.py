@@ -14,12 +14,18 @@ FOLLOWED = {
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_a_trace_follows_code_that(name, replays):
     twins = Twins([FOLLOWED[name]]).trace()
-    for n in (3, 4):
-        twins.call()
-        twins.call()
-        twins.change(n)
     twins.call()
-    assert len(replays) >= (3 if "error" in name else 5)
+    twins.call()
+    twins.change(3)
+    twins.call()
+    assert len(replays) == (2 if "error" in name else 3)
+
+
+@pytest.mark.parametrize("name", ["exact class", "unchanged input", "unchanged result"])
+def test_code_cannot_tell_that_sizes_are_symbolic(name, replays):
+    twins = Twins([READS[name]]).trace()
+    twins.call(rows=3)
+    assert replays
 
 
 @pytest.mark.parametrize("name", DECLINED)
