@@ -146,7 +146,7 @@ def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 def _keeping_results(kind: type) -> type:
     for torchs, ours in _OURS.items():
-        if issubclass(kind, torchs) and not issubclass(kind, ours):
+        if torchs in kind.__mro__ and ours not in kind.__mro__:
             return _with_ours(kind, ours)
     return kind
 

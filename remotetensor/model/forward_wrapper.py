@@ -69,8 +69,8 @@ class ForwardWrapper(Transparent):
 
     def is_bypassed(self) -> bool:
         """Whether the module's `forward` is now something that is not known to wrap this."""
-        forward = self.module.forward
-        return inspect.unwrap(forward, stop=lambda x: x is self) is not self
+        innermost: Any = inspect.unwrap(self.module.forward, stop=lambda x: id(x) == id(self))
+        return innermost is not self
 
     def step_aside(self) -> None:
         """As `detach`, but `of` still finds it."""

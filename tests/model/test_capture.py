@@ -372,6 +372,7 @@ def test_a_pickle_is_a_plain_model(save):
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.slow
 def test_saving_and_loading_weights(tmp_path, weights):
     source, model = warm(Net(seed=1), weights=weights), warm(freeze=True)
     assert list(source.state_dict()) == list(Net().state_dict())
@@ -452,6 +453,7 @@ def test_forward_looks_like_the_method():
         assert getattr(forward, name) == getattr(method, name)
 
 
+@pytest.mark.slow
 def test_another_librarys_wrapper_may_come_and_go():
     hooks = pytest.importorskip("accelerate.hooks")
     model = hooks.add_hook_to_module(warm(), hooks.ModelHook())
@@ -495,6 +497,7 @@ TOOLS = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.slow
 def test_other_tools_see_the_plain_forward(tool):
     torch.compiler.reset()
     model, x = warm(), randn(4, 64, seed=1)
@@ -502,6 +505,7 @@ def test_other_tools_see_the_plain_forward(tool):
     assert_replays(model)
 
 
+@pytest.mark.slow
 def test_torch_compile_with_graph_breaks(capsys):
     torch.compiler.reset()
     run = torch.compile(warm(Printing()), backend="eager")

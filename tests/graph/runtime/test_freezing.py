@@ -105,6 +105,7 @@ def test_freezing_again_takes_the_new_weights_and_leaves_the_first_copy(freeze):
 
 
 @where_writes_are_not_seen
+@pytest.mark.slow
 def test_a_weight_that_is_first_used_after_a_reload_meets_no_old_ones(freeze):
     def forward(self, x, both):
         return self.net(x) if both else self.net[0](x)
@@ -119,6 +120,7 @@ def test_a_weight_that_is_first_used_after_a_reload_meets_no_old_ones(freeze):
 
 @where_writes_are_not_seen
 @pytest.mark.parametrize("change", ["parameter", "dtype"])
+@pytest.mark.slow
 def test_weights_that_no_longer_fit_the_copy_are_all_copied_again(freeze, change):
     model, x = mlp(), X
     run = freeze(model, x)
@@ -186,6 +188,7 @@ def test_tied_weights_have_one_copy(freeze, allocated):
     assert 0 < footprint(True) < footprint(False)
 
 
+@pytest.mark.slow
 def test_evicted_graphs_leave_nothing(allocated, monkeypatch):
     monkeypatch.setattr(trace_cache.TraceCache, "may_trace", lambda _: True)
 
@@ -298,6 +301,7 @@ def test_dynamos_copies_are_freed(end, allocated):
         assert weight() is None
 
 
+@pytest.mark.slow
 def test_a_buffer_that_dynamos_graph_replaces_is_not_compiled_for_each_call(capsys):
     model = Calling(replaced_in_each_call, total=torch.zeros(1))
     run = compiled(model, options={"freeze": True, "print": True})
