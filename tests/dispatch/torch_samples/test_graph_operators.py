@@ -22,8 +22,9 @@ UNTRACEABLE = (
 
 
 @pytest.fixture(autouse=True)
-def without_seeding(monkeypatch):
-    """Torch wraps its random operators in a function that seeds, which traced code may not do."""
+def without_effects(monkeypatch):
+    """Traced code may not warn or seed. Deprecated operators do one, and random ones the other."""
+    monkeypatch.setattr("warnings.warn", lambda *_, **__: None)
     monkeypatch.setattr(
         "torch.testing._internal.common_methods_invocations.wrapper_set_seed",
         lambda op, /, *args, **kwargs: op(*args, **kwargs),
