@@ -34,6 +34,8 @@ def pack_weights(dag: Dag) -> None:
         info = weight.tensor.reshaped([])
         if matmul.geometry:
             shape, steps = node.tensor.example_shape, (geometry["stride"], geometry["dilation"])
+            if matmul.weight.shape[2:] != (3, 3):  # Then graphs for all shapes can share it.
+                shape = (1, channels, 1, 1)
             packed = dag.add(info, operations.pack_conv2d, weight, shape, *steps, groups)
         else:
             packed = dag.add(info, operations.pack_linear, weight)
