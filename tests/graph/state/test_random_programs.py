@@ -7,6 +7,9 @@ import pytest
 from graph.state.programs import Twins
 from graph.state.tables import DECLINED, READS, WRITES
 
+# A graph that has written to a tensor cannot give way to the code when it meets an error.
+WRITING = [program for name, program in WRITES.items() if "error" not in name]
+
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(
@@ -15,7 +18,7 @@ from graph.state.tables import DECLINED, READS, WRITES
 def test_results_and_state_are_torchs(seed, replays):
     rng = random.Random(seed)
     is_traced, freeze = divmod(seed % 4, 2)
-    programs = rng.sample(list(READS.values()), 3) + rng.sample(list(WRITES.values()), 2)
+    programs = rng.sample(list(READS.values()), 3) + rng.sample(WRITING, 2)
     if not is_traced and rng.random() < 0.3:
         programs.append(rng.choice(list(DECLINED.values()))[0])
     rng.shuffle(programs)
