@@ -24,7 +24,7 @@ _CALLING_BACK = {
     *("starmap", "accumulate", "groupby", "takewhile", "dropwhile", "filterfalse"),
     *("call", "methodcaller", "__call__"),
 }
-_ENDS_OPERANDS = re.compile("JUMP|STORE|POP|RETURN|_OP$")
+_ENDS_OPERANDS = re.compile("JUMP|STORE|POP|RETURN|(IS|COMPARE|CONTAINS)_OP")
 _ERRORS_OF_VALUES = {"BaseException", "Exception", "RuntimeError", "IndexError", "LinAlgError"}
 
 
@@ -113,8 +113,9 @@ def _exact_classes(steps: list[dis.Instruction]) -> Iterator[str]:
             operands = itertools.takewhile(lambda x: not _ENDS_OPERANDS.search(x.opname), earlier)
             names = [str(x.argval).replace("__class__", "type") for x in operands]
             if "type" in names:
-                names.remove("type")
-                yield from names
+                at = names.index("type")
+                yield from (*names[:at], *names[at + 1 : at + 3])  # `torch.Tensor` may precede it.
+                yield from ["type"] * (names.count("type") > 1)
 
 
 def _catches_errors(steps: list[dis.Instruction]) -> bool:

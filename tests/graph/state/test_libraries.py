@@ -1,4 +1,4 @@
-"""The state of other libraries' models."""
+"""The state of torch's and other libraries' models."""
 
 import copy
 
@@ -47,3 +47,12 @@ def test_a_trace_follows_a_sliding_windows_position(replays):
     for token in tokens[1:]:
         assert_close(traced(token), model(token, past_key_values=theirs).logits, **CLOSE)
     assert len(replays) == 5
+
+
+def test_a_hook_on_every_module_is_followed(replays):
+    model, x = nn.Sequential(nn.Tanh()), randn(3)
+    traced = rt.trace(model, x)
+    with nn.modules.module.register_module_forward_hook(lambda module, given, y: y + 1):
+        assert_close(traced(x), x.tanh() + 2)
+    assert_close(traced(x), x.tanh())
+    assert (len(replays), traced.traces) == (2, 2)

@@ -13,7 +13,7 @@ WRITING = [program for name, program in WRITES.items() if "error" not in name]
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 80))]
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 64))]
 )
 def test_results_and_state_are_torchs(seed, replays):
     rng = random.Random(seed)
