@@ -166,4 +166,5 @@ def _holds_sinusoids(module: nn.Module, x: Tensor) -> bool:
         return False
     rows = (x.copy_of_values() if isinstance(x, WrappedWeight) else x).flatten(0, -2)[-64:]
     squares = rows.float().square()
-    return bool(squares.max() < 1.5 and (squares.mean(-1) - 0.5).abs().median() < 0.04)
+    is_waves = squares.max() < 1.5 and (squares.mean(-1) - 0.5).abs().median() < 0.04
+    return bool(is_waves or not squares.any())  # Some leave it to a checkpoint to fill.

@@ -116,6 +116,7 @@ def sinusoids(rows, width=40):
         (lambda: nn.Embedding.from_pretrained(sinusoids(9)), False),
         (lambda: nn.Embedding.from_pretrained(sinusoids(5000).bfloat16()), False),
         (lambda: nn.ParameterList([F.pad(sinusoids(196), (0, 0, 1, 0))[None]]), False),
+        (lambda: nn.ParameterList([torch.zeros(1, 197, 8)]), False),
         (lambda: nn.Embedding(96, 40), True),
         (lambda: nn.Embedding.from_pretrained(randn(96, 400) * 0.5**0.5), True),
         (lambda: nn.ParameterList([randn(1, 197, 8)]), True),
