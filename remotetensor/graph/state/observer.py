@@ -83,7 +83,9 @@ class Observer:
     def changes(self) -> list[Change]:
         """Those that the code has made, once it has ended."""
         self._on_return.close()  # Ctrl-C may have ended the events.
-        return self._outsiders.without_theirs(self._snapshot.changes())
+        with self._outsiders.possible_turn():
+            changes = self._snapshot.changes()
+        return self._outsiders.without_theirs(changes)
 
     def __call__(self, frame: types.FrameType, event: str, value: Any) -> None:
         if self._skipped is not None:
@@ -121,8 +123,7 @@ class Observer:
         code, outsiders = frame.f_code, self._outsiders
         if code in opaque_code or tracing.is_operator_frame(frame) or _makes_a_type(frame):
             self._skipped = frame
-            if outsiders.may_interrupt:
-                self._on_return.enter_context(outsiders.turn())
+            self._on_return.enter_context(outsiders.possible_turn())
         elif frame.f_globals is _IMPORTER or code in outsiders.handlers:
             self._module_count = len(sys.modules)
             self._let_run(frame)
@@ -139,7 +140,7 @@ class Observer:
             if is_text and issubclass(type(frame.f_locals.get("self")), torch.Tensor):
                 raise GraphError("it turns a tensor's values into text")
             if not self._snapshot.has_entered(frame):
-                with outsiders.turn() if outsiders.may_interrupt else contextlib.nullcontext():
+                with outsiders.possible_turn():
                     self._snapshot.enter(frame)
                 self._refuse_exact_classes(frame)
             if code is stand_ins.MODULE_CALL:

@@ -45,28 +45,36 @@ class Outsiders:
         self._snapshot, self._is_symbolic = snapshot, is_symbolic
         handlers = (getattr(x, "func", x) for x in map(signal.getsignal, signal.valid_signals()))
         self.handlers = {getattr(x, "__code__", None) for x in handlers} - {None}
-        self.may_interrupt = bool(self.handlers) or len(sys._current_frames()) > 1
+        self._may_interrupt = bool(self.handlers) or len(sys._current_frames()) > 1
         self._batches: list[_Batch] = []
-        self._count = 0
+        self._count, self._has_begun = 0, False
         self._theirs: dict[Fact, set[Any]] = {}
         """With the keys, for a dictionary."""
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """A time in which the traced code does nothing."""
-        self._poll()
+        earlier = self._poll()
+        if not self._has_begun and self._may_interrupt:  # The first precedes the traced code.
+            self._take_as_theirs(earlier)
+        self._has_begun = True
         try:
             yield
         finally:
-            for fact, before, now in self._poll():
-                keys = self._theirs.setdefault(fact, set())
-                is_table = fact.aspect.reading is aspects.Reading.ITEMS
-                keys.update(aspects.changed_keys(before, now) if is_table else ())
-                is_class = is_table and fact.aspect is not aspects.ITEMS
-                # The code may have read what was there before. A class's it would have named.
-                self._snapshot.is_outdated |= not (
-                    is_class and keys.isdisjoint(self._snapshot.names)
-                )
+            self._take_as_theirs(self._poll())
+
+    def possible_turn(self) -> contextlib.AbstractContextManager[None]:
+        """One in which only other threads and signal handlers could change anything."""
+        return self.turn() if self._may_interrupt else contextlib.nullcontext()
+
+    def _take_as_theirs(self, changes: list[tuple[Fact, Any, Any]]) -> None:
+        for fact, before, now in changes:
+            keys = self._theirs.setdefault(fact, set())
+            is_table = fact.aspect.reading is aspects.Reading.ITEMS
+            keys.update(aspects.changed_keys(before, now) if is_table else ())
+            # The code may have read what was there before. A class's attribute it would have named.
+            is_class = is_table and fact.aspect is not aspects.ITEMS
+            self._snapshot.is_outdated |= not (is_class and keys.isdisjoint(self._snapshot.names))
 
     def _poll(self) -> list[tuple[Fact, Any, Any]]:
         facts, batches = self._snapshot.facts, self._batches

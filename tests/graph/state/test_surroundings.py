@@ -15,6 +15,7 @@ from torch import nn
 import remotetensor as rt
 from remotetensor.graph.frontends.fakes import Fakes
 from remotetensor.graph.runtime.runner import Runner
+from remotetensor.graph.state.snapshot import Snapshot
 
 
 class Stateful(nn.Module):
@@ -79,9 +80,12 @@ def change(model):
     model.log.append("seen")
 
 
-def test_what_another_thread_changes_during_a_trace_stays(meanwhile, on_another_thread):
+@pytest.mark.parametrize(
+    "moment", [(Fakes, "like", 0), (Fakes, "run", 1), (Snapshot, "changes", 0)], ids=lambda x: x[1]
+)
+def test_what_another_thread_changes_during_a_trace_stays(moment, meanwhile, on_another_thread):
     model = Stateful()
-    meanwhile(lambda: on_another_thread(lambda: change(model)))
+    meanwhile(lambda: on_another_thread(lambda: change(model)), *moment)
     assert_kept_and_followed(model, rt.trace(model, randn(3)))
 
 
