@@ -98,7 +98,6 @@ Device& device_named(std::string_view name) {
 }
 
 void define_devices(nb::module_& module) {
-  module.def("built_in_devices", [names = names_of(registered_devices())] { return names; });
   module.def("add_device", add_device);
   module.def("supports", supports);
   module.def("record_transfer", record_transfer);

@@ -76,7 +76,7 @@ FROM_IMPORT = importlib.__import__.__globals__["_handle_fromlist"].__code__
 NEW_FUNCTION: Any = getattr(vars(type(torch.autograd.Function)).get("__init__"), "__code__", None)
 """It runs as a custom Function is defined, and only gives that a number."""
 
-_OPERATORS = type(torch.ops).__getattr__.__globals__
+_OPERATORS = vars(importlib.import_module(type(torch.ops).__module__))
 
 
 def is_operator_frame(frame: types.FrameType) -> bool:

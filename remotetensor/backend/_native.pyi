@@ -10,7 +10,6 @@ _Function = Callable[..., Any]
 def connect_to_torch(interface: object, remote_type: type, /) -> None: ...
 
 # Devices
-def built_in_devices() -> list[str]: ...
 def add_device(name: str, memory: Buffer, operations: list[str], /) -> None:
     """Registers a mapped device, such as "toy:0", that runs these with the host's kernels."""
 
