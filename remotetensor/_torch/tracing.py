@@ -4,6 +4,7 @@ A name that torch lacks is left out. A call of its successor then only stops a t
 """
 
 import importlib
+import sys
 import types
 from typing import Any
 
@@ -79,9 +80,20 @@ NEW_FUNCTION: Any = getattr(vars(type(torch.autograd.Function)).get("__init__"),
 _OPERATORS = vars(importlib.import_module(type(torch.ops).__module__))
 
 
-def is_operator_frame(frame: types.FrameType) -> bool:
-    """Whether it finds or calls something in `torch.ops`."""
-    return frame.f_globals is _OPERATORS
+# Once Dynamo has compiled anything, it notes each new module in a table of weak references.
+_TAGGING = "torch._dynamo.mutation_guard"
+WEAK_CONTAINERS = ("torch.utils.weak", "torch._dynamo.utils")
+
+
+def is_bookkeeping(frame: types.FrameType) -> bool:
+    """Whether it finds or calls something in `torch.ops`, or is Dynamo noting a new module."""
+    scope = frame.f_globals
+    is_tagging = frame.f_code.co_name == "tag" and scope.get("__name__") == _TAGGING
+    return scope is _OPERATORS or is_tagging
+
+
+def is_dynamos_table(cls: type) -> bool:
+    return cls is getattr(sys.modules.get(_TAGGING), "GenerationTracker", None)
 
 
 def is_enumeration(cls: type) -> bool:

@@ -88,8 +88,9 @@ def _trace_call(
         recorder.add_inputs(inputs, flags, history)
         changes = None
         try:
-            result = native.call_without_profiler(lambda: _run(function, snapshot, recorder))
-            changes = recorder.observer.changes()
+            with recorder.observer.outsiders.taking_turns():
+                result = native.call_without_profiler(lambda: _run(function, snapshot, recorder))
+                changes = recorder.observer.changes()
             if torch.is_grad_enabled() != enabled or native.active_mode():
                 raise GraphError("it leaves a mode of torch's changed")
             outputs, replay = _replay_of(result, changes, snapshot, recorder, copies_weights)

@@ -22,7 +22,7 @@ from remotetensor.graph.state.outsiders import Outsiders
 from remotetensor.graph.state.snapshot import Change, Snapshot
 
 _IMPORTER = importlib.__import__.__globals__
-_WEAK_CONTAINERS = ("weakref", "_weakrefset", "torch.utils.weak")
+_WEAK_CONTAINERS = ("weakref", "_weakrefset", *tracing.WEAK_CONTAINERS)
 _ONLY_PASSING_ON = ("remotetensor.", "contextlib", "threading", torch.nn.Module.__module__)
 _LOOKUPS = (getattr, hasattr, setattr, delattr)
 _SETTERS = {getter: setter for setter, getter in tracing.SWITCHES.items()}
@@ -58,7 +58,7 @@ class Observer:
         self._operation: Any = None
         self._is_collecting = False
         self._queries: set[Any] = set()
-        self._outsiders = Outsiders(snapshot, is_symbolic)
+        self.outsiders = Outsiders(snapshot, is_symbolic)
         self._stops = self._module_count = 0
 
     @contextlib.contextmanager
@@ -83,9 +83,9 @@ class Observer:
     def changes(self) -> list[Change]:
         """Those that the code has made, once it has ended."""
         self._on_return.close()  # Ctrl-C may have ended the events.
-        with self._outsiders.possible_turn():
+        with self.outsiders.possible_turn():
             changes = self._snapshot.changes()
-        return self._outsiders.without_theirs(changes)
+        return self.outsiders.without_theirs(changes)
 
     def __call__(self, frame: types.FrameType, event: str, value: Any) -> None:
         if self._skipped is not None:
@@ -120,8 +120,8 @@ class Observer:
                 raise Stopped from None
 
     def _enter(self, frame: types.FrameType) -> None:
-        code, outsiders = frame.f_code, self._outsiders
-        if code in opaque_code or tracing.is_operator_frame(frame) or _makes_a_type(frame):
+        code, outsiders = frame.f_code, self.outsiders
+        if code in opaque_code or tracing.is_bookkeeping(frame) or _makes_a_type(frame):
             self._skipped = frame
             self._on_return.enter_context(outsiders.possible_turn())
         elif frame.f_globals is _IMPORTER or code in outsiders.handlers:
@@ -157,7 +157,7 @@ class Observer:
     def _let_run(self, frame: types.FrameType) -> None:
         """That code runs for real, and what it changes stays so."""
         self._skipped = frame
-        self._on_return.enter_context(self._outsiders.turn())
+        self._on_return.enter_context(self.outsiders.turn())
         self._on_return.enter_context(tracing.without_modes())
 
     def _note_import(self, result: Any) -> None:

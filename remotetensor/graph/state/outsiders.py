@@ -7,6 +7,7 @@ trace is the tracer's own work, and whatever changes while the traced code waits
 import contextlib
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from remotetensor.graph.state.guards import constant_guard
 from remotetensor.graph.state.snapshot import Change, Fact, Snapshot
 
 _BATCH = 256
+_LONG_SWITCH_SECONDS = 1.0
 
 
 class _Batch:
@@ -62,6 +64,18 @@ class Outsiders:
             yield
         finally:
             self._take_as_theirs(self._poll())
+
+    @contextlib.contextmanager
+    def taking_turns(self) -> Iterator[None]:
+        """Other threads then run only when the GIL is given up, as torch's calls do in a turn."""
+        usual = sys.getswitchinterval()
+        try:
+            if len(sys._current_frames()) > 1:
+                sys.setswitchinterval(_LONG_SWITCH_SECONDS)
+                time.sleep(0.001)  # A thread that is waiting already would still interrupt.
+            yield
+        finally:
+            sys.setswitchinterval(usual)
 
     def possible_turn(self) -> contextlib.AbstractContextManager[None]:
         """One in which only other threads and signal handlers could change anything."""

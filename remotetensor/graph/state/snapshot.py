@@ -379,7 +379,7 @@ class Snapshot:
                 self._unnamed[name].append(value)
 
     def _open_class(self, cls: type) -> None:
-        if not aspects.is_mutable(cls):
+        if not aspects.is_mutable(cls) or tracing.is_dynamos_table(cls):
             return
         table = aspects.class_dict(cls)
         self._open_namespace(

@@ -311,3 +311,13 @@ def test_an_attribute_that_a_result_is_given_is_given_again():
     y = traced(x := randn(4, 8, seed=1))
     assert y.label == "sum"
     assert_close(y.twice, x * 2)
+
+
+def test_a_module_can_be_made_in_a_trace_once_dynamo_has_patched_its_class():
+    layers, x = nn.ModuleList([nn.Tanh(), nn.ReLU()]), randn(3)
+    torch.compile(lambda x: x + 1, backend="eager")(x)
+    traced = rt.trace(lambda x: layers[:1][0](x), x)
+    for _ in range(2):
+        layers[:1]
+        assert native_calls(traced, x) == {"tanh": 1}
+    assert traced.traces == 1

@@ -164,3 +164,31 @@ def test_cprofile_goes_on():
     with cProfile.Profile() as profile:
         trace_and_decline()
     assert "landmark" in pstats.Stats(profile).get_stats_profile().func_profiles
+
+
+def test_what_another_thread_writes_while_the_traced_python_runs_is_kept():
+    class Busy(nn.Module):
+        writes = 0
+
+        def forward(self, x):
+            for step in range(30_000):  # Several of Python's switch intervals, under a profiler.
+                abs(step)
+            return x.sin() + 1
+
+    model, done, writes = rt.accelerate(Busy(), compile=True), threading.Event(), []
+
+    def write():
+        while not done.wait(0.02):
+            model.writes += 1
+            writes.append(None)
+
+    interval, writer = sys.getswitchinterval(), threading.Thread(target=write)
+    writer.start()
+    try:
+        with torch.no_grad():
+            model(torch.ones(2)), model(torch.ones(2))
+    finally:
+        done.set()
+        writer.join()
+    assert model.writes == len(writes) > 0
+    assert sys.getswitchinterval() == interval
