@@ -201,19 +201,30 @@ class ConstantGuards {
   bool hold() {
     if (last_failed_ && !last_failed_->holds()) return false;
     last_failed_ = nullptr;
-    // The weights have pushed these out of the cache. A loop that does so little waits for many of
-    // them at once.
-    for (Word& word : words_) {
-      const uintptr_t now = word.now();
-      if (now == word.seen) [[likely]]
+    // The weights have pushed all this out of the cache, so ask for much of it at once.
+    for (const Guard& guard : others_) __builtin_prefetch(guard.object);
+    for (size_t i = 0; i < words_.size(); ++i) {
+      __builtin_prefetch(words_[std::min(i + kAhead, words_.size() - 1)].at);
+      const uintptr_t now = words_[i].now();
+      if (now == words_[i].seen) [[likely]]
         continue;
-      if (!passes(watched_[word.guard])) return false;
-      word.seen = now;
+      if (!passes(watched_[words_[i].guard])) return false;
+      words_[i].seen = now;
+    }
+    for (const Guard& guard : others_) {
+      if (guard.reading != Reading::Layout) continue;
+      // A guess, which costs nothing if wrong: torch's object starts with its tensor's address.
+      const auto tensor = *reinterpret_cast<const uintptr_t*>(guard.object + 1);
+      for (int line = 0; line < 3; ++line)
+        __builtin_prefetch(reinterpret_cast<const void*>(tensor + 64 * line));
+      __builtin_prefetch(guard.expected.data());
     }
     return std::ranges::all_of(others_, [this](const Guard& guard) { return passes(guard); });
   }
 
  private:
+  static constexpr size_t kAhead = 32;
+
   struct Word {
     const void* at;
     uintptr_t seen;

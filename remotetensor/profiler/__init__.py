@@ -3,6 +3,7 @@
 from remotetensor.profiler.listening import (
     FallbackError,
     charge,
+    is_listening,
     is_open,
     profile,
     record_fallback,
@@ -17,6 +18,7 @@ __all__ = [
     "FallbackError",
     "Profile",
     "charge",
+    "is_listening",
     "is_open",
     "profile",
     "record_fallback",

@@ -106,6 +106,10 @@ def unobserved() -> Iterator[None]:
         _open.listeners = listeners
 
 
+def is_listening() -> bool:
+    return bool(_open.listeners)
+
+
 def is_open() -> bool:
     return bool(_open.profiles)
 

@@ -90,21 +90,32 @@ class ValueGuards:
         outputs = instances_in([kept for _, kept, _ in self._reads], Node)
         capture = Capture(self._part(self._nodes), outputs, frozen, freeze, guards_layouts=False)
         runner, positions = Runner(capture), {node: i for i, node in enumerate(outputs)}
-        reads = [
-            (f, substitute(kept, lambda x: _Output(positions[x])), r) for f, kept, r in self._reads
-        ]
+        reads = []
+        for function, kept, expected in self._reads:
+            args, kwargs = substitute(kept, lambda x: _Output(positions[x]))
+            is_lone = len(args) == 1 and not kwargs and type(args[0]) is _Output
+            reads.append((function, args[0] if is_lone else (args, kwargs), expected))
+
+        def compare(inputs: Sequence[Tensor]) -> bool:
+            try:
+                values = runner(inputs)
+                for function, kept, expected in reads:
+                    if type(kept) is _Output:
+                        result = function(values[kept])
+                    else:
+                        args, kwargs = substitute(kept, values.__getitem__, _Output)
+                        result = function(*args, **kwargs)
+                    if repr(result) != expected:
+                        return False
+            except (RuntimeError, IndexError, ValueError):
+                return False  # An earlier read would have kept the code from coming so far.
+            return True
 
         def hold(inputs: Sequence[Tensor]) -> bool:
+            if not (profiler.is_listening() or torch.is_grad_enabled()):
+                return compare(inputs)
             with profiler.unobserved(), torch.no_grad():
-                try:
-                    values = runner(inputs)
-                    for function, kept, expected in reads:
-                        args, kwargs = substitute(kept, values.__getitem__, _Output)
-                        if repr(function(*args, **kwargs)) != expected:
-                            return False
-                except (RuntimeError, IndexError, ValueError):
-                    return False  # An earlier read would have kept the code from coming so far.
-            return True
+                return compare(inputs)
 
         return hold
 
