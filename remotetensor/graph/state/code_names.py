@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 _GLOBAL_OPCODES = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
@@ -16,6 +16,7 @@ _LONGEST_NAME = 200
 
 _LOOKUPS = {"getattr", "hasattr"}
 _TAKING_ANY_NAME = {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
+COMPUTING_NAMES = _LOOKUPS | _TAKING_ANY_NAME
 _PLAIN_LOOKUP = re.compile(
     r"(PUSH_NULL )?LOAD_\w+ (LOAD_ATTR )*LOAD_CONST ((LOAD_\w+|BUILD_(LIST|MAP)) )?(PRECALL|CALL)"
 )
@@ -137,16 +138,15 @@ def imported_names(names: CodeNames, scope: dict[str, Any]) -> list[str]:
     return [x for name in full for x in (name, name.partition(".")[0])]
 
 
-def line_naming(code: types.CodeType, name: str | None) -> int:
-    """Or else the first that may compute the name."""
-    line, lines = code.co_firstlineno, dict[Any, int]()
-    starts = dict(dis.findlinestarts(code))
-    for step in dis.get_instructions(code):
+def lines_naming(code: types.CodeType, names: Set[Any]) -> dict[int, list[str]]:
+    """By line, those of these names that it uses as attributes or variables."""
+    lines: dict[int, list[str]] = {}
+    line, starts = code.co_firstlineno, dict(dis.findlinestarts(code)) if names else {}
+    for step in dis.get_instructions(code) if names else ():
         line = starts.get(step.offset) or line
-        if type(step.argval) is str:
-            lines.setdefault(step.argval, line)
-    computing = (lines[x] for x in lines.keys() & (_LOOKUPS | _TAKING_ANY_NAME))
-    return lines.get(name) or min(computing, default=code.co_firstlineno)
+        if type(step.argval) is str and step.argval in names:
+            lines.setdefault(line, []).append(step.argval)
+    return lines
 
 
 def may_be_argument(frame: types.FrameType, local: str) -> bool:

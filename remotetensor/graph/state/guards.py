@@ -38,6 +38,8 @@ class StateGuards:
         """Those that involve no variable."""
         variable, unread = [], _unread_tables(snapshot, with_gradients)
         for fact in snapshot.facts:
+            if id(fact.subject) in snapshot.variables and snapshot.is_unread(fact):
+                continue  # As are the `Encoding`s in a tokenizer's output.
             guard = self._lowered(fact, snapshot)
             if guard[4] != _CONSTANT or guard[5]:
                 variable.append(guard)

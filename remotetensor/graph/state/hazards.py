@@ -45,6 +45,12 @@ class Hazards:
         if id(value) in self._inside:
             self.add(holder, self._inside[id(value)])
 
+    def names(self) -> set[Any]:
+        return set(self._named)
+
+    def is_inside(self, container: Any) -> bool:
+        return id(container) in self._inside
+
     def check(self, names: Container[str] | None) -> None:
         """Raises once for each. None stands for all names."""
         for name in self._named:

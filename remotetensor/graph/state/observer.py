@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import importlib
 import re
@@ -59,6 +60,7 @@ class Observer:
         self._is_collecting = False
         self._queries: set[Any] = set()
         self.outsiders = Outsiders(snapshot, is_symbolic)
+        self._can_watch_lines = sys.gettrace() is None  # A debugger keeps its hook.
         self._stops = self._module_count = 0
 
     @contextlib.contextmanager
@@ -102,6 +104,8 @@ class Observer:
                 self._enter(frame)
             elif event == "c_call":
                 self._call_c(frame, value)
+            elif event == "line":
+                self._snapshot.add(value, frame.f_code)
             elif event == "return":
                 self._snapshot.add([value], (frame.f_back or frame).f_code)
             elif event == "c_return" and value is self._operation:
@@ -115,7 +119,7 @@ class Observer:
             self.error = self.error or _located(error, frame, event)
             if not is_cleanup:
                 self._stops += 1
-                if self._stops < _MAX_STOPS:
+                if self._stops < _MAX_STOPS and event != "line":
                     _keep_profiling(frame)
                 raise Stopped from None
 
@@ -141,11 +145,26 @@ class Observer:
                 raise GraphError("it turns a tensor's values into text")
             if not self._snapshot.has_entered(frame):
                 with outsiders.possible_turn():
-                    self._snapshot.enter(frame)
+                    self._snapshot.enter(frame, self._can_watch_lines)
                 self._refuse_exact_classes(frame)
+            if lines := self._snapshot.risky_lines.get(code):
+                self._watch_lines(frame, lines)
             if code is stand_ins.MODULE_CALL:
                 stand_ins.put_in(frame, self._snapshot, self.on_end)
             self._snapshot.add([x for x in given if issubclass(type(x), types.ModuleType)], code)
+
+    def _watch_lines(self, frame: types.FrameType, lines: dict[int, list[str]]) -> None:
+        outer = sys.gettrace()
+
+        def see(frame: types.FrameType, event: str, _: object) -> Any:
+            if event == "return":
+                sys.settrace(outer)
+            elif event == "line" and frame.f_lineno in lines:
+                self(frame, event, lines[frame.f_lineno])
+            return see
+
+        frame.f_trace = see
+        sys.settrace(lambda *_: None)  # Without one, Python calls no frame's own.
 
     def _refuse_exact_classes(self, frame: types.FrameType) -> None:
         """What stands in for a tensor or a size passes `isinstance`, but is of another class."""
@@ -218,7 +237,8 @@ def _keep_profiling(frame: types.FrameType) -> None:
 def _located(error: GraphError, frame: types.FrameType, event: str) -> GraphError:
     line = None
     if event == "call" and isinstance(error, Unreadable):
-        line = code_names.line_naming(frame.f_code, error.name)
+        naming = functools.partial(code_names.lines_naming, frame.f_code)
+        line = min(naming({error.name}) or naming(code_names.COMPUTING_NAMES), default=None)
     return located(error, [(frame, line or frame.f_lineno), *_callers(frame)])
 
 
@@ -236,7 +256,10 @@ def located(error: Exception, stack: list[tuple[types.FrameType, int]]) -> Graph
     called = ""
     for frame, line in stack:
         if not _is_frameworks(frame):
-            return GraphError(f"{text}{called} ({frame.f_code.co_filename}:{line})")
+            users = (x for x in stack if not code_names.is_library(x[0].f_globals.get("__name__")))
+            places = dict.fromkeys([(frame, line), next(users, (frame, line))])
+            where = ", from ".join(f"{x.f_code.co_filename}:{at}" for x, at in places)
+            return GraphError(f"{text}{called} ({where})")
         if not str(frame.f_globals["__name__"]).startswith(_ONLY_PASSING_ON):
             name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
             called = f", in `{name.partition('.<locals>')[0]}`"

@@ -108,6 +108,8 @@ class Snapshot:
         self.memoized: set[types.CodeType] = set()
         """The code of the functions behind an `lru_cache`."""
         self.names: set[str] = set()
+        self.risky_lines: dict[types.CodeType, dict[int, list[str]]] = {}
+        """Those that name a way to an unreadable object. They count only if they run."""
         self._unnamed = collections.defaultdict[str, list[Any]](list)
         self._functions = collections.defaultdict[types.CodeType, dict[int, Any]](dict)
         self._entered: set[tuple[types.CodeType, int]] = set()
@@ -156,13 +158,18 @@ class Snapshot:
                 if write:
                     write(fact.subject, values)
 
+    def is_unread(self, fact: Fact) -> bool:
+        """Whether it is of a container that the code would have been stopped from reading."""
+        has_variables = any(id(value) in self.variables for value in fact.values)
+        return self._unreadable.is_inside(fact.subject) and not has_variables
+
     def knows(self, code: types.CodeType) -> bool:
         return code in self._functions or code in self._nested
 
     def has_entered(self, frame: types.FrameType) -> bool:
         return (frame.f_code, id(frame.f_globals)) in self._entered
 
-    def enter(self, frame: types.FrameType) -> None:
+    def enter(self, frame: types.FrameType, can_watch_lines: bool) -> None:
         """Call it before the frame's code does anything for the first time."""
         code, scope = frame.f_code, frame.f_globals
         self._entered.add((code, id(scope)))
@@ -173,7 +180,10 @@ class Snapshot:
         names = code_names.names_of(code)
         self._run.add(code)
         self._nested.update(names.nested)
-        self.mention(names.attributes)
+        risky = self._unreadable.names() & set(code.co_names) if can_watch_lines else set()
+        if lines := code_names.lines_naming(code, risky):
+            self.risky_lines[code] = lines
+        self.mention(names.attributes - {name for some in lines.values() for name in some})
         if not code_names.is_framework(scope.get("__name__")):
             self._passed |= names.passed
             self._may_call_from_c |= names.may_call_from_c

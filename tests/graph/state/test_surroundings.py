@@ -192,3 +192,25 @@ def test_what_another_thread_writes_while_the_traced_python_runs_is_kept():
         writer.join()
     assert model.writes == len(writes) > 0
     assert sys.getswitchinterval() == interval
+
+
+def test_a_fast_tokenizers_output_is_an_argument_until_its_encodings_are_read():
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    texts = [["a b a"] * 2, ["b b a b"] * 3, ["b a b a a b"] * 5, ["a a"] * 4]
+    batches = [tokenizer(text, return_tensors="pt") for text in texts]
+
+    def function(batch):
+        return (lambda input_ids, **_: input_ids * 2)(**batch) + batch.attention_mask
+
+    traced = rt.trace(function, batches[0])
+    for batch in batches:
+        with rt.profile() as profile:
+            assert_close(traced(batch), function(batch))
+        assert profile.native
+    assert traced.traces == 2
+    with pytest.raises(rt.GraphError, match=r"Encoding.*test_surroundings.py:\d+"):
+        rt.trace(lambda batch: batch.input_ids + len(batch[0]), batches[0])
+    assert sys.gettrace() is None
