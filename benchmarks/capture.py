@@ -56,7 +56,7 @@ def encode(seconds: float) -> Row:
     error = relative_error(run(ours), run(plain))
     theirs, mine = median_seconds([Timer(partial(run, x)) for x in (plain, ours)], seconds)
     graphs = rt.explain(ours).graphs
-    result = f"{theirs / mine:.2f}x of torch, with {graphs} graphs for {len(lengths)} lengths"
+    result = f"{theirs / mine:.2f}x of torch, for {len(lengths)} lengths. Graphs: {graphs}"
     missed = below_floor(theirs / mine, 2.8) or ("over 4 graphs" if graphs > 4 else "")
     return Row({"Result": result}, missed, error < FLOAT32_TOLERANCE)
 

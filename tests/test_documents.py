@@ -196,11 +196,13 @@ def test_each_figure_in_the_readme_is_the_performance_pages_for_that_row():
     assert eager == {name: speedups[name] for name in eager}
 
     peers = functools.partial(measured, "Graphs beside their peers")
-    title = "Frozen graph, over the faster of ONNX Runtime and OpenVINO"
-    frozen = column("README.md", "Speed", title)
-    assert frozen == peers("Over the faster peer")
+    captured = {way: column("README.md", "Speed", f"`{way}=True`") for way in ("compile", "freeze")}
+    assert captured == {way: peers(f"{way} over the faster peer") for way in captured}
 
     runs = [*peers("Ratio").items(), *peers("Ratio in a second run").items()]
     traced = [ratio for name, ratio in runs if "traced" in name]
     assert f"at {min(traced)} to {max(traced)} of llama.cpp" in text_of("README.md")
-    assert len(re.findall(r"\d\.\d+x", text_of("README.md"))) == len(eager) + len(frozen) + 2
+    assert (
+        len(re.findall(r"\d\.\d+x", text_of("README.md")))
+        == len(eager) + sum(map(len, captured.values())) + 2
+    )
