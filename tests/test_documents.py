@@ -196,7 +196,8 @@ def test_each_figure_in_the_readme_is_the_performance_pages_for_that_row():
     assert eager == {name: speedups[name] for name in eager}
 
     peers = functools.partial(measured, "Graphs beside their peers")
-    captured = {way: column("README.md", "Speed", f"`{way}=True`") for way in ("compile", "freeze")}
+    titles = {way: f"`{way}=True`, over the peer" for way in ("compile", "freeze")}
+    captured = {way: column("README.md", "Speed", title) for way, title in titles.items()}
     assert captured == {way: peers(f"{way} over the faster peer") for way in captured}
 
     runs = [*peers("Ratio").items(), *peers("Ratio in a second run").items()]
