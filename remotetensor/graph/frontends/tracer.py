@@ -152,7 +152,7 @@ def _replay_of(
     replay = Replay(is_output, list(snapshot.variables), snapshot, attributes_of)
     for fact, values in changes:
         replay.add_change(fact, values)
-    in_result = True
+    in_result, in_state = True, set(map(id, replay.outputs))
     values, run = replay.finish(result)
     outputs: list[Any] = []
     for value in values:
@@ -160,7 +160,7 @@ def _replay_of(
             outputs.append(recorder.symbols.node_for(value))
         elif type(value) is not Proxy and value not in snapshot and vars(value):
             raise GraphError("it gives an attribute to a tensor that outlives the call")
-        elif value not in snapshot and type(value) not in (Proxy, Tensor, RemoteTensor):
+        elif id(value) in in_state and type(value) not in (Proxy, Tensor, RemoteTensor):
             raise GraphError(f"it makes a {type(value).__name__}, which outlives the call")
         else:
             outputs.append(recorder.proxy_for(value).node)

@@ -68,16 +68,18 @@ class Observer:
         """The garbage collector runs finalizers in the midst of any code."""
         thread = threading.get_ident()
 
-        def note(phase: str, _: object) -> None:
-            if threading.get_ident() == thread:
+        def note(wanted: str, phase: str, _: object) -> None:
+            if phase == wanted and threading.get_ident() == thread:
                 self._is_collecting = phase == "start"
 
         transparent_code.add(note.__code__)
-        gc.callbacks.append(note)
+        # Around the callbacks of other libraries, which are no part of the traced code either.
+        first, last = functools.partial(note, "start"), functools.partial(note, "stop")
         try:
+            gc.callbacks[:] = [first, *gc.callbacks, last]
             yield
         finally:
-            gc.callbacks.remove(note)
+            gc.callbacks[:] = [x for x in gc.callbacks if x is not first and x is not last]
 
     def saw_operation(self) -> None:
         self._operation = None

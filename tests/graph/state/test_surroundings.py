@@ -1,6 +1,7 @@
 """A trace among other threads, signals, profilers and debuggers."""
 
 import cProfile
+import gc
 import pstats
 import signal
 import sys
@@ -214,3 +215,21 @@ def test_a_fast_tokenizers_output_is_an_argument_until_its_encodings_are_read():
     with pytest.raises(rt.GraphError, match=r"Encoding.*test_surroundings.py:\d+"):
         rt.trace(lambda batch: batch.input_ids + len(batch[0]), batches[0])
     assert sys.gettrace() is None
+
+
+def test_another_librarys_garbage_collection_callback_is_no_part_of_the_trace():
+    def function(x):
+        cycles = [[] for _ in range(50)]
+        return x + len(cycles)
+
+    times, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(callback := lambda *_: times.append(time.perf_counter()))
+    gc.set_threshold(20, 1 << 20)
+    try:
+        traced = rt.trace(function, x := randn(3))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    assert times
+    assert_close(traced(x), x + 50)
+    assert traced.traces == 1
