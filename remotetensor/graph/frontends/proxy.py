@@ -64,7 +64,8 @@ class Proxy(Tensor):
         return f"Proxy({self.node.info})"
 
     def __format__(self, format_spec: str) -> str:
-        return repr(self)
+        is_number = self.recorder.gradients.listener and not self.node.rank
+        return format(self.item(), format_spec) if is_number else repr(self)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         return self.clone()

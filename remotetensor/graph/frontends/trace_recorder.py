@@ -53,6 +53,7 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         self._snapshot = snapshot
         self._inputs: dict[int, Proxy] = {}
         self.observer = self.gradients.listener = Observer(snapshot, self._is_symbolic)
+        self.observer.formats_numbers = Proxy.__format__.__code__
         self.error: GraphError | None = None
         """The first that it raised, which the code may have caught."""
         self.caught: GraphError | None = None

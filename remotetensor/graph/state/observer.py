@@ -53,6 +53,8 @@ class Observer:
         self.error: GraphError | None = None
         """Why it has stopped the code."""
         self.has_symbols = False
+        self.formats_numbers: types.CodeType | None = None
+        """The `__format__` of the tensors that stand in for the code's own."""
         self._skipped: types.FrameType | None = None
         self._on_return = contextlib.ExitStack()
         self.on_end = contextlib.ExitStack()
@@ -143,8 +145,13 @@ class Observer:
         else:
             given = frame.f_locals.values()
             is_text = code.co_name in ("__repr__", "__format__") and _is_frameworks(frame)
-            if is_text and issubclass(type(frame.f_locals.get("self")), torch.Tensor):
-                raise GraphError("it turns a tensor's values into text")
+            shown: Any = frame.f_locals.get("self") if is_text else None
+            if is_text and issubclass(type(shown), torch.Tensor):
+                info = shown.node.info if code is self.formats_numbers else None
+                if info is None or info.rank or info.dtype.is_floating_point:
+                    raise GraphError("it turns a tensor's values into text")
+                self._skipped = frame  # It reads the value, which is guarded like any other.
+                return
             if not self._snapshot.has_entered(frame):
                 with outsiders.possible_turn():
                     self._snapshot.enter(frame, self._can_watch_lines)

@@ -18,6 +18,7 @@ SKIPPED = (*UNINITIALIZED, "jiterator", "as_strided.partial_views", "tensor_spli
 UNTRACEABLE = (
     *("sparse.", "item", "allclose", "equal", "corrcoef", "cov", "linalg.lstsq"),
     *("nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
+    "nn.functional.triplet_margin_with_distance_loss",  # It calls the user's code.
 )
 
 

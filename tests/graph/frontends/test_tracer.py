@@ -321,3 +321,11 @@ def test_a_module_can_be_made_in_a_trace_once_dynamo_has_patched_its_class():
         layers[:1]
         assert native_calls(traced, x) == {"tanh": 1}
     assert traced.traces == 1
+
+
+def test_a_formatted_count_is_guarded_and_other_text_is_refused():
+    traced = rt.trace(lambda x: (x + 1, f"{(x > 0).sum():02} positive"), torch.ones(3))
+    assert [traced(torch.full((3,), x))[1] for x in (2.0, -1.0)] == ["03 positive", "00 positive"]
+    assert traced.traces == 2
+    with pytest.raises(rt.GraphError, match="into text"):
+        rt.trace(lambda x: f"{x + 1}", torch.ones(3))
