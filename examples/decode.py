@@ -20,7 +20,7 @@ class Decoder:
         token = torch.zeros(1, 1, dtype=torch.int64)
         with torch.no_grad():
             self._next_token(token)  # The cache allocates when it is first used.
-        self._step = rt.trace(self._next_token, token)
+            self._step = rt.trace(self._next_token, token)
 
     def _next_token(self, tokens: torch.Tensor) -> Any:
         return self._model(tokens, cache=self._cache, logits_to_keep=1).logits.argmax(-1)
@@ -41,6 +41,7 @@ def main() -> None:
     rt.accelerate(model, weights="int8")
     prompt = tokenizer("The capital of France is", return_tensors="pt").input_ids
     decoder, count = Decoder(model, longest_text=128), 32
+    decoder.generate(prompt, 2)  # The first prompt changes the model's state, so it traces again.
 
     start = time.perf_counter()
     tokens = decoder.generate(prompt, count)
