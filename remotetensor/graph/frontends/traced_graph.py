@@ -17,7 +17,6 @@ from remotetensor.graph.state import aspects
 from remotetensor.graph.state.guards import StateGuards
 from remotetensor.weights import WrappedWeight
 
-_DEFAULT_DTYPE = aspects.called(lambda ask: (ask(),))
 _UNUSUAL_LAYOUT = aspects.called(
     lambda x: (repr((x.shape, x.dtype, x.device, storage.has_ordinary_memory(x) and x.stride())),)
 )
@@ -54,7 +53,7 @@ class TracedGraph:
         )
         """Whether running the call twice does no more than running it once."""
 
-        snapshot.note(torch.get_default_dtype, _DEFAULT_DTYPE)
+        snapshot.note(torch.get_default_dtype, aspects.ANSWER)
         frozen.keep_live([node.value for node in written if node.value is not None])
         in_arguments = (x.values for x in snapshot.facts if id(x.subject) in snapshot.variables)
         given = [x for values in in_arguments for x in values if issubclass(type(x), WrappedWeight)]
