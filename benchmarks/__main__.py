@@ -21,6 +21,7 @@ from benchmarks import (
     quantization,
     training,
 )
+from benchmarks.peers import generation
 from benchmarks.running import add_run_options, run_sections
 from remotetensor.cli.usage import Parser, exit_status, positive_int
 
@@ -37,9 +38,10 @@ SUITES = {
     "overhead": overhead,
     "csv": csv_files,
     "peers": peers,
+    "generation": generation,
 }
 # The peers need packages of their own.
-DEFAULT_SUITES = [name for name in SUITES if name != "peers"]
+DEFAULT_SUITES = [name for name in SUITES if name not in ("peers", "generation")]
 
 
 def parse_options() -> argparse.Namespace:
@@ -48,7 +50,7 @@ def parse_options() -> argparse.Namespace:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all but peers)",
+        help=f"any of {', '.join(SUITES)} (default: all but peers and generation)",
     )
     add_run_options(parser)
     parser.add_argument("--threads", type=positive_int, help="for both sides (default: torch's)")
@@ -62,7 +64,7 @@ def parse_options() -> argparse.Namespace:
         "--exports",
         type=Path,
         default=Path("build/exports"),
-        help="where `peers` keeps the models that it exports (default: build/exports)",
+        help="where the peers' converted models are kept (default: build/exports)",
     )
     options = parser.parse_args()
     # argparse's `choices` rejects an empty list before Python 3.12.

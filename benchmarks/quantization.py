@@ -19,22 +19,14 @@ import remotetensor as rt
 from benchmarks import ceilings, workloads
 from benchmarks.models import BERT, SMOLLM
 from benchmarks.suite import Row, Section, below_floor, timing_cells
+from benchmarks.workloads import story_tokens
 from remotetensor.cli.display import format_seconds
-from remotetensor.cli.pretrained import import_transformers
 from remotetensor.cli.timing import median_seconds
 from remotetensor.cli.workload import QUANTIZED_TOLERANCE, Workload
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
-TEXT = Path(__file__).parent / "data" / "alice.txt"
 WINDOWS, WINDOW_TOKENS = 4, 512
 QUANTIZE_SECONDS = 10
-
-
-def _tokens(model_name: str, count: int) -> torch.Tensor:
-    tokenizer = import_transformers().AutoTokenizer.from_pretrained(model_name)
-    encoded = tokenizer(TEXT.read_text(), return_tensors="pt", truncation=True, max_length=count)
-    tokens: torch.Tensor = encoded["input_ids"]
-    return tokens
 
 
 def _quantized(plain: Workload, format: str) -> tuple[Workload, float]:
@@ -48,7 +40,7 @@ def _quantized(plain: Workload, format: str) -> tuple[Workload, float]:
 def _perplexity(model: Any) -> float:
     losses = []
     with torch.inference_mode():
-        for window in _tokens(SMOLLM, WINDOWS * WINDOW_TOKENS).view(WINDOWS, -1):
+        for window in story_tokens(SMOLLM, WINDOWS * WINDOW_TOKENS).view(WINDOWS, -1):
             (logits,) = plain_tensors(model(window[None]).logits)
             losses.append(F.cross_entropy(logits[0, :-1], window[1:]))
     return math.exp(torch.stack(losses).mean())
@@ -119,7 +111,7 @@ class Encoder:
     least_cosine: float = 0
 
     def measure(self, seconds: float) -> Row:
-        plain = replace(workloads.pretrained(BERT), inputs={"input_ids": _tokens(BERT, 128)})
+        plain = replace(workloads.pretrained(BERT), inputs={"input_ids": story_tokens(BERT, 128)})
         ours, _ = _quantized(plain, self.name)
         expected, actual = (next(plain_tensors(workload.run())) for workload in (plain, ours))
         cosine = float(F.cosine_similarity(actual, expected, dim=-1).mean())

@@ -1,6 +1,7 @@
 """Builds the models and inputs that the suites run."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ PROMPT = (
     "see the fishing boats coming home"
 )
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
+STORY = Path(__file__).parent / "data" / "alice.txt"
 
 
 def pretrained(name: str, batch: int = 1, length: int | None = None) -> Workload:
@@ -47,6 +49,13 @@ def generation(name: str) -> Workload:
     tokenizer = import_transformers().AutoTokenizer.from_pretrained(name)
     prompt = tokenizer(PROMPT, return_tensors="pt", truncation=True, max_length=PROMPT_TOKENS)
     return Workload(model, dict(prompt), generate_greedily)
+
+
+def story_tokens(model_name: str, count: int) -> torch.Tensor:
+    tokenizer = import_transformers().AutoTokenizer.from_pretrained(model_name)
+    encoded = tokenizer(STORY.read_text(), return_tensors="pt", truncation=True, max_length=count)
+    tokens: torch.Tensor = encoded["input_ids"]
+    return tokens
 
 
 def agreeing_tokens(tokens: torch.Tensor, expected: torch.Tensor) -> int:

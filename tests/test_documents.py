@@ -1,6 +1,7 @@
 """The manual's code and the examples run and do what they say, and what it points to exists."""
 
 import functools
+import io
 import re
 import runpy
 import shlex
@@ -9,8 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from weights.offloaded.support import tiny_llama
 
 import remotetensor as rt
 from remotetensor.cli import main
@@ -141,21 +140,19 @@ def test_the_training_example_reaches_torchs_loss(python):
 
 
 @pytest.mark.pretrained
-def test_the_decoding_example_answers(python):
-    assert "The capital of France is Paris" in python(ROOT / "examples" / "decode.py")
-
-
-def test_the_decoding_example_gives_the_tokens_of_generate_without_a_fallback():
-    decoder_class = runpy.run_path(str(ROOT / "examples" / "decode.py"))["Decoder"]
-    model, prompts = tiny_llama(), [torch.tensor([[3, 1, 4, 1, 5]]), torch.tensor([[9, 2]])]
-    expected = [
-        model.generate(prompt, do_sample=False, max_new_tokens=9, eos_token_id=None)
-        for prompt in prompts
-    ]
-    decoder = decoder_class(rt.accelerate(model), longest_text=16)
-    with rt.strict():
-        actual = [decoder.generate(prompt, 9) for prompt in prompts]
-    assert [tokens.tolist() for tokens in actual] == [tokens.tolist() for tokens in expected]
+def test_the_chat_example_answers_and_continues_from_its_cache(monkeypatch, capsys):
+    questions = "What is the capital of France?\nAnd of Italy?\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(questions))
+    caches, plain_cache = [], pytest.importorskip("transformers").DynamicCache
+    monkeypatch.setattr(
+        "transformers.DynamicCache", lambda **kw: caches.append(plain_cache(**kw)) or caches[-1]
+    )
+    chat = runpy.run_path(str(ROOT / "examples" / "chat.py"))
+    _, first, second, _ = capsys.readouterr().out.split("> ")
+    assert "Paris" in first
+    assert "Rome" in second
+    assert caches == [chat["cache"]]
+    assert rt.explain(chat["model"]).replays > 0
 
 
 def test_the_porting_example_finds_both_bugs(python):

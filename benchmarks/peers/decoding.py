@@ -1,5 +1,6 @@
-"""Greedy decoding with quantized weights, on our graphs and in llama.cpp."""
+"""Greedy decoding with quantized weights, through `generate` and in llama.cpp."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,76 +10,115 @@ from typing import Any
 import numpy
 import torch
 
-import remotetensor as rt
+from benchmarks import ceilings
 from benchmarks.peers.gguf_file import write_quantized
-from benchmarks.peers.turns import import_peer, median_seconds_apart
-from benchmarks.suite import Row, below_floor
-from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, agreeing_tokens, generation
-from remotetensor.cli.workload import Workload
+from benchmarks.peers.ours import continuation, judged, models
+from benchmarks.peers.turns import import_peer, medians_apart, seconds_of
+from benchmarks.suite import Row
+from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, story_tokens
+from remotetensor.cli.pretrained import load_pretrained
+from remotetensor.cli.workload import weight_bytes
 
-Run = Callable[[], Any]
-
-
-def traced_step(workload: Workload) -> Run:
-    from examples.decode import Decoder  # It needs transformers, which other suites do not.
-
-    decoder = Decoder(workload.model, PROMPT_TOKENS + NEW_TOKENS)
-    return partial(decoder.generate, workload.inputs["input_ids"], NEW_TOKENS)
+LONG_PROMPT_TOKENS = 2048
+PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
-def compiled_generate(workload: Workload) -> Run:
-    model: Any = workload.model
-    torch.compiler.reset()
-    model.forward = torch.compile(model.forward, backend="remotetensor")
-    return workload.run
+class Clock:
+    """A streamer that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self._times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def seconds_between_tokens(self) -> float:
+        return (self._times[-1] - self._times[-NEW_TOKENS]) / (NEW_TOKENS - 1)
+
+
+class LlamaCpp:
+    def __init__(self, file: Path, prompt: list[int], flash_attention: bool) -> None:
+        self._library, self._prompt = import_peer("llama_cpp"), prompt
+        self._llama = self._library.Llama(
+            str(file),
+            n_ctx=len(prompt) + NEW_TOKENS,
+            n_threads=torch.get_num_threads(),
+            n_threads_batch=torch.get_num_threads(),
+            flash_attn=flash_attention,
+            verbose=False,
+        )
+
+    def generate(self, clock: Clock | None = None) -> list[int]:
+        """Without the package's sampler, which would only slow it."""
+        llama, tokens = self._llama, []
+        # A clock does not time the prompt, so that need not be read again.
+        llama.n_tokens = min(llama.n_tokens, len(self._prompt) - 1) if clock else 0
+        pending = self._prompt[llama.n_tokens :]
+        for _ in range(NEW_TOKENS):
+            llama.eval(pending)
+            logits = self._library.llama_get_logits_ith(llama.ctx, -1)
+            pending = [int(numpy.ctypeslib.as_array(logits, (llama.n_vocab(),)).argmax())]
+            tokens += pending
+            if clock:
+                clock.put(pending)
+        return tokens
 
 
 @dataclass(frozen=True)
-class Decoding:
+class ShortPrompt:
     name: str
+    model: str
     weights: str
-    peer_format: str
-    prepare: Callable[[Workload], Run]
     floor: float
-    model: str = field(kw_only=True)
     exports: Path = field(kw_only=True)
+    prompt_tokens = PROMPT_TOKENS
+
+    def seconds_per_token(self, generate: Callable[[Clock | None], object]) -> float:
+        return seconds_of(lambda: generate(None)) / NEW_TOKENS
 
     def measure(self, seconds: float) -> Row:
-        workload = generation(self.model)
-        file = self.exports / f"{Path(self.model).name}-{self.peer_format}.gguf"
-        prompt = workload.inputs["input_ids"][0].tolist()
-        peer = _llama_cpp(workload.model, self.peer_format, file, prompt)
-
-        rt.accelerate(workload.model, weights=self.weights)
-        uncompiled: Any = workload.run()
-        ours = self.prepare(workload)
-        agreeing = agreeing_tokens(ours(), uncompiled)
-        times = median_seconds_apart({"llama.cpp": peer, "Ours": ours}, seconds)
-
-        ratio = times["llama.cpp"] / times["Ours"]
-        cells = {name: f"{NEW_TOKENS / time:.0f}" for name, time in times.items()} | {
-            "Ratio": f"{ratio:.2f}x",
-            "Tokens as uncompiled": f"{agreeing} of {NEW_TOKENS}",
+        prompt = story_tokens(self.model, self.prompt_tokens)
+        ours = models(self.model, self.weights)
+        same = ours.same_tokens(partial(continuation, prompts=prompt))
+        runs: dict[str, Callable[[Clock | None], object]] = {
+            "Ours": lambda clock: continuation(ours.captured, prompt, streamer=clock),
+            "plain": LlamaCpp(self._file(), prompt[0].tolist(), False).generate,
+            "flash": LlamaCpp(self._file(), prompt[0].tolist(), True).generate,
         }
-        # A near tie can go either way, and every later token follows from it.
-        return Row(cells, below_floor(ratio, self.floor), agreeing > 0)
+        timers = {name: partial(self.seconds_per_token, run) for name, run in runs.items()}
+        times = medians_apart(timers, seconds)
+
+        own, peer = times["Ours"], min(times["plain"], times["flash"])
+        read_rate = self._bytes_per_token(ours.captured) / own
+        cells = {
+            "llama.cpp": f"{1 / peer:.0f}",
+            "Flash attention": "on" if peer == times["flash"] else "off",
+            "Ours": f"{1 / own:.0f}",
+            "Of read bandwidth": f"{read_rate / ceilings.read_rate(ceilings.cold_bytes()):.0%}",
+        }
+        return judged(cells, peer / own, self.floor, same)
+
+    def _file(self) -> Path:
+        format = PEER_FORMATS[self.weights]
+        file = self.exports / f"{Path(self.model).name}-{format}.gguf"
+        if not file.exists():
+            write_quantized(load_pretrained(self.model, torch.float32), format, file)
+        return file
+
+    def _bytes_per_token(self, model: Any) -> int:
+        """The embedding counts whole, since it is the head too."""
+        config = model.config
+        features = config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        cached: int = 2 * features * (self.prompt_tokens + NEW_TOKENS // 2)
+        return weight_bytes(model) + cached * torch.float32.itemsize
 
 
-def _llama_cpp(model: Any, format: str, file: Path, prompt: list[int]) -> Callable[[], list[int]]:
-    llama_cpp, threads = import_peer("llama_cpp"), torch.get_num_threads()
-    if not file.exists():
-        write_quantized(model, format, file)
-    llama = llama_cpp.Llama(str(file), n_threads=threads, n_threads_batch=threads, verbose=False)
+class LongPrompt(ShortPrompt):
+    prompt_tokens = LONG_PROMPT_TOKENS
 
-    def generate() -> list[int]:
-        """Without the package's sampler, which would only slow it."""
-        llama.reset()
-        tokens, pending = [], prompt
-        for _ in range(NEW_TOKENS):
-            llama.eval(pending)
-            logits = llama_cpp.llama_get_logits_ith(llama.ctx, -1)
-            pending = [int(numpy.ctypeslib.as_array(logits, (llama.n_vocab(),)).argmax())]
-            tokens += pending
-        return tokens
-
-    return generate
+    def seconds_per_token(self, generate: Callable[[Clock | None], object]) -> float:
+        generate(clock := Clock())
+        return clock.seconds_between_tokens()

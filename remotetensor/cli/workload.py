@@ -118,14 +118,14 @@ def run_side_by_side(
         tolerance=tolerance,
         native=dict(profile.native),
         fallback=dict(profile.fallback),
-        torch_bytes=_weight_bytes(plain.model),
-        our_bytes=_weight_bytes(ours.model),
+        torch_bytes=weight_bytes(plain.model),
+        our_bytes=weight_bytes(ours.model),
         error_from_float=error_from_float,
         explanation=rt.explain(ours.model),
     )
 
 
-def _weight_bytes(model: torch.nn.Module) -> int:
+def weight_bytes(model: torch.nn.Module) -> int:
     return sum(
         (p.packed if isinstance(p, rt.QuantizedWeight) else p).nbytes for p in model.parameters()
     )
