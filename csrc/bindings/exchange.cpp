@@ -98,11 +98,15 @@ FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete)
   dlpack::Tensor exported;
   if (!export_from_torch(object, exported, also_discrete))
     return "an operand is not a strided tensor on one of our devices";
+  if (ask(torch.is_neg, object)) return "an operand is lazily negated";
+  return borrow_exported(object, exported, view);
+}
+
+FallbackReason borrow_exported(PyObject* object, const dlpack::Tensor& exported, Tensor& view) {
   if (exported.rank > kMaxRank) return "more than 8 dimensions";
   int index = kDTypeCount - 1;
   while (index >= 0 && kDLPackTypes[index] != exported.dtype) --index;
   if (index < 0) return "no kernel for this dtype";
-  if (ask(torch.is_neg, object)) return "an operand is lazily negated";
 
   const Dims shape(exported.shape, exported.shape + exported.rank);
   const uintptr_t address = reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
@@ -124,7 +128,7 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
-nb::object to_python(const Tensor& tensor) {
+nb::object to_python(const Tensor& tensor, PyTypeObject* type) {
   using nb::literals::operator""_a;
   // An empty tensor is often an `out=` that torch must grow, which it cannot do to an export.
   // But only an export's address tells that it is in mapped memory.
@@ -134,7 +138,7 @@ nb::object to_python(const Tensor& tensor) {
                                 to_tuple(tensor.shape()), to_tuple(tensor.strides()),
                                 "dtype"_a = nb::handle(torch.dtypes[int(tensor.dtype())]),
                                 "device"_a = nb::handle(torch.cpu_device));
-  if (Py_TYPE(object.ptr()) == torch.tensor_type) set_type(object.ptr(), torch.remote_type);
+  if (Py_TYPE(object.ptr()) == torch.tensor_type) set_type(object.ptr(), type);
   return object;
 }
 

@@ -31,10 +31,13 @@ Device* accelerator_holding(PyObject* tensor);
 // Only a caller that is ready for discrete memory gets it.
 FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete = false);
 
+// The part of that which follows the export.
+FallbackReason borrow_exported(PyObject* object, const dlpack::Tensor& exported, Tensor& view);
+
 nb::object to_tuple(const Dims& dims);
 
 // A RemoteTensor that shares ownership of the tensor's buffer.
-nb::object to_python(const Tensor& tensor);
+nb::object to_python(const Tensor& tensor, PyTypeObject* type = torch.remote_type);
 
 // Turns a plain tensor into an instance of `type`, in place, unless it has no ordinary memory on
 // one of our devices: a sparse or meta tensor, or a function transform's wrapper.

@@ -10,6 +10,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/devices.h"
+#include "bindings/growing.h"
 #include "bindings/native_call.h"
 #include "bindings/signals.h"
 #include "graph/executor.h"
@@ -22,7 +23,9 @@ using graph::Slot;
 
 struct PythonPlan {
   graph::Plan plan;
-  nb::object steps;  // The literals' text points into these.
+  nb::object steps;            // The literals' text points into these.
+  std::vector<bool> may_grow;  // For each input, whether it can stay in its reserve.
+  bool appends;
 };
 
 // By the tuples that they came from, each of which belongs to one overload.
@@ -78,6 +81,8 @@ class Run final : public graph::Host {
  public:
   Run(const PythonPlan& plan, nb::handle call_torch, bool observed)
       : plan_(plan.plan),
+        may_grow_(plan.may_grow),
+        appends_(plan.appends),
         device_(*plan_.device),
         call_torch_(call_torch),
         observed_(observed),
@@ -93,6 +98,11 @@ class Run final : public graph::Host {
       for (int slot : plan_.used_inputs) {
         // The caller's tuple keeps it alive.
         PyObject* const input = PyTuple_GET_ITEM(inputs.ptr(), slot);
+        if (is_growing(input) && may_grow_[slot]) {
+          slots_[slot] = {rows_of(input), {std::shared_ptr<void>(), input}};
+          continue;
+        }
+        if (is_growing(input)) settle(input);
         fill(slots_[slot], {std::shared_ptr<void>(), input});
       }
     }
@@ -197,7 +207,7 @@ class Run final : public graph::Host {
     return objects;
   }
 
-  static nb::object make_object(const Slot& slot) {
+  nb::object make_object(const Slot& slot) const {
     if (const Scalar* number = std::get_if<Scalar>(&slot.value)) return to_number(*number);
     if (const Tensor* tensor = std::get_if<Tensor>(&slot.value)) return make_tensor(slot, *tensor);
     nb::list pieces;
@@ -208,7 +218,8 @@ class Run final : public graph::Host {
   }
 
   // A view gets all of its base's storage, as in torch.
-  static nb::object make_tensor(const Slot& slot, const Tensor& tensor) {
+  nb::object make_tensor(const Slot& slot, const Tensor& tensor) const {
+    if (nb::object growing = appends_ ? as_growing(tensor) : nb::object()) return growing;
     if (tensor.numel() == 0 && !tensor.buffer()) {
       return to_python(Tensor::empty(tensor.device(), tensor.shape(), tensor.dtype()));
     }
@@ -225,6 +236,8 @@ class Run final : public graph::Host {
   }
 
   const graph::Plan& plan_;
+  const std::vector<bool>& may_grow_;
+  const bool appends_;
   Device& device_;
   const nb::handle call_torch_;
   const bool observed_;
@@ -242,12 +255,14 @@ void define_graph(nb::module_& module) {
   nb::class_<PythonPlan>(module, "Plan")
       .def("__init__",
            [](PythonPlan* self, const std::string& device, int input_count, nb::tuple steps,
-              std::vector<int> outputs) {
+              std::vector<int> outputs, const std::vector<int>& growing) {
              graph::Plan plan{&device_named(device), input_count, {}, std::move(outputs)};
              Literals known;
              for (nb::handle step : steps) plan.steps.push_back(to_step(step, known));
              graph::prepare(plan);
-             new (self) PythonPlan{std::move(plan), steps};
+             std::vector<bool> may_grow(input_count);
+             for (int slot : growing) may_grow.at(slot) = true;
+             new (self) PythonPlan{std::move(plan), steps, std::move(may_grow), !growing.empty()};
            })
       .def("run", [](const PythonPlan& plan, nb::tuple inputs, nb::callable call_torch,
                      bool observed) { return Run(plan, call_torch, observed).run(inputs); });

@@ -7,7 +7,7 @@
 #include <bit>
 #include <unordered_set>
 
-#include "bindings/exchange.h"
+#include "bindings/growing.h"
 
 namespace rt::bindings {
 namespace {
@@ -47,13 +47,18 @@ struct Layout {
 
   Layout(PyObject* object, bool with_address) {
     dlpack::Tensor tensor;
-    if (!is_ordinary_tensor(object) || !export_from_torch(object, tensor, true)) return;
+    const bool grows = is_growing(object);
+    if (!(grows || is_ordinary_tensor(object)) || !export_from_torch(object, tensor, true)) return;
     if (tensor.rank > kMaxRank) return;
     words[count++] = std::bit_cast<int32_t>(tensor.dtype);
     words[count++] = reinterpret_cast<intptr_t>(accelerator_holding(object, tensor));
     words[count++] = tensor.rank;
     for (int i = 0; i < tensor.rank; ++i) words[count++] = tensor.shape[i];
     for (int i = 0; i < tensor.rank; ++i) words[count++] = tensor.strides[i];
+    // Any code that looked at it would find it contiguous.
+    for (int64_t i = 1, stride = 1; grows && i <= tensor.rank; ++i) {
+      words[count - i] = std::exchange(stride, stride * tensor.shape[tensor.rank - i]);
+    }
     if (with_address) words[count++] = reinterpret_cast<intptr_t>(tensor.data) + tensor.byte_offset;
   }
   std::string_view bytes(int first_words) const {
@@ -71,9 +76,9 @@ bool read(Reading reading, PyObject* object, PyObject* argument, const Visit& vi
   const auto visit_all = [&](PyObject* all) { return std::ranges::all_of(items_of(all), visit); };
   switch (reading) {
     case Reading::Attributes: {
-      // A graph takes both alike, and gives one where it was given the other.
-      PyTypeObject* type =
-          Py_TYPE(object) == torch.remote_type ? torch.tensor_type : Py_TYPE(object);
+      // A graph takes these alike, and gives one where it was given another.
+      const bool is_ours = Py_TYPE(object) == torch.remote_type || is_growing(object);
+      PyTypeObject* type = is_ours ? torch.tensor_type : Py_TYPE(object);
       if (!visit(reinterpret_cast<PyObject*>(type))) return false;
       if (type->tp_dictoffset == 0 || PyType_Check(object)) return visit(Py_None);
       return visit(checked(PyObject_GenericGetDict(object, nullptr)).ptr());

@@ -1,6 +1,7 @@
 #include "bindings/devices.h"
 #include "bindings/dispatch.h"
 #include "bindings/graph.h"
+#include "bindings/growing.h"
 #include "bindings/guards.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
@@ -29,5 +30,6 @@ NB_MODULE(_native, module) {
   define_dispatch(module);
   define_graph_routes(module);
   define_graph(module);
+  define_growing(module);
   define_guards(module);
 }

@@ -1,5 +1,6 @@
 // Operations that keep a graph away from the host, composed of the op table's.
 #include "graph/overloads.h"
+#include "graph/reserve.h"
 #include "ops/invoke.h"
 #include "ops/primitives.h"
 #include "ops/strides.h"
@@ -60,6 +61,16 @@ Result index(const Call& call) {
   return picked.view(spliced(shape, first, last, flat.shape()));
 }
 
+Result append(const Call& call) {
+  const Tensor &input = call.tensor(0), &rows = call.tensor(1);
+  const int dim = wrap_dim(call.integer(2), input.rank());
+  Dims expected = input.shape();
+  expected[dim] = rows.size(dim);
+  require(rows.shape() == expected, "the shapes do not match");
+  require_supported(input.numel() > 0 && input.dtype() == rows.dtype(), "it is an unusual cat");
+  return Reserve::append(input, rows, dim);
+}
+
 }  // namespace
 
 OpList composite_ops() {
@@ -68,6 +79,7 @@ OpList composite_ops() {
     {"row_program", kAnyDType, "inputs: tensors, program: str, dtype: dtype, per_row: bool", row_program},
     {"laid_out", kAnyDType, "input: tensor, order: ints", laid_out},
     {"index", kAnyDType, "input: tensor, dim: int, indices: tensors", index},
+    {"append", kAnyDType, "input: tensor, rows: tensor, dim: int", append},
   };
   // clang-format on
 }

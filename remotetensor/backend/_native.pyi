@@ -105,11 +105,20 @@ def active_mode() -> str | None: ...
 
 class Plan:
     def __init__(
-        self, device: str, input_count: int, steps: tuple[Any, ...], outputs: list[int], /
+        self,
+        device: str,
+        input_count: int,
+        steps: tuple[Any, ...],
+        outputs: list[int],
+        growing: list[int],
+        /,
     ) -> None: ...
     def run(
         self, inputs: tuple[Any, ...], call_torch: _Function, observed: bool, /
     ) -> tuple[list[Any], list[int]]: ...
+
+def set_growing_type(cls: type, settle: _Function, /) -> None: ...
+def leave_reserve(growing: Any, /) -> Any: ...
 
 # Guards
 class Reading(enum.Enum):

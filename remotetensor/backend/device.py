@@ -54,6 +54,7 @@ class Support(NamedTuple):
 class GraphPass(enum.Flag):
     """The passes that only some devices have kernels for."""
 
+    APPEND_IN_PLACE = enum.auto()
     MERGE_QUANTIZED_MATMULS = enum.auto()
     PACK_WEIGHTS = enum.auto()
 

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from remotetensor.backend import device_of
+from remotetensor.core.growing import settle
 from remotetensor.graph.frontends.tracer import thread
 from remotetensor.model.captured_forward import CapturedForward, Shared, wrap, wrap_inside
-from remotetensor.model.parameters import require_module
+from remotetensor.model.parameters import attribute_tensors, named_tensors, require_module
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
 
@@ -41,6 +42,8 @@ def paused(model: nn.Module) -> Iterator[None]:
     require_module(model)
     for shared in {forward.shared for forward in captured_forwards(model).values()}:
         shared.freezer.thaw()
+    for *_, tensor in (*named_tensors(model), *attribute_tensors(model)):
+        settle(tensor)  # A module may keep a cache of its own.
     if _large_models:  # A captured model refers to itself, so one that was dropped lingers.
         gc.collect()
     passed_through = thread.passes_through

@@ -18,7 +18,7 @@ if _isa := os.environ.get("REMOTETENSOR_ISA"):
 class Cpu(Device):
     kind = "cpu"
     is_host = True
-    graph_passes = GraphPass.MERGE_QUANTIZED_MATMULS | GraphPass.PACK_WEIGHTS
+    graph_passes = ~GraphPass(0)
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, self.kind

@@ -214,7 +214,7 @@ class TraceCache:
         frozen = freezer.on(self._device or device_for([*trace.snapshot.inputs, *constants]))
         graph = TracedGraph(trace, freezer, frozen, is_symbolic)
         capture = Capture(recorder.dag, trace.outputs, frozen, freezer.is_on, guards_layouts=False)
-        capture.source, capture.serves = graph, graph.serves
+        capture.source, capture.serves, capture.may_append = graph, graph.serves, True
         capture.temporaries = functools.partial(filter, trace.snapshot.is_temporary)
         if recorder.opened:
             capture.state_guards.append(guards.same_implementations(recorder.opened))

@@ -63,6 +63,12 @@ def indexed(input: Tensor, dim: int, indices: Sequence[Tensor]) -> Tensor:
     return input[(slice(None),) * dim + tuple(indices)]
 
 
+@routed("append", "cat")
+def appended(input: Tensor, rows: Tensor, dim: int) -> Tensor:
+    """The kernel writes only the new rows, where `input` has room after it."""
+    return torch.cat((input, rows), dim)
+
+
 @routed("laid_out", "contiguous")
 def laid_out(input: Tensor, order: Sequence[int]) -> Tensor:
     """Dense, with its dimensions in `order` from the outermost."""

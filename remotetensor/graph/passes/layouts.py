@@ -40,6 +40,8 @@ def restore_observed(dag: Dag) -> None:
         info = node.info
         if not (node.op and node.effect is Effect.NONE and isinstance(info, TensorInfo)):
             continue
+        if node.op == "append":  # Its result is laid out when someone looks at it.
+            continue
         if info.rank > 1 and info.order and node in aliases.observed and not viewed_by(node):
             _lay_out(dag, node, info.order)
 

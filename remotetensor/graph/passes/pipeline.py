@@ -3,6 +3,7 @@
 from remotetensor.backend import GraphPass
 from remotetensor.graph.ir.dag import Dag
 from remotetensor.graph.passes import (
+    appending,
     batch_norm,
     copies,
     epilogues,
@@ -23,8 +24,13 @@ from remotetensor.graph.passes import (
 from remotetensor.graph.passes.freezing import FrozenConstants
 
 
-def optimize(dag: Dag, frozen: FrozenConstants, evaluate: folding.Evaluate) -> None:
-    """Rewrites a graph for `frozen`'s device. Call it with gradients off."""
+def optimize(
+    dag: Dag, frozen: FrozenConstants, evaluate: folding.Evaluate, may_append: bool
+) -> None:
+    """Rewrites a graph for `frozen`'s device. Call it with gradients off.
+
+    With `may_append`, its results may be GrowingTensors.
+    """
     quantized_ops.follow_changes(dag)
     spelling.spell_as_views(dag)
     if not frozen.device.is_host:
@@ -51,6 +57,8 @@ def optimize(dag: Dag, frozen: FrozenConstants, evaluate: folding.Evaluate) -> N
     if GraphPass.PACK_WEIGHTS in frozen.device.graph_passes:
         prepacking.pack_weights(dag)
 
+    if may_append and GraphPass.APPEND_IN_PLACE in frozen.device.graph_passes:
+        appending.append_in_place(dag)
     layouts.restore_observed(dag)
     folding.mark_constant(dag)  # Again: passes have added calls under results and written values.
     folding.fold(dag, frozen, evaluate)

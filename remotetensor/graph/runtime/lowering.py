@@ -100,15 +100,18 @@ class Executable:
         known: dict[Any, tuple[Any, ...]] = {}
         steps = tuple(_step(node, slots, known) for node in dag.nodes)
         outputs = [slots[node] for node in dag.output.operands]
-        self._plan = native.Plan(device.name, len(sources), steps, outputs)
+        growing = [slots[node["input"]] for node in dag.nodes if node.op == "append"]
+        self._plan = native.Plan(device.name, len(sources), steps, outputs, growing)
         self._declined: set[Node] = set()
         self._calls: dict[int, Callable[[list[Any]], Any]] = {}
 
     @staticmethod
-    def of(dag: Dag, frozen: FrozenConstants) -> "Executable":
+    def of(dag: Dag, frozen: FrozenConstants, may_append: bool) -> "Executable":
         """Rewrites the graph by every pass, and lowers it."""
         with profiler.unobserved(), autocast_off(), torch.inference_mode(False), torch.no_grad():
-            pipeline.optimize(dag, frozen, lambda part: Executable(part, frozen.device)([]))
+            pipeline.optimize(
+                dag, frozen, lambda part: Executable(part, frozen.device)([]), may_append
+            )
         for node in dag.inputs:
             node.value = None  # The graph must not keep a model alive.
         return Executable(dag, frozen.device)

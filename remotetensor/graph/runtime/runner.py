@@ -44,6 +44,8 @@ class Capture:
     may_need_gradients: bool = True
     guards_layouts: bool = True
     """False if the frontend's own guards cover those of the constants."""
+    may_append: bool = False
+    """Whether the frontend's guards take a GrowingTensor for the tensor that it stands for."""
     source: Any = None
     """What the frontend keeps with the graph."""
 
@@ -72,7 +74,9 @@ class Runner:
         for index, weight in () if self.fallback_reason else capture.weights.items():
             dag.inputs[index].value = weight
         self.live_constants = guards.SameLayouts(self._take_weights(capture, dag))
-        self._executable = None if self.fallback_reason else Executable.of(dag, capture.frozen)
+        self._executable = None
+        if not self.fallback_reason:
+            self._executable = Executable.of(dag, capture.frozen, capture.may_append)
         layouts = [self.live_constants] if capture.guards_layouts else []
         self.serves = capture.serves
         self._guards: list[guards.StateGuard] = [same_calls, *capture.state_guards, *layouts]

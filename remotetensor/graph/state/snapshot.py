@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from remotetensor._torch import compiler, tracing
+from remotetensor.core.growing import settle
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.state import aspects, code_names, purity
 from remotetensor.graph.state.aspects import ATTRIBUTES, ITEMS, Aspect
@@ -344,6 +345,7 @@ class Snapshot:
         return None
 
     def _open_instance(self, value: Any) -> None:
+        settle(value)
         parts = aspects.aspects_of(value)
         if parts is None:
             self._unreadable.add(value, value)

@@ -1,0 +1,51 @@
+#include "bindings/growing.h"
+
+#include "common/copy_of.h"
+#include "graph/reserve.h"
+
+namespace rt::bindings {
+namespace {
+
+using graph::Reserve;
+
+PyObject* settle_in_python;
+
+// A copy for the tensor to move to, or None if it can keep the memory that it has.
+nb::object leave_reserve(nb::handle growing) {
+  require(is_growing(growing.ptr()), "it is not a growing tensor");
+  const Tensor rows = rows_of(growing.ptr());
+  const std::shared_ptr<Reserve> reserve = Reserve::holding(rows);
+  if (!reserve || reserve->give_up_to(rows)) return nb::none();
+  return to_python(copy_of(rows, contiguous_strides(rows.shape()), rows.dtype()));
+}
+
+}  // namespace
+
+PyTypeObject* growing_type = nullptr;
+
+nb::object as_growing(const Tensor& tensor) {
+  if (tensor.numel() == 0 || !tensor.buffer() || !Reserve::holding(tensor)) return {};
+  return to_python(tensor, growing_type);
+}
+
+Tensor rows_of(PyObject* growing) {
+  dlpack::Tensor exported;
+  Tensor rows;
+  require(export_from_torch(growing, exported) && !borrow_exported(growing, exported, rows),
+          "a growing tensor has lost its memory");
+  return graph::owned_by(rows, Reserve::holding(rows));
+}
+
+void settle(PyObject* growing) {
+  call(settle_in_python, nb::make_tuple(nb::handle(growing)).ptr());
+}
+
+void define_growing(nb::module_& module) {
+  module.def("leave_reserve", leave_reserve);
+  module.def("set_growing_type", [](nb::type_object type, nb::callable settle) {
+    growing_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+    settle_in_python = settle.release().ptr();
+  });
+}
+
+}  // namespace rt::bindings
