@@ -262,9 +262,9 @@ class VariableGuards {
     std::vector<PyObject*> distinct;
     const auto bind_one = [&](int variable, PyObject* value) {
       if (value == Py_None) return false;
-      if (!bound[variable].is_none()) return bound[variable].ptr() == value;
+      if (!bound[variable].is_none()) return same_value(bound[variable].ptr(), value);
       bound[variable] = nb::borrow(value);
-      if (PyTuple_Check(value)) return true;
+      if (PyTuple_Check(value) || PyLong_CheckExact(value)) return true;
       distinct.push_back(value);
       return !constants_.contains(value);
     };
@@ -285,10 +285,15 @@ class VariableGuards {
 };
 
 // The tensors' dtypes, devices and ranks as bytes, and each one's sizes and strides in one list.
+// An int among them goes in that list as it is.
 nb::tuple input_layouts(const nb::list& tensors) {
   std::string kinds;
   nb::list numbers;
   for (nb::handle tensor : tensors) {
+    if (PyLong_CheckExact(tensor.ptr())) {
+      numbers.append(tensor);
+      continue;
+    }
     const Layout layout(tensor.ptr(), false);
     kinds += layout.count ? layout.bytes(Layout::kKindWords) : "?";
     for (int i = Layout::kKindWords; i < layout.count; ++i) numbers.append(layout.words[i]);

@@ -73,6 +73,17 @@ def new_size(environment: Any, name: str, example: int) -> Any:
 
 
 @needed_for(GRAPHS)
+def new_integer(environment: Any, name: str, example: int) -> Any:
+    """Unlike a size, it may be 0, 1 or negative."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(name)
+    symbol = environment.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+    return environment.create_symintnode(symbol, hint=example)
+
+
+@needed_for(GRAPHS)
 def fix_repeated_symbols(size: Any, most: int) -> None:
     """Guards on the value of each symbol that its expression has more often than that."""
     import sympy

@@ -46,6 +46,7 @@ class Real(torch.SymFloat):
 
 
 NUMBERS: Any = (Size, Real)
+INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 
 # The shape that they give does not depend on a float's value.
 _TAKING_REALS = {
@@ -76,6 +77,14 @@ def accepted_by(function: Function, arguments: Any) -> Any:
     return (
         arguments if name_of(function) in _TAKING_REALS else substitute(arguments, concrete, Real)
     )
+
+
+def for_fakes(function: Function, args: Any, kwargs: Any) -> Any:
+    """Torch would fix the value of an index, though no shape depends on that."""
+    if function in INDEXING:
+        index = tuple(map(_example, args[1])) if type(args[1]) is tuple else _example(args[1])
+        args = (args[0], index, *args[2:])
+    return substitute((args, kwargs), for_torch, NUMBERS)
 
 
 def for_torch(value: Any) -> Any:
@@ -207,6 +216,8 @@ class Symbols:
     def __init__(self, dag: Dag, environment: Any) -> None:
         self._dag, self._environment = dag, environment
         self._by_history: dict[tuple[int, ...], Any] = {}
+        self._integers: dict[tuple[int, ...], Size] = {}
+        self._shared: dict[Any, Size] = {}
         self._sources: dict[Any, tuple[Node, int]] = {}
         self._nodes: dict[Any, Node | None] = {}
         self._numbers: list[Any] = []
@@ -234,6 +245,31 @@ class Symbols:
             name = f"size{len(self._by_history)}"
             self._by_history[history] = symbolic.new_size(self._environment, name, history[-1])
         return self._by_history.get(history, history[-1])
+
+    def integer(self, history: tuple[int, ...]) -> tuple[Size, bool]:
+        """For an int of Python's, which may be any. With whether it is a new input of the graph.
+
+        It shares the symbol of a size, or of another int, that it has always been equal to.
+        """
+        if history in self._integers:
+            return self._integers[history], False
+        name = f"n{len(self._integers)}"
+        symbol = self._by_history.get(history)
+        node = self._dag.add_input(int, name)
+        if symbol is None:
+            symbol = symbolic.new_integer(self._environment, name, history[-1])
+        self._nodes[symbolic.key_of(symbol)] = node
+        self._integers[history] = Size(symbol.node)
+        return self._integers[history], True
+
+    def shared(self, values: Sequence[Any]) -> list[Any]:
+        """With one object for equal sizes, so that the graph gives every layer's count once."""
+        return [
+            self._shared.setdefault(symbolic.key_of(for_torch(x)), x)
+            if type(x) is Size and not any(x is given for given in self._integers.values())
+            else x
+            for x in values
+        ]
 
     def add_input(self, node: Node) -> None:
         for dim, size in enumerate(node.tensor.shape):
@@ -266,12 +302,18 @@ class Symbols:
         node: Node = functools.reduce(functools.partial(self._dag.add, int, function), operands)
         return node
 
-    def finish(self) -> Callable[[list[int]], bool]:
-        """Whether inputs of these sizes and strides would have taken the same path."""
+    def finish(self, sizes: list[int]) -> Callable[[list[int]], bool]:
+        """Whether inputs of other sizes and strides, and other ints, would take the same path.
+
+        `sizes` are the example's, as `input_layouts` lists them.
+        """
+        if not (self._numbers or self._integers):
+            return sizes.__eq__
         settle = functools.cache(functools.partial(symbolic.settled, self._environment))
         for node in (*self._dag.inputs, *self._dag.nodes):
             node.info = _settled(node.info, settle)
-        return symbolic.guard_on(self._environment, self._numbers)
+        integers = map(for_torch, self._integers.values())
+        return symbolic.guard_on(self._environment, [*(self._numbers or sizes), *integers])
 
 
 def _settled(info: Any, settle: Callable[[Any], Any]) -> Any:

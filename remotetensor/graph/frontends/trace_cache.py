@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from remotetensor import profiler
-from remotetensor.backend import Device, device_for, native
+from remotetensor.backend import Device, device_for
 from remotetensor.graph.frontends.freezer import Freezer
+from remotetensor.graph.frontends.history import History
 from remotetensor.graph.frontends.traced_graph import Call, TracedGraph
 from remotetensor.graph.frontends.tracer import Trace, trace_call
 from remotetensor.graph.ir.dag import GraphError
@@ -25,8 +26,7 @@ from remotetensor.graph.state.snapshot import Fact, Snapshot, find_variables
 
 CAPACITY = 16
 
-_REMEMBERED_SIZES, _REMEMBERED_SIGNATURES = 8, 64
-_MAX_PASSES = 6
+_MAX_PASSES = 8
 
 # Once graphs keep missing, tracing takes at most one part in this many of the time.
 _REST = 100
@@ -59,7 +59,7 @@ class TraceCache:
         self._patience, self._pace = patience, pace
         self.runners = GraphCache(CAPACITY)
         self.traces = self._unproven = 0
-        self._sizes: dict[Hashable, list[list[int]]] = {}
+        self._history = History()
         self._varying: dict[Hashable, tuple[Any, aspects.Aspect, int]] = {}
         freezer.users.add(self)
 
@@ -100,29 +100,19 @@ class TraceCache:
 
     def repeats(self, call: Call) -> Hashable | None:
         """What these arguments have in common with an earlier call's: all but sizes and values."""
-        signature, is_known = self._note_sizes(find_variables([call.arguments]))
+        variables = find_variables([call.arguments])
+        signature, is_known = self._history.note(variables, call.arguments[0])
         return signature if is_known else None
-
-    def _note_sizes(self, variables: dict[int, Any]) -> tuple[Hashable, bool]:
-        inputs = [x for x in variables.values() if isinstance(x, Tensor)]
-        kinds, numbers = native.input_layouts(inputs)
-        signature: Any = kinds, tuple(isinstance(x, Tensor) or type(x) for x in variables.values())
-        earlier = self._sizes.pop(signature, [])
-        others = [x for x in earlier if x != numbers]
-        self._sizes[signature] = [*others, numbers][-_REMEMBERED_SIZES:]
-        if len(self._sizes) > _REMEMBERED_SIGNATURES:
-            del self._sizes[next(iter(self._sizes))]
-        return signature, bool(earlier)
 
     def trace(self, call: Call, accept: Callable[[Trace], object] = bool) -> Runner:
         """`accept` may raise GraphError. The graph serves this call, unless the state has moved."""
         with self._paced():
             self._learn_from_misses()
             self._freezer.catch_up()
-            trace, is_symbolic = self._settled_trace(call)
+            trace = self._settled_trace(call)
             accept(trace)
             self._drop_superseded(trace.snapshot)
-            runner = self.runners.add(None, self._capture(trace, is_symbolic))
+            runner = self.runners.add(None, self._capture(trace))
             self._freezer.retain(trace.snapshot)
         self.traces += 1
         self._unproven += 1
@@ -136,25 +126,27 @@ class TraceCache:
         finally:
             self._pace.rest_after(start)
 
-    def _settled_trace(self, call: Call) -> tuple[Trace, bool]:
+    def _settled_trace(self, call: Call) -> Trace:
         """One pass may show that another is needed."""
-        freezer, may_be_symbolic = self._freezer, True
+        freezer, refused = self._freezer, dict[str, Any]()
         for _ in range(_MAX_PASSES):
             snapshot = Snapshot(self._function, call.arguments, self._varying_values())
-            history = self._sizes[self._note_sizes(snapshot.variables)[0]]
-            history = history if may_be_symbolic and len(history) > 1 else []
+            varied = self._history.variation(snapshot)._replace(**refused)
             copies_weights = freezer.is_on and not freezer.follows_writes
             try:
-                trace = trace_call(self._function, snapshot, history, freezer.is_on, copies_weights)
+                trace = trace_call(self._function, snapshot, varied, freezer.is_on, copies_weights)
             except Exception:
-                if not (history or snapshot.is_outdated):
-                    raise
-                may_be_symbolic &= snapshot.is_outdated
+                if not snapshot.is_outdated:
+                    if varied.is_static:
+                        raise
+                    refused["integers" if varied.integers else "sizes"] = []
                 continue
+            is_unsettled = self._history.learn_counters(trace.changes, snapshot)
+            is_unsettled |= snapshot.is_outdated
             if unreached := snapshot.unreached():
                 self._forget_varying(unreached)
-            elif not (self._learn_varying(trace.changes, snapshot) or snapshot.is_outdated):
-                return trace, bool(history)
+            elif not (self._learn_varying(trace.changes, snapshot) or is_unsettled):
+                return trace
         raise GraphError("it does something else each time that it runs, such as filling a cache")
 
     def _varying_values(self) -> list[Any]:
@@ -207,12 +199,12 @@ class TraceCache:
         elif gone:
             self.runners.discard(lost)
 
-    def _capture(self, trace: Trace, is_symbolic: bool) -> Capture:
+    def _capture(self, trace: Trace) -> Capture:
         recorder, freezer = trace.recorder, self._freezer
         constants = [node.value for node in recorder.dag.constants]
         freezer.admit(x for x in constants if x in trace.snapshot)
         frozen = freezer.on(self._device or device_for([*trace.snapshot.inputs, *constants]))
-        graph = TracedGraph(trace, freezer, frozen, is_symbolic)
+        graph = TracedGraph(trace, freezer, frozen)
         capture = Capture(recorder.dag, trace.outputs, frozen, freezer.is_on, guards_layouts=False)
         capture.source, capture.serves, capture.may_append = graph, graph.serves, True
         capture.temporaries = functools.partial(filter, trace.snapshot.is_temporary)

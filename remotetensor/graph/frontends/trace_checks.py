@@ -35,12 +35,12 @@ def _shares_a_changing_array(
     if any(memory_bytes(tensor) != first for tensor, first in recorder.made_unseen):
         return True
     dag, changed = recorder.dag, {id(fact.subject) for fact, _ in changes}
-    tensors = dict(zip(dag.inputs, snapshot.inputs, strict=True))
+    tensors = dict(zip(dag.inputs, snapshot.inputs, strict=False))  # Ints follow them.
     return any(
         node in written
         or id(array) in changed
         or (id(array) in snapshot.variables and node not in tensors)
         for array in snapshot.arrays()
-        for node in dag.sources
+        for node in (*tensors, *dag.constants)
         if aspects.is_under(array, tensors[node] if node.value is None else node.value)
     )

@@ -21,7 +21,7 @@ from remotetensor.dispatch.call_info import Function, instances_in, name_of
 from remotetensor.dispatch.fallback.moves import target_of
 from remotetensor.graph.frontends.grad_modes import GradientObserver
 from remotetensor.graph.frontends.proxy import Proxy, Recorder
-from remotetensor.graph.frontends.sizes import NUMBERS
+from remotetensor.graph.frontends.sizes import INDEXING, NUMBERS
 from remotetensor.graph.ir.dag import GraphError, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo
@@ -101,6 +101,14 @@ class TraceRecorder(Recorder, TorchFunctionMode):
             layout = self.symbols.layout(own) if own else None
             with disable_torch_function():
                 self._inputs[id(x)] = self.input(x, f"x{index}", x.device, flags[index], layout)
+
+    def integer(self, history: tuple[Any, ...]) -> Any:
+        """What stands for an int that has had these values. Call it after `add_inputs`."""
+        self.observer.has_symbols = True
+        size, is_new = self.symbols.integer(history)
+        if is_new:
+            self.values.add_example(history[-1])
+        return size
 
     def proxy_for(self, tensor: Tensor) -> Proxy:
         if id(tensor) in self._inputs:
@@ -227,6 +235,7 @@ def _may_raise(node: Node) -> bool:
     described = [x.info for x in node.operands if isinstance(x.info, TensorInfo)]
     gives_tensors = isinstance(node.info, TensorInfo | tuple) and not node.for_gradients
     has_indices = any(x.dtype in (torch.int32, torch.int64) for x in described)
+    has_indices |= node.call.function in INDEXING and any(x.info is int for x in node.operands)
     return gives_tensors and (has_indices or not node.op)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from remotetensor.backend import native
 from remotetensor.core import storage
 from remotetensor.graph.frontends.freezer import Freezer
+from remotetensor.graph.frontends.sizes import Size
 from remotetensor.graph.frontends.tracer import Trace, gradient_mode_of
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.effects import Effect
@@ -29,14 +30,13 @@ class Call:
 
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
         self.arguments = (args, kwargs)
-        self.inputs: list[Tensor]
+        self.inputs: list[Any]
+        """Its tensors, and then its ints that are symbolic."""
         self.variables: list[Any]
 
 
 class TracedGraph:
-    def __init__(
-        self, trace: Trace, freezer: Freezer, frozen: FrozenConstants, is_symbolic: bool
-    ) -> None:
+    def __init__(self, trace: Trace, freezer: Freezer, frozen: FrozenConstants) -> None:
         freeze = freezer.is_on
         snapshot, recorder = trace.snapshot, trace.recorder
         dag, inputs = recorder.dag, snapshot.inputs
@@ -70,12 +70,10 @@ class TracedGraph:
                 snapshot.note(tensor, aspects.LAYOUT)
         self.state = StateGuards(snapshot, with_gradients=freeze and not freezer.follows_writes)
         self._positions = [
-            i for i, x in enumerate(snapshot.variables.values()) if isinstance(x, Tensor)
+            i for i, x in enumerate(snapshot.variables.values()) if isinstance(x, Tensor | Size)
         ]
         self._kinds, numbers = native.input_layouts(inputs)
-        self._fits: Callable[[list[int]], Any] = (
-            recorder.symbols.finish() if is_symbolic else numbers.__eq__
-        )
+        self._fits = recorder.symbols.finish(numbers)
         self._on_inputs: list[Callable[[Sequence[Tensor]], bool]] = []
         if same_samples:
             self._on_inputs.append(same_samples)
@@ -86,7 +84,7 @@ class TracedGraph:
             self._on_inputs.append(same_values)
 
     def needs_gradients(self, inputs: Sequence[Tensor]) -> bool:
-        return any(x.requires_grad for x in (*inputs, *self.weights))
+        return any(type(x) is not int and x.requires_grad for x in (*inputs, *self.weights))
 
     def serves(self, call: Call) -> bool:
         variables = self.state.bind(call.arguments)

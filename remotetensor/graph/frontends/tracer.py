@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +16,13 @@ from remotetensor._torch.modes import autocast_off, disable_torch_function
 from remotetensor.backend import native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.frontends import trace_checks
+from remotetensor.graph.frontends.history import Variation
 from remotetensor.graph.frontends.proxy import Proxy
 from remotetensor.graph.frontends.sizes import NUMBERS
 from remotetensor.graph.frontends.trace_recorder import TraceRecorder
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.runtime import interpreter
+from remotetensor.graph.state import integers
 from remotetensor.graph.state.observer import Stopped, located
 from remotetensor.graph.state.replay import Replay
 from remotetensor.graph.state.snapshot import Change, Snapshot
@@ -40,12 +43,12 @@ GradientMode = tuple[bool, bool, list[bool]]
 """All that code can ask: if gradients are on, if inference mode is, and of each input."""
 
 
-def gradient_mode_of(inputs: Sequence[Tensor], freeze: bool) -> GradientMode:
+def gradient_mode_of(inputs: Sequence[Any], freeze: bool) -> GradientMode:
     enabled = torch.is_grad_enabled()
     # The function itself then serves the calls whose inputs need a gradient.
     is_moot = enabled and not freeze
     with disable_torch_function():
-        flags = [x.requires_grad and not is_moot for x in inputs]
+        flags = [x.requires_grad and not is_moot for x in inputs if type(x) is not int]
     return enabled, torch.is_inference_mode_enabled(), flags
 
 
@@ -64,20 +67,20 @@ class Trace:
 def trace_call(
     function: Callable[..., Any],
     snapshot: Snapshot,
-    history: Sequence[Sequence[int]],
+    varied: Variation,
     freeze: bool,
     copies_weights: bool = False,
 ) -> Trace:
     """With `copies_weights`, a tensor of the model's that is returned passes through the graph."""
     with _one_at_a_time:  # In a context of its own, because nothing can unset a variable.
         context = contextvars.copy_context()
-        return context.run(_trace_call, function, snapshot, history, freeze, copies_weights)
+        return context.run(_trace_call, function, snapshot, varied, freeze, copies_weights)
 
 
 def _trace_call(
     function: Callable[..., Any],
     snapshot: Snapshot,
-    history: Sequence[Sequence[int]],
+    varied: Variation,
     freeze: bool,
     copies_weights: bool,
 ) -> Trace:
@@ -85,22 +88,25 @@ def _trace_call(
     enabled, inference, flags = mode = gradient_mode_of(inputs, freeze)
     with torch.inference_mode(inference), interpreter.gradient_mode(enabled):
         recorder = TraceRecorder(snapshot, inputs)
-        recorder.add_inputs(inputs, flags, history)
-        changes = None
-        try:
-            with recorder.observer.outsiders.taking_turns():
-                result = native.call_without_profiler(lambda: _run(function, snapshot, recorder))
-                changes = recorder.observer.changes()
-            if torch.is_grad_enabled() != enabled or native.active_mode():
-                raise GraphError("it leaves a mode of torch's changed")
-            outputs, replay = _replay_of(result, changes, snapshot, recorder, copies_weights)
-            trace_checks.check(recorder, snapshot, changes)
-        except (Exception, Stopped) as error:
-            cause = recorder.observer.error or _with_line(recorder.error or error)
-            raise cause from None
-        finally:
-            recorder.closed = True
-            snapshot.undo(recorder.observer.changes() if changes is None else changes)
+        recorder.add_inputs(inputs, flags, varied.sizes)
+        symbols = [(place, recorder.integer(values)) for place, values in varied.integers]
+        with integers.standing_in(snapshot, symbols) as args:
+            changes = None
+            try:
+                with recorder.observer.outsiders.taking_turns():
+                    run = functools.partial(_run, function, args, snapshot.arguments[1], recorder)
+                    result = native.call_without_profiler(run)
+                    changes = recorder.observer.changes()
+                if torch.is_grad_enabled() != enabled or native.active_mode():
+                    raise GraphError("it leaves a mode of torch's changed")
+                outputs, replay = _replay_of(result, changes, snapshot, recorder, copies_weights)
+                trace_checks.check(recorder, snapshot, changes)
+            except (Exception, Stopped) as error:
+                cause = recorder.observer.error or _with_line(recorder.error or error)
+                raise cause from None
+            finally:
+                recorder.closed = True
+                snapshot.undo(recorder.observer.changes() if changes is None else changes)
     return Trace(snapshot, recorder, mode, changes, outputs, replay)
 
 
@@ -119,8 +125,7 @@ def _marking_thread() -> Iterator[None]:
         thread.is_tracing = False
 
 
-def _run(function: Callable[..., Any], snapshot: Snapshot, recorder: TraceRecorder) -> Any:
-    args, kwargs = snapshot.arguments
+def _run(function: Callable[..., Any], args: Any, kwargs: Any, recorder: TraceRecorder) -> Any:
     observer = recorder.observer
     with (
         observer.on_end,
@@ -151,7 +156,7 @@ def _replay_of(
 
     replay = Replay(is_output, list(snapshot.variables), snapshot, attributes_of)
     for fact, values in changes:
-        replay.add_change(fact, values)
+        replay.add_change(fact, recorder.symbols.shared(values))
     in_result, in_state = True, set(map(id, replay.outputs))
     values, run = replay.finish(result)
     outputs: list[Any] = []

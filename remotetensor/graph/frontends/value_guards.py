@@ -56,11 +56,14 @@ def _refusing_random_numbers(function: Function, part: Dag) -> Iterator[None]:
 
 
 class ValueGuards:
-    def __init__(self, dag: Dag, inputs: Sequence[Tensor] | None) -> None:
+    def __init__(self, dag: Dag, inputs: Sequence[Any] | None) -> None:
         """Without example `inputs`, only values that depend on no tensor can be read."""
         self._dag, self._inputs = dag, inputs
         self._nodes: set[Node] = set()
         self._reads: list[tuple[Function, Any, str]] = []
+
+    def add_example(self, value: int) -> None:
+        self._inputs = [*(self._inputs or ()), value]
 
     def read(self, function: Function, args: Any, kwargs: Any) -> Any:
         # Copies, because the code may go on to write to them.
@@ -139,7 +142,7 @@ class ValueGuards:
                 if node.call.function is not Tensor.size:
                     needed.update(node.operands)
                 needed.update((node, node.stands_for or node))
-        if any(node.is_source for node in needed & aliases.changing):
+        if any(x.is_source and x.info is not int for x in needed & aliases.changing):
             raise cannot_read(function, "which the call itself may have changed")
         return needed
 

@@ -143,9 +143,10 @@ class Runner:
         staying = {*self.written_inputs, *self.addressed_inputs}
         return [self._placed(x, move=i not in staying) for i, x in enumerate(inputs)]
 
-    def _needs_gradients(self, inputs: Sequence[Tensor]) -> bool:
+    def _needs_gradients(self, inputs: Sequence[Any]) -> bool:
         is_on = self.enables_gradients or torch.is_grad_enabled()
-        return is_on and any(x.requires_grad for x in (*inputs, *self.live_constants.tensors))
+        sources = (*inputs, *self.live_constants.tensors) if is_on else ()
+        return any(type(x) is not int and x.requires_grad for x in sources)
 
     def _settled(self, value: Any) -> Any:
         """What the interpreter takes for a constant, or for a value that it has made of nothing."""

@@ -45,6 +45,8 @@ class StateGuards:
                 variable.append(guard)
             elif fact.aspect.can_change and id(fact.subject) not in unread:
                 self.facts.append(fact)
+        for symbol in snapshot.integers:
+            variable.append(self._lowered(Fact(symbol, aspects.ATTRIBUTES, (int, None)), snapshot))
         variable.sort(key=lambda guard: guard[4])  # An object is found before it is looked into.
         constant = [self._lowered(fact, snapshot) for fact in self.facts]
         constants = list(snapshot.constants.values())

@@ -103,6 +103,8 @@ class Snapshot:
         self.variables = find_variables([arguments, *self.varying.values()])
         """In the order found. The first is `arguments`."""
         self.inputs = [x for x in self.variables.values() if isinstance(x, torch.Tensor)]
+        self.integers: list[Any] = []
+        """The last of the variables: the symbols that stand for ints."""
         self.is_outdated = False
         """Whether code has run that will not run again, as a module's does when it is imported."""
         self.constants: dict[int, Any] = {}
@@ -236,6 +238,12 @@ class Snapshot:
         if modules := [(None, x) for x in values if issubclass(type(x), types.ModuleType)]:
             self._follow_by_name(modules, {*code_names.names_of(code).attributes, *texts})
         self._drain()
+
+    def add_integer(self, symbol: Any) -> None:
+        if id(symbol) not in self.variables:
+            self.integers.append(symbol)
+            self.variables[id(symbol)] = symbol
+            self._holders[id(symbol)] = []  # So that it is never looked into.
 
     def include(self, value: Any) -> None:
         self._reach(value, None)

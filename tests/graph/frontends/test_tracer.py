@@ -283,11 +283,11 @@ def test_the_npu_hands_what_it_lacks_to_torch():
 
 def test_the_graph_that_was_used_longest_ago_is_the_one_dropped(monkeypatch):
     monkeypatch.setattr(TraceCache, "may_trace", lambda _: True)
-    traced = rt.trace(torch.mul, x := randn(1), 1)
+    traced = rt.trace(torch.mul, x := randn(1), 1.0)
     for factor in range(2, CAPACITY + 2):
-        traced(x, factor), traced(x, 1)
+        traced(x, float(factor)), traced(x, 1.0)
     assert traced.traces == CAPACITY + 1
-    traced(x, 2)
+    traced(x, 2.0)
     assert traced.traces == CAPACITY + 2
 
 

@@ -1,0 +1,77 @@
+"""The sizes and ints of a function's recent calls. Those that have differed become symbolic."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from remotetensor.backend import native
+from remotetensor.graph.state import integers
+from remotetensor.graph.state.integers import Place
+from remotetensor.graph.state.snapshot import Change, Snapshot
+
+_REMEMBERED_CALLS, _REMEMBERED_SIGNATURES = 8, 64
+
+# More that vary each in its own way are data, such as a list of tokens.
+_MAX_INTEGERS = 16
+
+
+class Variation(NamedTuple):
+    """What a trace makes symbolic, with its values in recent calls, the latest last."""
+
+    sizes: list[list[int]]
+    """Each call's, as `input_layouts` lists them."""
+    integers: list[tuple[Place, tuple[Any, ...]]]
+
+    @property
+    def is_static(self) -> bool:
+        return not (self.sizes or self.integers)
+
+
+class History:
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, list[tuple[list[int], dict[Hashable, int]]]] = {}
+        self._counters: dict[Hashable, Place] = {}
+        """The ints of the state that calls replace."""
+
+    def note(self, variables: dict[int, Any], args: Any) -> tuple[Hashable, bool]:
+        """Gives the call's signature, and whether an earlier call had it."""
+        return self._note(variables, self._integers(variables, args))
+
+    def variation(self, snapshot: Snapshot) -> Variation:
+        """Notes the call too."""
+        held = self._integers(snapshot.variables, snapshot.arguments[0])
+        calls = self._calls[self._note(snapshot.variables, held)[0]]
+        sizes, varying = [x for x, _ in calls], []
+        for key, (place, _) in held.items():
+            values = tuple(ints.get(key) for _, ints in calls)
+            if key in self._counters or len(set(values) - {None}) > 1:
+                varying.append((place, values))
+        return Variation(
+            sizes if any(x != sizes[-1] for x in sizes) else [],
+            varying if len({values for _, values in varying}) <= _MAX_INTEGERS else [],
+        )
+
+    def learn_counters(self, changes: list[Change], snapshot: Snapshot) -> bool:
+        """Whether there are new ones."""
+        count = len(self._counters)
+        self._counters |= integers.changed_by(changes, snapshot)
+        return len(self._counters) > count
+
+    def _integers(self, variables: dict[int, Any], args: Any) -> dict[Hashable, tuple[Place, int]]:
+        held = integers.held_by(variables.values(), args)
+        for key, place in self._counters.items():
+            if id(place.subject) not in variables and (value := place.read()) is not None:
+                held[key] = place, value
+        return held
+
+    def _note(self, variables: dict[int, Any], held: dict[Hashable, Any]) -> tuple[Hashable, bool]:
+        inputs = [x for x in variables.values() if isinstance(x, Tensor)]
+        kinds, sizes = native.input_layouts(inputs)
+        signature: Any = kinds, tuple(isinstance(x, Tensor) or type(x) for x in variables.values())
+        call = sizes, {key: value for key, (_, value) in held.items()}
+        earlier = self._calls.pop(signature, [])
+        self._calls[signature] = [*(x for x in earlier if x != call), call][-_REMEMBERED_CALLS:]
+        if len(self._calls) > _REMEMBERED_SIGNATURES:
+            del self._calls[next(iter(self._calls))]
+        return signature, bool(earlier)
