@@ -50,7 +50,7 @@ CALLS = [
     Call("view", "a[0]"),
     Call("metadata", "a.shape"),
     Call("fallback", "a.flip(0)"),
-    Call("fallback", "a.sort()"),
+    Call("fallback", "a.cummax(-1)"),
     Call("fallback", "a.tril()"),
 ]
 

@@ -46,6 +46,13 @@ matrices, and a transposed convolution must not be dilated or have a stride larg
 `pad` is native in constant mode, without negative widths. `linalg_norm` is `torch.linalg.norm` for
 vector norms and Frobenius's.
 
+Selection, `scatter` and `take_along_dim` run natively on the CPU only. `sort`, `argsort` and `topk`
+leave ties where torch does, and `multinomial` gives torch's samples and leaves its generator in the
+same state. That depends on how torch was built, so these four are compared with it on import, and
+one that differs is left to it. So are a stable sort, over 64 rows of up to 16 elements, several
+samples with replacement or of over a 64th of the categories, and a large `isin` among more than 16
+values.
+
 `rt.functional` adds two operations that torch lacks:
 
 | Function | Result |
@@ -77,14 +84,14 @@ Among the operations that run in torch and give a RemoteTensor back:
 
 | Kind | Operations |
 |---|---|
-| Order and counts | `sort`, `topk`, `kthvalue`, `median`, `mode`, `histc`, `nonzero` |
+| Order and counts | `cummax`, `kthvalue`, `median`, `mode`, `histc`, `nonzero` |
 | Matrices | `renorm`, `trace`, `tril`, `triu`, `diag`, `cross`, adding a sparse tensor |
-| Selecting | `masked_select`, `masked_scatter_`, `scatter_`, `scatter_add_`, `resize_` |
+| Selecting | `masked_select`, `masked_scatter_`, `scatter_add_`, `resize_` |
 | Writing by index | `index_add_`, `index_fill_`, and `index_copy_` of small, scattered slices |
 | Recurrent layers | with gradients or active dropout, on packed sequences, or with `proj_size` |
 | `torch.linalg` solvers | `solve`, `lstsq`, `solve_triangular`, `inv` |
 | `torch.linalg` factors | `eig`, `eigh`, `svd`, `cholesky`, `qr`, `lu` |
-| Random fills | `uniform_`, `normal_`, `cauchy_`, `log_normal_`, `geometric_`, `multinomial` |
+| Random fills | `uniform_`, `normal_`, `cauchy_`, `log_normal_`, `geometric_` |
 
 The random fills give torch's numbers for torch's seed.
 

@@ -2,6 +2,8 @@
 
 #include <span>
 
+#include "bindings/generators.h"
+
 namespace rt::bindings {
 namespace {
 
@@ -64,6 +66,7 @@ bool accepts(unsigned kinds, PyObject* object) {
            std::ranges::all_of(items_of(object), suits);
   }
   if (is_numpy_int(object)) return kinds & (kInt | kInts);
+  if (kinds & kGenerator) return is_generator(object);
   if (kinds & kDevice) return is_host_device(object);
   if (kinds & kText) return PyUnicode_Check(object) && PyUnicode_IS_ASCII(object);
   if (kinds & kDType) return index_in(torch.dtypes, object) >= 0;
@@ -127,7 +130,12 @@ FallbackReason Converter::convert(const Arguments& arguments, Call& call) {
   const std::vector<Parameter>& parameters = op_.signature.parameters;
   call.count = parameters.size();
   for (int i = 0; i < call.count; ++i) {
-    if (!arguments.objects[i]) {
+    if (parameters[i].kinds & kGenerator) {
+      const auto generator =
+          borrow_generator(arguments.objects[i] ? arguments.objects[i] : Py_None);
+      if (!generator) return "the generator is not one that the kernels know";
+      call.values[i] = *generator;
+    } else if (!arguments.objects[i]) {
       call.values[i] = *parameters[i].fallback;
     } else if (const FallbackReason reason =
                    convert(arguments.objects[i], parameters[i].kinds, call.values[i])) {

@@ -1,5 +1,6 @@
 #include "bindings/devices.h"
 #include "bindings/dispatch.h"
+#include "bindings/generators.h"
 #include "bindings/graph.h"
 #include "bindings/growing.h"
 #include "bindings/guards.h"
@@ -26,6 +27,7 @@ NB_MODULE(_native, module) {
   define_npu(module);
   define_cuda(module);
   define_devices(module);
+  define_generators(module);
   define_routes(module);
   define_dispatch(module);
   define_graph_routes(module);

@@ -71,6 +71,12 @@ void define_routes(nb::module_& module) {
   module.def("operations", operations);
   module.def("route_to_op", route_to_op, "function"_a, "op"_a, "name"_a, "in_place"_a, "swapped"_a,
              "result_type"_a.none());
+  module.def("remove_routes_to", [](const std::string& op_name) {
+    for (auto& [function, route] : routes) {
+      if (!route.overloads.empty() && route.overloads[0].op->name == op_name)
+        route.overloads.clear();
+    }
+  });
   module.def("set_reported", [](nb::handle function, nb::str name, Reported reported) {
     route_for(function, name).reported = reported;
   });

@@ -110,17 +110,22 @@ PyObject* get_item(PyObject* self, PyObject* index) {
 struct Operator {
   binaryfunc PyNumberMethods::* slot;
   const char *method, *special, *reflected;
+  const char* method_after_number = nullptr;  // What torch makes of `number + tensor`.
 };
 constexpr Operator kOperators[] = {
-    {&PyNumberMethods::nb_add, "add", "__add__", "__radd__"},
-    {&PyNumberMethods::nb_subtract, "sub", "__sub__", "__rsub__"},
-    {&PyNumberMethods::nb_multiply, "mul", "__mul__", "__rmul__"},
+    {&PyNumberMethods::nb_add, "add", "__add__", "__radd__", "add"},
+    {&PyNumberMethods::nb_subtract, "sub", "__sub__", "__rsub__", "__rsub__"},
+    {&PyNumberMethods::nb_multiply, "mul", "__mul__", "__rmul__", "mul"},
     {&PyNumberMethods::nb_true_divide, "div", "__truediv__", "__rtruediv__"},
     {&PyNumberMethods::nb_matrix_multiply, "matmul", "__matmul__", "__rmatmul__"},
+    {&PyNumberMethods::nb_and, "__and__", "__and__", "__rand__"},
+    {&PyNumberMethods::nb_or, "__or__", "__or__", "__ror__"},
     {&PyNumberMethods::nb_inplace_add, "add_", "__iadd__", nullptr},
     {&PyNumberMethods::nb_inplace_subtract, "sub_", "__isub__", nullptr},
     {&PyNumberMethods::nb_inplace_multiply, "mul_", "__imul__", nullptr},
 };
+
+bool is_number(PyObject* object) { return PyFloat_CheckExact(object) || PyLong_CheckExact(object); }
 
 template <size_t Index>
 PyObject* apply_operator(PyObject* left, PyObject* right) {
@@ -128,10 +133,15 @@ PyObject* apply_operator(PyObject* left, PyObject* right) {
     constexpr Operator kOperator = kOperators[Index];
     static PyObject* const method = tensor_attribute(kOperator.method);
     PyObject* const operands[] = {left, right};
-    const bool takes_number = kOperator.slot != &PyNumberMethods::nb_matrix_multiply &&
-                              (PyFloat_CheckExact(right) || PyLong_CheckExact(right));
+    const bool takes_number =
+        kOperator.slot != &PyNumberMethods::nb_matrix_multiply && is_number(right);
     if (is_ordinary_tensor(left) && (takes_number || is_ordinary_tensor(right)) && we_are_next()) {
       return dispatch(method, operands);
+    }
+    if constexpr (kOperator.method_after_number != nullptr) {
+      static PyObject* const swapped = tensor_attribute(kOperator.method_after_number);
+      if (is_number(left) && Py_TYPE(right) == torch.remote_type && we_are_next())
+        return dispatch(swapped, std::array{right, left});
     }
     // Otherwise, what Python would have done.
     const auto ask_operand = [](PyObject* operand, const char* name, PyObject* other) {
@@ -143,6 +153,29 @@ PyObject* apply_operator(PyObject* left, PyObject* right) {
                           Py_TYPE(left) != torch.remote_type;
     return result.is(Py_NotImplemented) && reflects ? ask_operand(right, kOperator.reflected, left)
                                                     : result;
+  });
+}
+
+PyObject* compare(PyObject* self, PyObject* other, int comparison) {
+  return guarded([&] {
+    // In the order of Py_LT to Py_GE.
+    static PyObject* const methods[] = {tensor_attribute("lt"),     tensor_attribute("le"),
+                                        tensor_attribute("__eq__"), tensor_attribute("ne"),
+                                        tensor_attribute("gt"),     tensor_attribute("ge")};
+    if (Py_TYPE(self) == torch.remote_type && (is_number(other) || is_ordinary_tensor(other)) &&
+        we_are_next()) {
+      return dispatch(methods[comparison], std::array{self, other});
+    }
+    return run_in_torch(false,
+                        [&] { return torch.tensor_type->tp_richcompare(self, other, comparison); });
+  });
+}
+
+PyObject* invert(PyObject* self) {
+  return guarded([&] {
+    static PyObject* const method = tensor_attribute("__invert__");
+    if (Py_TYPE(self) == torch.remote_type && we_are_next()) return dispatch(method, {&self, 1});
+    return run_in_torch(false, [&] { return torch.tensor_type->tp_as_number->nb_invert(self); });
   });
 }
 
@@ -165,6 +198,8 @@ void install_shortcuts(nb::iterable names) {
   type.tp_getattro = get_attribute;
   type.tp_getattr = get_attribute_by_text;
   type.tp_as_mapping->mp_subscript = get_item;
+  type.tp_richcompare = compare;
+  type.tp_as_number->nb_invert = invert;
   [&]<size_t... Index>(std::index_sequence<Index...>) {
     ((type.tp_as_number->*kOperators[Index].slot = apply_operator<Index>), ...);
   }(std::make_index_sequence<std::size(kOperators)>{});

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/elementwise_op.h"
+#include "common/generator.h"
 #include "core/scalar.h"
 #include "core/tensor.h"
 
@@ -146,6 +147,43 @@ struct GatherTask {
   int dim;
 };
 
+// out[..., index[..., i, ...], ...] = source[..., i, ...] along `dim`, where the last i wins. The
+// source has the shape of the int64 index. An index out of range is an InvalidArgument.
+struct ScatterTask {
+  const Tensor& out;
+  const Tensor& source;
+  const Tensor& index;
+  int dim;
+};
+
+// The next three take [rows, n] floats of at most 32 bits, with n up to 2^28, and give int64
+// indices. The rows of the results are contiguous. NaN counts as the largest number.
+
+// Ties are left as libstdc++'s std::sort leaves them.
+struct SortTask {
+  const Tensor& out;
+  const Tensor& indices;
+  const Tensor& input;
+  bool descending;
+};
+
+// Fills the [rows, k] results by the standard algorithms that torch calls, which settle ties.
+struct TopKTask {
+  const Tensor& out;
+  const Tensor& indices;
+  const Tensor& input;
+  bool largest, sorted;
+};
+
+// Fills the [rows, k] `out` with the places of the largest quotients of a weight and an exponential
+// draw, as torch does. The rows of weights are contiguous float32. One that is no distribution is
+// an InvalidArgument.
+struct SampleTask {
+  const Tensor& out;
+  const Tensor& weights;
+  Generator generator;
+};
+
 // Row b of `out` combines the rows of `table` that rows[bounds[b]] to rows[bounds[b + 1] - 1] name,
 // all in range. A bag without rows gives zeros. The maximum ignores a NaN after its first row.
 struct BagTask {
@@ -211,6 +249,10 @@ class Kernels {
   virtual void run(const PoolTask&) const { missing(); }
   virtual void run(const AttentionTask&) const { missing(); }
   virtual void run(const GatherTask&) const { missing(); }
+  virtual void run(const ScatterTask&) const { missing(); }
+  virtual void run(const SortTask&) const { missing(); }
+  virtual void run(const TopKTask&) const { missing(); }
+  virtual void run(const SampleTask&) const { missing(); }
   virtual void run(const BagTask&) const { missing(); }
   virtual void run(const QuantizeTask&) const { missing(); }
   virtual void run(const DequantizeTask&) const { missing(); }

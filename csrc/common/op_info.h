@@ -29,6 +29,7 @@ enum class OpFamily {
   Conversion,
   Creation,
   Indexing,
+  Selection,
   // No torch function is routed to the rest: they are for graphs and for quantized weights.
   Fused,
   Packed,

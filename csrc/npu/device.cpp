@@ -25,6 +25,7 @@ FallbackReason why_unsupported(const OpInfo& op) {
     case OpFamily::TransposedConvolution:
     case OpFamily::Recurrent:
     case OpFamily::Bag:
+    case OpFamily::Selection:
     case OpFamily::Packed: return kNoKernel;
     default: return nullptr;
   }

@@ -96,6 +96,57 @@ Result gather_elements(const Call& call) {
   return gather(input, dim, index, index.shape());
 }
 
+Result take_along_dim(const Call& call) {
+  const Tensor &input = call.tensor(0), &index = call.tensor(1);
+  require_supported(index.dtype() == DType::Int64 && index.rank() == input.rank() &&
+                        index.rank() > 0 && index.numel() > 0,
+                    "the index is not int64 of the input's rank");
+  const int dim = wrap_dim(call.integer(2), input.rank());
+  Dims shape = index.shape(), input_shape = input.shape();
+  for (int i = 0; i < input.rank(); ++i) {
+    if (i != dim) shape[i] = input_shape[i] = shape[i] == 1 ? input_shape[i] : shape[i];
+  }
+  return gather(input.expand(input_shape), dim, index, shape);
+}
+
+Result scatter(const Call& call) {
+  constexpr int64_t kFewElements = 1024, kLongLine = 16;
+  const Tensor &input = call.tensor(0), &index = call.tensor(2);
+  const Tensor* source = call.get_if<Tensor>(3);
+  require_supported(input.rank() > 0 && input.numel() > 0 && index.numel() > 0,
+                    "an operand is empty, or has no dimensions");
+  require_supported(index.dtype() == DType::Int64, "the index is not int64");
+  require_supported(index.rank() == input.rank() && (!source || source->rank() == input.rank()),
+                    "the operands' ranks differ");
+  require_supported(!call.in_place || (index.bytes() != input.bytes() &&
+                                       (!source || source->bytes() != input.bytes())),
+                    "the output overlaps an input");
+  const int dim = wrap_dim(call.integer(1), input.rank());
+  for (int i = 0; i < input.rank(); ++i) {
+    require((i == dim || index.size(i) <= input.size(i)) &&
+                (!source || index.size(i) <= source->size(i)),
+            "the index is larger than an operand");
+  }
+  require_worthwhile(
+      index.numel() <= kFewElements || (index.stride(dim) == 1 && input.stride(dim) == 1 &&
+                                        dim == input.rank() - 1 && index.size(dim) >= kLongLine),
+      "the index does not lie in long rows");
+  Tensor values;
+  if (source) {
+    require_same_dtype({&input, source});
+    values = source->as_strided(index.shape(), source->strides());
+  } else {
+    require_supported(fits(call.get<Scalar>(3), input.dtype()), "a number does not fit the dtype");
+    values = Tensor::empty(input.device(), {}, input.dtype());
+    launch(CopyTask{values, call.get<Scalar>(3)});
+    values = values.expand(index.shape());
+  }
+  const Tensor out =
+      call.in_place ? input : copy_of(input, contiguous_strides(input.shape()), input.dtype());
+  launch(ScatterTask{out, values, index, dim});
+  return out;
+}
+
 // One copy for each run of consecutive indices: a cache of keys is written in a single run.
 Result index_copy(const Call& call) {
   constexpr int64_t kFewRuns = 8, kWorthACopy = 256;
@@ -155,6 +206,9 @@ OpList indexing_ops() {
        index_copy},
       {"gather", kAnyDType, "input: tensor, dim: int, index: tensor, *, sparse_grad: bool = False",
        gather_elements},
+      {"take_along_dim", kAnyDType, "input: tensor, indices: tensor, dim: int", take_along_dim},
+      {"scatter", kAnyDType, "input: tensor, dim: int, index: tensor, src: tensor", scatter},
+      {"scatter", kAnyDType, "input: tensor, dim: int, index: tensor, value: number", scatter},
       {"embedding", kAnyDType,
        "input: tensor, weight: tensor, *, padding_idx: int|none, max_norm: none, "
        "norm_type: number, scale_grad_by_freq: bool, sparse: bool",

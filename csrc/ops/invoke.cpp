@@ -16,6 +16,7 @@ unsigned kinds_of(const Value& value) {
   if (std::holds_alternative<std::vector<Tensor>>(value)) return kTensors;
   if (std::holds_alternative<std::string_view>(value)) return kText;
   if (std::holds_alternative<DType>(value)) return kDType;
+  if (std::holds_alternative<Generator>(value)) return kGenerator;
   return std::holds_alternative<MemoryFormat>(value) ? kFormat : kNone;
 }
 

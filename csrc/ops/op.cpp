@@ -98,6 +98,7 @@ const OpList& op_table() {
     add_family(*all, OpFamily::Conversion, conversion_ops());
     add_family(*all, OpFamily::Creation, creation_ops());
     add_family(*all, OpFamily::Indexing, indexing_ops());
+    add_family(*all, OpFamily::Selection, selection_ops());
     add_family(*all, OpFamily::Fused, fused_ops());
     add_family(*all, OpFamily::Packed, packed_ops());
     add_family(*all, OpFamily::Quantized, quantized_ops());

@@ -102,6 +102,7 @@ OpList attention_ops();
 OpList conversion_ops();
 OpList creation_ops();
 OpList indexing_ops();
+OpList selection_ops();
 OpList quantized_ops();
 OpList fused_ops();
 OpList packed_ops();

@@ -19,7 +19,7 @@ unsigned parse_kinds(std::string_view text) {
       {"number", kNumber}, {"tensor", kTensor},   {"operand", kTensor | kNumber},
       {"ints", kInts},     {"tensors", kTensors}, {"*ints", kInts | kVariadic},
       {"str", kText},      {"dtype", kDType},     {"format", kFormat},
-      {"device", kDevice}, {"gaps", kGaps},
+      {"device", kDevice}, {"gaps", kGaps},       {"generator", kGenerator},
   };
   unsigned kinds = 0;
   while (!text.empty()) kinds |= kNames.at(cut(text, "|"));

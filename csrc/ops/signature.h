@@ -4,7 +4,7 @@
 //
 // `operand` is a tensor or a number. `ints` also takes one int, and `*ints` takes all remaining
 // positional arguments. `gaps` lets None stand in such a list, as kGap. `device` takes only the
-// device that the tensors are on.
+// device that the tensors are on. A `generator` that is None is the host program's default one.
 #pragma once
 
 #include <optional>
@@ -32,6 +32,7 @@ enum Kind : unsigned {
   kDevice = 1 << 10,
   kVariadic = 1 << 11,
   kGaps = 1 << 12,
+  kGenerator = 1 << 13,
   kNumber = kBool | kInt | kFloat,
 };
 

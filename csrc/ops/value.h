@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "common/generator.h"
 #include "core/scalar.h"
 #include "core/tensor.h"
 
@@ -13,6 +14,6 @@ enum class MemoryFormat { Preserve, Contiguous, ChannelsLast, ChannelsLast3d };
 
 // An argument or a result. The monostate is Python's None.
 using Value = std::variant<std::monostate, Scalar, Tensor, Dims, std::vector<Tensor>,
-                           std::string_view, DType, MemoryFormat>;
+                           std::string_view, DType, MemoryFormat, Generator>;
 
 }  // namespace rt::ops

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
 from remotetensor.backend import native
-from remotetensor.dispatch import autograd
+from remotetensor.dispatch import autograd, imitations
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
 from remotetensor.dispatch.fallback import discrete, mapped, resizing, special_calls
 from remotetensor.dispatch.overrides import handle, redispatching
@@ -91,6 +91,7 @@ _NATIVE_SHORTCUTS = """
 # Their results need no gradient, whatever their operands need.
 _NOT_DIFFERENTIABLE = """
     eq ne lt le gt ge __eq__ isclose equal argmin argmax all any long int short char byte bool
+    argsort isin multinomial
     empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
 """
 
@@ -192,3 +193,5 @@ def install() -> None:
     for op, formula in autograd.FORMULAS.items():
         for function in _functions_for_op(op):
             native.set_gradient(function, op, untraced(formula))
+
+    imitations.withdraw_those_that_differ()

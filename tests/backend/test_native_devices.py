@@ -71,7 +71,7 @@ def test_a_kind_of_device_answers_without_a_device():
     assert native.supports("cuda:5", "conv2d") == "no CUDA kernel"
     assert native.supports("cuda", "mm") == "cuBLAS is better at this matmul"
     assert native.supports("npu", "cat") == "the device does not join tensors"
-    assert native.supports("cpu", "sort") == "no native kernel"
+    assert native.supports("cpu", "cummax") == "no native kernel"
     with pytest.raises(ValueError, match="no device named tpu"):
         native.supports("tpu", "add")
 

@@ -123,3 +123,25 @@ def test_an_implementation_may_remove_itself():
     registration(lambda x: registration.remove() or "mine")
     assert torch.signbit(rt.ones(1)) == "mine"
     assert torch.signbit(rt.ones(1)).tolist() == [False]
+
+
+class _Spy(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.call = func, args
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["x<1", "x<=y", "y>x", "1>=x", "x==y", "x!=1", "~x", "x&y", "y|x", "2+x", "2-x", "2.5*x"],
+)
+def test_an_operators_shortcut_makes_the_call_that_torch_would(expression):
+    names = {"x": rt.tensor([0, 1, 2]), "y": torch.tensor([2, 1, 0])}
+    with rt.strict():
+        result = eval(expression, names)
+    with _Spy() as spy:
+        expected = eval(expression, names)
+    assert type(result) is rt.RemoteTensor and result.tolist() == expected.tolist()
+    function, args = spy.call
+    with rt.implements(function, lambda *given: [*map(id, given)]):
+        assert eval(expression, names)[0] == id(args[0])

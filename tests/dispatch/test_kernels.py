@@ -118,7 +118,7 @@ def test_the_operations_page_is_current():
         (lambda x: x.double(), SUMMED, "torch.float64"),
         (lambda x: x[None], SUMMED, "shape [1, 2, 3]"),
         (lambda x: x.T.contiguous().T, SUMMED, "strides [1, 2]"),
-        (lambda x: x.sort().values, SUMMED, "sort would fall back"),
+        (lambda x: x.cummax(-1).values, SUMMED, "cummax would fall back"),
     ],
 )
 def test_the_comparison_notices(spoil, tolerance, complaint):

@@ -13,10 +13,10 @@ def test_calls_are_counted_by_operation_whatever_their_spelling():
     x = rt.ones(3)
     with rt.profile() as profile:
         torch.add(x + 1, 1).add_(x)
-        x.sort()
+        x.cummax(-1)
         torch.ones(3).exp()
     x.exp()
-    assert (profile.native, profile.fallback) == ({"add": 3}, {"sort": 1})
+    assert (profile.native, profile.fallback) == ({"add": 3}, {"cummax": 1})
 
 
 def test_views_and_metadata_are_not_counted():
@@ -31,12 +31,15 @@ def test_views_and_metadata_are_not_counted():
 def test_the_table_says_why_a_call_fell_back():
     x, needing_gradient = rt.ones(3), rt.ones(3, requires_grad=True)
     with rt.profile() as profile:
-        x.tan(), needing_gradient.tan(), x.sort()
-    assert profile.reasons == {"tan": {"a gradient is needed": 1}, "sort": {"no native kernel": 1}}
+        x.tan(), needing_gradient.tan(), x.cummax(-1)
+    assert profile.reasons == {
+        "tan": {"a gradient is needed": 1},
+        "cummax": {"no native kernel": 1},
+    }
     assert [" ".join(line.split()) for line in str(profile).splitlines()] == [
         "operation calls ran in",
         "tan 1 native",
-        "sort 1 torch: no native kernel",
+        "cummax 1 torch: no native kernel",
         "tan 1 torch: a gradient is needed",
         "1 native, 2 in torch",
     ]
@@ -100,5 +103,5 @@ def test_a_graphs_invalid_step_raises_torchs_error_and_is_no_fallback():
 def test_other_threads_are_unaffected():
     x = rt.ones(3)
     with rt.profile() as profile, rt.strict(), ThreadPoolExecutor() as pool:
-        assert pool.submit(lambda: x.exp().sort()).result().values.shape == (3,)
+        assert pool.submit(lambda: x.exp().cummax(-1)).result().values.shape == (3,)
     assert not profile.native

@@ -25,6 +25,10 @@ class VectorKernels final : public IsaKernels {
   void run(const PoolTask&) const override;
   void run(const AttentionTask&) const override;
   void run(const GatherTask&) const override;
+  void run(const ScatterTask&) const override;
+  void run(const SortTask&) const override;
+  void run(const TopKTask&) const override;
+  void run(const SampleTask&) const override;
   void run(const BagTask&) const override;
   void run(const QuantizeTask&) const override;
   void run(const DequantizeTask&) const override;

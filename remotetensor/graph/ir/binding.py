@@ -103,4 +103,5 @@ def bind(call: CallInfo[Any], fallback_reason: str | None) -> Binding:
         fallback_reason = "training updates the statistics in torch"
     elif drops:
         fallback_reason = "random numbers come from torch"
-    return Binding(fallback_reason, overload, op, reported, given, destination, in_place, drops)
+    is_random = drops or op == "multinomial"
+    return Binding(fallback_reason, overload, op, reported, given, destination, in_place, is_random)

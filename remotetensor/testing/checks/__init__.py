@@ -3,9 +3,17 @@
 It drives `python -m remotetensor check`, the kernels' tests and the support table in the docs.
 """
 
-from remotetensor.testing.checks import elementwise, layers, matmul, movement, networks, reductions
+from remotetensor.testing.checks import (
+    elementwise,
+    layers,
+    matmul,
+    movement,
+    networks,
+    reductions,
+    selection,
+)
 from remotetensor.testing.checks.case import Case
 
-_MODULES = (elementwise, reductions, matmul, networks, layers, movement)
+_MODULES = (elementwise, reductions, matmul, networks, layers, movement, selection)
 FAMILIES: dict[str, list[Case]] = {k: v for module in _MODULES for k, v in module.FAMILIES.items()}
 CASES = [case for cases in FAMILIES.values() for case in cases]

@@ -70,5 +70,9 @@ FAMILIES = {
         _case("index_select", "rows", lambda r: (r(9, 37), 0, r.indices(20, below=9))),
         _case("index_select", "columns", lambda r: (r(9, 37), 1, r.indices(20, below=37))),
         _case("gather", "transposed", lambda r: (r(37, 9).T, 1, r.indices(7, 20, below=37))),
+        _case("take_along_dim", "broadcast", lambda r: (r(1, 9, 37), r.indices(2, 5, 1, below=9), 1)),
+        _case("scatter", "long rows", lambda r: (r(3, 900), 1, r.indices(2, 9000, below=900), r(3, 9001))),
+        _case("scatter", "transposed", lambda r: (r(37, 9).T, 0, r.indices(20, 7, below=9), r(7, 20).T)),
+        _case("scatter", "a number, in place", lambda r: (r(9, 74)[:, ::2], -1, r.indices(9, 3, below=37), 1), Tensor.scatter_),
     ],
 }

@@ -9,10 +9,10 @@ import remotetensor as rt
 def test_a_native_call_runs_none_of_torchs_kernels():
     x = rt.ones(8, 8)
     with torch.profiler.profile() as trace, rt.profile() as profile:
-        (x @ x).softmax(0).sort()
+        (x @ x).softmax(0).cummax(-1)
     kernels = {event.name for event in trace.events()}
     assert profile.native == {"matmul": 1, "softmax": 1}
-    assert "aten::sort" in kernels
+    assert "aten::cummax" in kernels
     assert not {"aten::mm", "aten::softmax"} & kernels
 
 

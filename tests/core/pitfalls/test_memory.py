@@ -27,7 +27,7 @@ def test_calls_leak_neither_buffers_nor_objects():
         for _ in range(calls):
             model(x).view(-1).max(0).values.backward()
             with torch.no_grad(), pytest.raises(RuntimeError):
-                model(x).sort().values.to(torch.half).T @ x
+                model(x).cummax(-1).values.to(torch.half).T @ x
         sys._clear_type_cache()  # It keeps up to thousands of the names that were looked up.
         gc.collect()
         return rt.memory_stats().allocated, sys.getallocatedblocks(), sys.getrefcount(x)

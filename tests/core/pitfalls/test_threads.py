@@ -17,13 +17,13 @@ def test_many_threads_share_a_model():
 
     def run(x):
         with torch.no_grad(), rt.profile() as profile:
-            result = model(x).sort().values
-        assert (profile.native["conv2d"], profile.fallback) == (1, {"sort": 1})
+            result = model(x).cummax(-1).values
+        assert (profile.native["conv2d"], profile.fallback) == (1, {"cummax": 1})
         return result
 
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(run, inputs))
-    assert_close(results, [reference(x).sort().values for x in inputs])
+    assert_close(results, [reference(x).cummax(-1).values for x in inputs])
 
 
 def test_a_long_kernel_releases_the_gil():

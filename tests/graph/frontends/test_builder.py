@@ -63,23 +63,23 @@ def test_an_index_out_of_range_raises_torchs_error():
 
 def test_any_other_function_calls_torch():
     def function(x):
-        values, indices = torch.sort(x * 2)
+        values, indices = torch.cummax(x * 2, -1)
         return torch.linalg.inv(values + torch.eye(4) * 9) + indices, x[x > 0].sum()
 
     run = built(function, x := randn(4, 4))
     assert_like_torch(run, function, x)
     with rt.profile() as profile:
         run(x)
-    assert set(profile.fallback) == {"sort", "linalg_inv", "getitem"}
-    with rt.strict(), pytest.raises(rt.FallbackError, match="sort"):
+    assert set(profile.fallback) == {"cummax", "linalg_inv", "getitem"}
+    with rt.strict(), pytest.raises(rt.FallbackError, match="cummax"):
         run(x)
-    assert "sort(%0)  # calls torch" in str(run)
+    assert "cummax(%0, -1)  # calls torch" in str(run)
 
 
 def test_only_what_the_outputs_need_runs():
     graph = rt.Graph()
     x = graph.input(4)
-    x.sort()
+    x.cummax(-1)
     assert native_calls(graph.compile(x.exp()), randn(4)) == {"exp": 1}
 
 

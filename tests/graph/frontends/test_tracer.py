@@ -227,7 +227,7 @@ def test_an_implementation_of_the_users_is_called(implements):
 
 def test_threads_share_a_graph():
     model = mlp()
-    function = lambda x: model(x).sort().values + 1  # noqa: E731
+    function = lambda x: model(x).cummax(-1).values + 1  # noqa: E731
     traced, wrong = rt.trace(function, randn(40, 8), freeze=True), []
 
     def work(seed):

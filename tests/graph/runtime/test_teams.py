@@ -22,7 +22,7 @@ def threads(request, keeps_thread_count):
 
 
 def block(x, rows):
-    hidden = F.linear(x, UP).relu().sort().values
+    hidden = F.linear(x, UP).relu().cummax(-1).values
     return F.linear(hidden, DOWN)[rows] + 1
 
 
@@ -33,7 +33,7 @@ def test_a_team_makes_way_for_torch_and_outlives_an_error(threads):
         run(X, rows + 2)
     with rt.profile() as profile:
         assert_close(run(X, rows), block(X, rows), **CLOSE)
-    assert profile.native["linear"] == 2 and profile.fallback == {"sort": 1}
+    assert profile.native["linear"] == 2 and profile.fallback == {"cummax": 1}
 
 
 def test_each_calling_thread_leads_its_own_team(threads):
