@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -31,6 +32,8 @@ _MAX_PASSES = 8
 # Once graphs keep missing, tracing takes at most one part in this many of the time.
 _REST = 100
 
+_SELDOM = 10_000
+
 EAGER: Any = object()
 """What `replay` gives if the function must be called after all."""
 
@@ -43,6 +46,18 @@ class Pace:
     def rest_after(self, start: float) -> None:
         end = time.monotonic()
         self.resumes = max(self.resumes, end + _REST * (end - start))
+
+
+@contextlib.contextmanager
+def _only_young_collections() -> Iterator[None]:
+    """A trace's many objects would grow old, and have the collector walk the whole heap twice."""
+    young, middle, old = gc.get_threshold()
+    try:
+        gc.set_threshold(young, _SELDOM, old)
+        yield
+    finally:
+        if middle != _SELDOM and gc.get_threshold() == (young, _SELDOM, old):
+            gc.set_threshold(young, middle, old)
 
 
 class TraceCache:
@@ -106,7 +121,7 @@ class TraceCache:
 
     def trace(self, call: Call, accept: Callable[[Trace], object] = bool) -> Runner:
         """`accept` may raise GraphError. The graph serves this call, unless the state has moved."""
-        with self._paced():
+        with self._paced(), _only_young_collections():
             self._learn_from_misses()
             self._freezer.catch_up()
             trace = self._settled_trace(call)
@@ -208,6 +223,7 @@ class TraceCache:
         capture = Capture(recorder.dag, trace.outputs, frozen, freezer.is_on, guards_layouts=False)
         capture.source, capture.serves, capture.may_append = graph, graph.serves, True
         capture.temporaries = functools.partial(filter, trace.snapshot.is_temporary)
+        capture.is_interpreted = not freezer.follows_writes
         if recorder.opened:
             capture.state_guards.append(guards.same_implementations(recorder.opened))
         if not freezer.is_on or freezer.follows_writes or recorder.saw_a_mode:

@@ -42,6 +42,8 @@ class Capture:
     """Those of them that are never frozen."""
     result_type: type = RemoteTensor
     may_need_gradients: bool = True
+    is_interpreted: bool = True
+    """False if `fallback` serves every call that the executor does not."""
     guards_layouts: bool = True
     """False if the frontend's own guards cover those of the constants."""
     may_append: bool = False
@@ -63,9 +65,11 @@ class Runner:
 
         dag = recorded.copy(capture.outputs)
         self.interpreted = Dag()
-        if capture.may_need_gradients:
+        may_differ = any(node.for_gradients for node in recorded.nodes)
+        if capture.may_need_gradients and (capture.is_interpreted or may_differ):
             self.interpreted = recorded.copy(capture.outputs, for_gradients=True)
-        self.enables_gradients = any(node.gradients for node in self.interpreted.nodes)
+        calls = (self.interpreted.nodes or dag.nodes) if capture.may_need_gradients else ()
+        self.enables_gradients = any(node.gradients for node in calls)
         why_spread = None if self.device.is_host else why_not_on_one_device(dag)
         self._has_one_device = why_spread is None
         why_not_here = self.device.supports_graphs().reason
