@@ -14,7 +14,7 @@ from remotetensor.graph.frontends.tracer import Trace, gradient_mode_of
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.passes.freezing import FrozenConstants
-from remotetensor.graph.state import aspects
+from remotetensor.graph.state import aspects, flags
 from remotetensor.graph.state.guards import StateGuards
 from remotetensor.weights import WrappedWeight
 
@@ -68,6 +68,7 @@ class TracedGraph:
                 snapshot.note(tensor, _UNUSUAL_LAYOUT)
             elif id(tensor) not in snapshot.variables and id(tensor) not in laid_out:
                 snapshot.note(tensor, aspects.LAYOUT)
+        flags.overlook_unnamed(snapshot, trace.changes)
         self.state = StateGuards(snapshot, with_gradients=freeze and not freezer.follows_writes)
         self._positions = [
             i for i, x in enumerate(snapshot.variables.values()) if isinstance(x, Tensor | Size)

@@ -16,6 +16,7 @@ _LONGEST_NAME = 200
 
 _LOOKUPS = {"getattr", "hasattr"}
 _TAKING_ANY_NAME = {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
+_LISTING = _TAKING_ANY_NAME | {"dir", "__reduce_ex__", "__getstate__"}
 COMPUTING_NAMES = _LOOKUPS | _TAKING_ANY_NAME
 _PLAIN_LOOKUP = re.compile(
     r"(PUSH_NULL )?LOAD_\w+ (LOAD_ATTR )*LOAD_CONST ((LOAD_\w+|BUILD_(LIST|MAP)) )?(PRECALL|CALL)"
@@ -48,6 +49,10 @@ class CodeNames(NamedTuple):
     @property
     def looks_up(self) -> bool:
         return not _LOOKUPS.isdisjoint(self.globals)
+
+    @property
+    def takes_any_name(self) -> bool:
+        return not _LISTING.isdisjoint(self.attributes)
 
     @property
     def may_call_from_c(self) -> bool:

@@ -61,6 +61,7 @@ class Observer:
         self._operation: Any = None
         self._is_collecting = False
         self._queries: set[Any] = set()
+        self._listing: set[types.CodeType] = set()
         self.outsiders = Outsiders(snapshot, is_symbolic)
         self._can_watch_lines = sys.gettrace() is None  # A debugger keeps its hook.
         self._stops = self._module_count = 0
@@ -156,6 +157,10 @@ class Observer:
                 with outsiders.possible_turn():
                     self._snapshot.enter(frame, self._can_watch_lines)
                 self._refuse_exact_classes(frame)
+                if code_names.names_of(code).takes_any_name:
+                    self._listing.add(code)
+            if code in self._listing:
+                self._snapshot.listed.update(map(id, given))
             if lines := self._snapshot.risky_lines.get(code):
                 self._watch_lines(frame, lines)
             if code is stand_ins.MODULE_CALL:

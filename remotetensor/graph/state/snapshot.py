@@ -111,6 +111,8 @@ class Snapshot:
         self.memoized: set[types.CodeType] = set()
         """The code of the functions behind an `lru_cache`."""
         self.names: set[str] = set()
+        self.listed: set[int] = set()
+        """The ids of what was given to code that may take any attribute, as `vars` does."""
         self.risky_lines: dict[types.CodeType, dict[int, list[str]]] = {}
         """Those that name a way to an unreadable object. They count only if they run."""
         self._unnamed = collections.defaultdict[str, list[Any]](list)
@@ -125,7 +127,7 @@ class Snapshot:
         self._unreadable, self._impure = Hazards(self._holders), Hazards(self._holders)
         self._texts: set[str] = set()
         self._passed = {"__defaults__"}
-        self._computes_names = self._may_call_from_c = False
+        self.computes_names = self._may_call_from_c = False
         self._weak: list[weakref.ref[Any]] = []
         self._pending = collections.deque[Any]()
         self._count = 0
@@ -209,7 +211,7 @@ class Snapshot:
 
     def _follow_users_code(self, found: list[tuple[Any, Any]], names: code_names.CodeNames) -> None:
         """With more care than a library's, of which there is too much."""
-        self._computes_names |= names.computes_names
+        self.computes_names |= names.computes_names
         self._follow_by_name(found, names.attributes, names.looks_up)
         if names.computes_names:
             self._drain()
@@ -310,7 +312,7 @@ class Snapshot:
                 self._open(self._pending.popleft())
             else:
                 self._open_weak(self._weak.pop())
-        self._unreadable.check(None if self._computes_names else self.names)
+        self._unreadable.check(None if self.computes_names else self.names)
         if self._may_call_from_c:
             self._impure.check(self._passed)
 

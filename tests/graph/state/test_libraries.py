@@ -49,6 +49,26 @@ def test_a_trace_follows_a_sliding_windows_position(replays):
     assert len(replays) == 5
 
 
+@pytest.mark.parametrize(
+    ("read", "traces"),
+    [
+        (lambda cache: cache.get_seq_length(), 1),
+        (lambda cache: getattr(cache, "_marked", 2), 3),
+        (lambda cache: len(vars(cache)), 3),
+        (lambda cache: copy.copy(cache), 3),
+    ],
+    ids=["unread", "named", "listed", "copied"],
+)
+def test_a_private_flag_on_a_librarys_object_counts_only_if_it_may_be_read(read, traces):
+    caches, x = [transformers.DynamicCache() for _ in range(3)], randn(3)
+    caches[0]._marked, caches[2]._marked = True, False
+    traced = rt.trace(lambda x, cache: (x + 1, read(cache)), x, caches[0])
+    for cache in caches:
+        ours, theirs = traced(x, cache)[1], read(cache)
+        assert getattr(ours, "__dict__", ours) == getattr(theirs, "__dict__", theirs)
+    assert traced.traces == traces
+
+
 def test_a_hook_on_every_module_is_followed(replays):
     model, x = nn.Sequential(nn.Tanh()), randn(3)
     traced = rt.trace(model, x)
