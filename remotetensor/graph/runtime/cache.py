@@ -24,11 +24,20 @@ class GraphCache:
         return self.find(key, inputs) or self.add(key, capture())
 
     def find(self, key: Hashable, inputs: Any) -> Runner | None:
-        for runner in self._runners.get(key, ()):
+        """It tries them from the one that was last used."""
+        runners = self._runners.get(key, ())
+        for runner in runners:
             if (runner.serves is None or runner.serves(inputs)) and not runner.is_stale():
                 self.latest, runner.last_used = runner, next(self._clock)
+                if runner is not runners[0]:
+                    self._reorder(key)
                 return runner
         return None
+
+    def _reorder(self, key: Hashable) -> None:
+        with self._lock:
+            ordered = sorted(self._runners.get(key, ()), key=lambda x: -x.last_used)
+            self._runners = {**self._runners, key: ordered}
 
     def discard(self, is_unwanted: Callable[[Runner], object]) -> None:
         with self._lock:
