@@ -25,6 +25,7 @@ from remotetensor.graph.runtime.runner import Runner
 from remotetensor.graph.state.observer import transparent_code
 from remotetensor.model.forward_wrapper import ForwardWrapper
 from remotetensor.model.rough_agreement import agree
+from remotetensor.model.schedule import Progress, Schedule, is_generating
 from remotetensor.model.turnstile import Crowded, Turnstile
 
 _PATIENCE = 3
@@ -65,6 +66,7 @@ class Shared:
 
     def __init__(self, freeze: bool) -> None:
         self.freezer, self.pace, self.turnstile = Freezer(freeze, True), Pace(), Turnstile()
+        self.progress = Progress()
 
     def __deepcopy__(self, memo: Any) -> "Shared":
         return Shared(self.freezer.is_on)
@@ -75,13 +77,14 @@ class CapturedForward(ForwardWrapper):
 
     __slots__ = (
         *("_cache", "_declined", "_failure", "_has_opened", "_rests", "_skipped", "_trainable"),
-        *("_warm_up", "_rested", "is_active", "is_root", "replays", "shared"),
+        *("_warm_up", "_rested", "_schedule", "is_active", "is_root", "replays", "shared"),
     )
 
     def __init__(self, module: nn.Module, own: Any, shared: Shared, is_root: bool) -> None:
         super().__init__(module, own)
         self.shared, self.is_root, self.is_active = shared, is_root, True
         self._cache = TraceCache(self.wrapped, shared.freezer, _PATIENCE, shared.pace)
+        self._schedule = Schedule(shared.progress)
         self._declined: set[Hashable] = set()
         self._warm_up = self._rested = self.replays = 0
         self._has_opened = self._rests = False
@@ -143,6 +146,7 @@ class CapturedForward(ForwardWrapper):
                 self._skipped = _IN_A_MODE
                 return self._call_whole(args, kwargs)
             self._skipped, call = None, Call(args, kwargs)
+            self._schedule.note_call()
             runner = self._cache.find(call)
             return self._replay(runner, call) if runner else self._miss(call)
         finally:
@@ -199,51 +203,66 @@ class CapturedForward(ForwardWrapper):
         return any(isinstance(x, Tensor) and x.requires_grad for x in (*args, *kwargs.values()))
 
     def _miss(self, call: Call) -> Any:
-        cache = self._cache
+        cache, in_a_loop = self._cache, is_generating()
+        has_only_failed = self._failure and not any(cache.runners)
+        is_stray = in_a_loop and self._schedule.note_miss() and not has_only_failed
         if not cache.may_trace():
-            self._failure = self._failure or _KEEPS_MISSING
-            cache.runners.discard(lambda runner: runner.source.calls < 2)  # They only cost checks.
-            self._rests = not any(cache.runners)
-            return self._call_in_parts(call)
+            return self._call_stray(call) if is_stray else self._give_up(call)
         self._rests = False
         if self._trains(call):
             self._skipped = _NEEDS_GRADIENT
             return self._call_whole(*call.arguments)
         signature = runner = failure = None
         try:
-            self._warm_up += 1
-            signature = cache.repeats(call)
-            runner = self._capture(call, signature)
+            self._warm_up += not is_stray
+            signature, repeats = cache.note(call)
+            if in_a_loop:
+                is_due = not is_stray or self._schedule.take_turn()
+            else:
+                is_due = repeats and self._warm_up > 1
+            runner = self._capture(call, signature, in_a_loop) if is_due else None
         except _TooSmall:
             self.detach()
         except Exception as error:
             failure = str(error) if isinstance(error, GraphError) else repr(error)
         if runner:
             return self._replay(runner, call)
-        if failure:
-            return self._decline(call, signature, failure)
-        if self._failure or self._warm_up > _MAX_WARM_UP:
-            return self._call_in_parts(call)
-        return self._call_whole(*call.arguments)
-
-    def _decline(self, call: Call, signature: Hashable, failure: str) -> Any:
-        result = self._call_in_parts(call)  # If this raises too, the call was at fault.
-        self._failure = failure
-        self._declined.add(signature)
-        self._cache.count_failure()
+        if is_stray:
+            result = self._call_stray(call)
+        elif failure or self._failure or self._warm_up > _MAX_WARM_UP:
+            result = self._call_in_parts(call)
+        else:
+            result = self._call_whole(*call.arguments)
+        if failure:  # Had the eager call raised too, the call would have been at fault.
+            self._failure = failure
+            self._declined.add(signature)
+            cache.count_failure()
         return result
 
-    def _capture(self, call: Call, signature: Hashable) -> Runner | None:
+    def _call_stray(self, call: Call) -> Any:
+        """Graphs of its submodules would be as seldom used as one of its own."""
+        start = time.monotonic()
+        result = self._call_whole(*call.arguments)
+        self._schedule.note_wait(time.monotonic() - start)
+        return result
+
+    def _give_up(self, call: Call) -> Any:
+        runners = self._cache.runners
+        self._failure = self._failure or _KEEPS_MISSING
+        runners.discard(lambda runner: runner.source.calls < 2)  # They only cost checks.
+        self._rests = not any(runners)
+        return self._call_in_parts(call)
+
+    def _capture(self, call: Call, signature: Hashable, in_a_loop: bool) -> Runner | None:
         cache = self._cache
-        if signature is None or self._warm_up < 2:
-            return None
         if signature in self._declined and not cache.keeps_missing:
             cache.count_failure()
             return None
 
         def trace() -> Runner | None:
-            cache.trace(call, self._require_worthwhile)
+            cache.trace(call, self._require_worthwhile, sizes_will_vary=in_a_loop)
             self._warm_up = 0
+            self._schedule.note_trace(time.monotonic() - start)
             self._declined.discard(signature)
             self._failure = _KEEPS_MISSING if cache.keeps_missing and self._failure else None
             return cache.find(call)
@@ -285,6 +304,8 @@ class CapturedForward(ForwardWrapper):
                     cache.runners.discard(lambda other: other is runner)
                     return eager
         self.replays += 1
+        if graph.calls == 2:
+            self._schedule.note_reuse()
         if graph.calls == _SETTLED and graph.is_repeatable and self._loses(runner, call):
             self._retire(_IS_SLOWER)
         return result

@@ -90,8 +90,8 @@ def test_generation_gives_the_same_tokens_from_few_graphs(name):
         before = rt.explain(captured)
         assert_equal(captured.generate(**prompt, **options), plain.generate(**prompt, **options))
     after = rt.explain(captured)
-    assert after.captured[""] - before.captured[""] >= 11, after
-    assert after.graphs <= 3, after
+    assert after.captured[""] - before.captured[""] == 12, after
+    assert after.graphs == before.graphs == (4 if name == "t5" else 2), after
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import itertools
+import math
 import pickle
 import threading
 import types
@@ -18,6 +19,7 @@ from common import assert_close, gradients, randn
 from torch import nn
 
 import remotetensor as rt
+from remotetensor.graph.frontends import trace_cache
 from remotetensor.model import capture, captured_forward, turnstile
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -173,6 +175,23 @@ def test_graphs_that_keep_missing_give_way():
         assert_close(model(X, step / 40), Net()(X, step / 40), **CLOSE)
     assert "keep missing" in rt.explain(model).reasons[""]
     assert capture.captured_forwards(model)[""].graphs <= 4
+
+
+@pytest.mark.parametrize(("calls", "graphs"), [(3, 4), (8, 7)])
+def test_only_graphs_that_are_much_used_earn_more_traces(monkeypatch, calls, graphs):
+    for name, value in {"CAPACITY": 4, "_REPAYING": 6, "_REST": math.inf}.items():
+        monkeypatch.setattr(trace_cache, name, value)
+    model = captured(Block())
+    for scale in range(7):
+        for _ in range(calls):
+            model(X, scale + 0.5)
+    assert rt.explain(model).graphs == graphs
+
+
+def test_a_trace_leaves_the_garbage_collector_as_it_was():
+    thresholds = gc.get_threshold()
+    assert rt.explain(warm()).graphs and rt.explain(warm(Printing())).reasons
+    assert gc.get_threshold() == thresholds != (thresholds[0], trace_cache._SELDOM, thresholds[2])
 
 
 def set_clock(monkeypatch, *intervals):

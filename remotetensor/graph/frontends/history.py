@@ -38,17 +38,19 @@ class History:
         """Gives the call's signature, and whether an earlier call had it."""
         return self._note(variables, self._integers(variables, args))
 
-    def variation(self, snapshot: Snapshot) -> Variation:
+    def variation(self, snapshot: Snapshot, sizes_will_vary: bool) -> Variation:
         """Notes the call too."""
         held = self._integers(snapshot.variables, snapshot.arguments[0])
         calls = self._calls[self._note(snapshot.variables, held)[0]]
         sizes, varying = [x for x, _ in calls], []
-        for key, (place, _) in held.items():
+        # With no other call to go by, an int that equals a size is taken for a count of tokens.
+        counts = {x for x in sizes[0] if x > 1} if sizes_will_vary and len(calls) == 1 else ()
+        for key, (place, value) in held.items():
             values = tuple(ints.get(key) for _, ints in calls)
-            if key in self._counters or len(set(values) - {None}) > 1:
+            if key in self._counters or value in counts or len(set(values) - {None}) > 1:
                 varying.append((place, values))
         return Variation(
-            sizes if any(x != sizes[-1] for x in sizes) else [],
+            sizes if sizes_will_vary or any(x != sizes[-1] for x in sizes) else [],
             varying if len({values for _, values in varying}) <= _MAX_INTEGERS else [],
         )
 

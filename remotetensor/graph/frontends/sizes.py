@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -215,7 +215,7 @@ class Symbols:
 
     def __init__(self, dag: Dag, environment: Any) -> None:
         self._dag, self._environment = dag, environment
-        self._by_history: dict[tuple[int, ...], Any] = {}
+        self._by_history: dict[Hashable, Any] = {}
         self._integers: dict[tuple[int, ...], Size] = {}
         self._shared: dict[Any, Size] = {}
         self._sources: dict[Any, tuple[Node, int]] = {}
@@ -225,26 +225,29 @@ class Symbols:
     def layout(self, histories: Sequence[tuple[int, ...]]) -> tuple[list[Any], list[Any]]:
         """An input's sizes and strides, from the values that each has had, the latest last.
 
-        Those that have always been equal share a symbol. Like torch, it keeps 0 and 1 as they are.
+        Those that have varied alike share a symbol. Those that have not varied may be equal by
+        chance, and share one only in tensors of one shape. As in torch, 0 and 1 stay as they are.
         """
         rank = len(histories) // 2
-        shape = [self._symbol(history) for history in histories[:rank]]
+        shape = [self._symbol(histories, dim) for dim in range(rank)]
         strides: list[Any] = [0] * rank
         spans: dict[int, Any] = {}
         for dim in sorted(
             range(rank), key=lambda d: (histories[rank + d][-1], histories[d][-1] != 1)
         ):
             size, stride = histories[dim][-1], histories[rank + dim][-1]
-            strides[dim] = spans[stride] if stride in spans else self._symbol(histories[rank + dim])
+            strides[dim] = spans[stride] if stride in spans else self._symbol(histories, rank + dim)
             spans.setdefault(size * stride, shape[dim] * strides[dim])
         self._numbers += (*shape, *strides)
         return shape, strides
 
-    def _symbol(self, history: tuple[int, ...]) -> Any:
-        if history[-1] > 1 and history not in self._by_history:
+    def _symbol(self, histories: Sequence[tuple[int, ...]], at: int) -> Any:
+        history, shape = histories[at], histories[: len(histories) // 2]
+        key = history if len(set(history)) > 1 else (history, at, *shape)
+        if history[-1] > 1 and key not in self._by_history:
             name = f"size{len(self._by_history)}"
-            self._by_history[history] = symbolic.new_size(self._environment, name, history[-1])
-        return self._by_history.get(history, history[-1])
+            self._by_history[key] = symbolic.new_size(self._environment, name, history[-1])
+        return self._by_history.get(key, history[-1])
 
     def integer(self, history: tuple[int, ...]) -> tuple[Size, bool]:
         """For an int of Python's, which may be any. With whether it is a new input of the graph.

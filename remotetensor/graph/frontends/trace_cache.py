@@ -25,7 +25,10 @@ from remotetensor.graph.state import aspects
 from remotetensor.graph.state.code_names import is_framework
 from remotetensor.graph.state.snapshot import Fact, Snapshot, find_variables
 
-CAPACITY = 16
+CAPACITY = 32
+
+# So many replays of a graph make up for one more trace, several times over.
+_REPAYING = 256
 
 _MAX_PASSES = 8
 
@@ -69,11 +72,11 @@ class TraceCache:
         pace: Pace,
         device: Device | None = None,
     ) -> None:
-        """After `patience` traces that served no second call, it gives way to eager calls."""
+        """After `patience` traces in a row that serve no second call, calls run eagerly."""
         self._function, self._freezer, self._device = function, freezer, device
         self._patience, self._pace = patience, pace
         self.runners = GraphCache(CAPACITY)
-        self.traces = self._unproven = 0
+        self.traces = self._unproven = self._unpaid = 0
         self._history = History()
         self._varying: dict[Hashable, tuple[Any, aspects.Aspect, int]] = {}
         freezer.users.add(self)
@@ -90,7 +93,10 @@ class TraceCache:
     def replay(self, runner: Runner, call: Call) -> Any:
         graph = runner.source
         graph.calls += 1
-        self._unproven -= graph.calls == 2
+        if graph.calls == 2:
+            self._unproven = 0
+        elif not graph.calls % _REPAYING:
+            self._unproven, self._unpaid = max(self._unproven - 1, 0), max(self._unpaid - 1, 0)
         try:
             outputs = runner(call.inputs)
         except (profiler.FallbackError, torch.OutOfMemoryError, GraphError):
@@ -105,7 +111,7 @@ class TraceCache:
 
     @property
     def keeps_missing(self) -> bool:
-        return self._unproven >= self._patience or self.traces >= CAPACITY
+        return self._unproven >= self._patience or self._unpaid >= CAPACITY
 
     def may_trace(self) -> bool:
         return not self.keeps_missing or time.monotonic() >= self._pace.resumes
@@ -113,23 +119,24 @@ class TraceCache:
     def count_failure(self) -> None:
         self._unproven += 1
 
-    def repeats(self, call: Call) -> Hashable | None:
-        """What these arguments have in common with an earlier call's: all but sizes and values."""
-        variables = find_variables([call.arguments])
-        signature, is_known = self._history.note(variables, call.arguments[0])
-        return signature if is_known else None
+    def note(self, call: Call) -> tuple[Hashable, bool]:
+        """Gives all of its arguments but sizes and values, and whether an earlier call had that."""
+        return self._history.note(find_variables([call.arguments]), call.arguments[0])
 
-    def trace(self, call: Call, accept: Callable[[Trace], object] = bool) -> Runner:
+    def trace(
+        self, call: Call, accept: Callable[[Trace], object] = bool, sizes_will_vary: bool = False
+    ) -> Runner:
         """`accept` may raise GraphError. The graph serves this call, unless the state has moved."""
         with self._paced(), _only_young_collections():
             self._learn_from_misses()
             self._freezer.catch_up()
-            trace = self._settled_trace(call)
+            trace = self._settled_trace(call, sizes_will_vary)
             accept(trace)
             self._drop_superseded(trace.snapshot)
             runner = self.runners.add(None, self._capture(trace))
             self._freezer.retain(trace.snapshot)
         self.traces += 1
+        self._unpaid += 1
         self._unproven += 1
         return runner
 
@@ -141,12 +148,12 @@ class TraceCache:
         finally:
             self._pace.rest_after(start)
 
-    def _settled_trace(self, call: Call) -> Trace:
+    def _settled_trace(self, call: Call, sizes_will_vary: bool) -> Trace:
         """One pass may show that another is needed."""
         freezer, refused = self._freezer, dict[str, Any]()
         for _ in range(_MAX_PASSES):
             snapshot = Snapshot(self._function, call.arguments, self._varying_values())
-            varied = self._history.variation(snapshot)._replace(**refused)
+            varied = self._history.variation(snapshot, sizes_will_vary)._replace(**refused)
             copies_weights = freezer.is_on and not freezer.follows_writes
             try:
                 trace = trace_call(self._function, snapshot, varied, freezer.is_on, copies_weights)

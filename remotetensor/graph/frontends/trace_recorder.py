@@ -91,10 +91,10 @@ class TraceRecorder(Recorder, TorchFunctionMode):
     def add_inputs(
         self, inputs: Sequence[Tensor], flags: Sequence[bool], history: Sequence[Sequence[int]]
     ) -> None:
-        """Given the sizes and strides of several calls, as `input_layouts` lists them, it makes
+        """Given the sizes and strides of recent calls, as `input_layouts` lists them, it makes
         them symbolic."""
-        self.observer.has_symbols = len(history) > 1
-        columns = list(zip(*history, strict=True)) if len(history) > 1 else []
+        self.observer.has_symbols = bool(history)
+        columns = list(zip(*history, strict=True))
         for index, x in enumerate(inputs):
             count = len(native.input_layouts([x])[1])
             own, columns = columns[:count], columns[count:]
