@@ -40,7 +40,7 @@ class GrowingTensor(RemoteTensor):
         setattr(self, name, value)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", None)
