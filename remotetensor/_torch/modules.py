@@ -1,6 +1,5 @@
 """The insides of nn.Module, and of the libraries that build on it."""
 
-from collections.abc import Set
 from typing import Any
 
 import torch
@@ -63,20 +62,22 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-_FOR_SAVING = (
+TABLES_FOR_SAVING = {
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
+}
+"""The attributes of a module that its calls seldom read."""
+
 _OPTIONS_OF_HOOKS = (
     *("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     "_forward_pre_hooks_with_kwargs",
 )
 
 
-def idle_tables(module: torch.nn.Module, named: Set[str], with_gradients: bool) -> list[Any]:
-    """A module's empty tables that cannot alone change a call whose code names only `named`."""
+def idle_tables(module: torch.nn.Module, with_gradients: bool) -> list[Any]:
+    """A module's empty tables that cannot alone change a call."""
     own = vars(module)
-    names = list(_FOR_SAVING) if named.isdisjoint(("state_dict", "load_state_dict")) else []
-    names += () if own.get("_forward_hooks") or own.get("_forward_pre_hooks") else _OPTIONS_OF_HOOKS
+    has_hooks = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
+    names = [] if has_hooks else list(_OPTIONS_OF_HOOKS)
     names += () if with_gradients else ("_backward_hooks", "_backward_pre_hooks")
     return [own[name] for name in names if name in own and not own[name]]

@@ -15,7 +15,7 @@ _CONSTANT = -1
 def _unread_tables(snapshot: Snapshot, with_gradients: bool) -> set[int]:
     """Most of a model's objects are empty tables of hooks, and few of them bear on a call."""
     modules = (x for x in snapshot.constants.values() if issubclass(type(x), torch.nn.Module))
-    return {id(table) for x in modules for table in idle_tables(x, snapshot.names, with_gradients)}
+    return {id(table) for x in modules for table in idle_tables(x, with_gradients)}
 
 
 def constant_guard(fact: Fact, expected: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from remotetensor._torch import compiler, tracing
+from remotetensor._torch.modules import TABLES_FOR_SAVING
 from remotetensor.core.growing import settle
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.state import aspects, code_names, purity
@@ -388,7 +389,10 @@ class Snapshot:
 
     def _reach_attributes(self, flat: Sequence[Any]) -> None:
         for name, value in zip(flat[::2], flat[1::2], strict=True):
-            self._reach(value, str(name))
+            if name in TABLES_FOR_SAVING and name not in self.names:
+                self._unnamed[name].append(value)
+            else:
+                self._reach(value, str(name))
 
     def _open_namespace(self, table: dict[str, Any], whole: bool, aspect: Aspect = ITEMS) -> None:
         flat = self.note(table, aspect)
