@@ -64,6 +64,18 @@ bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_dis
          (also_discrete && find_discrete_device(exported.device));
 }
 
+void prefetch_tensors(std::span<PyObject* const> objects) {
+  for (PyObject* object : objects) __builtin_prefetch(object);
+  for (PyObject* object : objects) {
+    if (!is_tensor(object)) continue;
+    // A guess, which costs nothing if wrong: torch's object starts with its tensor's address.
+    const auto tensor = *reinterpret_cast<const uintptr_t*>(object + 1);
+    for (int line = 0; line < 4; ++line) {
+      __builtin_prefetch(reinterpret_cast<const void*>(tensor + 64 * line));
+    }
+  }
+}
+
 Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
   if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
   if (!MappedMemory::in_use()) return nullptr;

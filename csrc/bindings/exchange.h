@@ -18,6 +18,9 @@ inline bool is_ordinary_tensor(PyObject* object) {
 // False for a tensor that is not strided, or not on one of our devices.
 bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete = false);
 
+// For objects that a model's weights have pushed out of the cache. It skips any but tensors.
+void prefetch_tensors(std::span<PyObject* const> objects);
+
 // Null for the host.
 Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported);
 

@@ -95,6 +95,7 @@ class Run final : public graph::Host {
     const DType default_float = DType(dtype - torch.dtypes);
     {
       const DisableTorchFunction off;
+      prefetch_tensors(items_of(inputs.ptr()));
       for (int slot : plan_.used_inputs) {
         // The caller's tuple keeps it alive.
         PyObject* const input = PyTuple_GET_ITEM(inputs.ptr(), slot);

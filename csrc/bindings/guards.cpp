@@ -16,6 +16,7 @@ enum class Reading {
   Attributes,  // Its type, and its instance dictionary or None.
   Items,       // A dictionary's keys and values, in turn.
   Elements,    // Of a list or a tuple.
+  Members,     // Of a set.
   Entry,       // A dictionary's value for the argument, if it has one.
   Layout,      // A tensor's, as bytes. With a true argument, its address too.
   Cell,        // Its contents, if it has any.
@@ -100,6 +101,11 @@ bool read(Reading reading, PyObject* object, PyObject* argument, const Visit& vi
       return true;
     }
     case Reading::Elements: return is_sequence(object) && visit_all(object);
+    case Reading::Members: {
+      if (!PySet_Check(object)) return false;
+      const nb::object members = checked(PySet_Type.tp_iter(object));
+      return visit_all(checked(PySequence_Tuple(members.ptr())).ptr());
+    }
     case Reading::Entry: {
       PyObject* const value = PyDict_GetItem(object, argument);
       return !value || visit(value);
@@ -170,6 +176,9 @@ struct Guard {
       case Reading::Attributes:
         if (expected[1] == Py_None) return {&object->ob_type};
         return {&object->ob_type, _PyObject_GetDictPtr(object)};
+      case Reading::Members:
+        if (!expected.empty()) return {};
+        return {&reinterpret_cast<PySetObject*>(object)->used};
       case Reading::Cell: return {&reinterpret_cast<PyCellObject*>(object)->ob_ref};
       case Reading::Function: {
         const auto* function = reinterpret_cast<PyFunctionObject*>(object);
@@ -196,6 +205,7 @@ class ConstantGuards {
       const Guard guard(each);
       const std::vector<const void*> telltales = guard.telltales();
       (telltales.empty() ? others_ : watched_).push_back(guard);
+      if (guard.reading == Reading::Layout) tensors_.push_back(guard.object);
       // Not the value that it has, so that the first call makes every comparison.
       for (const void* at : telltales)
         words_.push_back({at, ~Word{at, 0, 0}.now(), watched_.size() - 1});
@@ -216,14 +226,8 @@ class ConstantGuards {
       if (!passes(watched_[words_[i].guard])) return false;
       words_[i].seen = now;
     }
-    for (const Guard& guard : others_) {
-      if (guard.reading != Reading::Layout) continue;
-      // A guess, which costs nothing if wrong: torch's object starts with its tensor's address.
-      const auto tensor = *reinterpret_cast<const uintptr_t*>(guard.object + 1);
-      for (int line = 0; line < 3; ++line)
-        __builtin_prefetch(reinterpret_cast<const void*>(tensor + 64 * line));
-      __builtin_prefetch(guard.expected.data());
-    }
+    for (const Guard& guard : others_) __builtin_prefetch(guard.expected.data());
+    prefetch_tensors(tensors_);
     return std::ranges::all_of(others_, [this](const Guard& guard) { return passes(guard); });
   }
 
@@ -245,6 +249,7 @@ class ConstantGuards {
 
   std::vector<Word> words_;
   std::vector<Guard> watched_, others_;
+  std::vector<PyObject*> tensors_;
   const Guard* last_failed_ = nullptr;
 };
 
@@ -289,6 +294,7 @@ class VariableGuards {
 nb::tuple input_layouts(const nb::list& tensors) {
   std::string kinds;
   nb::list numbers;
+  prefetch_tensors(items_of(tensors.ptr()));
   for (nb::handle tensor : tensors) {
     if (PyLong_CheckExact(tensor.ptr())) {
       numbers.append(tensor);
@@ -319,6 +325,7 @@ void define_guards(nb::module_& module) {
       .value("ATTRIBUTES", Reading::Attributes)
       .value("ITEMS", Reading::Items)
       .value("ELEMENTS", Reading::Elements)
+      .value("MEMBERS", Reading::Members)
       .value("ENTRY", Reading::Entry)
       .value("LAYOUT", Reading::Layout)
       .value("CELL", Reading::Cell)

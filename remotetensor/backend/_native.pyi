@@ -130,6 +130,7 @@ class Reading(enum.Enum):
     ATTRIBUTES = enum.auto()
     ITEMS = enum.auto()
     ELEMENTS = enum.auto()
+    MEMBERS = enum.auto()
     ENTRY = enum.auto()
     LAYOUT = enum.auto()
     CELL = enum.auto()

@@ -137,12 +137,12 @@ def _slot(descriptor: Any) -> Aspect:
     return called(functools.partial(_read_optional, descriptor.__get__), write)
 
 
-def _refilled(base: Any, fill: Any) -> Aspect:
+def _refilling(base: Any, fill: Any) -> Callable[[Any, Sequence[Any]], None]:
     def write(subject: Any, values: Sequence[Any]) -> None:
         base.clear(subject)
         fill(subject, values)
 
-    return called(lambda subject: tuple(base.__iter__(subject)), write)
+    return write
 
 
 def entry(key: Any) -> Aspect:
@@ -205,6 +205,7 @@ _REFERENTS = _immutable(gc.get_referents)
 _OWNER = _immutable(lambda method: (method.__self__, method.__name__))
 _TEXT = _immutable(lambda value: (repr(value),))
 _DEQUE: Any = collections.deque
+_DEQUE_ITEMS = called(lambda x: tuple(_DEQUE.__iter__(x)), _refilling(_DEQUE, _DEQUE.extend))
 _CONTEXT = called(_read_context, lambda variable, values: variable.set(values[0]))
 
 # By the class in C that gives an object its layout.
@@ -216,9 +217,9 @@ _BY_BASE: dict[Any, tuple[Aspect, ...]] = {
     collections.OrderedDict: (ITEMS,),
     collections.defaultdict: (ITEMS, _slot(vars(collections.defaultdict)["default_factory"])),
     list: (Aspect(Reading.ELEMENTS, None, lambda x, v: list.__setitem__(x, slice(None), v)),),
-    set: (_refilled(set, set.update),),
+    set: (Aspect(Reading.MEMBERS, None, _refilling(set, set.update)),),
     frozenset: (_immutable(lambda x: tuple(frozenset.__iter__(x))),),
-    _DEQUE: (_immutable(lambda x: (x.maxlen,)), _refilled(_DEQUE, _DEQUE.extend)),
+    _DEQUE: (_immutable(lambda x: (x.maxlen,)), _DEQUE_ITEMS),
     bytearray: (called(lambda x: (bytes(x),), lambda x, v: x.__setitem__(slice(None), v[0])),),
     numpy.ndarray: (called(_read_array, _write_array),),
     slice: (_immutable(operator.attrgetter("start", "stop", "step")),),

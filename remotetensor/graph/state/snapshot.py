@@ -189,7 +189,10 @@ class Snapshot:
         risky = self._unreadable.names() & set(code.co_names) if can_watch_lines else set()
         if lines := code_names.lines_naming(code, risky):
             self.risky_lines[code] = lines
-        self.mention(names.attributes - {name for some in lines.values() for name in some})
+        unread = {name for some in lines.values() for name in some}
+        if code is torch.nn.Module.__init__.__code__:  # As when a list of layers is sliced.
+            unread |= TABLES_FOR_SAVING
+        self.mention(names.attributes - unread)
         if not code_names.is_framework(scope.get("__name__")):
             self._passed |= names.passed
             self._may_call_from_c |= names.may_call_from_c
