@@ -77,12 +77,12 @@ def changed_keys(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
     return [x for x in old | new if x not in kept or not native.same_value(old[x], new[x])]
 
 
-def _dict_class(table: dict[Any, Any]) -> Any:
+def dict_class(table: dict[Any, Any]) -> Any:
     return collections.OrderedDict if issubclass(type(table), collections.OrderedDict) else dict
 
 
-def _set_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
-    put = _dict_class(table).__setitem__
+def set_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
+    put = dict_class(table).__setitem__
     for at in range(0, len(flat), 2):
         put(table, flat[at], flat[at + 1])
 
@@ -90,7 +90,7 @@ def _set_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
 def _delete_items(table: dict[Any, Any], keys: Sequence[Any]) -> None:
     for key in keys:
         if dict.__contains__(table, key):
-            _dict_class(table).__delitem__(table, key)
+            dict_class(table).__delitem__(table, key)
 
 
 def _write_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
@@ -98,10 +98,10 @@ def _write_items(table: dict[Any, Any], flat: Sequence[Any]) -> None:
         keys, now = flat[::2], ITEMS.read(table)[::2]
         same = itertools.takewhile(bool, map(native.same_value, keys, now))
         _delete_items(table, now[sum(same) :])
-    if _dict_class(table) is dict:
+    if dict_class(table) is dict:
         dict.update(table, zip(flat[::2], flat[1::2], strict=True))
     else:
-        _set_items(table, flat)
+        set_items(table, flat)
 
 
 def writes(aspect: Aspect, before: Sequence[Any], after: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -114,7 +114,7 @@ def writes(aspect: Aspect, before: Sequence[Any], after: Sequence[Any]) -> list[
         if same_values([x for x in old | new if x in new], after[::2]):
             gone = [key for key in changed if key not in new]
             given = [x for key in changed if key in new for x in (key, new[key])]
-            return [x for x in ((_delete_items, gone), (_set_items, given)) if x[1]]
+            return [x for x in ((_delete_items, gone), (set_items, given)) if x[1]]
     return [(aspect.write, after)]
 
 

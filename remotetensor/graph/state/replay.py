@@ -57,7 +57,12 @@ class Replay:
             for value in given:
                 if id(value) in kept:
                     self._place(value, True)
-            self._write(write, subject, given)
+            if write is aspects.set_items:  # The commonest, and so without a frame of Python.
+                put = aspects.dict_class(fact.subject).__setitem__
+                for item in zip(given[::2], given[1::2], strict=True):
+                    self._step(put, [subject, *map(self._place, item)])
+            else:
+                self._write(write, subject, given)
 
     def finish(
         self, result: Any
@@ -72,7 +77,7 @@ class Replay:
         if not self._steps and last[0] == _OUTPUTS:
             return self.outputs, lambda outputs, variables: outputs[last[1]]
         steps = [(step, [starts[g] + i for g, i in places]) for step, places in self._steps]
-        getters = [(step, operator.itemgetter(*at, 0), len(at)) for step, at in steps]
+        getters = [(step, _picker(at)) for step, at in steps]
         at = starts[last[0]] + last[1]
         run = functools.partial(_run, self._constants, getters, at, len(self.outputs))
         return self.outputs, run
@@ -130,6 +135,13 @@ def _appended(group: int, values: list[Any], value: Any) -> _Place:
     return group, len(values) - 1
 
 
+def _picker(positions: list[int]) -> Callable[[list[Any]], Any]:
+    """It always gives a sequence, which `itemgetter` does not for a single position."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 def _instance_dict(value: Any) -> Any:
     return aspects.ATTRIBUTES.read(value)[1]
 
@@ -150,6 +162,6 @@ def _run(
     variables: Sequence[Any],
 ) -> Any:
     values = [*variables, *outputs[:output_count], *constants]
-    for step, get, count in steps:
-        values.append(step(*get(values)[:count]) if count else step())
+    for step, pick in steps:
+        values.append(step(*pick(values)))
     return values[last]
