@@ -78,17 +78,19 @@ TaskQueue::TaskQueue(int64_t count, int workers)
       many_shares_(workers > 1 ? new Share[workers] : nullptr),
       shares_(workers > 1 ? many_shares_.get() : &only_share_) {
   for (int worker = 0; worker < workers; ++worker) {
-    shares_[worker].next.store(count * worker / workers, std::memory_order_relaxed);
-    shares_[worker].end = count * (worker + 1) / workers;
+    const int64_t begin = count * worker / workers, end = count * (worker + 1) / workers;
+    shares_[worker].unclaimed.store(end - begin, std::memory_order_relaxed);
+    shares_[worker].end.store(end, std::memory_order_relaxed);
+    shares_[worker].next = begin;
   }
 }
 
 std::optional<int64_t> TaskQueue::next(int worker) {
   for (int visited = 0; visited < workers_; ++visited) {
     Share& share = shares_[(worker + visited) % workers_];
-    if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
-    const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-    if (task < share.end) return task;
+    if (share.unclaimed.load(std::memory_order_relaxed) <= 0) continue;
+    if (share.unclaimed.fetch_sub(1, std::memory_order_relaxed) <= 0) continue;
+    return visited == 0 ? share.next++ : share.end.fetch_sub(1, std::memory_order_relaxed) - 1;
   }
   return std::nullopt;
 }

@@ -57,18 +57,19 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
 }
 
 // Hands out the tasks [0, count). Each worker goes through a share of its own, in order, and then
-// helps with the others', so a thread that loses its core does not hold up the rest.
+// helps with the others', so a thread that loses its core does not hold up the rest. It takes
+// those from the end, away from what their owner has prefetched.
 class TaskQueue {
  public:
   TaskQueue(int64_t count, int workers);
   std::optional<int64_t> next(int worker);
 
  private:
-  // Padded to a cache line and not aligned to one, since malloc is slow to align.
+  // Padded so that no two share a cache line, and not aligned, since malloc is slow to align.
   struct Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-    char padding[48];
+    std::atomic<int64_t> unclaimed, end;
+    int64_t next;  // Only the owner's.
+    char padding[104];
   };
   const int workers_;
   Share only_share_;  // Spares small operations an allocation.

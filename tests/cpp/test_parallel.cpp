@@ -90,10 +90,10 @@ TEST(parallel_tasks_hands_out_each_task_once) {
   }
 }
 
-TEST(task_queue_gives_a_worker_its_own_share_and_then_the_others) {
+TEST(task_queue_gives_a_worker_its_own_share_and_then_the_others_from_the_end) {
   TaskQueue queue(7, 3);
   CHECK(queue.next(0) == 0);
-  for (int64_t task : {2, 3, 4, 5, 6, 1}) CHECK(queue.next(1) == task);
+  for (int64_t task : {2, 3, 6, 5, 4, 1}) CHECK(queue.next(1) == task);
   CHECK(!queue.next(0) && !queue.next(1) && !queue.next(2));
 }
 
