@@ -109,13 +109,50 @@ void check_matmul(int64_t count, int64_t rows, int64_t cols, int64_t block_bytes
 
 TEST(quantized_matmuls_are_exact_on_integers) {
   for (int64_t block_bytes : kBlockSizes) {
-    for (int64_t count : {1, 2, 3, 7, 8, 17}) {
+    for (int64_t count = 1; count <= 41; count += count < 17 ? 1 : 8) {
       check_matmul(count, 1 + random_below(50), 1 + random_below(100), block_bytes,
                    kDTypes[random_below(3)]);
     }
-    check_matmul(9, 33, 3100, block_bytes, Float32);  // Several runs of blocks.
+    // Several runs of blocks, on weights as they are stored and on unpacked ones.
+    check_matmul(9, 33, 3100, block_bytes, Float32);
+    check_matmul(35, 17, 3100, block_bytes, Float32);
     check_matmul(301, 20, 33, block_bytes, Float32);  // Several bands of rows.
   }
+}
+
+// The layers differ in format, and one is too narrow for every worker to have a strip.
+TEST(a_rows_products_are_the_same_bits_in_any_batch_and_beside_any_layers) {
+  constexpr int64_t kMostRows = 37, kCols = 810, kWidths[] = {70, 5, 200}, kWidth = 275;
+  const HeapTensor input = random_tensor({kMostRows, kCols}, Float32);
+  const HeapTensor residual = random_tensor({kMostRows, kWidth}, Float32);
+  const HeapTensor alone({kMostRows, kWidth}, Float32);
+  std::vector<HeapTensor> matrices;
+  for (int64_t width : kWidths) {
+    matrices.push_back(packed_from(random_tensor({width, kCols}, Float32), kBlockSizes[width % 2]));
+  }
+  std::vector<QuantizedLayer> layers;
+  for (int i = 0; i < 3; ++i) layers.push_back({&matrices[i], nullptr, kWidths[i]});
+
+  in_every_configuration([&] {
+    for (int64_t row = 0; row < kMostRows; ++row) {
+      for (int64_t column = 0; const QuantizedLayer& layer : layers) {
+        const auto part = [&](const Tensor& x) {
+          return x.narrow(0, row, 1).narrow(1, column, layer.width);
+        };
+        const Tensor added = part(residual);
+        launch(FusedQuantizedMatmulTask{
+            part(alone), input.narrow(0, row, 1), {&layer, 1}, &added, nullptr});
+        column += layer.width;
+      }
+    }
+    for (int64_t count = 1; count <= kMostRows; count += count < 17 ? 1 : 5) {
+      const HeapTensor out({count, kWidth}, Float32);
+      std::memset(out.bytes(), 0xff, out.numel() * sizeof(float));
+      const Tensor added = residual.narrow(0, 0, count);
+      launch(FusedQuantizedMatmulTask{out, input.narrow(0, 0, count), layers, &added, nullptr});
+      CHECK(std::memcmp(out.bytes(), alone.bytes(), out.numel() * sizeof(float)) == 0);
+    }
+  });
 }
 
 TEST(quantized_matmuls_follow_the_cache_size) {

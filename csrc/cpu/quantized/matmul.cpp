@@ -12,9 +12,18 @@ namespace {
 using V = Vec<float>;
 
 // A task is about this many multiply-adds or more, so that fetching it is a small part of it.
-constexpr int64_t kTaskWork = 65536;
+constexpr int64_t kTaskWork = 32768;
+// About this many for each worker are enough for all to finish together.
+constexpr int64_t kMostTasks = 32;
 // Reading weights takes longer than multiplying them, so a thread pays sooner than with floats.
 constexpr int64_t kGrain = kMatmulGrain / 2;
+
+// Up to this many rows, unpacking in registers for each tile beats unpacking once into memory.
+constexpr int64_t kFewRows = kPanelTileRows > 2 ? 4 * kPanelTileRows : 1;
+// A run of a panel that stays in the L1 cache while several tiles read it.
+constexpr int64_t kRunBlocks = 24;
+// Far enough to cover the latency of memory, also at the pace of a tall tile.
+constexpr int64_t kBytesAhead = 6144;
 
 // Many enough that unpacking a strip is a small part of the work, and few enough that the rounded
 // input of a typical layer stays in half of the L2 cache. Fewer, if threads would lack strips.
@@ -27,16 +36,59 @@ int64_t band_rows(int64_t rows, int64_t strips, int workers) {
   return round_up(ceil_div(rows, bands), kTileRows);
 }
 
-// Some rows of the input times some strips of one matrix.
-struct Job {
-  const QuantizedLayer& layer;
-  int64_t first_column;  // The layer's, in the output.
-  int64_t first_row, rows, first_strip, last_strip;
-};
-
 int64_t strips_of(const QuantizedLayer& layer) {
   return ceil_div(layer.packed->size(0), kStripPanels);
 }
+
+// Some rows of the input times some strips of one matrix.
+struct Job {
+  const QuantizedLayer* layer;
+  int64_t first_column;  // The layer's, in the output.
+  int64_t first_row, rows, first_strip, last_strip;
+
+  uintptr_t address_of(int64_t strip) const {
+    const Tensor& packed = *layer->packed;
+    const int64_t panel = std::min(strip * kStripPanels, packed.shape()[0]);
+    return reinterpret_cast<uintptr_t>(packed.bytes() +
+                                       panel * packed.shape()[1] * packed.shape()[2]);
+  }
+};
+
+// Numbers the jobs: for each band, each worker's share of each matrix, in pieces. With one band, a
+// worker thus starts on what a team has fetched for it.
+class Jobs {
+ public:
+  Jobs(std::span<const QuantizedLayer> layers, int64_t rows, int64_t band, int workers,
+       int64_t strips_each)
+      : layers_(layers), rows_(rows), band_(band), workers_(workers), strips_each_(strips_each) {
+    for (const QuantizedLayer& layer : layers) per_share_ += pieces_of(layer);
+  }
+
+  int64_t count() const { return ceil_div(rows_, band_) * workers_ * per_share_; }
+  bool in_one_share(int64_t a, int64_t b) const {
+    return std::min(a, b) >= 0 && a / per_share_ == b / per_share_;
+  }
+
+  Job operator[](int64_t number) const {
+    const int64_t share = number / per_share_, first_row = share / workers_ * band_;
+    const QuantizedLayer* layer = layers_.data();
+    int64_t piece = number % per_share_, pieces = pieces_of(*layer), column = 0;
+    for (; piece >= pieces; pieces = pieces_of(*++layer)) piece -= pieces, column += layer->width;
+    piece += share % workers_ * pieces;
+    const auto cut = [&](int64_t at) { return strips_of(*layer) * at / (workers_ * pieces); };
+    return {layer,      column,        first_row, std::min(band_, rows_ - first_row),
+            cut(piece), cut(piece + 1)};
+  }
+
+ private:
+  int64_t pieces_of(const QuantizedLayer& layer) const {
+    return ceil_div(strips_of(layer), workers_ * strips_each_);
+  }
+
+  const std::span<const QuantizedLayer> layers_;
+  const int64_t rows_, band_, workers_, strips_each_;
+  int64_t per_share_ = 0;
+};
 
 // A strip that would end past the last panel repeats it.
 template <class Dot, class Block>
@@ -44,7 +96,7 @@ PackedStrip<Dot, Block> strip_at(const Tensor& packed, int64_t strip, int64_t bl
   PackedStrip<Dot, Block> result;
   for (int i = 0; i < kStripPanels; ++i) {
     const int64_t panel = std::min(strip * kStripPanels + i, packed.shape()[0] - 1);
-    result.panels[i] =
+    result[i].blocks =
         reinterpret_cast<const Block*>(packed.bytes()) + panel * packed.shape()[1] + block;
   }
   return result;
@@ -66,38 +118,35 @@ class Matmul {
         rounded_(rows_ * blocks_),
         sums_and_steps_(rows_ * (blocks_ + 1)) {}
 
-  // With one band, a worker starts on the share of each matrix that a team has fetched for it.
   void run() const {
     round_input();
-    const int64_t layers = task_.layers.size(), work = task_.out.numel() * cols_;
-    const int workers = worker_count(work, kGrain);
+    const int workers = worker_count(task_.out.numel() * cols_, kGrain);
     const int64_t strips = ceil_div(task_.out.size(1), kStripWidth);
-    const int64_t band = band_rows(rows_, strips, workers), bands = ceil_div(rows_, band);
-    const int64_t pieces = std::clamp(work / (bands * layers * workers * kTaskWork), int64_t{1},
-                                      ceil_div(strips, layers * workers));
-    parallel_tasks(bands * workers * layers * pieces, workers, [&](const auto& next) {
+    const int64_t band = is_few() ? rows_ : band_rows(rows_, strips, workers);
+    const Jobs jobs(
+        task_.layers, rows_, band, workers,
+        std::max(ceil_div(kTaskWork, band * kStripWidth * cols_), strips / (workers * kMostTasks)));
+    parallel_tasks(jobs.count(), workers, [&](const auto& next) {
       const Scratch<float> totals(band * kStripWidth);
-      const Scratch<UnpackedBlock<Dot>> unpacked(rows_ < kTileRows ? 0 : run_blocks_);
-      while (const auto number = next()) {
-        const int64_t index = *number / pieces % layers, share = *number / pieces / layers;
-        const int64_t piece = share % workers * pieces + *number % pieces;
-        const int64_t first_row = share / workers * band;
-        int64_t column = 0;
-        for (const QuantizedLayer& earlier : task_.layers.first(index)) column += earlier.width;
-        const QuantizedLayer& layer = task_.layers[index];
-        const auto cut = [&](int64_t at) { return strips_of(layer) * at / (workers * pieces); };
-        const Job job{layer,      column,        first_row, std::min(band, rows_ - first_row),
-                      cut(piece), cut(piece + 1)};
-        if (job.first_strip < job.last_strip) run(job, totals.data(), unpacked.data());
+      const Scratch<UnpackedBlock<Dot>> unpacked(is_few() ? 0 : run_blocks_);
+      for (std::optional<int64_t> number, previous; (number = next()); previous = number) {
+        // A worker goes up its own share, and down the others'.
+        const int64_t likely = *number + (!previous || *number == *previous + 1 ? 1 : -1);
+        const Job job = jobs[*number];
+        if (job.first_strip == job.last_strip) continue;
+        const Job after = jobs.in_one_share(*number, likely) ? jobs[likely] : job;
+        run(job, after.address_of(after.first_strip), totals.data(), unpacked.data());
       }
     });
   }
 
  private:
+  bool is_few() const { return rows_ <= kFewRows; }
   float& step(int64_t row) const { return sums_and_steps_[rows_ * blocks_ + row]; }
 
-  // The rows of a tile are interleaved, so the micro-kernel reads one stream.
+  // A few rows, or else those of each tile, are interleaved, so the micro-kernel reads one stream.
   Activations rounded(int64_t row) const {
+    if (is_few()) return {&rounded_[row], &sums_and_steps_[row], rows_};
     const int64_t first = row - row % kTileRows, at = first * blocks_ + row % kTileRows;
     return {&rounded_[at], &sums_and_steps_[at], std::min<int64_t>(kTileRows, rows_ - first)};
   }
@@ -114,26 +163,38 @@ class Matmul {
     });
   }
 
-  void run(const Job& job, float* totals, UnpackedBlock<Dot>* unpacked) const {
-    quantized::with_block_type(job.layer.packed->size(2), [&]<class Block> {
+  // `then` is where the weights of this worker's next job are likely to begin.
+  void run(const Job& job, uintptr_t then, float* totals, UnpackedBlock<Dot>* unpacked) const {
+    const uintptr_t end = job.address_of(job.last_strip);
+    quantized::with_block_type(job.layer->packed->size(2), [&]<class Block> {
       for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
         std::fill_n(totals, job.rows * kStripWidth, 0.0f);
-        multiply<Block>(job, strip, totals, unpacked);
+        const int64_t done = is_few() ? 0 : multiply_unpacked<Block>(job, strip, totals, unpacked);
+        if (done < job.rows) {
+          const auto panels = strip_at<Dot, Block>(*job.layer->packed, strip, 0);
+          for (int i = 0; i < kStripPanels; ++i) {
+            multiply_packed(totals + done * kStripWidth + i * quantized::kPanelRows,
+                            rounded(job.first_row + done), job.rows - done, panels[i].blocks, end,
+                            then);
+          }
+        }
         store(job, strip * kStripWidth, totals);
       }
     });
     if (!task_.activation) return;
     const int64_t first = job.first_strip * kStripWidth;
-    const int64_t width = std::min(job.last_strip * kStripWidth, job.layer.width) - first;
+    const int64_t width = std::min(job.last_strip * kStripWidth, job.layer->width) - first;
     finish_block({nullptr, nullptr, nullptr, task_.activation}, task_.out, 0,
                  {job.first_row, job.rows, job.first_column + first, width});
   }
 
+  // Takes the whole tiles, and returns how many rows they have.
   template <class Block>
-  void multiply(const Job& job, int64_t strip, float* totals, UnpackedBlock<Dot>* unpacked) const {
+  int64_t multiply_unpacked(const Job& job, int64_t strip, float* totals,
+                            UnpackedBlock<Dot>* unpacked) const {
     using Strip = PackedStrip<Dot, Block>;
     const auto packed = [&](int64_t at, int64_t block) {
-      return strip_at<Dot, Block>(*job.layer.packed, at, block);
+      return strip_at<Dot, Block>(*job.layer->packed, at, block);
     };
     const int64_t tiles = job.rows / kTileRows;
     for (int64_t block = 0; tiles > 0 && block < blocks_; block += run_blocks_) {
@@ -142,37 +203,54 @@ class Matmul {
       const Strip upcoming =
           block + run < blocks_ ? packed(strip, block + run) : packed(strip + 1, 0);
       const int lines = ceil_div(sizeof(Block), kCacheLine * tiles);
-      UnpackedStrip<Dot, Strip::kHasOffsets> weights{unpacked, {}, lines};
+      UnpackedStrip<Dot, Block::kBits == 4> weights{unpacked, {}, lines};
       for (int64_t tile = 0; tile < tiles; ++tile) {
         for (int i = 0; i < kStripPanels; ++i) {
           weights.upcoming[i] =
-              reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * lines * kCacheLine;
+              reinterpret_cast<const char*>(upcoming[i].blocks) + tile * run * lines * kCacheLine;
         }
         const int64_t row = job.first_row + tile * kTileRows;
-        multiply_strip<Dot, kTileRows>(totals + tile * kTileRows * kStripWidth,
-                                       rounded(row).at(0, block), weights, run);
+        multiply_tile<Dot, kTileRows>(totals + tile * kTileRows * kStripWidth,
+                                      rounded(row).at(0, block), weights, run);
         // The output's rows are too far apart for the processor to fetch them ahead by itself.
         for (int i = 0; block == 0 && i < kTileRows; ++i) {
           prefetch(out_.at(row + i, job.first_column + strip * kStripWidth).data);
         }
       }
     }
-    for (int64_t row = tiles * kTileRows; row < job.rows; row += kFewRows) {
-      const auto kernel = job.rows - row == 1   ? multiply_strip<Dot, 1, Strip>
-                          : job.rows - row == 2 ? multiply_strip<Dot, 2, Strip>
-                                                : multiply_strip<Dot, kFewRows, Strip>;
-      kernel(totals + row * kStripWidth, rounded(job.first_row + row), packed(strip, 0), blocks_);
+    return tiles * kTileRows;
+  }
+
+  // Tiles of even height take turns on short runs of blocks, and share the fetching, so memory is
+  // read as one stream at a steady pace. The stream goes on at `then` once it reaches `end`.
+  template <class Block>
+  void multiply_packed(float* totals, Activations input, int rows, const Block* panel,
+                       uintptr_t end, uintptr_t then) const {
+    const int tiles = ceil_div(rows, kPanelTileRows), height = rows / tiles, taller = rows % tiles;
+    const int64_t most = tiles > 1 ? kRunBlocks : blocks_;
+    const int pace = (int{sizeof(Block)} + tiles - 1) / tiles;
+    // The first tile gets through a run before the fetching does.
+    const int64_t distance = kBytesAhead + (tiles - 1) * std::min(most, blocks_) * pace;
+    for (int64_t block = 0; block < blocks_; block += most) {
+      const int64_t run = std::min(most, blocks_ - block);
+      Upcoming upcoming{reinterpret_cast<uintptr_t>(panel + block) + distance, end, then - end,
+                        pace};
+      for (int tile = 0; tile < tiles; ++tile, upcoming.next += run * pace) {
+        const int row = tile * height + std::min(tile, taller);
+        panel_kernel<Dot, Block>(height + (tile < taller))(
+            totals + row * kStripWidth, input.at(row, block), {panel + block, &upcoming}, run);
+      }
     }
   }
 
   // `column` counts within the layer.
   void store(const Job& job, int64_t column, float* totals) const {
-    const int64_t width = std::min<int64_t>(kStripWidth, job.layer.width - column);
+    const int64_t width = std::min<int64_t>(kStripWidth, job.layer->width - column);
     const auto is_direct = [&](const Tile& tile) {
       return tile.has_rows_of<float>() && width == kStripWidth;
     };
     float bias[kStripWidth] = {}, added[kStripWidth] = {};
-    if (const Tensor* given = job.layer.bias) {
+    if (const Tensor* given = job.layer->bias) {
       copy_tile(Tile::of(bias), Tile::of(*given, 0, 0, given->stride(0)).at(0, column), 1, width);
     }
     const int64_t at_column = job.first_column + column;

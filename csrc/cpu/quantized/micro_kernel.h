@@ -3,7 +3,11 @@
 // A strip is one panel, or two where a panel is a single vector. Each lane belongs to one row of
 // the weights, and the input is broadcast. A block's products are summed exactly, in integers, and
 // then scaled and added to float totals, which stay in the L1 cache to leave the registers free.
+// Many rows take a strip that was unpacked for them. A few take one panel at a time, as it is
+// stored.
 #pragma once
+
+#include <array>
 
 #include "cpu/quantized/activations.h"
 #include "cpu/simd/integer_dot.h"
@@ -18,8 +22,8 @@ inline constexpr int kStripWidth = kStripVectors * Words::kLanes;
 
 // The sums fill what registers the weights, a broadcast and a product leave.
 inline constexpr int kTileRows = std::min(8, (kVectorRegisters - 2) / kStripVectors - 1);
-// Unpacking in registers needs a few more.
-inline constexpr int kFewRows = std::min(3, kTileRows);
+// Unpacking in registers needs a few more, but takes one panel at a time.
+inline constexpr int kPanelTileRows = std::clamp((kVectorRegisters - 3) / kPanelVectors - 2, 2, 8);
 
 inline constexpr int kCacheLine = 64;
 
@@ -42,36 +46,43 @@ RT_INLINE Words unpack(const quantized::Int4Block& block, int step, int row) {
   return bit_cast<int32_t>(halves >> shift) & (Dot::kElements == 2 ? 0x000f000f : 0x0f0f0f0f);
 }
 
-// A strip as it is stored.
-template <class Dot, class Block>
-struct PackedStrip {
-  static constexpr bool kHasOffsets = Block::kBits == 4;
-  // Far enough to cover the latency of memory at its full bandwidth.
-  static constexpr int kBytesAhead = 3072;
+// The weights to fetch while others are multiplied: `pace` bytes with each block, from `next` on.
+// At `end` they go on `jump` bytes further.
+struct Upcoming {
+  uintptr_t next, end, jump;
+  int64_t pace;
+};
 
-  const Block* panels[kStripPanels];
+// A panel as it is stored.
+template <class Dot, class Block>
+struct PackedPanel {
+  static constexpr int kVectors = kPanelVectors;
+  static constexpr bool kHasOffsets = Block::kBits == 4, kHasManyRows = false;
+
+  const Block* blocks;
+  const Upcoming* upcoming = nullptr;
 
   RT_INLINE Words weights(int64_t block, int step, int vector) const {
-    return unpack<Dot>(panels[vector / kPanelVectors][block], step, first_row(vector));
+    return unpack<Dot>(blocks[block], step, vector * Words::kLanes);
   }
   RT_INLINE Vec<float> scales(int64_t block, int vector) const {
-    return widen(panels[vector / kPanelVectors][block].scales, vector);
+    return widen(blocks[block].scales, vector);
   }
   RT_INLINE Vec<float> offsets(int64_t block, int vector) const {
-    return widen(panels[vector / kPanelVectors][block].offsets, vector);
+    return widen(blocks[block].offsets, vector);
   }
   RT_INLINE void look_ahead(int64_t block) const {
-    for (const Block* panel : panels) {
-      const char* const ahead = reinterpret_cast<const char*>(panel + block) + kBytesAhead;
+    uintptr_t first = upcoming->next + block * upcoming->pace;
+    first += first < upcoming->end ? 0 : upcoming->jump;
 #pragma GCC unroll 9
-      for (size_t at = 0; at < sizeof(Block); at += kCacheLine) __builtin_prefetch(ahead + at);
+    for (int at = 0; at < int{sizeof(Block)}; at += kCacheLine) {
+      if (at < upcoming->pace) __builtin_prefetch(reinterpret_cast<const char*>(first + at));
     }
   }
 
  private:
-  static constexpr int first_row(int vector) { return vector % kPanelVectors * Words::kLanes; }
   static RT_INLINE Vec<float> widen(const uint16_t* values, int vector) {
-    return load_widened(reinterpret_cast<const BFloat16*>(values) + first_row(vector));
+    return load_widened(reinterpret_cast<const BFloat16*>(values) + vector * Words::kLanes);
   }
 };
 
@@ -86,7 +97,8 @@ struct UnpackedBlock {
 
 template <class Dot, bool HasOffsets>
 struct UnpackedStrip {
-  static constexpr bool kHasOffsets = HasOffsets;
+  static constexpr int kVectors = kStripVectors;
+  static constexpr bool kHasOffsets = HasOffsets, kHasManyRows = true;
 
   const UnpackedBlock<Dot>* blocks;
   // The packed weights that come next, fetched a few lines with each block.
@@ -110,55 +122,79 @@ struct UnpackedStrip {
 };
 
 template <class Dot, class Block>
-[[gnu::flatten]] void unpack_strip(UnpackedBlock<Dot>* target, PackedStrip<Dot, Block> strip,
+using PackedStrip = std::array<PackedPanel<Dot, Block>, kStripPanels>;
+
+template <class Dot, class Block>
+[[gnu::flatten]] void unpack_strip(UnpackedBlock<Dot>* target, const PackedStrip<Dot, Block> strip,
                                    int64_t blocks) {
   for (int64_t block = 0; block < blocks; ++block, ++target) {
     unrolled<kStripVectors>([&](int v) {
-      unrolled<UnpackedBlock<Dot>::kDistinctSteps>(
-          [&](int step) { target->weights[step][v] = strip.weights(block, step, v); });
-      target->scales[v] = strip.scales(block, v);
-      if constexpr (strip.kHasOffsets) target->offsets[v] = strip.offsets(block, v);
+      const PackedPanel<Dot, Block>& panel = strip[v / kPanelVectors];
+      unrolled<UnpackedBlock<Dot>::kDistinctSteps>([&](int step) {
+        target->weights[step][v] = panel.weights(block, step, v % kPanelVectors);
+      });
+      target->scales[v] = panel.scales(block, v % kPanelVectors);
+      if constexpr (Block::kBits == 4) target->offsets[v] = panel.offsets(block, v % kPanelVectors);
     });
   }
 }
 
-// totals[Rows][kStripWidth] += input[Rows][blocks] . strip[blocks]
-template <class Dot, int Rows, class Strip>
-[[gnu::flatten, gnu::noinline]] void multiply_strip(float* totals, Activations input,
-                                                    const Strip strip, int64_t blocks) {
+// totals[Rows][kStripWidth] += input[Rows][blocks] . source[blocks], where the source is an
+// UnpackedStrip or a PackedPanel.
+template <class Dot, int Rows, class Source>
+[[gnu::flatten, gnu::noinline]] void multiply_tile(float* totals, Activations input,
+                                                   const Source source, int64_t blocks) {
   using V = Vec<float>;
+  constexpr int kVectors = Source::kVectors;
+  // A small tile's steps take turns on several sums, or each would wait for the one before.
+  constexpr int kChains = std::clamp(Dot::kChains / (Rows * kVectors), 1, 4);
   for (int64_t block = 0; block < blocks; ++block, input = input.at(0, 1)) {
-    strip.look_ahead(block);
-    if constexpr (Rows == kTileRows) {
+    source.look_ahead(block);
+    if constexpr (Source::kHasManyRows) {
       unrolled<Rows>([&](int row) { __builtin_prefetch(input.blocks + Rows + row); });
     }
-    Words sums[Rows][kStripVectors];
-    unrolled<Rows * kStripVectors>([&](int i) { sums[i / kStripVectors][i % kStripVectors] = 0; });
+    Words sums[Rows][kVectors][kChains];
+    unrolled<Rows * kVectors * kChains>(
+        [&](int i) { sums[i % Rows][i / Rows % kVectors][i / Rows / kVectors] = 0; });
 #pragma GCC unroll 16
     for (int step = 0; step < kBlockSteps; ++step) {
       const bool ends_high_bytes = Dot::kElements == 4 && step == kBlockSteps / 2 - 1;
-      Words weights[kStripVectors];
-      unrolled<kStripVectors>([&](int v) { weights[v] = strip.weights(block, step, v); });
+      Words weights[kVectors];
+      unrolled<kVectors>([&](int v) { weights[v] = source.weights(block, step, v); });
       unrolled<Rows>([&](int row) {
-        const Words values = input.blocks[row].words[step];
-        unrolled<kStripVectors>([&](int v) {
-          const Words sum = Dot::add(sums[row][v], weights[v], values);
-          sums[row][v] = ends_high_bytes ? sum << 8 : sum;
+        // What only one vector needs is not worth a register.
+        const std::conditional_t<kVectors == 1, const int32_t&, Words> values =
+            input.blocks[row].words[step];
+        unrolled<kVectors>([&](int v) {
+          Words& sum = sums[row][v][step % kChains];
+          sum = Dot::add(sum, weights[v], values);
+          if (ends_high_bytes) sum = sum << 8;
         });
       });
     }
-    unrolled<kStripVectors>([&](int v) {
-      const V scales = strip.scales(block, v);
+    unrolled<kVectors>([&](int v) {
+      const V scales = source.scales(block, v);
       V offsets = 0;
-      if constexpr (Strip::kHasOffsets) offsets = strip.offsets(block, v);
+      if constexpr (Source::kHasOffsets) offsets = source.offsets(block, v);
       unrolled<Rows>([&](int row) {
+        Words sum = 0;
+        unrolled<kChains>([&](int chain) { sum = sum + sums[row][v][chain]; });
         float* const at = totals + row * kStripWidth + v * V::kLanes;
-        V total = fma(convert<float>(sums[row][v]), scales, V::load(at));
-        if constexpr (Strip::kHasOffsets) total = fma(offsets, input.sums[row], total);
+        V total = fma(convert<float>(sum), scales, V::load(at));
+        if constexpr (Source::kHasOffsets) total = fma(offsets, input.sums[row], total);
         total.store(at);
       });
     });
   }
+}
+
+// The kernel for `rows` rows, at most kPanelTileRows, on a panel as it is stored.
+template <class Dot, class Block>
+auto panel_kernel(int64_t rows) {
+  static constexpr auto kKernels = []<int... Row>(std::integer_sequence<int, Row...>) {
+    return std::array{multiply_tile<Dot, Row + 1, PackedPanel<Dot, Block>>...};
+  }(std::make_integer_sequence<int, kPanelTileRows>{});
+  return kKernels[rows - 1];
 }
 
 }  // namespace rt::cpu::RT_ISA

@@ -11,8 +11,9 @@ namespace rt::cpu::RT_ISA {
 using Words = Vec<int32_t>;
 
 // Each `add` gives sum + a . b, where a lane of `a` and `b` holds kElements signed integers.
+// It takes kChains independent sums to keep the multipliers busy.
 struct PairDot {
-  static constexpr int kElements = 2;
+  static constexpr int kElements = 2, kChains = 1;
 
   static RT_INLINE Words add(Words sum, Words a, Words b) {
 #if defined(RT_X86)
@@ -33,7 +34,7 @@ struct PairDot {
 #if defined(RT_X86) && defined(__AVX2__)
 // VNNI.
 struct ExtensionDot {
-  static constexpr int kElements = 2;
+  static constexpr int kElements = 2, kChains = 8;
 
   static RT_INLINE Words add(Words sum, Words a, Words b) {
 #if defined(__AVX512F__)
@@ -43,6 +44,13 @@ struct ExtensionDot {
 #endif
     return sum;
   }
+#if defined(__AVX512F__)
+  // The same with `b` in every lane, which costs no instruction of its own.
+  static RT_INLINE Words add(Words sum, Words a, const int32_t& b) {
+    asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "m"(b));
+    return sum;
+  }
+#endif
   static bool is_available() {
     return kVectorBytes == 64 ? processor().avx512_vnni : processor().avx_vnni;
   }
@@ -50,7 +58,7 @@ struct ExtensionDot {
 #elif defined(__aarch64__)
 // NEON dotprod.
 struct ExtensionDot {
-  static constexpr int kElements = 4;
+  static constexpr int kElements = 4, kChains = 1;
 
   static RT_INLINE Words add(Words sum, Words a, Words b) {
 #if !defined(__ARM_FEATURE_DOTPROD)
