@@ -6,6 +6,7 @@ import itertools
 import math
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,7 @@ from remotetensor.testing.agreement import plain_tensors, relative_error
 
 WINDOWS, WINDOW_TOKENS = 4, 512
 QUANTIZE_SECONDS = 10
+BATCHES = (2, 4, 5, 8, 9, 16)
 
 
 def _quantized(plain: Workload, format: str) -> tuple[Workload, float]:
@@ -124,6 +126,16 @@ class Encoder:
         return Row(cells, _joined(below_floor(theirs / own, self.floor), far))
 
 
+def _cold_copies(weight: Any) -> Iterator[torch.Tensor]:
+    """Copies without end, each of which has left the caches when its turn comes again."""
+    count = max(2, math.ceil(ceilings.cold_bytes() / weight.packed.nbytes))
+    return itertools.cycle([copy.deepcopy(weight) for _ in range(count)])
+
+
+def _linear_timer(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Timer:
+    return Timer("F.linear(x, next(weights))", globals={"F": F, "x": x, "weights": weights})
+
+
 @dataclass(frozen=True)
 class OneRow:
     format: str
@@ -139,11 +151,9 @@ class OneRow:
         with rt.strict():
             error = relative_error(F.linear(x, weight), F.linear(x, weight.to_torch()))
         size, cold = weight.packed.nbytes, ceilings.cold_bytes()
-        copies = [copy.deepcopy(weight) for _ in range(max(2, math.ceil(cold / size)))]
         # The ceiling is taken in turns with the kernel, because it drifts with the machine's load.
         data = rt.ones(cold // 4)
-        names = {"F": F, "x": x, "weights": itertools.cycle(copies)}
-        contenders = [Timer(data.sum), Timer("F.linear(x, next(weights))", globals=names)]
+        contenders = [Timer(data.sum), _linear_timer(x, _cold_copies(weight))]
         reading, own = median_seconds(contenders, seconds)
         share = (size / own) / (cold / reading)
         cells = {
@@ -155,6 +165,29 @@ class OneRow:
         }
         shortfall = f"under {self.floor:.0%}" if share < self.floor else ""
         return Row(cells, shortfall, error < QUANTIZED_TOLERANCE)
+
+
+@dataclass(frozen=True)
+class FewRows:
+    format: str
+    shape: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return f"{self.format} {self.shape[0]}x{self.shape[1]}"
+
+    def measure(self, seconds: float) -> Row:
+        weight = rt.quantize(torch.randn(self.shape), self.format)
+        inputs = [torch.randn(rows, self.shape[1]) for rows in (1, *BATCHES)]
+        with rt.strict():
+            error = max(
+                relative_error(F.linear(x, weight), F.linear(x, weight.to_torch())) for x in inputs
+            )
+        weights = _cold_copies(weight)
+        one, *several = median_seconds([_linear_timer(x, weights) for x in inputs], seconds)
+        costs = zip(BATCHES, several, strict=True)
+        cells = {"1 row": format_seconds(one)} | {f"{n} rows": f"{t / one:.2f}x" for n, t in costs}
+        return Row(cells, "", error < QUANTIZED_TOLERANCE)
 
 
 def sections(options: argparse.Namespace) -> list[Section]:
@@ -184,5 +217,11 @@ def sections(options: argparse.Namespace) -> list[Section]:
             seconds=1.5,
             caption="Whole calls of F.linear from Python, on weights that come from memory. "
             '"Share" is their rate over that of summing a buffer too large for the caches.',
+        ),
+        Section(
+            "Quantized few-row kernel",
+            [FewRows(format, shape) for format in floors for shape in shapes[1::2]],
+            seconds=2,
+            caption="The same calls with more rows, as multiples of one row's time.",
         ),
     ]
