@@ -4,11 +4,13 @@ import argparse
 import copy
 import gc
 import itertools
+import multiprocessing
 import os
 import random
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,10 +22,19 @@ from torch import nn
 
 import remotetensor as rt
 from benchmarks.models import BERT, SMOLLM
+from benchmarks.peers.encoder_decoders import T5
 from benchmarks.peers.turns import import_peer
 from benchmarks.suite import Row, Section, below_floor
-from benchmarks.workloads import MINILM, generation, pretrained, random_model
+from benchmarks.workloads import (
+    MINILM,
+    PROMPT_TOKENS,
+    generate_greedily,
+    generation,
+    pretrained,
+    random_model,
+)
 from remotetensor.cli.display import format_seconds
+from remotetensor.cli.pretrained import load_pretrained
 from remotetensor.cli.timing import median_seconds
 from remotetensor.graph.frontends.trace_cache import TraceCache
 from remotetensor.testing.agreement import FLOAT32_TOLERANCE, relative_error
@@ -69,6 +80,30 @@ def capturing(seconds: float) -> Row:
     first, second = (Timer(lambda: [model(**x) for x in inputs]).timeit(1) for _ in range(2))
     result = f"{format_seconds(first - second)}, for {rt.explain(model).graphs} graphs"
     return Row({"Result": result}, "over 3 s" if first - second > 3 else "")
+
+
+def warming_up(name: str, loader: str, seconds: float) -> Row:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_warming_up, name, loader, torch.get_num_threads()).result()
+
+
+def _warming_up(name: str, loader: str, threads: int) -> Row:
+    """For each length, a first call less a second. It runs in a new process, so imports count."""
+    torch.set_num_threads(threads)
+    model = load_pretrained(name, torch.float32, loader)
+    rt.accelerate(model, weights="int8", compile=True)
+    lost, graphs = [], []
+    for length in (PROMPT_TOKENS, 5, 23, 64):
+        run = partial(generate_greedily, model, _text(length))
+        first, second = Timer(run, setup=gc.enable).repeat(2, 1)
+        lost.append(first - second)
+        graphs.append(rt.explain(model).graphs)
+    later = graphs[-1] - graphs[0]
+    result = (
+        f"{format_seconds(lost[0])}, for {graphs[0]} graphs. At each of 3 other lengths "
+        f"{statistics.mean(lost[1:]):+.2f} s, with {later} more"
+    )
+    return Row({"Result": result}, "over 5 s" if lost[0] > 5 else "traced again" if later else "")
 
 
 def guards(seconds: float) -> Row:
@@ -179,6 +214,14 @@ def sections(options: argparse.Namespace) -> list[Section]:
             [
                 Case("MiniLM's `encode`, frozen, on 60 single queries", encode),
                 Case("Time lost to capturing bert-base, for all lengths", capturing),
+                Case(
+                    "Time lost in a first `generate` of SmolLM2-135M, int8",
+                    partial(warming_up, SMOLLM, "AutoModelForCausalLM"),
+                ),
+                Case(
+                    "Time lost in a first `generate` of t5-small, int8",
+                    partial(warming_up, T5.name, "AutoModelForSeq2SeqLM"),
+                ),
                 Case("Guards of SmolLM2-135M's 30 layers", guards),
                 Case("Growth of memory over 1,000 calls of varying shapes", memory),
                 *(

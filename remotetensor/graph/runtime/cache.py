@@ -25,7 +25,7 @@ class GraphCache:
 
     def find(self, key: Hashable, inputs: Any) -> Runner | None:
         """It tries them from the one that was last used."""
-        runners = self._runners.get(key, ())
+        runners = self._runners.get(key, [])
         for runner in runners:
             if (runner.serves is None or runner.serves(inputs)) and not runner.is_stale():
                 self.latest, runner.last_used = runner, next(self._clock)
