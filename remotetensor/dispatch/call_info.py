@@ -23,6 +23,9 @@ NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg, torch.special)
 _AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
+_SEQUENCES = (list, tuple)
+_LEAVES = {int, float, bool, str, type(None), torch.dtype}
+
 _STATISTICS = ("running_mean", "running_var")
 
 # Writes that neither a name nor a schema declares: the parameters written, and the one that
@@ -175,7 +178,9 @@ def instances_in(values: Iterable[Any], kind: type[_T]) -> list[_T]:
     for value in values:
         if isinstance(value, kind):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif type(value) in _LEAVES:
+            continue
+        elif isinstance(value, _SEQUENCES):
             found += instances_in(value, kind)
         elif isinstance(value, dict):
             found += instances_in(value.values(), kind)

@@ -59,7 +59,11 @@ def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> 
     if isinstance(value, kind):
         return convert(value)
     if isinstance(value, _SEQUENCES):
-        items = [x if type(x) in _LEAVES else substitute(x, convert, kind) for x in value]
+        items = list(value)
+        for at, item in enumerate(items):  # With few calls, since a trace comes here so often.
+            if type(item) not in _LEAVES:
+                is_one = isinstance(item, kind)
+                items[at] = convert(item) if is_one else substitute(item, convert, kind)
         if type(value) is torch.Size and all(type(item) is int for item in items):
             return torch.Size(items)  # `x.new(size)` reads a mere tuple as data.
         return items if isinstance(value, list) else tuple(items)

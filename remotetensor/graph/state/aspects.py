@@ -229,7 +229,7 @@ _BY_BASE: dict[Any, tuple[Aspect, ...]] = {
     types.MethodType: (_immutable(operator.attrgetter("__func__", "__self__")),),
     types.BuiltinMethodType: (_OWNER,),
     types.MethodWrapperType: (_OWNER,),
-    weakref.ref: (called(lambda x: (weakref.ref.__call__(x),)),),
+    weakref.ref: (_immutable(lambda x: (weakref.ref.__call__(x),)),),  # Guards keep it alive.
     contextvars.ContextVar: (_CONTEXT,),
     threading.local: (LOCAL,),
     **dict.fromkeys((property, staticmethod, classmethod, types.MappingProxyType), (_REFERENTS,)),

@@ -36,7 +36,7 @@ class StateGuards:
         }
         self.facts: list[Fact] = []
         """Those that involve no variable."""
-        variable, unread = [], _unread_tables(snapshot, with_gradients)
+        variable, constant, unread = [], [], _unread_tables(snapshot, with_gradients)
         for fact in snapshot.facts:
             if id(fact.subject) in snapshot.variables and snapshot.is_unread(fact):
                 continue  # As are the `Encoding`s in a tokenizer's output.
@@ -45,10 +45,10 @@ class StateGuards:
                 variable.append(guard)
             elif fact.aspect.can_change and id(fact.subject) not in unread:
                 self.facts.append(fact)
+                constant.append(guard)
         for symbol in snapshot.integers:
             variable.append(self._lowered(Fact(symbol, aspects.ATTRIBUTES, (int, None)), snapshot))
         variable.sort(key=lambda guard: guard[4])  # An object is found before it is looked into.
-        constant = [self._lowered(fact, snapshot) for fact in self.facts]
         constants = list(snapshot.constants.values())
         self._borrowed = (variable, constant, constants)
         self.bind = native.VariableGuards(variable, len(self._indices), constants).bind
@@ -59,6 +59,8 @@ class StateGuards:
     def _lowered(self, fact: Fact, snapshot: Snapshot) -> tuple[Any, ...]:
         """As csrc/bindings/guards.cpp takes it."""
         subject = self._indices.get(id(fact.subject), _CONSTANT)
+        if subject == _CONSTANT and self._indices.keys().isdisjoint(map(id, fact.values)):
+            return constant_guard(fact, fact.values)
         variables = [self._indices.get(id(value), _CONSTANT) for value in fact.values]
         if subject == _CONSTANT:
             for position, value in enumerate(fact.values):

@@ -92,12 +92,14 @@ class Outsiders:
 
     def _poll(self) -> list[tuple[Fact, Any, Any]]:
         facts, batches = self._snapshot.facts, self._batches
-        while self._count < len(facts):
+        new = [x for x in facts[self._count :] if x.aspect.can_change]
+        self._count = len(facts)
+        while new:
             if not batches or len(batches[-1].facts) == _BATCH:
                 batches.append(_Batch())
-            new = facts[self._count : self._count + _BATCH - len(batches[-1].facts)]
-            batches[-1].extend(new)
-            self._count += len(new)
+            room = _BATCH - len(batches[-1].facts)
+            batches[-1].extend(new[:room])
+            del new[:room]
         return [x for batch in self._batches if not batch.hold() for x in batch.update()]
 
     def without_theirs(self, changes: list[Change]) -> list[Change]:

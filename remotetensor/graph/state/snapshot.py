@@ -238,12 +238,16 @@ class Snapshot:
 
     def add(self, values: Iterable[Any], code: types.CodeType) -> None:
         """For the modules and names that some code has come by in ways that were not foreseen."""
-        values = list(values)
-        texts = [name for x in values if type(x) is str for name in code_names.names_in(x)]
-        self.mention(texts)
-        if modules := [(None, x) for x in values if issubclass(type(x), types.ModuleType)]:
+        texts, modules = [], []
+        for value in values:
+            if type(value) is str:
+                texts += code_names.names_in(value)
+            elif issubclass(type(value), types.ModuleType):
+                modules.append((None, value))
+        if modules or not self.names.issuperset(texts):
+            self.mention(texts)
             self._follow_by_name(modules, {*code_names.names_of(code).attributes, *texts})
-        self._drain()
+            self._drain()
 
     def add_integer(self, symbol: Any) -> None:
         if id(symbol) not in self.variables:
