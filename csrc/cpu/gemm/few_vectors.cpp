@@ -11,15 +11,19 @@ using Matmul = FewVectorMatmul<Widened<S>>;
 template <class S>
 inline constexpr int kVectorsPerLine = std::max<int>(1, 64 / sizeof(S) / Vec<Widened<S>>::kLanes);
 
-// Rows are contiguous: dot products, several rows at once, while the next rows are prefetched.
+// Rows are contiguous: dot products, several rows at once. Those lie `spacing` rows apart, and the
+// next call takes the row after each: the hardware fetches a few long runs faster than many short.
 template <class S, int Rows, int Vectors>
-[[gnu::flatten]] void dot_rows(const Matmul<S>& matmul, int64_t first) {
+[[gnu::flatten]] void dot_rows(const Matmul<S>& matmul, int64_t first, int64_t spacing) {
   using T = Widened<S>;
   using V = Vec<T>;
   constexpr int kLine = kVectorsPerLine<S> * V::kLanes;
-  const int64_t stride = matmul.matrix.row_stride, depth = matmul.depth;
+  const int64_t row_stride = matmul.matrix.row_stride, depth = matmul.depth;
+  const int64_t stride = row_stride * spacing;
+  // Within an unbroken run, a prefetch only gets in the hardware's way.
+  const bool has_gaps = row_stride != depth;
   const int64_t x_stride = matmul.x_stride;
-  const S* const a = matmul.matrix.template as<S>() + first * stride;
+  const S* const a = matmul.matrix.template as<S>() + first * row_stride;
   const T* const x = matmul.x;
 
   V sums[Rows][Vectors];
@@ -44,19 +48,20 @@ template <class S, int Rows, int Vectors>
     sums[0][0] = (more[0] + more[1]) + (more[2] + more[3]);
   }
   for (; k + kLine <= depth; k += kLine) {
-    unrolled<Rows>([&](int row) { prefetch(a + (Rows + row) * stride + k); });
+    if (has_gaps) unrolled<Rows>([&](int row) { prefetch(a + row * stride + row_stride + k); });
     unrolled<kVectorsPerLine<S>>([&](int i) { step(k + i * V::kLanes); });
   }
   for (; k + V::kLanes <= depth; k += V::kLanes) step(k);
 
   T* const out = matmul.out + first;
   unrolled<Rows * Vectors>([&](int i) {
-    out[i % Vectors * matmul.out_stride + i / Vectors] = sum_lanes(sums[i / Vectors][i % Vectors]);
+    out[i % Vectors * matmul.out_stride + i / Vectors * spacing] =
+        sum_lanes(sums[i / Vectors][i % Vectors]);
   });
   for (; k < depth; ++k) {
     for (int v = 0; v < Vectors; ++v) {
       for (int row = 0; row < Rows; ++row) {
-        out[v * matmul.out_stride + row] += T(a[row * stride + k]) * x[v * x_stride + k];
+        out[v * matmul.out_stride + row * spacing] += T(a[row * stride + k]) * x[v * x_stride + k];
       }
     }
   }
@@ -104,8 +109,9 @@ void multiply(const Matmul<S>& matmul) {
   int64_t i = 0;
   if (matmul.matrix.col_stride == 1 && (matmul.depth > 1 || matmul.matrix.row_stride != 1)) {
     constexpr int kRows = Vectors <= 2 ? 4 : 3;  // Sums and weights fit 16 registers.
-    for (; i + kRows <= matmul.rows; i += kRows) dot_rows<S, kRows, Vectors>(matmul, i);
-    for (; i < matmul.rows; ++i) dot_rows<S, 1, Vectors>(matmul, i);
+    const int64_t spacing = matmul.rows / kRows;
+    for (; i < spacing; ++i) dot_rows<S, kRows, Vectors>(matmul, i, spacing);
+    for (i *= kRows; i < matmul.rows; ++i) dot_rows<S, 1, Vectors>(matmul, i, 1);
   } else {
     constexpr int kColumns = 4;
     for (int v = 0; v < Vectors; ++v)
