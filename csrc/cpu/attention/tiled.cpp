@@ -4,6 +4,7 @@
 
 #include "core/parallel.h"
 #include "cpu/attention/algorithms.h"
+#include "cpu/attention/visible_keys.h"
 #include "cpu/caches.h"
 #include "cpu/gemm/gemm.h"
 #include "cpu/kernels/fold.h"
@@ -50,8 +51,12 @@ class QueryBlock {
     const Tile mask = task_.mask ? head_of(*task_.mask, batch, head).at(first_query, 0) : Tile{};
     const int64_t key_head = head / (task_.query.size(1) / task_.key.size(1));
     const int64_t tiles = ceil_div(count, kTileRows);
+    VisibleKeys unmasked(all_keys_);
+    if (task_.mask) unmasked.add(mask, count);
+    begin_ = task_.mask ? unmasked.begin() : 0, end_ = task_.mask ? unmasked.end() : all_keys_;
 
-    for (int64_t first_key = 0; first_key < visible(first_query + count); first_key += key_block_) {
+    for (int64_t first_key = begin_; first_key < visible(first_query + count);
+         first_key += key_block_) {
       pack(batch, key_head, first_key);
       const Tile next_keys = following(task_.key, batch, key_head, first_key);
       const Tile next_values = following(task_.value, batch, key_head, first_key);
@@ -89,7 +94,7 @@ class QueryBlock {
              strip.keys,
              strip.sums,
              width_,
-             {first_key > 0 ? strip.sums : nullptr, width_},
+             {first_key > begin_ ? strip.sums : nullptr, width_},
              last ? rows_ahead(out.at(row, 0), value_features_, strip.keys) : Prefetch{}},
             rows, width_);
         if (last) store(strip, out.at(row, 0));
@@ -112,7 +117,7 @@ class QueryBlock {
   };
 
   int64_t visible(int64_t end_query) const {
-    return task_.causal ? std::min(all_keys_, end_query) : all_keys_;
+    return task_.causal ? std::min(end_, end_query) : end_;
   }
 
   // Heads that share their keys, and blocks of one head's queries, find them packed already.
@@ -175,7 +180,7 @@ class QueryBlock {
   // Turns scores into weights, and shrinks what earlier keys left if the largest score has grown.
   [[gnu::flatten, gnu::noinline]] void weigh(const Strip& strip) {
     const int64_t keys = round_up(strip.keys, kLanes);
-    const bool first = strip.first_key == 0;
+    const bool first = strip.first_key == begin_;
     V largest[kTileRows];
     for (int row = 0; row < strip.rows; ++row) {
       T* const scores = &scores_[row * pitch_];
@@ -231,6 +236,7 @@ class QueryBlock {
   const Scratch<Running> running_;
   std::array<int64_t, 3> packed_{-1};  // The batch, head and first key of what is packed.
   int64_t packed_keys_ = 0;
+  int64_t begin_ = 0, end_ = 0;  // The keys that the mask leaves to these queries.
 };
 
 }  // namespace

@@ -81,6 +81,22 @@ def test_attention(draw):
     assert_as_torch(call, operands, Tolerance(64, floor=1))
 
 
+@examples(40)
+def test_attention_of_few_queries_over_a_cache_with_room_to_spare(draw):
+    dtype, key_heads = draw.choice(FLOATS), draw.integer(1, 3)
+    group, queries = draw.choice([(1, 1), (3, 1), (7, 1), (1, 7), (19, 1), (5, 4)])
+    keys, features = draw.size(700), draw.choice([8, 64, 80, 128])
+    random = draw.random(dtype)
+    operands = [
+        random(2, key_heads * group, queries, features, low=-1, high=1),
+        *(random(2, key_heads, 700, features, low=-1, high=1)[:, :, :keys] for _ in range(2)),
+    ]
+    if draw.flag():
+        operands.append(attention_mask(draw, [2, key_heads * group, queries, keys], dtype))
+    call = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    assert_as_torch(call, operands, Tolerance(64, floor=1))
+
+
 @pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.parametrize("dtype", FLOATS)
 class TestAttentionNumerics:
@@ -103,6 +119,34 @@ class TestAttentionNumerics:
         # In float16 the sum with so large a number keeps 8 bits of the score.
         tolerance = Tolerance(10_000 if dtype == torch.float16 else 64, floor=1)
         assert_as_torch(F.scaled_dot_product_attention, [*operands, mask], tolerance)
+
+    @pytest.mark.parametrize("hiding", [False, -math.inf, "lowest"])
+    def test_long_hidden_runs_at_either_end_are_not_read(self, operands, queries, dtype, hiding):
+        if hiding == "lowest":
+            hiding = torch.finfo(torch.float32).min
+        mask = visible = torch.zeros(1, 2, queries, 700, dtype=torch.bool)
+        visible[:, 0, :, 100:150] = visible[:, 1, 0, 450:500] = visible[:, 1, 1:, 470:570] = True
+        if hiding is not False:
+            mask = torch.where(visible, 0, hiding).to(torch.promote_types(dtype, torch.float32))
+        remote = rt.RemoteTensor.from_torch
+        call = partial(F.scaled_dot_product_attention, remote(operands[0]), attn_mask=mask)
+        assert_as_torch(F.scaled_dot_product_attention, [*operands, mask], Tolerance(64, floor=1))
+        with rt.strict():
+            expected = call(*operands[1:]).to_torch()
+            for x in operands[1:]:
+                x[:, :, :64] = x[:, :, 608:] = x[:, 0, 192:] = x[:, 1, :416] = math.nan
+            assert torch.equal(call(*operands[1:]).to_torch(), expected)
+
+    @pytest.mark.parametrize("term", [-1e4, -1e9])
+    def test_a_huge_score_outweighs_a_moderate_mask(self, operands, queries, dtype, term):
+        query, key, _ = operands
+        query.fill_(1), key[:, :, 690].fill_(2)
+        mask = torch.zeros(queries, 700, dtype=torch.promote_types(dtype, torch.float32))
+        mask[:, 50:] = term
+        with rt.strict():
+            remote = map(rt.RemoteTensor.from_torch, operands)
+            out = F.scaled_dot_product_attention(*remote, mask, scale=-term)
+        assert torch.equal(out.to_torch()[:, :, 0], operands[2][:, :, 690])
 
     def test_huge_scores_do_not_overflow(self, operands):
         call = partial(F.scaled_dot_product_attention, scale=1e9)
