@@ -57,7 +57,9 @@ def record(dag: Dag, function: Function, args: Any, kwargs: Any, outcome: Outcom
     gives_first = args and call.is_in_place and call.is_known and not call.is_operator
     written: Node = args[0] if gives_first else kwargs.get("out")
     if isinstance(node.info, TensorInfo) and is_tensor(written):
-        if written.shape == node.info.shape:
+        # The call may have shown that a symbolic size is a number.
+        keeps_shape = gives_first and written.tensor.example_shape == node.info.example_shape
+        if keeps_shape or written.shape == node.info.shape:
             return written
         dag.fallback_reason = f"{function.__name__} resizes a tensor"
     return node
