@@ -12,6 +12,7 @@ const std::vector<const ops::Op*>& all_overloads() {
     add_family(made->own, OpFamily::Metadata, view_ops());
     add_family(made->own, OpFamily::Metadata, size_ops());
     add_family(made->own, OpFamily::Composite, composite_ops());
+    add_family(made->own, OpFamily::Composite, position_ops());
     for (const ops::Op& op : ops::op_table()) made->all.push_back(&op);
     for (const ops::Op& op : made->own) made->all.push_back(&op);
     return made;

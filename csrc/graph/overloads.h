@@ -13,6 +13,7 @@ std::vector<const ops::Op*> overloads_named(std::string_view name);
 ops::OpList view_ops();
 ops::OpList size_ops();
 ops::OpList composite_ops();
+ops::OpList position_ops();
 
 // `shape` with its dimensions [first, last) replaced.
 inline Dims spliced(const Dims& shape, int first, int last, const Dims& sizes) {

@@ -80,11 +80,28 @@ def accepted_by(function: Function, arguments: Any) -> Any:
 
 
 def for_fakes(function: Function, args: Any, kwargs: Any) -> Any:
-    """Torch would fix the value of an index, though no shape depends on that."""
     if function in INDEXING:
-        index = tuple(map(_example, args[1])) if type(args[1]) is tuple else _example(args[1])
-        args = (args[0], index, *args[2:])
+        args = (args[0], _with_fewer_guards(args[1], args[0].tensor), *args[2:])
     return substitute((args, kwargs), for_torch, NUMBERS)
+
+
+def _with_fewer_guards(index: Any, fake: torch.Tensor) -> Any:
+    """An index that gives the same shape.
+
+    Torch would fix the value of a position. It would also tell `x[-n:]` of `n` rows from that of
+    fewer, and so spend a graph on the one step in which a window fills.
+    """
+    items = list(map(_example, index if type(index) is tuple else [index]))
+    if all(type(x) in (int, slice, type(None), type(...)) for x in items):
+        dims = [at for at, x in enumerate(items) if type(x) in (int, slice)]
+        gap = next((at for at, x in enumerate(items) if x is ...), len(items))
+        for dim, at in enumerate(dims if len(dims) <= fake.dim() else ()):
+            item, size = items[at], fake.size(dim if at < gap else dim - len(dims))
+            start = getattr(item, "start", None)
+            varies = type(size) is not int and symbolic.has_example(size)
+            if varies and type(start) is int and start < 0 and size <= -start:
+                items[at] = slice(None, item.stop, item.step)
+    return tuple(items) if type(index) is tuple else items[0]
 
 
 def for_torch(value: Any) -> Any:

@@ -37,7 +37,7 @@ _SIZE_ARITHMETIC: dict[Function, str] = {
 # Neither a profile nor a printed graph shows these.
 BOOKKEEPING = VIEWS | {"size", "numel", "item", *_SIZE_ARITHMETIC.values()}
 
-for _name in (*_TORCH_VIEWS.split(), "size", "numel", "item"):
+for _name in (*_TORCH_VIEWS.split(), "size", "numel", "item", "histc", "repeat", "roll"):
     for _function in filter(None, (getattr(home, _name, None) for home in (torch, Tensor))):
         native.route_in_graphs(_function, _name, _name)
 for _function, _name in (_SIZE_ARITHMETIC | {operator.getitem: "pick"}).items():
@@ -67,6 +67,16 @@ def indexed(input: Tensor, dim: int, indices: Sequence[Tensor]) -> Tensor:
 def appended(input: Tensor, rows: Tensor, dim: int) -> Tensor:
     """The kernel writes only the new rows, where `input` has room after it."""
     return torch.cat((input, rows), dim)
+
+
+@routed("integer_range", "arange")
+def integer_range(like: Tensor, start: int, end: int, step: int) -> Tensor:
+    return torch.arange(start, end, step, device=like.device)
+
+
+@routed("sort_integers", "sort")
+def sorted_integers(input: Tensor) -> Any:
+    return torch.sort(input)
 
 
 @routed("laid_out", "contiguous")

@@ -13,6 +13,7 @@ from remotetensor.graph.passes import (
     host_moves,
     in_place,
     layouts,
+    positions,
     prepacking,
     quantized_ops,
     rms_norm,
@@ -33,7 +34,9 @@ def optimize(
     """
     quantized_ops.follow_changes(dag)
     spelling.spell_as_views(dag)
-    if not frozen.device.is_host:
+    if frozen.device.is_host:
+        positions.spell_natively(dag)
+    else:
         host_moves.leave_results_on_host(dag)
     layouts.correct_predictions(dag)
     in_place.remove_local_writes(dag)

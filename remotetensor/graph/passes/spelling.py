@@ -50,15 +50,15 @@ def _respelled(dag: Dag, function: Function, x: Node, rest: Any, info: Info) -> 
     return dag.add(info, Tensor.detach, x) if attribute == "data" else None
 
 
-def _is_int(value: Any) -> bool:
+def is_int(value: Any) -> bool:
     return type(value) is int or (isinstance(value, Node) and value.info is int)
 
 
-def _is_whole(item: Any) -> bool:
+def is_whole(item: Any) -> bool:
     return isinstance(item, slice) and item == slice(None)
 
 
-def _spelled_out(index: Any, rank: int) -> list[Any]:
+def spelled_out(index: Any, rank: int) -> list[Any]:
     """An index's items, one for each dimension and each None."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not any(item is ... for item in items):
@@ -70,13 +70,13 @@ def _spelled_out(index: Any, rank: int) -> list[Any]:
 
 def _is_basic(item: Any) -> bool:
     if isinstance(item, slice):
-        return all(x is None or _is_int(x) for x in (item.start, item.stop, item.step))
-    return item is None or _is_int(item)
+        return all(x is None or is_int(x) for x in (item.start, item.stop, item.step))
+    return item is None or is_int(item)
 
 
 def _viewed(dag: Dag, x: Node, index: Any, info: TensorInfo | None) -> Node | None:
     """Indexing by numbers and slices, as a chain of views."""
-    items = _spelled_out(index, x.rank)
+    items = spelled_out(index, x.rank)
     if not all(map(_is_basic, items)):
         return None
     view, shape, dim = x, list(x.shape), 0
@@ -85,15 +85,15 @@ def _viewed(dag: Dag, x: Node, index: Any, info: TensorInfo | None) -> Node | No
         if item is None:
             shape.insert(dim, 1)
             call = (Tensor.unsqueeze, view, dim)
-        elif _is_int(item):
+        elif is_int(item):
             del shape[dim]
             call = (Tensor.select, view, dim, item)
-        elif not _is_whole(item):
+        elif not is_whole(item):
             shape[dim] = info.shape[dim] if info else object()
             call = (operations.sliced, view, dim, item.start, item.stop, item.step or 1)
         if call:
             view = dag.add(x.tensor.reshaped(shape), *call)
-        dim += not _is_int(item)
+        dim += not is_int(item)
     if view is x:
         return dag.add(x.info, Tensor.view_as, x, x)
     view.info = info or view.info
@@ -102,8 +102,8 @@ def _viewed(dag: Dag, x: Node, index: Any, info: TensorInfo | None) -> Node | No
 
 def _gathered(dag: Dag, x: Node, index: Any, info: TensorInfo) -> Node | None:
     """Indexing of neighbouring dimensions by tensors of integers."""
-    items = _spelled_out(index, x.rank)
-    dims = [dim for dim, item in enumerate(items) if not _is_whole(item)]
+    items = spelled_out(index, x.rank)
+    dims = [dim for dim, item in enumerate(items) if not is_whole(item)]
     indices = items[dims[0] : dims[-1] + 1]
     infos = [item.info if isinstance(item, Node) else None for item in indices]
     # torch reads a 0-d index as a number, and gives a view.

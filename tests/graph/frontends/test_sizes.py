@@ -56,6 +56,8 @@ ON_ROWS = {
     "divmod": (lambda x: x * divmod(n_of(x), 4)[0] + divmod(50, n_of(x))[1], 1),
     "slice past the end": (lambda x: x[:, :10] * 2, 2),
     "slice from before the start": (lambda x: x[:, -10:] * 2, 2),
+    "slice that just fits": (lambda x: x[..., -14:] * 2 + x[None, 0, -14:-1].sum(), 1),
+    "position": (lambda x: x[:, n_of(x) - 2] * 2, 1),
     "scale": (lambda x: x * n_of(x) ** -0.5, 1),
     "reciprocal": (lambda x: x * (1 / n_of(x)) + 0.5 * n_of(x) / 3, 1),
     "ceiling": (lambda x: x.new_ones(math.ceil(n_of(x) / 4), math.floor(n_of(x) / 2)), 1),
