@@ -86,6 +86,20 @@ Result repeat(const Call& call) {
   return out;
 }
 
+Result repeat_interleave(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  const int64_t repeats = call.integer(1);
+  require_supported(input.rank() > 0 && input.numel() > 0 && repeats > 0 && repeats <= INT32_MAX,
+                    "the result is empty or huge");
+  const int dim = wrap_dim(call.integer(2), input.rank());
+  const Dims around = shape_around(input.shape(), dim);
+  const Dims spread{around[0] * around[1], repeats, around[2]};
+  const Tensor out = Tensor::empty(
+      input.device(), spliced(input.shape(), dim, dim + 1, {around[1] * repeats}), input.dtype());
+  launch(CopyTask{out.view(spread), reshape(input, {spread[0], 1, spread[2]}).expand(spread)});
+  return out;
+}
+
 Result roll(const Call& call) {
   const Tensor& input = call.tensor(0);
   require_supported(input.rank() > 0 && input.numel() > 0, "it is empty, or has no dimensions");
@@ -115,6 +129,7 @@ OpList composite_ops() {
     {"laid_out", kAnyDType, "input: tensor, order: ints", laid_out},
     {"index", kAnyDType, "input: tensor, dim: int, indices: tensors", index},
     {"repeat", kAnyDType, "input: tensor, repeats: *ints", repeat},
+    {"repeat_interleave", kAnyDType, "input: tensor, repeats: int, dim: int", repeat_interleave},
     {"roll", kAnyDType, "input: tensor, shifts: int, dims: int", roll},
     {"append", kAnyDType, "input: tensor, rows: tensor, dim: int", append},
   };

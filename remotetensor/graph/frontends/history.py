@@ -33,6 +33,8 @@ class History:
         self._calls: dict[Hashable, list[tuple[list[int], dict[Hashable, int]]]] = {}
         self._counters: dict[Hashable, Place] = {}
         """The ints of the state that calls replace."""
+        self._advancing: set[Hashable] = set()
+        """Likewise of the variables. A count of 0 is taken for that of a new object."""
 
     def note(self, variables: dict[int, Any], args: Any) -> tuple[Hashable, bool]:
         """Gives the call's signature, and whether an earlier call had it."""
@@ -47,7 +49,8 @@ class History:
         counts = {x for x in sizes[0] if x > 1} if sizes_will_vary and len(calls) == 1 else ()
         for key, (place, value) in held.items():
             values = tuple(ints.get(key) for _, ints in calls)
-            if key in self._counters or value in counts or len(set(values) - {None}) > 1:
+            is_counter = key in self._counters or (key in self._advancing and value != 0)
+            if is_counter or value in counts or len(set(values) - {None}) > 1:
                 varying.append((place, values))
         return Variation(
             sizes if sizes_will_vary or any(x != sizes[-1] for x in sizes) else [],
@@ -56,9 +59,14 @@ class History:
 
     def learn_counters(self, changes: list[Change], snapshot: Snapshot) -> bool:
         """Whether there are new ones."""
-        count = len(self._counters)
-        self._counters |= integers.changed_by(changes, snapshot)
-        return len(self._counters) > count
+        count = len(self._counters) + len(self._advancing)
+        changed = {place.key: place for place in integers.changed_by(changes)}
+        held = integers.held_by(snapshot.variables.values(), None) if changed else {}
+        self._advancing |= {key for key, (x, value) in held.items() if value and x.key in changed}
+        self._counters |= {
+            k: x for k, x in changed.items() if id(x.subject) not in snapshot.variables
+        }
+        return len(self._counters) + len(self._advancing) > count
 
     def _integers(self, variables: dict[int, Any], args: Any) -> dict[Hashable, tuple[Place, int]]:
         held = integers.held_by(variables.values(), args)

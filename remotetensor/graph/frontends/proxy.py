@@ -175,7 +175,8 @@ class Recorder:
         if kwargs.get("requires_grad"):
             self.dag.fallback_reason = f"{call.name} makes a tensor that requires a gradient"
         fakes = substitute((args, kwargs), lambda x: self.proxy_for(x).fake, Tensor)
-        fakes = sizes.for_fakes(function, *fakes) if is_symbolic else fakes
+        if is_symbolic or function in sizes.INDEXING:
+            fakes = sizes.for_fakes(function, *fakes)
         on_fakes = CallInfo(function, fakes[0], fakes[1], Fake)
         try:
             outcome = self._fakes.run(on_fakes, not self.dag.fallback_reason)

@@ -37,7 +37,8 @@ _SIZE_ARITHMETIC: dict[Function, str] = {
 # Neither a profile nor a printed graph shows these.
 BOOKKEEPING = VIEWS | {"size", "numel", "item", *_SIZE_ARITHMETIC.values()}
 
-for _name in (*_TORCH_VIEWS.split(), "size", "numel", "item", "histc", "repeat", "roll"):
+_ONLY_IN_GRAPHS = "size numel item histc repeat repeat_interleave roll"
+for _name in (*_TORCH_VIEWS.split(), *_ONLY_IN_GRAPHS.split()):
     for _function in filter(None, (getattr(home, _name, None) for home in (torch, Tensor))):
         native.route_in_graphs(_function, _name, _name)
 for _function, _name in (_SIZE_ARITHMETIC | {operator.getitem: "pick"}).items():

@@ -82,4 +82,4 @@ def _assign_rows(dag: Dag, node: Node, like: Node, aliases: Aliases) -> None:
         every = dag.add(described([x.shape[dim]]), operations.integer_range, like, 0, size, 1)
         wrapped = dag.add(described(positions.shape), operations.indexed, every, 0, [positions])
         node.info = x.info
-        node.become(Tensor.index_copy_, x, dim, wrapped, rows)
+        node.become(Tensor.scatter_ if x.rank == 1 else Tensor.index_copy_, x, dim, wrapped, rows)

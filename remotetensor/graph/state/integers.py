@@ -18,6 +18,10 @@ class Place(NamedTuple):
     aspect: Aspect
     at: int
 
+    @property
+    def key(self) -> Hashable:
+        return id(self.subject), self.aspect[:2], self.at
+
     def read(self) -> int | None:
         """None if it no longer holds an int."""
         values = self.aspect.read(self.subject)
@@ -43,16 +47,16 @@ def held_by(variables: Iterable[Any], args: Any) -> dict[Hashable, tuple[Place, 
     return found
 
 
-def changed_by(changes: Iterable[Change], snapshot: Snapshot) -> dict[Hashable, Place]:
-    """Those of the state that the call itself replaces, as it does a count of its steps."""
-    return {
-        (id(fact.subject), fact.aspect[:2], at): Place(fact.subject, fact.aspect, at)
+def changed_by(changes: Iterable[Change]) -> list[Place]:
+    """Those that the call has replaced by others, as it does a count of its steps."""
+    return [
+        Place(fact.subject, fact.aspect, at)
         for fact, now in changes
-        if id(fact.subject) not in snapshot.variables and fact.aspect.reading in _ASSIGNABLE
+        if fact.aspect.reading in _ASSIGNABLE
         for at in _positions(fact.aspect, fact.values)
         if at < len(now) and isinstance(now[at], int) and type(now[at]) is not bool
         if not aspects.same_values(now[at : at + 1], fact.values[at : at + 1])
-    }
+    ]
 
 
 def _replaced(values: tuple[Any, ...], by_id: Mapping[int, Any]) -> tuple[Any, ...]:

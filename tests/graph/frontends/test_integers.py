@@ -92,7 +92,7 @@ def _in_item(x, table):
 )
 def test_an_argument_holds_it_and_gets_its_new_value(function, holder):
     traced = traced_on(function, [(X, holder(n)) for n in (*VALUES, 2**40)])
-    assert (traced.traces, integer_inputs(traced)) == (2, 1)
+    assert traced.traces <= 2 and integer_inputs(traced) == 1
 
 
 @pytest.mark.parametrize("other", [True, 2.5, torch.tensor(3)])
@@ -109,7 +109,7 @@ def test_equal_ints_share_a_symbol_until_they_differ():
 
     calls = [(X, [Box(seen=n, window=9) for _ in range(30)]) for n in (300, 301, 302, 303)]
     traced = traced_on(step, calls)
-    assert (traced.traces, integer_inputs(traced)) == (2, 1)
+    assert (traced.traces, integer_inputs(traced)) == (1, 1)
     assert len(traced._cache.runners.latest.interpreted.output.call.args) == 2
     calls[-1][1][-1].seen = 8
     assert integer_inputs(traced_on(step, calls)) == 2
