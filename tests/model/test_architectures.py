@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from common import assert_close, assert_equal
+from common import assert_close
 
 import remotetensor as rt
 from model import zoo
@@ -78,27 +78,3 @@ def test_an_unpadded_decoder_makes_no_mask():
     nodes = captured_forwards(captured)[""]._cache.runners.latest._executable._dag.nodes
     (attention,) = (x for x in nodes if x.op == "scaled_dot_product_attention")
     assert attention["is_causal"] and attention["attn_mask"] is None
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
-def test_generation_gives_the_same_tokens_from_few_graphs(name):
-    plain, captured = _twins(name)
-    options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
-    for length in (5, 8, 6):
-        prompt = zoo.text(1, length, False)
-        before = rt.explain(captured)
-        assert_equal(captured.generate(**prompt, **options), plain.generate(**prompt, **options))
-    after = rt.explain(captured)
-    assert after.captured[""] - before.captured[""] == 12, after
-    assert after.graphs == before.graphs == (4 if name == "t5" else 2), after
-
-
-@pytest.mark.slow
-def test_generation_goes_on_past_a_sliding_window():
-    """Its cache counts tokens in an int, so each step is another graph's, or runs eagerly."""
-    plain, captured = _twins("mistral")
-    options = zoo.text(1, 3, False) | {"max_new_tokens": 8, "eos_token_id": None}
-    for _ in range(2):
-        assert_equal(captured.generate(**options), plain.generate(**options))
-    assert rt.explain(captured).replays

@@ -1,5 +1,6 @@
 """Tiny random models of the transformers library, each with inputs of any size."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -88,7 +89,7 @@ def _encoder(**settings):
     return Architecture(text, SMALL | settings)
 
 
-def _decoder(**settings):
+def decoder(**settings):
     return Architecture(text, SMALL | settings, "AutoModelForCausalLM")
 
 
@@ -113,24 +114,24 @@ ARCHITECTURES = {
     "modernbert": _encoder(num_hidden_layers=2, local_attention=4, cls_token_id=2, sep_token_id=3),
     "roformer": _encoder(),
     "convbert": _encoder(embedding_size=32),
-    "gpt2": _decoder(),
-    "gpt_neox": _decoder(),
-    "gptj": _decoder(rotary_dim=4),
-    "opt": _decoder(ffn_dim=48, word_embed_proj_dim=32),
-    "bloom": _decoder(),
-    "falcon": _decoder(),
-    "llama": _decoder(**GROUPED),
-    "mistral": _decoder(**SLIDING),
-    "qwen2": _decoder(**GROUPED),
-    "qwen3": _decoder(**GROUPED),
-    "gemma2": _decoder(**SLIDING, num_hidden_layers=2),
-    "gemma3_text": _decoder(**SLIDING),
-    "phi": _decoder(),
-    "phi3": _decoder(),
-    "olmo2": _decoder(),
-    "mixtral": _decoder(**EXPERTS, num_local_experts=4),
-    "qwen3_moe": _decoder(**EXPERTS, num_experts=4),
-    "mamba": _decoder(state_size=4),
+    "gpt2": decoder(),
+    "gpt_neox": decoder(),
+    "gptj": decoder(rotary_dim=4),
+    "opt": decoder(ffn_dim=48, word_embed_proj_dim=32),
+    "bloom": decoder(),
+    "falcon": decoder(),
+    "llama": decoder(**GROUPED),
+    "mistral": decoder(**SLIDING),
+    "qwen2": decoder(**GROUPED),
+    "qwen3": decoder(**GROUPED),
+    "gemma2": decoder(**SLIDING, num_hidden_layers=2),
+    "gemma3_text": decoder(**SLIDING),
+    "phi": decoder(),
+    "phi3": decoder(),
+    "olmo2": decoder(),
+    "mixtral": decoder(**EXPERTS, num_local_experts=4),
+    "qwen3_moe": decoder(**EXPERTS, num_experts=4),
+    "mamba": decoder(state_size=4),
     "t5": _translator(**T5),
     "bart": _translator(**BART),
     "marian": _translator(**BART, decoder_vocab_size=VOCABULARY),
@@ -172,10 +173,10 @@ ARCHITECTURES = {
 }
 
 
-def build(name):
+def build(name, architecture=None, changes=None):
     transformers = pytest.importorskip("transformers")
-    architecture = ARCHITECTURES[name]
-    settings = {k: dict(x) if type(x) is dict else x for k, x in architecture.settings.items()}
+    architecture = architecture or ARCHITECTURES[name]
+    settings = copy.deepcopy(architecture.settings | (changes or {}))
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Some use TorchScript, which is deprecated.

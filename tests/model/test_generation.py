@@ -1,0 +1,51 @@
+"""Each family generates torch's tokens, with one graph's replay for each."""
+
+import pytest
+
+from model.generators import FAMILIES, TOKENS, WINDOW, Twins, prompt
+
+IN_EVERY_RUN = ("llama", "mistral", "t5")
+QUANTIZED = ("llama", "gemma3_text", "gpt2", "mixtral", "mamba", "t5")
+
+# No kernel takes a quantized weight as a matmul's first operand.
+IN_TORCH = {("mamba", "int8"): {"matmul"}}
+
+
+def _case(name, weights=None):
+    is_quick = name in IN_EVERY_RUN and not weights
+    return pytest.param(name, weights, marks=[] if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [*map(_case, FAMILIES), *(_case(x, "int8") for x in QUANTIZED)]
+)
+def test_graphs_serve_every_step(name, weights):
+    twins = Twins(name, weights)
+    twins.settle()
+    _, expected = twins.generate(prompt(name, 7))
+    twins.assert_served()
+    assert len(set(expected.sequences[0, -TOKENS:].tolist())) > 2
+    assert twins.steps_in_torch() <= IN_TORCH.get((name, weights), set())
+
+
+@pytest.mark.parametrize("cache", [None, pytest.param("static", marks=pytest.mark.slow)])
+def test_a_long_reply_settles_past_the_window(cache):
+    twins = Twins("gemma3_text")
+    twins.generate(max_new_tokens=4 * WINDOW, cache_implementation=cache)
+    assert set(twins.steps[WINDOW:]) == {twins.forward.latest} and not twins.steps_in_torch()
+    assert len(set(twins.steps[1:]) - {None}) <= 3
+
+
+@pytest.mark.slow
+def test_a_prompt_longer_than_the_window_needs_one_graph_for_its_steps():
+    twins = Twins("mistral")
+    twins.generate({"input_ids": prompt("mistral", 2 * WINDOW)["input_ids"]})
+    assert set(twins.steps[1:]) == {twins.forward.latest}
+
+
+@pytest.mark.slow
+def test_longrope_changes_its_frequencies_in_the_midst_of_a_reply():
+    twins = Twins("phi3")
+    for length in (24, 40, 12):
+        twins.generate(prompt("phi3", length))
+    twins.assert_served()
