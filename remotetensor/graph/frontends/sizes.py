@@ -91,16 +91,20 @@ def _with_fewer_guards(index: Any, fake: torch.Tensor) -> Any:
     Torch would fix the value of a position. It would also tell `x[-n:]` of `n` rows from that of
     fewer, and so spend a graph on the one step in which a window fills.
     """
-    items = list(map(_example, index if type(index) is tuple else [index]))
-    if all(type(x) in (int, slice, type(None), type(...)) for x in items):
-        dims = [at for at, x in enumerate(items) if type(x) in (int, slice)]
-        gap = next((at for at, x in enumerate(items) if x is ...), len(items))
-        for dim, at in enumerate(dims if len(dims) <= fake.dim() else ()):
-            item, size = items[at], fake.size(dim if at < gap else dim - len(dims))
-            start = getattr(item, "start", None)
-            varies = type(size) is not int and symbolic.has_example(size)
-            if varies and type(start) is int and start < 0 and size <= -start:
-                items[at] = slice(None, item.stop, item.step)
+    given = index if type(index) is tuple else (index,)
+    items = list(map(_example, given))
+    dims = [at for at, x in enumerate(items) if type(x) in (int, slice)]
+    is_basic = all(type(x) in (int, slice, type(None), type(...)) for x in items)
+    gap = next((at for at, x in enumerate(items) if x is ...), len(items))
+    for dim, at in enumerate(dims if is_basic and len(dims) <= fake.dim() else ()):
+        item, size = items[at], fake.size(dim if at < gap else dim - len(dims))
+        if type(size) is int or not symbolic.has_example(size):
+            continue
+        example = symbolic.size_and_example(size)[1]
+        if type(given[at]) is Size and -example <= item < example:
+            items[at] = 0  # The graph checks its bounds.
+        elif type(item) is slice and type(item.start) is int and item.start < 0:
+            items[at] = slice(None, item.stop, item.step) if size <= -item.start else item
     return tuple(items) if type(index) is tuple else items[0]
 
 
