@@ -64,7 +64,8 @@ values.
 
 These share the buffer and stay on the device: `view`, `reshape`, `flatten`, `permute`,
 `transpose`, `.T`, `squeeze`, `unsqueeze`, `expand`, `narrow`, `select`, `unfold`, `chunk`, `split`,
-slicing with steps and `set_`. The result of indexing by tensors stays on the device too.
+slicing with steps and `set_`. The result of indexing by tensors stays on the device too. On the
+CPU, assigning a number to a slice is a native `fill_`.
 
 ## Fallbacks
 

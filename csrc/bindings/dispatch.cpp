@@ -68,6 +68,13 @@ class Dispatch {
     return call_hook(hooks.beside_accelerator, proceed);
   }
 
+  bool try_kernel() {
+    Attempt attempt;
+    try_native(*route_, args_, kwargs_, attempt);
+    if (attempt.launched) report(nullptr);
+    return attempt.result.is_valid();
+  }
+
   template <class... More>
   nb::object call_hook(PyObject* hook, const More&... more) const {
     const nb::object kwargs = kwargs_ ? nb::borrow(kwargs_) : nb::dict();
@@ -192,6 +199,10 @@ nb::object dispatch(PyObject* function, std::span<PyObject* const> args) {
   const nb::object tuple = checked(PyTuple_New(args.size()));
   for (size_t i = 0; i < args.size(); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, Py_NewRef(args[i]));
   return Dispatch(torch.remote_type, function, tuple.ptr(), nullptr).run();
+}
+
+bool try_kernel(PyObject* function, PyObject* args) {
+  return Dispatch(torch.remote_type, function, args, nullptr).try_kernel();
 }
 
 bool indexes_a_view(PyObject* index) {

@@ -23,4 +23,7 @@ bool indexes_a_view(PyObject* index);
 // What __torch_function__ does with `function(*args)`, if no argument is a foreign subclass.
 nb::object dispatch(PyObject* function, std::span<PyObject* const> args);
 
+// Whether a kernel took `function(*args)`, with torch functions disabled. If not, nothing happened.
+bool try_kernel(PyObject* function, PyObject* args);
+
 }  // namespace rt::bindings

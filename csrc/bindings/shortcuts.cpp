@@ -9,7 +9,9 @@
 
 #include "bindings/dispatch.h"
 #include "bindings/exchange.h"
+#include "bindings/native_call.h"
 #include "bindings/routes.h"
+#include "core/registry.h"
 
 namespace rt::bindings {
 namespace {
@@ -18,12 +20,13 @@ PyObject* tensor_attribute(const char* name) {
   return nb::getattr(reinterpret_cast<PyObject*>(torch.tensor_type), name).release().ptr();
 }
 
+bool is_number(PyObject* object) { return PyFloat_CheckExact(object) || PyLong_CheckExact(object); }
+
 // Anything else might have a __torch_function__ of its own.
 bool is_ordinary(PyObject* object) {
   if (is_sequence(object))
     return !any_item(object, [](PyObject* item) { return !PyLong_CheckExact(item); });
-  return is_ordinary_tensor(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
-         object == Py_None;
+  return is_ordinary_tensor(object) || is_number(object) || object == Py_None;
 }
 
 // Whether torch would hand a call on ordinary arguments straight to us.
@@ -107,6 +110,35 @@ PyObject* get_item(PyObject* self, PyObject* index) {
   });
 }
 
+// `self[index] = number` as a fill of the view, if the host's kernel takes that.
+bool fill_view(PyObject* self, PyObject* index, PyObject* number) {
+  static PyObject *const assign = tensor_attribute("__setitem__"), *const fill =
+                                                                       tensor_attribute("fill_");
+  const Route* const route = find_route(assign);
+  if ((route && route->handler) || !we_are_next() || active_mode()) return false;
+  const DisableTorchFunction off;
+  Tensor whole;
+  if (borrow_tensor(self, whole) || &whole.device() != &host_device()) return false;
+  const nb::object view = run_in_torch(
+      false, [&] { return torch.tensor_type->tp_as_mapping->mp_subscript(self, index); });
+  return try_kernel(fill, nb::make_tuple(view, nb::handle(number)).ptr());
+}
+
+// A null value deletes.
+int set_item(PyObject* self, PyObject* index, PyObject* value) {
+  const nb::object done = nb::steal(guarded([&] {
+    const bool fills = value && (is_number(value) || PyBool_Check(value)) &&
+                       Py_TYPE(self) == torch.remote_type && indexes_a_view(index);
+    if (fills && fill_view(self, index, value)) return nb::none();
+    int status;
+    park_if_ended(
+        [&] { status = torch.tensor_type->tp_as_mapping->mp_ass_subscript(self, index, value); });
+    if (status != 0) throw nb::python_error();
+    return nb::none();
+  }));
+  return done ? 0 : -1;
+}
+
 struct Operator {
   binaryfunc PyNumberMethods::* slot;
   const char *method, *special, *reflected;
@@ -124,8 +156,6 @@ constexpr Operator kOperators[] = {
     {&PyNumberMethods::nb_inplace_subtract, "sub_", "__isub__", nullptr},
     {&PyNumberMethods::nb_inplace_multiply, "mul_", "__imul__", nullptr},
 };
-
-bool is_number(PyObject* object) { return PyFloat_CheckExact(object) || PyLong_CheckExact(object); }
 
 template <size_t Index>
 PyObject* apply_operator(PyObject* left, PyObject* right) {
@@ -198,6 +228,7 @@ void install_shortcuts(nb::iterable names) {
   type.tp_getattro = get_attribute;
   type.tp_getattr = get_attribute_by_text;
   type.tp_as_mapping->mp_subscript = get_item;
+  type.tp_as_mapping->mp_ass_subscript = set_item;
   type.tp_richcompare = compare;
   type.tp_as_number->nb_invert = invert;
   [&]<size_t... Index>(std::index_sequence<Index...>) {

@@ -233,3 +233,41 @@ def test_a_kernel_that_differs_from_this_torch_is_withdrawn(monkeypatch):
     monkeypatch.setattr(imitations.native, "remove_routes_to", removed.append)
     imitations.withdraw_those_that_differ()
     assert removed == ["sort"] and imitations.withdrawn == {"sort"}
+
+
+def test_filtered_logits_skip_no_work_that_matters(on_each_instruction_set):
+    logits = torch.full((5, 5000), -torch.inf)
+    logits[1:, [17, 2048, 3071, 4999]] = torch.tensor([1.0, -2, 0.5, 3])
+    logits[2, 3000], logits[3, 3000] = torch.nan, torch.inf
+    logits[4, 1024] = -0.0
+    for function in (torch.softmax, torch.log_softmax):
+        with rt.strict():
+            assert_close(function(remote(logits), 1), function(logits, 1), equal_nan=True)
+    assert_same(torch.cumsum, logits.nan_to_num(torch.nan, torch.inf, -0.0), 1)
+
+
+ASSIGNMENTS = """
+x[...,-1:]=0 x[1]=2.5 x[None,:,::2]=True x[1,2]=-torch.inf x[:0]=1 i[:,1]=2.7 b[0]=0 x[()]=3
+"""
+ASSIGNMENTS_IN_TORCH = """
+x[3]=0 x[0,0,0]=0 x[::-1]=0 x[0]=1e39 i[0]=2**70 i[0]=torch.nan b[0]=2 x[i[0]]=0 x[0]=x[1]
+x[0].expand(2,3)[:]=0 x.requires_grad_()[0]=0 x.__delitem__(0)
+"""
+
+
+@pytest.mark.parametrize("statement", (ASSIGNMENTS + ASSIGNMENTS_IN_TORCH).split())
+def test_assigning_a_number(statement):
+    def run(convert):
+        tensors = {"x": convert(INDEX / 2), "i": convert(INDEX), "b": convert(INDEX > 0)}
+        with rt.profile() as profile:
+            try:
+                outcome = exec(statement, {"torch": torch, **tensors})
+            except Exception as error:
+                outcome = repr(error)
+        return profile, outcome, [(x.tolist(), x._version) for x in tensors.values()]
+
+    profile, *ours = run(remote)
+    _, *theirs = run(lambda x: remote(x).as_plain())
+    assert ours == theirs
+    if statement in ASSIGNMENTS.split():
+        assert (profile.native, profile.fallback) == ({"fill_": 1}, {})

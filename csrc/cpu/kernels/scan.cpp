@@ -3,12 +3,21 @@
 
 #include "cpu/kernels/strips.h"
 #include "cpu/kernels/tile.h"
-#include "cpu/simd/vec.h"
+#include "cpu/simd/instructions.h"
 
 namespace rt::cpu::RT_ISA {
 namespace {
 
 constexpr int64_t kBlock = 1024;
+
+// Whether a whole block is float32 zeros, as most of a filtered distribution is.
+bool is_all_zeros(const Tile& block) {
+  if (!block.has_rows_of<float>()) return false;
+  for (int64_t i = 0; i < kBlock; i += Vec<float>::kLanes) {
+    if (any(Vec<float>::load(block.as<float>() + i) != 0)) return false;
+  }
+  return true;
+}
 
 // With `regroup`, four elements are combined with each other first, which takes them off the chain
 // of dependent steps. That is invisible only if the output is narrower than T, or exact.
@@ -18,6 +27,12 @@ void scan_row(const Tile& out, const Tile& input, int64_t count, T total, bool r
   alignas(64) T staging[kBlock];
   for (int64_t first = 0; first < count; first += kBlock) {
     const int64_t length = std::min(kBlock, count - first);
+    if (std::is_same_v<Combine, std::plus<>> && length == kBlock && out.has_rows_of<float>() &&
+        is_all_zeros(input.at(0, first))) {
+      const float sum = total;
+      copy_tile(out.at(0, first), Tile::of(&sum, 0, 0), 1, length);
+      continue;
+    }
     const T* x = row_of(input.at(0, first), length, staging);
     T* y = out.has_rows_of<T>() ? out.as<T>() + first : staging;
     int64_t i = 0;

@@ -7,7 +7,7 @@
 namespace rt::cpu::RT_ISA {
 namespace {
 
-constexpr int64_t kGrain = kElementGrain / 4;
+constexpr int64_t kGrain = kElementGrain / 4, kLongRow = 4096;
 
 // The largest of some elements, and the sum of exp(element - largest).
 struct Powers {
@@ -25,7 +25,16 @@ struct Powers {
 template <class T>
 inline Powers exponentiate(T* y, const T* x, int64_t count) {
   const T largest = fold_row<ReduceOp::Max>(x, count);
-  map_row(y, count, [&](Vec<T> value) { return exp(value - largest); }, x);
+  // Filtered logits are nearly all minus infinity.
+  if (count >= kLongRow && x[0] == -INFINITY) {
+    const auto power = [&](Vec<T> value) {
+      const Vec<T> shifted = value - largest;
+      return any(shifted != -INFINITY) ? exp(shifted) : Vec<T>(0);
+    };
+    map_row(y, count, power, x);
+  } else {
+    map_row(y, count, [&](Vec<T> value) { return exp(value - largest); }, x);
+  }
   return {largest, sum_long_row<ReduceOp::Sum>(y, count)};
 }
 

@@ -178,9 +178,10 @@ std::pair<Range, Range> Introsort::split(Range range) {
 }
 
 bool Introsort::is_all_ties(Range range) const {
-  const Keys key = keys_[range.first];
-  for (int32_t i = range.first; i < range.last; i += kLanes) {
-    if (bits_of(Keys::load(keys_ + std::min(i, range.last - kLanes)) != key)) return false;
+  const int32_t* const keys = keys_ + (range.first - origin_);
+  const Keys key = keys[0];
+  for (int32_t i = 0; i < range.size(); i += kLanes) {
+    if (bits_of(Keys::load(keys + std::min(i, range.size() - kLanes)) != key)) return false;
   }
   return true;
 }
@@ -257,7 +258,7 @@ void Introsort::store_ties(int32_t first, int32_t last, int64_t* out) {
 void Introsort::sort(Range range, const SortedRow& out) {
   const Range own{range.first - origin_, range.last - origin_, range.depth};
   const int32_t size = range.size();
-  if (size > kLeaf && range.depth >= int(std::bit_width(uint32_t(size))) && is_all_ties(own)) {
+  if (size > kLeaf && range.depth >= int(std::bit_width(uint32_t(size))) && is_all_ties(range)) {
     store_ties(own.first, own.last, out.indices + origin_);
     store_values(keys_ + own.first, range.first, size, out);
   } else if (size <= kBatch) {

@@ -37,6 +37,9 @@ class Introsort {
   // One step. The range must be longer than 16, and have some depth left.
   std::pair<Range, Range> split(Range range);
 
+  // The range must be longer than 16.
+  bool is_all_ties(Range range) const;
+
   // All that is left to do.
   void sort(Range range, const SortedRow& out);
 
@@ -45,7 +48,6 @@ class Introsort {
 
   int32_t partition(int32_t first, int32_t last);
   void swap(int32_t a, int32_t b);
-  bool is_all_ties(Range range) const;
   void heapsort(Range range);
   void split_into_leaves(Range range);
   void store_leaves(Range range, const SortedRow& out) const;

@@ -12,11 +12,19 @@ constexpr int64_t kGrain = kElementGrain / 4;
 
 // One thread makes the first splits, so more than a few have little to gain.
 void sort_together(Introsort& row, int32_t length, int workers, const SortedRow& out) {
+  const auto are_many_ties = [&](Range part) {
+    return part.size() > length / 4 && row.is_all_ties(part);
+  };
   std::vector<Range> parts{Range::whole(length)};
   while (parts[0].depth > 0 && parts[0].size() > length / workers * 6 / 5) {
     const auto [low, high] = row.split(parts[0]);
     parts[0] = low;
     parts.push_back(high);
+    // Filtered logits are nearly all ties, which take less time to place than to hand over.
+    if (are_many_ties(low) || are_many_ties(high)) {
+      for (const Range part : parts) row.sort(part, out);
+      return;
+    }
     std::ranges::sort(parts, std::greater(), &Range::size);
   }
   std::atomic<size_t> next = 0;
