@@ -102,6 +102,7 @@ Result is_in(const Call& call) {
   const Tensor &elements = call.tensor(0), &tests = call.tensor(1);
   const int64_t count = elements.numel(), test_count = tests.numel();
   require_same_dtype({&elements, &tests});
+  require(elements.dtype() != DType::Bool, "a bool is not allowed here");
   require_supported(count > 0 && test_count > 0, "an operand is empty");
   require_worthwhile(test_count <= kFewTests || test_count <= kFewPairs / count,
                      "there are many elements to test for");
@@ -126,7 +127,7 @@ OpList selection_ops() {
     {"argsort", kNarrowFloats, kSort, argsort},
     {"topk", kNarrowFloats, "input: tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True", top_k},
     {"multinomial", only(DType::Float32), "input: tensor, num_samples: int, replacement: bool = False, *, generator: generator|none = None", multinomial},
-    {"isin", kNumbers & ~only(DType::Bool), "elements: tensor, test_elements: tensor, *, invert: bool = False", is_in},
+    {"isin", kNumbers, "elements: tensor, test_elements: tensor, *, invert: bool = False", is_in},
   };
   // clang-format on
 }

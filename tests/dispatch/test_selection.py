@@ -270,4 +270,4 @@ def test_assigning_a_number(statement):
     _, *theirs = run(lambda x: remote(x).as_plain())
     assert ours == theirs
     if statement in ASSIGNMENTS.split():
-        assert (profile.native, profile.fallback) == ({"fill_": 1}, {})
+        assert (profile.native, profile.fallback) == ({"fill": 1}, {})

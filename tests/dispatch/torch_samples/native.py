@@ -21,6 +21,7 @@ _WITHOUT_KERNELS = (
     "norm.nuc",
     "nn.functional.dropout",
     "contiguous",
+    "multinomial",
     *(f"nn.functional.pad.{mode}" for mode in ("reflect", "replicate", "circular")),
 )
 
@@ -30,6 +31,8 @@ PARTLY_NATIVE = {
     **dict.fromkeys(["cat", "stack", "std", "var", "group_norm", "rms_norm"], "empty inputs"),
     **dict.fromkeys(["gather", "index_select", "index_copy"], "0-d inputs and empty indices"),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d"], "dilation, and gaps between taps"),
+    **dict.fromkeys(["sort", "argsort", "topk"], "stable sorts, short rows and 0-d inputs"),
+    **dict.fromkeys(["scatter", "take_along_dim"], "0-d inputs, and empty or int32 indices"),
     "add": "bools scaled by alpha",
     "addbmm": "in place, an input that torch resizes",
     "addr": "an alpha of zero",
@@ -55,6 +58,8 @@ def has_kernel(op, dtype):
     name = short_name(op)
     if op.full_name.startswith(_WITHOUT_KERNELS):
         return False
+    if name in ("sort", "argsort", "topk"):
+        return dtype in backend.native.operations()[name]
     if name.startswith("logical_"):
         return dtype == torch.bool
     if dtype == torch.bool and name in ("square", "clamp_min", "clamp_max"):
