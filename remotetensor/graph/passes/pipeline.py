@@ -33,6 +33,7 @@ def optimize(
     With `may_append`, its results may be GrowingTensors.
     """
     quantized_ops.follow_changes(dag)
+    quantized_ops.spell_as_lookups(dag)
     spelling.spell_as_views(dag)
     if frozen.device.is_host:
         positions.spell_natively(dag)

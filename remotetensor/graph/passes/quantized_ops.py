@@ -3,10 +3,12 @@
 import dataclasses
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.aliases import Aliases
+from remotetensor.graph.ir.binding import IMPLEMENTED
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo, describe
@@ -22,6 +24,24 @@ def follow_changes(dag: Dag) -> None:
             node.info = dataclasses.replace(now, shape=node.shape)
             for user in list(node.users):
                 user.rebind()
+
+
+def spell_as_lookups(dag: Dag) -> None:
+    """`weight[index]` would dequantize all of the weight."""
+    for node in dag.walk():
+        if node.call.function is not Tensor.__getitem__ or node.binding is IMPLEMENTED:
+            continue
+        table, index = node.call.args
+        if not (is_tensor(table) and is_tensor(index) and node.effect is Effect.NONE):
+            continue
+        is_table = isinstance(table.value, QuantizedWeight) and not table.value.transposed
+        is_index = index.tensor.ordinary and index.dtype == torch.int64 and index.rank > 0
+        if is_table and is_index and type(table.shape[0]) is int and node.tensor.is_contiguous:
+            flags = dataclasses.replace(index.tensor, dtype=torch.bool)
+            from_end = dag.add(index.info, torch.add, index, table.shape[0])
+            is_negative = dag.add(flags, torch.lt, index, 0)
+            rows = dag.add(index.info, torch.where, is_negative, from_end, index)
+            node.become(F.embedding, rows, table)
 
 
 def open_weights(dag: Dag) -> None:

@@ -42,6 +42,20 @@ def test_views_of_a_quantized_weight(make, name):
     assert_close(make(function, X)(X), function(X), rtol=1e-3, atol=1e-3)
 
 
+@in_every_way()
+def test_indexing_by_a_tensor_reads_only_those_rows(make):
+    weight = rt.quantize(randn(64, 32), "int8")
+    index = torch.tensor([[3, 63, 0], [-1, -64, 3]])
+    run = make(lambda index: weight[index], index)
+    with rt.strict():
+        result = run(index)
+    assert torch.equal(result, weight.to_torch()[index])
+    assert native_calls(run, index)["embedding"] == 1
+    for outside in (64, -65):
+        with pytest.raises(IndexError):
+            run(torch.full_like(index, outside))
+
+
 def test_frozen_views_are_read_as_bytes_and_shared_by_every_shape():
     layer = nn.TransformerDecoderLayer(32, 4, 64, batch_first=True).eval()
     rt.accelerate(layer, weights="int4")
