@@ -28,7 +28,7 @@ from remotetensor.model.rough_agreement import agree
 from remotetensor.model.schedule import Progress, Schedule, is_generating
 from remotetensor.model.turnstile import Crowded, Turnstile
 
-_PATIENCE = 3
+_PATIENCE = 4
 
 # After so many calls that are like no earlier one, its submodules get their chance.
 _MAX_WARM_UP = 8

@@ -12,6 +12,9 @@ import types
 # the steps of any `generate`: the prompt, and the step whose cache holds one token.
 _RUN, _NEAR = 3, 4
 
+# So many of a module's calls are traced at first sight: those two, and a step.
+_FIRST_TRACES = 3
+
 # So many eager calls lose what a trace costs. Both grow with the number of operations.
 _BREAK_EVEN = 64
 
@@ -20,11 +23,14 @@ _LEAST_GAIN = 0.1
 
 
 def is_generating() -> bool:
-    """Whether one of transformers' decoding loops is among the callers."""
+    """Whether a `generate` of the transformers library is among the callers."""
     frame: types.FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__package__") != "transformers.generation":
+    while frame:
+        is_named = frame.f_code.co_name == "generate"
+        if is_named and str(frame.f_globals.get("__name__")).startswith("transformers."):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 class Progress:
@@ -42,7 +48,7 @@ class Schedule:
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._called = self._missed = self._run = self._waits = 0
+        self._called = self._missed = self._run = self._waits = self._traces = 0
         self._waited, self._trace_seconds = 0.0, math.inf
 
     def note_call(self) -> None:
@@ -58,6 +64,7 @@ class Schedule:
 
     def note_trace(self, seconds: float) -> None:
         self._run, self._trace_seconds = 0, seconds
+        self._traces += 1
 
     def note_wait(self, seconds: float) -> None:
         self._waits += 1
@@ -69,6 +76,7 @@ class Schedule:
     def take_turn(self) -> bool:
         """Whether a stray miss may be traced. If so, the next one waits anew."""
         has_lost = self._waits >= _BREAK_EVEN or self._waited * _LEAST_GAIN > self._trace_seconds
-        if is_due := has_lost or not self._progress.is_warm:
+        is_first = not self._progress.is_warm and self._traces < _FIRST_TRACES
+        if is_due := has_lost or is_first:
             self._waits, self._waited = 0, 0.0
         return is_due

@@ -88,6 +88,15 @@ def test_a_caches_count_of_tokens_is_symbolic_from_the_first_step():
     assert [twins.generate(length=n) for n in (6, 20)] == [(2, 0), (0, 0)]
 
 
+@pytest.mark.slow
+def test_a_first_generate_that_crosses_a_sliding_window_does_not_give_up():
+    twins = Twins(zoo.build("mistral"))
+    twins.generate(length=2)
+    assert twins.generate(length=2)[0] == 0
+    explanation = rt.explain(twins.model)
+    assert (list(explanation.captured), explanation.reasons) == ([""], {})
+
+
 def test_a_single_call_is_not_traced_whatever_its_caller_is_called():
     def generate(model):
         with torch.no_grad():
