@@ -18,6 +18,7 @@ from remotetensor._torch.modules import parameter_at
 from remotetensor.backend import native
 from remotetensor.graph.frontends.freezer import Freezer
 from remotetensor.graph.frontends.trace_cache import EAGER, Pace, TraceCache
+from remotetensor.graph.frontends.trace_recorder import Unrolls
 from remotetensor.graph.frontends.traced_graph import Call
 from remotetensor.graph.frontends.tracer import Trace, thread
 from remotetensor.graph.ir.dag import GraphError
@@ -223,6 +224,8 @@ class CapturedForward(ForwardWrapper):
             runner = self._capture(call, signature, in_a_loop) if is_due else None
         except _TooSmall:
             self.detach()
+        except Unrolls:  # As a state-space model's scan of a prompt does.
+            cache.count_failure()
         except Exception as error:
             failure = str(error) if isinstance(error, GraphError) else repr(error)
         if runner:

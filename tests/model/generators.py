@@ -20,7 +20,8 @@ _ALTERNATING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "fu
 _UNTIED = {"tie_word_embeddings": False}  # Or so shallow a model repeats its last token.
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 2, 4, 8]}
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
-_LATENT |= {"v_head_dim": 8, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+_LATENT |= {"v_head_dim": 8, "num_key_value_heads": 4, "first_k_dense_replace": 0}
+_LATENT |= {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
 
 # What each changes in the zoo's architecture, or in a plain decoder if that has none.
 FAMILIES = {
@@ -42,8 +43,9 @@ FAMILIES = {
     "opt": _UNTIED,
     "bloom": _UNTIED,
     "falcon": _UNTIED,
-    "deepseek_v3": _LATENT,
+    "deepseek_v3": _LATENT | {"moe_intermediate_size": 16},
     "mixtral": {},
+    "qwen2_moe": zoo.EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
     "qwen3_moe": {},
     "gpt_oss": _SLIDING | _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mamba": _UNTIED,

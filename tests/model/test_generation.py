@@ -1,7 +1,9 @@
 """Each family generates torch's tokens, with one graph's replay for each."""
 
 import pytest
+import torch
 
+import remotetensor as rt
 from model.generators import FAMILIES, TOKENS, WINDOW, Twins, prompt
 
 IN_EVERY_RUN = ("llama", "mistral", "t5")
@@ -49,3 +51,35 @@ def test_longrope_changes_its_frequencies_in_the_midst_of_a_reply():
     for length in (24, 40, 12):
         twins.generate(prompt("phi3", length))
     twins.assert_served()
+
+
+@pytest.mark.slow
+def test_a_scan_of_the_prompt_is_not_unrolled():
+    twins = Twins("mamba")
+    for length in (30, 31, 32, 33):
+        twins.generate(prompt("mamba", length))
+        twins.assert_served()
+    assert rt.explain(twins.model).graphs == 1
+
+
+@pytest.mark.slow
+def test_a_loop_over_the_batch_is_unrolled():
+    def add_rows(module, given, y):
+        return torch.stack([y[row] + row for row in range(y.size(0))])
+
+    def hooked(model):
+        model.model.norm.register_forward_hook(add_rows)
+        return model
+
+    Twins("llama", change=hooked).settle(prompt("llama", 6, 3))
+
+
+@pytest.mark.slow
+def test_experts_in_a_python_loop_leave_the_rest_of_a_layer_to_graphs():
+    def looping(model):
+        model.set_experts_implementation("eager")
+        return model
+
+    twins = Twins("mixtral", change=looping)
+    twins.generate()
+    assert rt.explain(twins.model).captured["model.layers.0.self_attn"] > TOKENS // 2

@@ -230,3 +230,9 @@ def test_a_mix_of_calls_does_not_exhaust_the_graphs(twins):
         twins.generate(**options)
     for options in calls:
         twins.settle(**options)
+
+
+@on(None, "llama", "mistral")
+def test_a_prompt_in_pieces(twins):
+    twins.generate(prompt(twins.name, 12), prefill_chunk_size=4)
+    assert all(twins.steps[-TOKENS // 2 :])

@@ -22,6 +22,8 @@ class Variation(NamedTuple):
     sizes: list[list[int]]
     """Each call's, as `input_layouts` lists them."""
     integers: list[tuple[Place, tuple[Any, ...]]]
+    may_unroll: bool
+    """Whether a loop over a size that may differ in the next call is worth a graph."""
 
     @property
     def is_static(self) -> bool:
@@ -55,6 +57,7 @@ class History:
         return Variation(
             sizes if sizes_will_vary or any(x != sizes[-1] for x in sizes) else [],
             varying if len({values for _, values in varying}) <= _MAX_INTEGERS else [],
+            may_unroll=not sizes_will_vary,
         )
 
     def learn_counters(self, changes: list[Change], snapshot: Snapshot) -> bool:

@@ -1,5 +1,6 @@
 """Symbolic sizes: traced code computes with them, and all that it asks of them becomes a guard."""
 
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -15,6 +16,7 @@ from remotetensor._torch import symbolic
 from remotetensor.dispatch.call_info import Function, name_of
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import TensorInfo, substitute
+from remotetensor.graph.state import code_names
 from remotetensor.graph.state.observer import opaque_code
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
@@ -53,6 +55,10 @@ _TAKING_REALS = {
     *(x + name for name in ("add", "sub", "mul", "div", "truediv") for x in ("", "r", "i")),
     *("addmm", "baddbmm", "scaled_dot_product_attention"),
 }
+
+
+on_range = contextvars.ContextVar[Callable[[Size], None]]("on_range")
+"""Is told of a size that traced code is about to give to `range`."""
 
 
 def _unobserved(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -179,6 +185,14 @@ def _rounded(real: Real, up: bool) -> Any:
     return (math.ceil if up else math.floor)(concrete(real))
 
 
+def _index(size: Size) -> int:
+    caller = sys._getframe(2)
+    notify = on_range.get(None) if "range" in caller.f_code.co_names else None
+    if notify and caller.f_lineno in code_names.lines_naming(caller.f_code, {"range"}):
+        notify(size)
+    return int(concrete(size))
+
+
 def _on_the_example(name: str) -> Callable[..., Any]:
     def method(number: Any, *others: Any, **options: Any) -> Any:
         return getattr(concrete(number), name)(*map(concrete, others), **options)
@@ -210,6 +224,7 @@ _define(
         **{f"__{name}__": lambda size: size for name in ("floor", "ceil", "trunc")},
         **{f"__{x}__": _binary(getattr(operator, f"__{x}__")) for x in _BITWISE},
         **{f"__r{x}__": _binary(getattr(operator, f"__{x}__"), True) for x in _BITWISE},
+        "__index__": _index,
         "__bool__": lambda size: size != 0,
         "__neg__": lambda size: 0 - size,
         "__abs__": lambda size: size if size >= 0 else 0 - size,
@@ -237,6 +252,7 @@ class Symbols:
     def __init__(self, dag: Dag, environment: Any) -> None:
         self._dag, self._environment = dag, environment
         self._by_history: dict[Hashable, Any] = {}
+        self._unsteady: list[Any] = []
         self._integers: dict[tuple[int, ...], Size] = {}
         self._shared: dict[Any, Size] = {}
         self._sources: dict[Any, tuple[Node, int]] = {}
@@ -268,6 +284,8 @@ class Symbols:
         if history[-1] > 1 and key not in self._by_history:
             name = f"size{len(self._by_history)}"
             self._by_history[key] = symbolic.new_size(self._environment, name, history[-1])
+            if len(history) == 1 or len(set(history)) > 1:
+                self._unsteady.append(self._by_history[key])
         return self._by_history.get(key, history[-1])
 
     def integer(self, history: tuple[int, ...]) -> tuple[Size, bool]:
@@ -285,6 +303,11 @@ class Symbols:
         self._nodes[symbolic.key_of(symbol)] = node
         self._integers[history] = Size(symbol.node)
         return self._integers[history], True
+
+    def may_differ(self, size: Size) -> bool:
+        """Whether it depends on one that has not been seen to stay the same."""
+        symbols = getattr(symbolic.key_of(for_torch(size)), "free_symbols", ())
+        return any(symbolic.key_of(x) in symbols for x in self._unsteady)
 
     def shared(self, values: Sequence[Any]) -> list[Any]:
         """With one object for equal sizes, so that the graph gives every layer's count once."""

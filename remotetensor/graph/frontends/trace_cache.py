@@ -15,6 +15,7 @@ from remotetensor import profiler
 from remotetensor.backend import Device, device_for
 from remotetensor.graph.frontends.freezer import Freezer
 from remotetensor.graph.frontends.history import History
+from remotetensor.graph.frontends.trace_recorder import Unrolls
 from remotetensor.graph.frontends.traced_graph import Call, TracedGraph
 from remotetensor.graph.frontends.tracer import Trace, trace_call
 from remotetensor.graph.ir.dag import GraphError
@@ -76,7 +77,8 @@ class TraceCache:
         self._function, self._freezer, self._device = function, freezer, device
         self._patience, self._pace = patience, pace
         self.runners = GraphCache(CAPACITY)
-        self.traces = self._unproven = self._unpaid = 0
+        self.traces = self._unpaid = 0
+        self._unproven = 0.0
         self._history = History()
         self._varying: dict[Hashable, tuple[Any, aspects.Aspect, int]] = {}
         freezer.users.add(self)
@@ -137,7 +139,8 @@ class TraceCache:
             self._freezer.retain(trace.snapshot)
         self.traces += 1
         self._unpaid += 1
-        self._unproven += 1
+        # Several calls may precede a loop's steady steps: a prompt in pieces, a window's edge.
+        self._unproven += 0.5 if sizes_will_vary else 1
         return runner
 
     @contextlib.contextmanager
@@ -157,6 +160,8 @@ class TraceCache:
             copies_weights = freezer.is_on and not freezer.follows_writes
             try:
                 trace = trace_call(self._function, snapshot, varied, freezer.is_on, copies_weights)
+            except Unrolls:
+                raise
             except Exception:
                 if not snapshot.is_outdated:
                     if varied.is_static:

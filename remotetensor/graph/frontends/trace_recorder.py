@@ -39,6 +39,10 @@ _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _FLAGS = (Tensor.is_inference, Tensor.is_shared, Tensor.is_neg, Tensor.is_conj, Tensor.is_pinned)
 
 
+class Unrolls(Exception):
+    """The code loops over a size, so its graph would be long in the making, and serve no other."""
+
+
 def memory_bytes(tensor: Tensor) -> bytes:
     with tracing.without_modes():
         memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
@@ -54,7 +58,7 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         self._inputs: dict[int, Proxy] = {}
         self.observer = self.gradients.listener = Observer(snapshot, self._is_symbolic)
         self.observer.formats_numbers = Proxy.__format__.__code__
-        self.error: GraphError | None = None
+        self.error: Exception | None = None
         """The first that it raised, which the code may have caught."""
         self.caught: GraphError | None = None
         """For a call that has raised. The real one might not, so the code must not go on."""
@@ -109,6 +113,11 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         if is_new:
             self.values.add_example(history[-1])
         return size
+
+    def refuse_to_unroll(self, size: Any) -> None:
+        if self.symbols.may_differ(size):
+            self.error = self.error or Unrolls()
+            raise self.error
 
     def proxy_for(self, tensor: Tensor) -> Proxy:
         if id(tensor) in self._inputs:

@@ -18,7 +18,7 @@ from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.frontends import trace_checks
 from remotetensor.graph.frontends.history import Variation
 from remotetensor.graph.frontends.proxy import Proxy
-from remotetensor.graph.frontends.sizes import NUMBERS
+from remotetensor.graph.frontends.sizes import NUMBERS, on_range
 from remotetensor.graph.frontends.trace_recorder import TraceRecorder
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.runtime import interpreter
@@ -89,6 +89,8 @@ def _trace_call(
     with torch.inference_mode(inference), interpreter.gradient_mode(enabled):
         recorder = TraceRecorder(snapshot, inputs)
         recorder.add_inputs(inputs, flags, varied.sizes)
+        if not varied.may_unroll:
+            on_range.set(recorder.refuse_to_unroll)
         symbols = [(place, recorder.integer(values)) for place, values in varied.integers]
         with integers.standing_in(snapshot, symbols) as args:
             changes = None
