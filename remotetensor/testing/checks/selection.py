@@ -15,18 +15,22 @@ def _mostly_masked(r: Random, *shape: int) -> Tensor:
     return r(*shape).masked_fill(r(*shape, low=0, high=1) > 0.01, -torch.inf)
 
 
+def _whole(r: Random, *shape: int) -> Tensor:
+    return r.indices(*shape, below=7).to(r.dtype)
+
+
 def _special(r: Random, *shape: int) -> Tensor:
     values = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf, 1, -1], dtype=r.dtype)
     return values[r.indices(*shape, below=len(values))]
 
 
 _ROWS: dict[str, Callable[[Random], Tensor]] = {
-    "short rows": lambda r: r(5, 7, 13).round(),
+    "short rows": lambda r: _whole(r, 5, 7, 13),
     "long rows": lambda r: r(3, 1500),
     "one row for all threads": lambda r: r(9000),
     "mostly masked": lambda r: _mostly_masked(r, 2, 3001),
     "special values": lambda r: _special(r, 2, 700),
-    "transposed": lambda r: r(300, 5).round().T,
+    "transposed": lambda r: _whole(r, 300, 5).T,
 }
 
 
@@ -57,8 +61,8 @@ FAMILIES = {
         _multinomial("short rows", arguments=lambda r: (r(9, 5, low=0), 1)),
         _multinomial("mostly masked", arguments=lambda r: (_mostly_masked(r, 3, 3001).softmax(1), 1)),
         _multinomial("several samples", arguments=lambda r: (r(2000, low=0), 8)),
-        _isin("one test", arguments=lambda r: (r(5, 37).round(), r(1).round())),
-        _isin("several tests", arguments=lambda r: (r(37, 5).round().T, r(2, 2).round())),
-        _isin("inverted", function=partial(torch.isin, invert=True), arguments=lambda r: (r(70).round(), r(3).round())),
+        _isin("one test", arguments=lambda r: (_whole(r, 5, 37), _whole(r, 1))),
+        _isin("several tests", arguments=lambda r: (_whole(r, 37, 5).T, _whole(r, 2, 2))),
+        _isin("inverted", function=partial(torch.isin, invert=True), arguments=lambda r: (_whole(r, 70), _whole(r, 3))),
     ],
 }
