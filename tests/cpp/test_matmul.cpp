@@ -209,6 +209,8 @@ TEST(attention_with_few_queries) {
     check_attention({1, 2, 2, 4, 2, 16, 32}, mask, Float32, PaddedRows);
     check_attention({2, 9, 3, 1, 263, 64, 64}, mask, Float32);
     check_attention({1, 5, 1, 2, 701, 16, 11}, mask, Float32);  // Threads split the keys.
+    check_attention({1, 7, 1, 3, 70, 16, 80}, mask, Float32);   // More rows than one pass takes.
+    check_attention({1, 2, 2, 7, 130, 8, 8}, mask, Float32);
   }
 }
 

@@ -56,6 +56,12 @@ def test_indexing_by_a_tensor_reads_only_those_rows(make):
             run(torch.full_like(index, outside))
 
 
+def test_indexing_by_a_tensor_stays_in_the_executor():
+    weight = rt.quantize(randn(64, 32), "int4")
+    run = rt.trace(lambda index: weight[index], torch.tensor([3, -1]))
+    assert "quantized_embedding(" in str(run)
+
+
 def test_frozen_views_are_read_as_bytes_and_shared_by_every_shape():
     layer = nn.TransformerDecoderLayer(32, 4, 64, batch_first=True).eval()
     rt.accelerate(layer, weights="int4")
