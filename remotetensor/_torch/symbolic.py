@@ -131,4 +131,11 @@ def guard_on(environment: Any, numbers: Sequence[Any]) -> Callable[[list[int]], 
     code = environment.produce_guards_expression(numbers, ignore_static=False) or "True"
     source = "lambda L: " + re.sub(r"L\['t(\d+)'\]", r"L[\1]", code)
     guard: Callable[[list[int]], bool] = eval(source, dict(SYMPY_INTERP))
-    return guard
+
+    def unless_it_divides_by_zero(numbers: list[int]) -> bool:
+        try:
+            return guard(numbers)
+        except ZeroDivisionError:
+            return False
+
+    return unless_it_divides_by_zero if "/" in code or "%" in code else guard

@@ -357,10 +357,20 @@ class Symbols:
         if not (self._numbers or self._integers):
             return sizes.__eq__
         settle = functools.cache(functools.partial(symbolic.settled, self._environment))
+        given = (node for node in self._dag.inputs if node.info is int)
+        for node, size in zip(given, self._integers.values(), strict=True):
+            if type(value := settle(symbolic.key_of(for_torch(size)))) is int:
+                _replace_by_number(node, value)
         for node in (*self._dag.inputs, *self._dag.nodes):
             node.info = _settled(node.info, settle)
         integers = map(for_torch, self._integers.values())
         return symbolic.guard_on(self._environment, [*(self._numbers or sizes), *integers])
+
+
+def _replace_by_number(node: Node, value: int) -> None:
+    """Passes know what a dimension or an exponent means only if it is a number."""
+    for user in list(node.users):
+        user.rebind(lambda x: value if x is node else x)  # type: ignore[arg-type, return-value]
 
 
 def _settled(info: Any, settle: Callable[[Any], Any]) -> Any:

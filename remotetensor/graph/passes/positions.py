@@ -16,7 +16,7 @@ from remotetensor.graph.ir.values import TensorInfo
 from remotetensor.graph.passes.matching import is_tensor
 from remotetensor.graph.passes.spelling import is_int, is_whole, spelled_out
 
-_FILLED = {
+_FILLED: dict[Any, Any] = {
     torch.zeros: Tensor.new_zeros,
     torch.ones: Tensor.new_ones,
     torch.empty: Tensor.new_empty,

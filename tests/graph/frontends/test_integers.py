@@ -138,6 +138,18 @@ def test_an_index_may_be_written_to_or_be_out_of_range():
         assert_close(traced(X, n), probe(X, n))
 
 
+def test_a_step_of_zero_raises_torchs_error():
+    traced = traced_on(lambda x, n: x[::n] + 1, [(X, 2), (X, 3)])
+    traced.wrapped = lambda x, n: x[::n] + 1
+    with pytest.raises(ValueError, match="step"):
+        traced(X, 0)
+
+
+def test_a_dimension_is_a_constant_to_the_passes():
+    traced = traced_on(lambda x, dim: (x - x.mean(dim, keepdim=True)).relu(), [(X, 0), (X, 1)])
+    assert "1 native (1 fused)" in str(traced)
+
+
 def test_a_failed_trace_leaves_the_int():
     def step(x, box):
         box.n += 1
