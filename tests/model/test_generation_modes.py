@@ -13,6 +13,8 @@ import remotetensor as rt
 from model import zoo
 from model.generators import TOKENS, Twins, build, prompt
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 
 def on(quick, *slow):
     """Parametrizes a test by `twins`. A family may end in ":int8"."""
