@@ -120,6 +120,25 @@ TEST(quantized_matmuls_are_exact_on_integers) {
   }
 }
 
+TEST(the_largest_codes_times_the_largest_integers_do_not_overflow) {
+  const auto check = [](auto block, uint32_t codes, double largest) {
+    std::ranges::fill(block.scales, rt::BFloat16(1.0f).bits);
+    for (auto& words : block.words) std::ranges::fill(words, codes);
+    const HeapTensor packed({1, 1, sizeof(block)}, UInt8);
+    std::memcpy(packed.bytes(), &block, sizeof(block));
+    for (int64_t count : {1, 2, 3, 40}) {
+      const HeapTensor input({count, kBlockCols}, Float32), out({count, kPanelRows}, Float32);
+      const double value = count == 2 ? -32512 : 32512;
+      assign(input, Values(input.numel(), value));
+      Expected expected;
+      for (int64_t i = 0; i < out.numel(); ++i) expected.add(value * largest * kBlockCols);
+      expect_output(describe(packed), QuantizedMatmulTask{out, input, packed, nullptr}, expected);
+    }
+  };
+  check(Int8Block{}, 0x7f7f7f7f, 127);
+  check(Int4Block{}, 0xffffffff, 15);
+}
+
 // The layers differ in format, and one is too narrow for every worker to have a strip.
 TEST(a_rows_products_are_the_same_bits_in_any_batch_and_beside_any_layers) {
   constexpr int64_t kMostRows = 37, kCols = 810, kWidths[] = {70, 5, 200}, kWidth = 275;

@@ -2,9 +2,9 @@
 //
 // A strip is one panel, or two where a panel is a single vector. Each lane belongs to one row of
 // the weights, and the input is broadcast. A block's products are summed exactly, in integers, and
-// then scaled and added to float totals, which stay in the L1 cache to leave the registers free.
-// Many rows take a strip that was unpacked for them. A few take one panel at a time, as it is
-// stored.
+// then scaled and added to float totals, which a large tile leaves in the L1 cache.
+//
+// Many rows take a strip that was unpacked for them. A few take a panel at a time, as it is stored.
 #pragma once
 
 #include <array>
@@ -31,7 +31,7 @@ inline constexpr int kCacheLine = 64;
 template <class Dot>
 RT_INLINE Words unpack(const quantized::Int8Block& block, int step, int row) {
   const int word = Dot::kElements == 2 ? step / 2 : step % block.kWords;
-  const Words bytes = Words::load(reinterpret_cast<const int32_t*>(&block.words[word][row]));
+  const Words bytes = load_once(&block.words[word][row]);
   if (Dot::kElements == 4) return bytes;
   const Vec<int16_t> halves = bit_cast<int16_t>(bytes);
   return bit_cast<int32_t>((step % 2 ? halves : halves << 8) >> 8);
@@ -40,11 +40,15 @@ RT_INLINE Words unpack(const quantized::Int8Block& block, int step, int row) {
 template <class Dot>
 RT_INLINE Words unpack(const quantized::Int4Block& block, int step, int row) {
   const int quad = Dot::kElements == 2 ? step / 2 : step % (2 * block.kWords);
-  const auto halves = bit_cast<uint16_t>(Vec<uint32_t>::load(&block.words[quad / 2][row]));
+  const auto halves = bit_cast<uint16_t>(load_once(&block.words[quad / 2][row]));
   const int shift = quad % 2 * 4 + (Dot::kElements == 2 ? step % 2 * 8 : 0);
   if (shift == 12) return bit_cast<int32_t>(halves >> shift);
   return bit_cast<int32_t>(halves >> shift) & (Dot::kElements == 2 ? 0x000f000f : 0x0f0f0f0f);
 }
+
+// With pairs, a step's 4-bit codes can stay this many bits too high, which spares their shift.
+// Steps that are four apart agree in it, and the sum of a block's four still fits 32 bits.
+constexpr int excess_bits(int step) { return std::array{0, 8, 4, 0}[step % 4]; }
 
 // The weights to fetch while others are multiplied: `pace` bytes with each block, from `next` on.
 // At `end` they go on `jump` bytes further.
@@ -64,6 +68,12 @@ struct PackedPanel {
 
   RT_INLINE Words weights(int64_t block, int step, int vector) const {
     return unpack<Dot>(blocks[block], step, vector * Words::kLanes);
+  }
+  // For 4-bit codes in pairs: the weights, shifted left by excess_bits(step).
+  RT_INLINE Words raised_weights(int64_t block, int step, int vector) const {
+    if (excess_bits(step) == 0) return weights(block, step, vector);
+    return load_once(&blocks[block].words[step / 4][vector * Words::kLanes]) &
+           0x000f000f << excess_bits(step);
   }
   RT_INLINE Vec<float> scales(int64_t block, int vector) const {
     return widen(blocks[block].scales, vector);
@@ -148,6 +158,15 @@ template <class Dot, int Rows, class Source>
   constexpr int kVectors = Source::kVectors;
   // A small tile's steps take turns on several sums, or each would wait for the one before.
   constexpr int kChains = std::clamp(Dot::kChains / (Rows * kVectors), 1, 4);
+  constexpr bool kRaised = kChains == 4 && Source::kHasOffsets && !Source::kHasManyRows;
+  static_assert(kChains == 1 || Dot::kElements == 2);
+  // And its totals stay in registers, or each block would wait for the last one's stores.
+  constexpr int kHeld = 4 * Rows * kVectors <= kVectorRegisters ? Rows * kVectors : 0;
+  const auto total_at = [=](int i) {
+    return totals + i / kVectors * kStripWidth + i % kVectors * V::kLanes;
+  };
+  V held[Rows * kVectors];
+  unrolled<kHeld>([&](int i) { held[i] = V::load(total_at(i)); });
   for (int64_t block = 0; block < blocks; ++block, input = input.at(0, 1)) {
     source.look_ahead(block);
     if constexpr (Source::kHasManyRows) {
@@ -160,7 +179,13 @@ template <class Dot, int Rows, class Source>
     for (int step = 0; step < kBlockSteps; ++step) {
       const bool ends_high_bytes = Dot::kElements == 4 && step == kBlockSteps / 2 - 1;
       Words weights[kVectors];
-      unrolled<kVectors>([&](int v) { weights[v] = source.weights(block, step, v); });
+      unrolled<kVectors>([&](int v) {
+        if constexpr (kRaised) {
+          weights[v] = source.raised_weights(block, step, v);
+        } else {
+          weights[v] = source.weights(block, step, v);
+        }
+      });
       unrolled<Rows>([&](int row) {
         // What only one vector needs is not worth a register.
         const std::conditional_t<kVectors == 1, const int32_t&, Words> values =
@@ -178,14 +203,21 @@ template <class Dot, int Rows, class Source>
       if constexpr (Source::kHasOffsets) offsets = source.offsets(block, v);
       unrolled<Rows>([&](int row) {
         Words sum = 0;
-        unrolled<kChains>([&](int chain) { sum = sum + sums[row][v][chain]; });
-        float* const at = totals + row * kStripWidth + v * V::kLanes;
-        V total = fma(convert<float>(sum), scales, V::load(at));
+        unrolled<kChains>([&](int chain) {
+          sum = sum + (sums[row][v][chain] >> (kRaised ? excess_bits(chain) : 0));
+        });
+        const int i = row * kVectors + v;
+        V total = fma(convert<float>(sum), scales, kHeld ? held[i] : V::load(total_at(i)));
         if constexpr (Source::kHasOffsets) total = fma(offsets, input.sums[row], total);
-        total.store(at);
+        if constexpr (kHeld > 0) {
+          held[i] = total;
+        } else {
+          total.store(total_at(i));
+        }
       });
     });
   }
+  unrolled<kHeld>([&](int i) { held[i].store(total_at(i)); });
 }
 
 // The kernel for `rows` rows, at most kPanelTileRows, on a panel as it is stored.

@@ -10,6 +10,16 @@ namespace rt::cpu::RT_ISA {
 
 using Words = Vec<int32_t>;
 
+// For words with several uses, which GCC would otherwise read from memory again for each.
+// With only 16 registers, that is the better choice.
+RT_INLINE Words load_once(const uint32_t* source) {
+  Words words = Words::load(reinterpret_cast<const int32_t*>(source));
+#if defined(__AVX512F__)
+  asm("" : "+v"(words.raw));
+#endif
+  return words;
+}
+
 // Each `add` gives sum + a . b, where a lane of `a` and `b` holds kElements signed integers.
 // It takes kChains independent sums to keep the multipliers busy.
 struct PairDot {
