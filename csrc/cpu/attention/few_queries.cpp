@@ -14,6 +14,12 @@ namespace {
 constexpr int kBlockKeys = 64;
 constexpr int kRowsInRegisters = 4, kRowsInAPass = 16;
 
+// A block is small, and is read at once. `prefetch`, which stops at the L2 cache, is slower here.
+RT_INLINE void fetch_to_l1(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // Otherwise GCC finds a lambda that only prefetches idle, and deletes it.
+}
+
 // Rows of keys or values that will be read soon, in their own dtype. Sizes are in bytes.
 struct Upcoming {
   const std::byte* data;
@@ -67,7 +73,7 @@ inline std::array<Vec<T>, Rows> products(const T* queries, const Block<T>& block
     });
     for (int64_t at = 0; at < block.width; at += V::kLanes) {
       if (kVectorBytes == 64 || at * sizeof(T) % 64 == 0)
-        unrolled<Keys>([&](int i) { prefetch(upcoming[i] + at * block.upcoming.element); });
+        unrolled<Keys>([&](int i) { fetch_to_l1(upcoming[i] + at * block.upcoming.element); });
       unrolled<Keys>([&](int i) {
         const V key = V::load(keys[i] + at);
         unrolled<Rows>([&](int row) {
@@ -105,7 +111,7 @@ template <int Rows, class T>
       const std::byte* const upcoming = values.upcoming.row(key);
       unrolled<Vectors>([&](int i) {
         if (i * kVectorBytes % 64 == 0)
-          prefetch(upcoming + (at + i * V::kLanes) * values.upcoming.element);
+          fetch_to_l1(upcoming + (at + i * V::kLanes) * values.upcoming.element);
         const V value = V::load(values.data + key * values.stride + at + i * V::kLanes);
         unrolled<Rows>([&](int row) {
           parts[row][i] = fma(value, V(weights[row * kBlockKeys + key]), parts[row][i]);
