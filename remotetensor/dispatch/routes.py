@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
-from remotetensor.backend import native
+from remotetensor.backend import empty_cache, native, reset_peak_memory
 from remotetensor.dispatch import autograd, imitations
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
 from remotetensor.dispatch.fallback import discrete, mapped, resizing, special_calls
@@ -195,3 +195,5 @@ def install() -> None:
             native.set_gradient(function, op, untraced(formula))
 
     imitations.withdraw_those_that_differ()
+    empty_cache()  # The user's statistics start from nothing.
+    reset_peak_memory()
