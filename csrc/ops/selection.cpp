@@ -9,14 +9,19 @@ namespace {
 
 constexpr DTypeSet kNarrowFloats = kFloats & ~only(DType::Float64);
 
-int checked_dim(const Tensor& input, int64_t given_dim) {
+// A row has a cost of its own, whatever its length.
+void require_long_or_few_rows(const Tensor& input, int dim) {
   constexpr int64_t kShortRow = 16, kFewRows = 64;
+  require_worthwhile(input.size(dim) > kShortRow || input.numel() <= kFewRows * input.size(dim),
+                     "there are many short rows");
+}
+
+int checked_dim(const Tensor& input, int64_t given_dim) {
   require_supported(input.rank() > 0 && input.numel() > 0,
                     "the input is empty, or has no dimensions");
   const int dim = wrap_dim(given_dim, input.rank());
   require_supported(input.size(dim) <= 1 << 28, "the dimension is too long");
-  require_worthwhile(input.size(dim) > kShortRow || input.numel() <= kFewRows * input.size(dim),
-                     "there are many short rows");
+  require_long_or_few_rows(input, dim);
   return dim;
 }
 
@@ -83,6 +88,7 @@ Result multinomial(const Call& call) {
   require(length <= 1 << 24, "there are too many categories");
   require_supported(count == 1 || !call.flag(2), "several samples are drawn with replacement");
   require(count > 0 && count <= length, "the number of samples is out of range");
+  require_long_or_few_rows(weights, -1);
   // torch draws in the order of the memory.
   require_supported(
       strides_match(weights.shape(), strides_like(weights), contiguous_strides(weights.shape())),
