@@ -1,9 +1,9 @@
 // The short vectors of positions that masks and mixtures of experts compute between their matmuls.
 // The host works them out, which takes less time than a step in torch.
 #include <cmath>
-#include <numeric>
 
 #include "graph/overloads.h"
+#include "ops/invoke.h"
 #include "ops/primitives.h"
 
 namespace rt::graph {
@@ -11,7 +11,7 @@ namespace {
 
 using namespace ops;
 
-constexpr int64_t kLongestRange = 1 << 20, kLongestInput = 1 << 14;
+constexpr int64_t kLongestRange = 1 << 20, kLongestInput = 1 << 14, kExactInFloat = 1 << 24;
 
 template <class T>
 Tensor vector_on(Device& device, const std::vector<T>& values, DType dtype) {
@@ -31,16 +31,18 @@ Result integer_range(const Call& call) {
   return vector_on(call.tensor(0).device(), values, DType::Int64);
 }
 
+// As floats, whose kernel leaves ties in torch's order.
 Result sort_integers(const Call& call) {
   const Tensor& input = call.tensor(0);
-  require_supported(input.rank() == 1, "the input is not a vector");
+  require_supported(input.rank() == 1 && input.numel() > 0, "the input is empty, or not a vector");
   require_worthwhile(input.numel() <= kLongestInput, "the input is long");
-  std::vector<int64_t> values = integers_in(input), order(values.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int64_t at) { return values[at]; });
+  std::vector<int64_t> values = integers_in(input);
+  const std::vector<float> keys(values.begin(), values.end());
   std::ranges::sort(values);
+  require_supported(values.front() >= -kExactInFloat && values.back() <= kExactInFloat,
+                    "a value is large");
   return {vector_on(input.device(), values, DType::Int64),
-          vector_on(input.device(), order, DType::Int64)};
+          compute("argsort", {vector_on(input.device(), keys, DType::Float32)})};
 }
 
 // The bins are found with torch's own arithmetic, so that a value on an edge falls on the same

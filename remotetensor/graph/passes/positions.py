@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from remotetensor.dispatch import imitations
 from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.binding import IMPLEMENTED
@@ -38,7 +39,8 @@ def spell_natively(dag: Dag) -> None:
         if function is Tensor.__setitem__:
             _assign_rows(dag, node, like, aliases)
         elif function in (torch.sort, Tensor.sort) and len(args) == 1 and not kwargs:
-            if (args[0].dtype, args[0].rank) == (torch.int64, 1) and _is_only_picked(node):
+            is_vector = (args[0].dtype, args[0].rank) == (torch.int64, 1)
+            if is_vector and _is_only_picked(node) and "argsort" not in imitations.withdrawn:
                 node.become(operations.sorted_integers, *args)
         elif node.operands and _is_ordinary(node) and kwargs.keys() <= {"dtype", "device"}:
             _make(node, like)  # Without operands it is folded.

@@ -63,6 +63,15 @@ def test_it_gives_torchs_result(name):
         assert native_calls(traced, randn(3, 7))
 
 
+@pytest.mark.parametrize(("length", "least"), [(17, -1), (500, 0), (5000, 9), (40, 2**24), (0, 0)])
+def test_equal_integers_are_left_in_torchs_order(length, least):
+    def sort(x):
+        return tuple(torch.sort(x))
+
+    x = torch.arange(length) ** 2 % 7 + least
+    assert_equal(rt.trace(sort, x)(x), sort(x))
+
+
 @pytest.mark.parametrize("bins", [2, 7, 60, 128, 257])
 def test_a_value_on_an_edge_is_counted_in_torchs_bin(bins):
     def count(x):
