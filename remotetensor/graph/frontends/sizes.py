@@ -157,6 +157,10 @@ def _compute(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if function in _ON_INTEGERS and _are_integers(a, b):
         if function in (operator.floordiv, operator.mod) and b == 0:
             raise ZeroDivisionError("integer division or modulo by zero")
+        if function in (operator.floordiv, operator.mod) and b < 0:
+            # Torch simplifies as if each divisor were positive.
+            result = _compute(function, -a, -concrete(b))
+            return result if function is operator.floordiv else -result
         return for_python(function(for_torch(a), for_torch(b)))
     if function is operator.pow and type(b) in (int, float) and 0 < abs(b) <= _MAX_POWER:
         if _are_integers(a, b) and b > 0:

@@ -43,6 +43,7 @@ class CodeNames(NamedTuple):
     catches_errors: bool
     """Those that an operation raises for its operands' values."""
     compares_identities: bool
+    """With anything but None, a bool or an ellipsis."""
     exact_classes: frozenset[str]
     """The names that it compares a `type(...)` with. It is among them if it meets another."""
 
@@ -87,7 +88,7 @@ def names_of(code: types.CodeType) -> CodeNames:
         tuple(x for x in code.co_consts if isinstance(x, types.CodeType)),
         not _TAKING_ANY_NAME.isdisjoint(code.co_names) or _computes_names(steps),
         "suppress" in code.co_names or _catches_errors(steps),
-        any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(steps)),
+        _compares_identities(steps),
         frozenset(_exact_classes(steps)),
     )
 
@@ -110,6 +111,11 @@ def _computes_names(steps: list[dis.Instruction]) -> bool:
         for index, step in enumerate(steps)
         if step.opname in _GLOBAL_OPCODES and step.argval in _LOOKUPS
     )
+
+
+def _compares_identities(steps: list[dis.Instruction]) -> bool:
+    operands = (a for a, b in itertools.pairwise(steps) if b.opname == "IS_OP")
+    return any(x.opname != "LOAD_CONST" or type(x.argval) is int for x in operands)
 
 
 def _exact_classes(steps: list[dis.Instruction]) -> Iterator[str]:

@@ -156,7 +156,7 @@ class Observer:
             if not self._snapshot.has_entered(frame):
                 with outsiders.possible_turn():
                     self._snapshot.enter(frame, self._can_watch_lines)
-                self._refuse_exact_classes(frame)
+                self._refuse_exact_comparisons(frame)
                 if code_names.names_of(code).takes_any_name:
                     self._listing.add(code)
             if code in self._listing:
@@ -180,12 +180,17 @@ class Observer:
         frame.f_trace = see
         sys.settrace(lambda *_: None)  # Without one, Python calls no frame's own.
 
-    def _refuse_exact_classes(self, frame: types.FrameType) -> None:
+    def _refuse_exact_comparisons(self, frame: types.FrameType) -> None:
         """What stands in for a tensor or a size passes `isinstance`, but is of another class."""
-        compared = code_names.names_of(frame.f_code).exact_classes
+        if code_names.is_library(frame.f_globals.get("__name__")):
+            return
+        names = code_names.names_of(frame.f_code)
         imitated = {"Tensor", "type", *(["int", "float"] if self.has_symbols else [])}
-        if compared & imitated and not code_names.is_library(frame.f_globals.get("__name__")):
+        if names.exact_classes & imitated:
             raise Unreadable("type", "it may compare the class of a tensor: use `isinstance`")
+        # Equal small ints are one object. The call is traced again, with its ints as they are.
+        if names.compares_identities and self._snapshot.integers:
+            raise GraphError("it may compare an int by `is`")
 
     def _let_run(self, frame: types.FrameType) -> None:
         """That code runs for real, and what it changes stays so."""
