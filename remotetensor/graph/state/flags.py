@@ -30,7 +30,9 @@ def overlook_unnamed(snapshot: Snapshot, changes: Sequence[Change]) -> None:
 def _may_have_flags(value: Any, snapshot: Snapshot) -> bool:
     home = type(value).__module__
     is_librarys = code_names.is_library(home) and not code_names.is_framework(home)
-    return is_librarys and id(value) not in snapshot.listed
+    # A class in C, such as SimpleNamespace, may compare or show attributes that no code names.
+    is_in_python = aspects.base_in_c(type(value)) is object
+    return is_librarys and is_in_python and id(value) not in snapshot.listed
 
 
 def _read(named: Set[str], table: dict[Any, Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The state of torch's and other libraries' models."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -67,6 +68,16 @@ def test_a_private_flag_on_a_librarys_object_counts_only_if_it_may_be_read(read,
         ours, theirs = traced(x, cache)[1], read(cache)
         assert getattr(ours, "__dict__", ours) == getattr(theirs, "__dict__", theirs)
     assert traced.traces == traces
+
+
+def test_a_private_flag_that_code_in_c_reads_counts():
+    def show(x, options):
+        return x + len(repr(options))
+
+    x = randn(3)
+    traced = rt.trace(show, x, types.SimpleNamespace(_on=True))
+    options = types.SimpleNamespace(_on=False)
+    assert torch.equal(traced(x, options), show(x, options))
 
 
 def test_a_hook_on_every_module_is_followed(replays):
