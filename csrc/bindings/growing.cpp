@@ -1,5 +1,6 @@
 #include "bindings/growing.h"
 
+#include "bindings/shortcuts.h"
 #include "common/copy_of.h"
 #include "graph/reserve.h"
 
@@ -44,6 +45,7 @@ void define_growing(nb::module_& module) {
   module.def("leave_reserve", leave_reserve);
   module.def("set_growing_type", [](nb::type_object type, nb::callable settle) {
     growing_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+    growing_type->tp_getattr = get_attribute_by_text;
     settle_in_python = settle.release().ptr();
   });
 }

@@ -92,14 +92,6 @@ PyObject* get_attribute(PyObject* self, PyObject* name) {
   });
 }
 
-// torch asks for `__torch_function__` by C string, several times a call. This slot spares it
-// making and interning a Python string each time.
-PyObject* get_attribute_by_text(PyObject* self, char* text) {
-  static PyObject* const usual = PyUnicode_InternFromString("__torch_function__");
-  if (std::strcmp(text, "__torch_function__") == 0) return PyObject_GenericGetAttr(self, usual);
-  return guarded([&] { return checked(PyObject_GetAttr(self, nb::str(text).ptr())); });
-}
-
 PyObject* get_item(PyObject* self, PyObject* index) {
   return guarded([&] {
     static const Route* const route = find_route(tensor_attribute("__getitem__"));
@@ -210,6 +202,12 @@ PyObject* invert(PyObject* self) {
 }
 
 }  // namespace
+
+PyObject* get_attribute_by_text(PyObject* self, char* text) {
+  static PyObject* const usual = PyUnicode_InternFromString("__torch_function__");
+  if (std::strcmp(text, "__torch_function__") == 0) return PyObject_GenericGetAttr(self, usual);
+  return guarded([&] { return checked(PyObject_GetAttr(self, nb::str(text).ptr())); });
+}
 
 void install_shortcuts(nb::iterable names) {
   for (nb::handle name : names) {

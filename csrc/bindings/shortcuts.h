@@ -8,4 +8,8 @@ namespace rt::bindings {
 // bypass torch's search for a __torch_function__.
 void install_shortcuts(nb::iterable names);
 
+// A `tp_getattr`. torch asks for `__torch_function__` by C string, several times a call, and
+// ignores any error, even a Ctrl-C. This spares it making a string each time, and runs no Python.
+PyObject* get_attribute_by_text(PyObject* self, char* text);
+
 }  // namespace rt::bindings

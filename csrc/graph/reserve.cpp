@@ -30,8 +30,8 @@ void forget(const Reserve& reserve) {
 }
 
 // Whether the last result was appended to, or was put to another use, as in a beam search. Spare
-// rows cost that other use a copy.
-std::atomic<bool> results_grow = true;
+// rows cost that other use a copy, and a program with no cache should never meet them.
+std::atomic<bool> results_grow = false;
 
 // A short cache doubles, and a long one grows by a quarter.
 int64_t spare_rows(int64_t rows) { return std::max(std::min<int64_t>(rows, 128), rows / 4); }
@@ -76,7 +76,8 @@ std::optional<Tensor> Reserve::extend(const Tensor& input, int dim, int64_t coun
   const bool is_rows = shape == input.shape() && strides_match(shape, input.strides(), strides) &&
                        offset % strides[dim] == 0;
   int64_t end = offset / strides[dim] + shape[dim];
-  if (!is_rows || end + count > capacity_[dim]) return {};
+  // With no new rows, two results might each be all that was ever in a reserve.
+  if (!is_rows || count == 0 || end + count > capacity_[dim]) return {};
   // It fails if the rows after these already belong to another result.
   if (!used_.compare_exchange_strong(end, end + count)) return {};
   shape[dim] += count;

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import random
+import sys
 import threading
 
 import pytest
@@ -120,6 +121,19 @@ def test_a_cache_that_is_used_between_steps_is_copied_only_once():
     assert ours.data_ptr() == before
 
 
+def test_appending_no_rows_gives_another_tensor():
+    def cat(cache, new):
+        return torch.cat([cache, new], 2)
+
+    ours = rows(4)
+    traced = rt.trace(cat, ours, rows())
+    for _ in range(4):
+        ours = traced(ours.clone(), rows())
+        same, expected = traced(ours, rows(0)), ours.clone()
+        ours.add_(1)
+        assert torch.equal(same, expected)
+
+
 def test_an_inference_tensor_stays_one():
     with torch.inference_mode():
         _, inside, expected = grown()
@@ -211,6 +225,21 @@ def test_rows_that_do_not_fit_raise_torchs_error_and_lose_nothing():
     traced, ours, expected = grown()
     with pytest.raises(RuntimeError, match="must match"):
         traced(ours, torch.randn(2, 3, 1, 7))
+    assert torch.equal(ours, expected)
+
+
+def test_ctrl_c_in_its_first_use_is_not_lost():
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"] == GrowingTensor.__module__:
+            raise KeyboardInterrupt
+
+    _, ours, expected = grown()
+    try:
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            torch.neg(ours)
+    finally:
+        sys.setprofile(None)
     assert torch.equal(ours, expected)
 
 
