@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from remotetensor._torch import symbolic
@@ -204,6 +205,14 @@ def _on_the_example(name: str) -> Callable[..., Any]:
     return method
 
 
+def _as_array(number: Any, dtype: Any = None, copy: Any = None) -> Any:
+    return numpy.array(concrete(number), dtype)
+
+
+def _in_ufunc(_: Any, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    return getattr(ufunc, method)(*map(concrete, operands), **options)
+
+
 def _define(cls: type, plain: type, own: dict[str, Callable[..., Any]]) -> None:
     """Gives it a plain number's methods. Most are those of the example, and so fix it."""
     names = {x for x in dir(plain) if inspect.ismethoddescriptor(vars(plain).get(x))}
@@ -214,7 +223,9 @@ def _define(cls: type, plain: type, own: dict[str, Callable[..., Any]]) -> None:
         methods[f"__{name}__"] = _binary(function)
         methods[f"__r{name}__"] = _binary(function, is_reflected=True)
     itself = {name: lambda x, *_: x for name in ("__pos__", "__copy__", "__deepcopy__")}
-    for name, method in (methods | itself | own).items():
+    # NumPy would take it for an object, and lose the other operand's dtype.
+    for_numpy: dict[str, Any] = {"__array__": _as_array, "__array_ufunc__": _in_ufunc}
+    for name, method in (methods | itself | for_numpy | own).items():
         setattr(cls, name, _unobserved(method))
     for name in ("real", "imag", "numerator", "denominator"):
         if hasattr(plain, name):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import types
 
+import numpy
 import pytest
 import torch
 from common import assert_close, randn
@@ -57,6 +58,8 @@ USES = {
     "shape": (lambda x, n: x.new_ones(n + 3, 1) * x[0], 2),
     "loop": (lambda x, n: x + sum(range(n)), 7),
     "exact class": (lambda x, n: x * n + (type(n) is int), 7),
+    "NumPy's operand": (lambda x, n: x * int((numpy.int8([99]) * n)[0]), 7),
+    "NumPy's element": (lambda x, n: x * (numpy.array([n]).dtype == int), 7),
     "identity": (lambda x, n: x + 1 if n is VALUES[-2] else x - 1, 7),
     "divisor": (lambda x, n: x * (n // 3 // (2 * n - 1)), 3),
     "negative divisor": (lambda x, n: x * (n // 2 // -3) + n % -4 // -2, 1),
