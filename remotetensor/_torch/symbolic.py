@@ -95,6 +95,14 @@ def fix_repeated_symbols(size: Any, most: int) -> None:
 
 
 @needed_for(GRAPHS)
+def may_merge_wrongly(dividend: Any, divisor: Any) -> bool:
+    """Torch cancels factors of any sign, then takes `a // b // c` for `a // (b * c)`."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    return dividend.node.expr.has(FloorDiv) and not divisor.node.expr.is_nonnegative
+
+
+@needed_for(GRAPHS)
 def parts_of(expression: Any) -> tuple[Callable[..., Any] | None, list[Any]]:
     """The function of two integers that it folds over its terms, if there is one, and those."""
     import sympy

@@ -162,6 +162,8 @@ def _compute(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
             # Torch simplifies as if each divisor were positive.
             result = _compute(function, -a, -concrete(b))
             return result if function is operator.floordiv else -result
+        if function is operator.floordiv and type(a) is type(b) is Size:
+            b = concrete(b) if symbolic.may_merge_wrongly(a, b) else b
         return for_python(function(for_torch(a), for_torch(b)))
     if function is operator.pow and type(b) in (int, float) and 0 < abs(b) <= _MAX_POWER:
         if _are_integers(a, b) and b > 0:

@@ -61,7 +61,7 @@ USES = {
     "NumPy's operand": (lambda x, n: x * int((numpy.int8([99]) * n)[0]), 7),
     "NumPy's element": (lambda x, n: x * (numpy.array([n]).dtype == int), 7),
     "identity": (lambda x, n: x + 1 if n is VALUES[-2] else x - 1, 7),
-    "divisor": (lambda x, n: x * (n // 3 // (2 * n - 1)), 3),
+    "divisor": (lambda x, n: x * (50 // (2 * n - 1)), 3),
     "negative divisor": (lambda x, n: x * (n // 2 // -3) + n % -4 // -2, 1),
 }
 
@@ -105,6 +105,12 @@ def test_an_argument_holds_it_and_gets_its_new_value(function, holder):
 def test_only_an_int_takes_its_place(other):
     calls = [(torch.arange(3), n) for n in (2, 3, other, 4)]
     assert traced_on(lambda x, n: x * n + isinstance(n, bool), calls).traces == 3
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_quotient_is_divided_by_a_negative_int(sign):
+    calls = [(X, n, k) for n in (5, -8, -7, 4) for k in (-2, -3)]
+    traced_on(lambda x, n, k: x * (sign * (n // 3) // (sign * k)), calls)
 
 
 def test_equal_ints_share_a_symbol_until_they_differ():
