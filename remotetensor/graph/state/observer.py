@@ -182,14 +182,14 @@ class Observer:
 
     def _refuse_exact_comparisons(self, frame: types.FrameType) -> None:
         """What stands in for a tensor or a size passes `isinstance`, but is of another class."""
-        if code_names.is_library(frame.f_globals.get("__name__")):
-            return
         names = code_names.names_of(frame.f_code)
-        imitated = {"Tensor", "type", *(["int", "float"] if self.has_symbols else [])}
+        is_users = not code_names.is_library(frame.f_globals.get("__name__"))
+        imitated = {"Tensor", "type"} if is_users else set()
+        imitated |= {"int", "float"} if self.has_symbols and not _is_frameworks(frame) else set()
         if names.exact_classes & imitated:
             raise Unreadable("type", "it may compare the class of a tensor: use `isinstance`")
         # Equal small ints are one object. The call is traced again, with its ints as they are.
-        if names.compares_identities and self._snapshot.integers:
+        if is_users and names.compares_identities and self._snapshot.integers:
             raise GraphError("it may compare an int by `is`")
 
     def _let_run(self, frame: types.FrameType) -> None:

@@ -87,3 +87,14 @@ def test_a_hook_on_every_module_is_followed(replays):
         assert_close(traced(x), x.tanh() + 2)
     assert_close(traced(x), x.tanh())
     assert (len(replays), traced.traces) == (2, 2)
+
+
+def test_a_library_that_asks_for_a_sizes_exact_class_finds_int(replays, monkeypatch):
+    def scale(x):
+        return x * (2 if type(x.size(0)) is int else 3)
+
+    monkeypatch.setitem(globals(), "__name__", "transformers.utils.generic")
+    traced = rt.trace(scale, randn(2))
+    for length in (3, 4, 5):
+        assert_close(traced(x := randn(length)), x * 2)
+    assert len(replays) == 3
