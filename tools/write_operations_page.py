@@ -51,7 +51,7 @@ leave ties where torch does, and `multinomial` gives torch's samples and leaves 
 same state. That depends on how torch was built, so these four are compared with it on import, and
 one that differs is left to it. So are a stable sort, over 64 rows of up to 16 elements, several
 samples with replacement or of over a 64th of the categories, and a large `isin` among more than 16
-values.
+floats, or integers that lie far apart.
 
 `rt.functional` adds two operations that torch lacks:
 

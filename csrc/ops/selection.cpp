@@ -102,7 +102,26 @@ Result multinomial(const Call& call) {
   return out;
 }
 
-// Compares every pair. Given many of both, torch sorts.
+// For integers that lie close together, as a vocabulary's ids do.
+Tensor found_in_table(const Tensor& elements, const Tensor& tests, bool inverts) {
+  const std::vector<int64_t> wanted = integers_in(tests);
+  const auto [least, most] = std::ranges::minmax(wanted);
+  const uint64_t last = uint64_t(most) - uint64_t(least);
+  require_worthwhile(last < 16 * uint64_t(elements.numel()), "the elements to test for are sparse");
+  std::vector<uint8_t> table(last + 2, inverts);  // With one more, for all that are outside it.
+  for (int64_t each : wanted) table[uint64_t(each) - uint64_t(least)] = !inverts;
+
+  const Tensor source = as_contiguous(as_dtype(elements, DType::Int64));
+  const Tensor found = Tensor::empty(elements.device(), elements.shape(), DType::Bool);
+  std::ranges::transform(std::span(source.data<int64_t>(), source.numel()),
+                         reinterpret_cast<uint8_t*>(found.bytes()),
+                         [answers = table.data(), first = uint64_t(least), last](int64_t each) {
+                           return answers[std::min(uint64_t(each) - first, last + 1)];
+                         });
+  return found;
+}
+
+// Given many floats on both sides, torch sorts.
 Result is_in(const Call& call) {
   constexpr int64_t kFewTests = 16, kFewPairs = 1 << 16;
   const Tensor &elements = call.tensor(0), &tests = call.tensor(1);
@@ -110,9 +129,11 @@ Result is_in(const Call& call) {
   require_same_dtype({&elements, &tests});
   require(elements.dtype() != DType::Bool, "a bool is not allowed here");
   require_supported(count > 0 && test_count > 0, "an operand is empty");
-  require_worthwhile(test_count <= kFewTests || test_count <= kFewPairs / count,
-                     "there are many elements to test for");
   const bool inverts = call.flag(2);
+  if (test_count > kFewTests && test_count > kFewPairs / count) {
+    require_worthwhile(!is_float(tests.dtype()), "there are many floats to test for");
+    return found_in_table(elements, reshape(tests, {test_count}), inverts);
+  }
   const Tensor pairs = apply(inverts ? ElementwiseOp::ne : ElementwiseOp::eq,
                              {reshape(elements, {1, count}), reshape(tests, {test_count, 1})});
   Tensor found = pairs;

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from remotetensor.testing.agreement import BIT_EXACT
-from remotetensor.testing.checks.case import NARROW_FLOATS, NUMBERS, Case, Random
+from remotetensor.testing.checks.case import INTEGERS, NARROW_FLOATS, NUMBERS, Case, Random
 
 
 def _mostly_masked(r: Random, *shape: int) -> Tensor:
@@ -17,6 +17,11 @@ def _mostly_masked(r: Random, *shape: int) -> Tensor:
 
 def _whole(r: Random, *shape: int) -> Tensor:
     return r.indices(*shape, below=7).to(r.dtype)
+
+
+def _many_tests(r: Random) -> tuple[Tensor, Tensor]:
+    """Some elements lie below all the tests, and some above."""
+    return r.indices(70, 37, below=300).T.to(r.dtype) - 150, _whole(r, 30) * 9 - 20
 
 
 def _special(r: Random, *shape: int) -> Tensor:
@@ -63,6 +68,8 @@ FAMILIES = {
         _multinomial("several samples", arguments=lambda r: (r(2000, low=0), 8)),
         _isin("one test", arguments=lambda r: (_whole(r, 5, 37), _whole(r, 1))),
         _isin("several tests", arguments=lambda r: (_whole(r, 37, 5).T, _whole(r, 2, 2))),
+        _isin("many tests", arguments=_many_tests, dtypes=INTEGERS),
+        _isin("many tests, inverted", function=partial(torch.isin, invert=True), arguments=_many_tests, dtypes=INTEGERS),
         _isin("inverted", function=partial(torch.isin, invert=True), arguments=lambda r: (_whole(r, 70), _whole(r, 3))),
     ],
 }
