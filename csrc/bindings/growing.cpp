@@ -34,7 +34,7 @@ Tensor rows_of(PyObject* growing) {
   Tensor rows;
   require(export_from_torch(growing, exported) && !borrow_exported(growing, exported, rows),
           "a growing tensor has lost its memory");
-  return graph::owned_by(rows, Reserve::holding(rows));
+  return Tensor(rows).sharing(Reserve::holding(rows));
 }
 
 void settle(PyObject* growing) {

@@ -44,6 +44,12 @@ class Tensor {
   static Tensor borrow(Device& device, void* data, const Dims& shape, const Dims& strides,
                        DType dtype);
 
+  // The same tensor, which then keeps alive the buffer that it lies in.
+  Tensor sharing(std::shared_ptr<Buffer> buffer) && {
+    buffer_ = std::move(buffer);
+    return std::move(*this);
+  }
+
   // The same memory, as a device that can also address it sees it.
   Tensor seen_by(Device& device) const { return borrow(device, data_, shape_, strides_, dtype_); }
 

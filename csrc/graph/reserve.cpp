@@ -81,8 +81,8 @@ std::optional<Tensor> Reserve::extend(const Tensor& input, int dim, int64_t coun
   // It fails if the rows after these already belong to another result.
   if (!used_.compare_exchange_strong(end, end + count)) return {};
   shape[dim] += count;
-  return owned_by(Tensor::borrow(input.device(), input.bytes(), shape, strides, dtype_),
-                  shared_from_this());
+  return Tensor::borrow(input.device(), input.bytes(), shape, strides, dtype_)
+      .sharing(shared_from_this());
 }
 
 Tensor Reserve::append(const Tensor& input, const Tensor& rows, int dim) {
@@ -99,8 +99,7 @@ Tensor Reserve::append(const Tensor& input, const Tensor& rows, int dim) {
     const auto made =
         std::make_shared<Reserve>(input.device(), capacity, input.dtype(), dim, shape[dim]);
     const Dims strides = contiguous_strides(capacity);
-    out =
-        owned_by(Tensor::borrow(input.device(), made->data(), shape, strides, input.dtype()), made);
+    out = Tensor::borrow(input.device(), made->data(), shape, strides, input.dtype()).sharing(made);
     launch(CopyTask{out->narrow(dim, 0, length), input});
   }
   launch(CopyTask{out->narrow(dim, length, count), rows});

@@ -10,11 +10,6 @@
 
 namespace rt::graph {
 
-inline Tensor owned_by(Tensor tensor, std::shared_ptr<Buffer> buffer) {
-  const_cast<std::shared_ptr<Buffer>&>(tensor.buffer()) = std::move(buffer);
-  return tensor;
-}
-
 class Reserve : public Buffer, public std::enable_shared_from_this<Reserve> {
  public:
   // `input` and then `rows`, along `dim`. In place if `input` ends where its reserve's rows do.
