@@ -12,6 +12,9 @@ MODULE_CALL = "_call_impl"
 TRANSFORMERS_INITIALIZER = "_init_weights"
 """The method by which a transformers model sets a module's weights and buffers."""
 
+TRANSFORMERS_PROCESSORS = "_get_logits_processor"
+"""The method by which `generate` lists its logits processors."""
+
 # What nn.TransformerEncoder's source calls, under the names that it uses.
 _SCRIPTING = "Scripting an accelerated nn.TransformerEncoder"
 _detect_is_causal_mask = private("torch.nn.modules.transformer._detect_is_causal_mask", _SCRIPTING)

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from remotetensor._torch.modules import TRANSFORMERS_PROCESSORS
 from remotetensor.graph.state.snapshot import Transparent
+from remotetensor.model.logits_processors import make_ids_remote
 
 
 def _of_wrapped(name: str) -> Any:
@@ -62,6 +64,8 @@ class ForwardWrapper(Transparent):
 
     def attach(self) -> None:
         vars(self.module).update(forward=self, __getstate__=self._state_of_module)
+        if hasattr(type(self.module), TRANSFORMERS_PROCESSORS):
+            vars(self.module).setdefault(TRANSFORMERS_PROCESSORS, self._logits_processors)
 
     def detach(self) -> None:
         if self.of(self.module) is self:
@@ -76,6 +80,11 @@ class ForwardWrapper(Transparent):
         """As `detach`, but `of` still finds it."""
         self._give_way(vars(self.module))
 
+    def _logits_processors(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(type(self.module), TRANSFORMERS_PROCESSORS)
+        make_ids_remote(processors := method(self.module, *args, **kwargs))
+        return processors
+
     def _state_of_module(self) -> Any:
         """A pickle opens without remotetensor, and a shallow copy must not call the original."""
         state = type(self.module).__getstate__(self.module)
@@ -87,6 +96,8 @@ class ForwardWrapper(Transparent):
 
     def _leave(self, attributes: dict[str, Any]) -> None:
         attributes.pop("__getstate__", None)
+        if getattr(attributes.get(TRANSFORMERS_PROCESSORS), "__self__", None) is self:
+            del attributes[TRANSFORMERS_PROCESSORS]
         self._give_way(attributes)
 
     def _give_way(self, attributes: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -145,6 +146,24 @@ def test_assisted_decoding(twins):
 def test_a_static_cache(twins):
     twins.settle(cache_implementation="static")
     assert not twins.steps_in_torch()
+    assert "attention_over_cache(" in str(twins.steps[-1])
+
+
+@on("llama", "whisper")
+def test_suppressed_tokens_are_looked_up_natively(twins):
+    favourite = int(twins.generate()[0].sequences[0, -1])
+    with rt.profile() as profile:
+        actual, _ = twins.generate(suppress_tokens=[favourite], begin_suppress_tokens=[2, 3])
+    assert favourite not in actual.sequences[0, -TOKENS:]
+    assert profile.native["isin"] == 2 * TOKENS
+
+
+def test_no_trace_of_ours_is_left_in_a_pickle_or_a_restored_model():
+    plain, model = build("llama"), rt.accelerate(build("llama"), compile=True)
+    twin = copy.deepcopy(model)
+    assert twin._get_logits_processor.__self__ is twin.forward
+    assert b"remotetensor" not in pickle.dumps(model)
+    assert vars(rt.restore(model)).keys() == vars(plain).keys()
 
 
 @on(None, "gpt2", "qwen3_moe", "t5")
