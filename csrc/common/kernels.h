@@ -136,6 +136,8 @@ struct AttentionTask {
   const Tensor* mask;
   double scale;  // Positive.
   bool causal;
+  // Lets it leave unread the keys that the mask hides. A NaN among them then goes unnoticed.
+  bool skips_hidden = false;
 };
 
 // out[..., i, ...] = input[..., index[..., i, ...], ...] along `dim`, for an int64 index that

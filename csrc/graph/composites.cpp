@@ -132,6 +132,7 @@ OpList composite_ops() {
     {"repeat_interleave", kAnyDType, "input: tensor, repeats: int, dim: int", repeat_interleave},
     {"roll", kAnyDType, "input: tensor, shifts: int, dims: int", roll},
     {"append", kAnyDType, "input: tensor, rows: tensor, dim: int", append},
+    attention_op("attention_over_cache", true),
   };
   // clang-format on
 }

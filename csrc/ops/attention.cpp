@@ -27,7 +27,7 @@ Tensor as_heads(const Tensor& tensor, Dims leading, const Dims& matrix) {
   return reshape(tensor.expand(leading), {batch, heads, matrix[0], matrix[1]});
 }
 
-Result attention(const Call& call) {
+Result attention(const Call& call, bool skips_hidden) {
   const Tensor &query = call.tensor(0), &key = call.tensor(1), &value = call.tensor(2);
   const Tensor* mask = call.get_if<Tensor>(3);
   const bool causal = call.flag(5), grouped = call.flag(7);
@@ -66,20 +66,20 @@ Result attention(const Call& call) {
                        as_heads(query, leading, {queries, features}),
                        as_heads(key, key_leading, {keys, features}),
                        as_heads(value, key_leading, {keys, value.size(-1)}),
-                       mask ? &masks : nullptr, scale, causal});
+                       mask ? &masks : nullptr, scale, causal, skips_hidden});
   return out;
 }
 
 }  // namespace
 
-OpList attention_ops() {
-  return {
-      {"scaled_dot_product_attention", kFloats | only(DType::Bool),
-       "query: tensor, key: tensor, value: tensor, attn_mask: tensor|none = None, "
-       "dropout_p: number = 0, is_causal: bool = False, *, scale: number|none = None, "
-       "enable_gqa: bool = False",
-       attention},
-  };
+Op attention_op(const char* name, bool skips_hidden) {
+  return {name, kFloats | only(DType::Bool),
+          "query: tensor, key: tensor, value: tensor, attn_mask: tensor|none = None, "
+          "dropout_p: number = 0, is_causal: bool = False, *, scale: number|none = None, "
+          "enable_gqa: bool = False",
+          [skips_hidden](const Call& call) { return attention(call, skips_hidden); }};
 }
+
+OpList attention_ops() { return {attention_op("scaled_dot_product_attention", false)}; }
 
 }  // namespace rt::ops

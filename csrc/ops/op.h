@@ -87,6 +87,9 @@ const OpList& op_table();
 
 void add_family(OpList& table, OpFamily family, OpList members);
 
+// Attention under another name, for graphs. See AttentionTask for `skips_hidden`.
+Op attention_op(const char* name, bool skips_hidden);
+
 // The families that make up the table, one file each.
 OpList elementwise_ops();
 OpList comparison_ops();

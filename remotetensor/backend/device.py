@@ -57,6 +57,7 @@ class GraphPass(enum.Flag):
     APPEND_IN_PLACE = enum.auto()
     MERGE_QUANTIZED_MATMULS = enum.auto()
     PACK_WEIGHTS = enum.auto()
+    SKIP_UNUSED_SLOTS = enum.auto()
 
 
 _current = threading.local()

@@ -192,10 +192,10 @@ void check_attention(const Heads& n, Mask kind, DType dtype, Layout layout = Con
       total == 0 ? expected.add(0) : expected.add(sum.value / total, 4 * sum.scale / total);
     }
   }
-  expect_output(
-      message(describe(query), describe(key), describe(value), "mask ", int(kind)),
-      AttentionTask{out, query, key, value, masked ? &mask : nullptr, scale, kind == Mask::Causal},
-      expected);
+  expect_output(message(describe(query), describe(key), describe(value), "mask ", int(kind)),
+                AttentionTask{out, query, key, value, masked ? &mask : nullptr, scale,
+                              kind == Mask::Causal, true},
+                expected);
 }
 
 constexpr Mask kMasks[] = {Mask::None, Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Padding};

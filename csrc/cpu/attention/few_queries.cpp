@@ -273,15 +273,17 @@ class FewQueries {
     T *const queries = scratch.data(), *const staging = queries + rows * key_width_;
     Tile masks[kRowsInAPass];
     VisibleKeys visible(keys_);
+    const bool skips = task_.mask && task_.skips_hidden;
     for (int i = 0; i < rows; ++i) {
       V(0).store(queries + (i + 1) * key_width_ - V::kLanes);
       copy_tile(Tile::of(queries + i * key_width_), row(task_.query, pass, i), 1, features_);
       masses[i] = {kMasked<T>, 0};
-      if (task_.mask) visible.add(masks[i] = row(*task_.mask, pass, i), 1);
+      if (task_.mask) masks[i] = row(*task_.mask, pass, i);
+      if (skips) visible.add(masks[i], 1);
     }
     fill_padded(sums, rows * value_width_, 0);
-    const int64_t lowest = task_.mask ? visible.begin() : 0;
-    const int64_t count = task_.mask ? visible.end() - lowest : keys_;
+    const int64_t lowest = skips ? visible.begin() : 0;
+    const int64_t count = skips ? visible.end() - lowest : keys_;
     const int64_t begin = lowest + count * run / runs, end = lowest + count * (run + 1) / runs;
 
     const Tile keys = key_head(task_.key, pass), values = key_head(task_.value, pass);

@@ -52,8 +52,9 @@ class QueryBlock {
     const int64_t key_head = head / (task_.query.size(1) / task_.key.size(1));
     const int64_t tiles = ceil_div(count, kTileRows);
     VisibleKeys unmasked(all_keys_);
-    if (task_.mask) unmasked.add(mask, count);
-    begin_ = task_.mask ? unmasked.begin() : 0, end_ = task_.mask ? unmasked.end() : all_keys_;
+    const bool skips = task_.mask && task_.skips_hidden;
+    if (skips) unmasked.add(mask, count);
+    begin_ = skips ? unmasked.begin() : 0, end_ = skips ? unmasked.end() : all_keys_;
 
     for (int64_t first_key = begin_; first_key < visible(first_query + count);
          first_key += key_block_) {

@@ -28,14 +28,14 @@ VisibleKeys visible_to_any_query(const Tensor& mask) {
 }  // namespace
 
 void VectorKernels::run(const AttentionTask& task) const {
-  if (!task.mask) return attend(task);
+  if (!task.mask || !task.skips_hidden) return attend(task);
   // Once for all heads, and before the work is shared out by its size.
   const VisibleKeys visible = visible_to_any_query(*task.mask);
   if (visible.are_all()) return attend(task);
   const int64_t first = visible.begin(), count = visible.end() - first;
   const Tensor mask = task.mask->narrow(3, first, count);
   attend({task.out, task.query, task.key.narrow(2, first, count),
-          task.value.narrow(2, first, count), &mask, task.scale, task.causal});
+          task.value.narrow(2, first, count), &mask, task.scale, task.causal, true});
 }
 
 }  // namespace rt::cpu::RT_ISA

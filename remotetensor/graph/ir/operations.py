@@ -80,6 +80,12 @@ def sorted_integers(input: Tensor) -> Any:
     return torch.sort(input)
 
 
+@routed("attention_over_cache", "scaled_dot_product_attention")
+def attention_over_cache(*args: Any, **kwargs: Any) -> Tensor:
+    """The kernel does not read the keys and values that the mask hides at either end."""
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
 @routed("laid_out", "contiguous")
 def laid_out(input: Tensor, order: Sequence[int]) -> Tensor:
     """Dense, with its dimensions in `order` from the outermost."""

@@ -21,6 +21,7 @@ from remotetensor.graph.passes import (
     rows,
     shared_inputs,
     spelling,
+    static_caches,
 )
 from remotetensor.graph.passes.freezing import FrozenConstants
 
@@ -51,6 +52,8 @@ def optimize(
     gelu.recognize(dag)
     rotary.recognize(dag)
     grouped_heads.share(dag)
+    if GraphPass.SKIP_UNUSED_SLOTS in frozen.device.graph_passes:
+        static_caches.skip_unused_slots(dag)
     batch_norm.split(dag)
     shared_inputs.merge_matmuls(dag)
     if GraphPass.MERGE_QUANTIZED_MATMULS in frozen.device.graph_passes:

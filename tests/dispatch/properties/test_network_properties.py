@@ -121,21 +121,30 @@ class TestAttentionNumerics:
         assert_as_torch(F.scaled_dot_product_attention, [*operands, mask], tolerance)
 
     @pytest.mark.parametrize("hiding", [False, -math.inf, "lowest"])
-    def test_long_hidden_runs_at_either_end_are_not_read(self, operands, queries, dtype, hiding):
+    def test_only_a_static_caches_hidden_runs_go_unread(self, operands, queries, dtype, hiding):
         if hiding == "lowest":
             hiding = torch.finfo(torch.float32).min
         mask = visible = torch.zeros(1, 2, queries, 700, dtype=torch.bool)
         visible[:, 0, :, 100:150] = visible[:, 1, 0, 450:500] = visible[:, 1, 1:, 470:570] = True
         if hiding is not False:
             mask = torch.where(visible, 0, hiding).to(torch.promote_types(dtype, torch.float32))
-        remote = rt.RemoteTensor.from_torch
-        call = partial(F.scaled_dot_product_attention, remote(operands[0]), attn_mask=mask)
-        assert_as_torch(F.scaled_dot_product_attention, [*operands, mask], Tolerance(64, floor=1))
+
+        def step(query, keys, values, mask):
+            keys[:, :, 100] = values[:, :, 100] = 0.5
+            return F.scaled_dot_product_attention(query, keys, values, mask)
+
+        traced = rt.trace(step, *operands, mask)
+        expected = traced(*operands, mask).to_torch()
+        torch.testing.assert_close(expected, step(*operands, mask), atol=0.02, rtol=0.02)
+        for x in operands[1:]:
+            x[:, :, :64] = x[:, :, 608:] = x[:, 0, 192:] = x[:, 1, :416] = math.nan
+        read_only = rt.trace(F.scaled_dot_product_attention, *operands, mask)
         with rt.strict():
-            expected = call(*operands[1:]).to_torch()
-            for x in operands[1:]:
-                x[:, :, :64] = x[:, :, 608:] = x[:, 0, 192:] = x[:, 1, :416] = math.nan
-            assert torch.equal(call(*operands[1:]).to_torch(), expected)
+            assert torch.equal(traced(*operands, mask).to_torch(), expected)
+            remote = map(rt.RemoteTensor.from_torch, operands)
+            results = F.scaled_dot_product_attention(*remote, mask), read_only(*operands, mask)
+        for result in (*results, step(*operands, mask)):
+            assert result.isnan().all()
 
     @pytest.mark.parametrize("term", [-1e4, -1e9])
     def test_a_huge_score_outweighs_a_moderate_mask(self, operands, queries, dtype, term):
