@@ -197,10 +197,9 @@ def test_each_figure_in_the_readme_is_the_performance_pages_for_that_row():
     captured = {way: column("README.md", "Speed", title) for way, title in titles.items()}
     assert captured == {way: peers(f"{way} over the faster peer") for way in captured}
 
-    runs = [*peers("Ratio").items(), *peers("Ratio in a second run").items()]
-    traced = [ratio for name, ratio in runs if "traced" in name]
-    assert f"at {min(traced)} to {max(traced)} of llama.cpp" in text_of("README.md")
-    assert (
-        len(re.findall(r"\d\.\d+x", text_of("README.md")))
-        == len(eager) + sum(map(len, captured.values())) + 2
-    )
+    generation = column("README.md", "Speed", "Over the peer")
+    ratios = measured("Generation", "Over the peer") | measured("Generation", "Over CTranslate2")
+    assert generation == {name: ratios[name] for name in generation}
+    assert len(re.findall(r"\d\.\d+x", text_of("README.md"))) == len(eager) + sum(
+        map(len, captured.values())
+    ) + len(generation)
