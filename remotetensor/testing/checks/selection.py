@@ -21,7 +21,9 @@ def _whole(r: Random, *shape: int) -> Tensor:
 
 def _many_tests(r: Random) -> tuple[Tensor, Tensor]:
     """Some elements lie below all the tests, and some above."""
-    return r.indices(70, 37, below=300).T.to(r.dtype) - 150, _whole(r, 30) * 9 - 20
+    return (r.indices(70, 37, below=300).T - 150).to(r.dtype), (r.indices(30, below=7) * 9 - 20).to(
+        r.dtype
+    )
 
 
 def _special(r: Random, *shape: int) -> Tensor:

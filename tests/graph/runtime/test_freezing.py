@@ -202,9 +202,10 @@ def test_evicted_graphs_leave_nothing(allocated, monkeypatch):
             run(torch.ones(25_000 + n))
         return allocated()
 
-    first = used(range(18))
-    assert used(range(18, 30)) < first + 200_000
-    assert run.traces > 30
+    full = trace_cache.CAPACITY + 2
+    first = used(range(full))
+    assert used(range(full, full + 12)) < first + 200_000
+    assert run.traces > full + 12
 
 
 def split():
