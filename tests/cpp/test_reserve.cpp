@@ -20,7 +20,8 @@ TEST(appending_keeps_every_earlier_result) {
       results.push_back(Reserve::append(last, first.narrow(dim, length, 3), dim));
       moves += results.back().bytes() != last.bytes();
       // A second way on from the same tensor must leave the first alone.
-      CHECK(Reserve::append(last, other.narrow(dim, length, 2), dim).bytes() != last.bytes());
+      const Tensor rows = other.narrow(dim, length, 2);
+      CHECK(values_of(Reserve::append(last, rows, dim).narrow(dim, length, 2)) == values_of(rows));
     }
     CHECK(moves < 10);
     for (const Tensor& result : results) {
