@@ -11,6 +11,7 @@ from torch import Tensor
 
 from remotetensor import profiler
 from remotetensor._torch.generators import ADDRESS_ATTRIBUTE
+from remotetensor._torch.lookup import MissingInTorch
 from remotetensor._torch.modes import is_watched
 from remotetensor.backend import native
 from remotetensor.core.tensor import as_remote
@@ -63,13 +64,13 @@ withdrawn: set[str] = set()
 
 
 def _agrees_with_torch(op: str) -> bool:
-    if is_watched():  # The importer's mode would answer for both sides.
-        return False
-    x = _scattered()
     try:
+        if is_watched():  # The importer's mode would answer for both sides.
+            return False
+        x = _scattered()
         with profiler.strict():
             ours = _PROBES[op](as_remote(x))
-    except profiler.FallbackError:
+    except (profiler.FallbackError, MissingInTorch):
         return False
     return [y.tolist() for y in ours] == [y.tolist() for y in _PROBES[op](x)]
 
