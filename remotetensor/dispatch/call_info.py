@@ -23,8 +23,9 @@ NAMESPACES = (torch, Tensor, F, nn_builtins, torch.linalg, torch.special)
 _AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
-_SEQUENCES = (list, tuple)
-_LEAVES = {int, float, bool, str, type(None), torch.dtype}
+SEQUENCES = (list, tuple)
+LEAVES = {int, float, bool, str, type(None), torch.dtype}
+"""The commonest types among arguments that hold no others."""
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -178,9 +179,9 @@ def instances_in(values: Iterable[Any], kind: type[_T]) -> list[_T]:
     for value in values:
         if isinstance(value, kind):
             found.append(value)
-        elif type(value) in _LEAVES:
+        elif type(value) in LEAVES:
             continue
-        elif isinstance(value, _SEQUENCES):
+        elif isinstance(value, SEQUENCES):
             found += instances_in(value, kind)
         elif isinstance(value, dict):
             found += instances_in(value.values(), kind)

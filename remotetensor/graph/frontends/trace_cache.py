@@ -24,6 +24,7 @@ from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture, Runner
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.code_names import is_framework
+from remotetensor.graph.state.integers import Place
 from remotetensor.graph.state.snapshot import Fact, Snapshot, find_variables
 
 CAPACITY = 32
@@ -80,7 +81,7 @@ class TraceCache:
         self.traces = self._unpaid = 0
         self._unproven = 0.0
         self._history = History()
-        self._varying: dict[Hashable, tuple[Any, aspects.Aspect, int]] = {}
+        self._varying: dict[Hashable, Place] = {}
         freezer.users.add(self)
 
     def clear(self) -> None:
@@ -196,11 +197,8 @@ class TraceCache:
             places = set(enumerate(map(id, now)))
             for at, old in enumerate(fact.values):
                 if (at, id(old)) not in places and id(old) not in known and find_variables([old]):
-                    self._varying[id(fact.subject), fact.aspect[:2], at] = (
-                        fact.subject,
-                        fact.aspect,
-                        at,
-                    )
+                    place = Place(fact.subject, fact.aspect, at)
+                    self._varying[place.key] = place
         return len(self._varying) > count
 
     def _learn_from_misses(self) -> None:

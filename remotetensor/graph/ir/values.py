@@ -9,14 +9,13 @@ import torch
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.symbolic import size_and_example
 from remotetensor.core import storage
+from remotetensor.dispatch.call_info import LEAVES, SEQUENCES
 from remotetensor.weights import WrappedWeight
 
 # An int, or an expression for a size that varies. Two are equal only if they always are.
 Size = Any
 
 _MAX_RANK = 8
-_SEQUENCES = (list, tuple)
-_LEAVES = {int, float, bool, str, type(None), torch.dtype}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +57,10 @@ def substitute(value: Any, convert: Callable[[Any], Any], kind: Any = Value) -> 
     """Copies nested arguments, with `convert` applied to each item of a kind."""
     if isinstance(value, kind):
         return convert(value)
-    if isinstance(value, _SEQUENCES):
+    if isinstance(value, SEQUENCES):
         items = list(value)
         for at, item in enumerate(items):  # With few calls, since a trace comes here so often.
-            if type(item) not in _LEAVES:
+            if type(item) not in LEAVES:
                 is_one = isinstance(item, kind)
                 items[at] = convert(item) if is_one else substitute(item, convert, kind)
         if type(value) is torch.Size and all(type(item) is int for item in items):
