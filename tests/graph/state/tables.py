@@ -118,7 +118,7 @@ WRITES = {
     "collecting hook": P(_LINEAR + "seen = {}; self.f.register_forward_hook(lambda m, a, y: seen.update(y=y))", "x = self.f(x)", "seen.clear()", "seen"),
     "passing hook": P(_LINEAR, "self.f._forward_hooks[-1] = lambda m, a, y: -y\nx = self.f(x)\nself.f._forward_hooks.clear()", "", "len(self.f._forward_hooks)"),
     "new object": P("self.a = None", "self.a = Box(y=[x + 1], d={1: (2,)})", "self.a and self.a.y.append(n)", "self.a"),
-    "empty set": P("self.s = set()", "self.s.add(1)", "self.s.clear()", "self.s"),
+    "set": P("self.s = set()", "self.s.add(1)", "self.s.clear()", "self.s"),
     "defaultdict": P("self.d = collections.defaultdict(list)", "self.d[1]", "self.d.clear()", "self.d"),
     "slots": P(_HOLDER.format("", "__slots__ = ('k',)"), "self.a.k = x + 1", "self.a.k = n", "getattr(self.a, 'k', 0)"),
     "global": P("K = 2", "global K\nK = x + 1", "K = n", "K"),
