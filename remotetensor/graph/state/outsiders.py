@@ -18,6 +18,8 @@ from remotetensor.graph.state.snapshot import Change, Fact, Snapshot
 
 _BATCH = 256
 _LONG_SWITCH_SECONDS = 1.0
+# Long enough for a busy machine to give a woken thread a core.
+_SCHEDULING_SECONDS = 0.025
 
 
 class _Batch:
@@ -72,7 +74,8 @@ class Outsiders:
         try:
             if len(sys._current_frames()) > 1:
                 sys.setswitchinterval(_LONG_SWITCH_SECONDS)
-                time.sleep(0.001)  # A thread that is waiting already would still interrupt.
+                # A thread that is waiting already would still interrupt, so it goes first.
+                time.sleep(_SCHEDULING_SECONDS)
             yield
         finally:
             sys.setswitchinterval(usual)
