@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 import remotetensor as rt
 from benchmarks import ceilings, workloads
-from benchmarks.models import BERT, SMOLLM
+from benchmarks.models import SMOLLM
 from benchmarks.suite import Row, Section, below_floor, timing_cells
 from benchmarks.workloads import story_tokens
 from remotetensor.cli.display import format_seconds
@@ -106,26 +106,6 @@ class Quality:
         return Row(cells, _joined(worse, below_floor(shrinkage, self.least_shrinkage)))
 
 
-@dataclass(frozen=True)
-class Encoder:
-    name: str
-    floor: float | None = None
-    least_cosine: float = 0
-
-    def measure(self, seconds: float) -> Row:
-        plain = replace(workloads.pretrained(BERT), inputs={"input_ids": story_tokens(BERT, 128)})
-        ours, _ = _quantized(plain, self.name)
-        expected, actual = (next(plain_tensors(workload.run())) for workload in (plain, ours))
-        cosine = float(F.cosine_similarity(actual, expected, dim=-1).mean())
-        theirs, own = median_seconds([Timer(plain.run), Timer(ours.run)], seconds)
-        cells = timing_cells(theirs, own) | {
-            "Floor": f"{self.floor}x" if self.floor else "",
-            "Mean cosine": f"{cosine:.5f}",
-        }
-        far = f"cosine under {self.least_cosine}" if cosine < self.least_cosine else ""
-        return Row(cells, _joined(below_floor(theirs / own, self.floor), far))
-
-
 def _cold_copies(weight: Any) -> Iterator[torch.Tensor]:
     """Copies without end, each of which has left the caches when its turn comes again."""
     count = max(2, math.ceil(ceilings.cold_bytes() / weight.packed.nbytes))
@@ -205,11 +185,6 @@ def sections(options: argparse.Namespace) -> list[Section]:
             seconds=1,
             caption=f"Perplexity on {WINDOWS} windows of {WINDOW_TOKENS} tokens from Lewis "
             "Carroll's Alice's Adventures in Wonderland.",
-        ),
-        Section(
-            "Quantized bert-base-uncased 1x128",
-            [Encoder("int8", 1.8, 0.995), Encoder("int4")],
-            seconds=6,
         ),
         Section(
             "Quantized one-row kernel",

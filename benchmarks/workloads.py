@@ -26,6 +26,37 @@ def pretrained(name: str, batch: int = 1, length: int | None = None) -> Workload
     return Workload(model, example_inputs(model, batch, length))
 
 
+def with_natural_inputs(name: str, batch: int = 1, length: int | None = None) -> Workload:
+    """Random tokens and white noise lack the outliers that make quantizing hard."""
+    workload = pretrained(name, batch, length)
+    inputs = dict(workload.inputs)
+    if "input_ids" in inputs:
+        inputs["input_ids"] = _passages(name, *inputs["input_ids"].shape)
+    if "pixel_values" in inputs:
+        inputs["pixel_values"] = torch.stack([_picture(*x.shape) for x in inputs["pixel_values"]])
+    return Workload(workload.model, inputs)
+
+
+def _passages(model_name: str, count: int, length: int) -> torch.Tensor:
+    """Each has the special tokens that the model expects."""
+    tokenizer = import_transformers().AutoTokenizer.from_pretrained(model_name)
+    encoded = tokenizer(
+        STORY.read_text(), truncation=True, max_length=length, return_overflowing_tokens=True
+    )
+    return torch.tensor(encoded["input_ids"][:count])
+
+
+def _picture(channels: int, height: int, width: int) -> torch.Tensor:
+    """Dead leaves: overlapping discs of all sizes, which have a photograph's edges and spectrum."""
+    rows, cols = torch.arange(height)[:, None], torch.arange(width)
+    picture = torch.zeros(channels, height, width)
+    for y, x, size, shade, *tint in torch.rand(2000, 4 + channels).tolist():
+        covered = torch.hypot(rows - y * height, cols - x * width) < 3 / (size + 1e-3) ** 0.5
+        color = 1.2 * shade + 0.8 * torch.tensor(tint) - 1
+        picture = torch.where(covered, color[:, None, None], picture)
+    return nn.functional.avg_pool2d(picture, 3, stride=1, padding=1, count_include_pad=False)
+
+
 def channels_last(name: str) -> Workload:
     workload = pretrained(name)
     model: Any = workload.model

@@ -13,13 +13,13 @@ import torch
 from benchmarks import ceilings
 from benchmarks.peers.gguf_file import write_quantized
 from benchmarks.peers.ours import continuation, judged, models
-from benchmarks.peers.turns import import_peer, medians_apart, seconds_of
+from benchmarks.peers.turns import import_peer, median_seconds_apart, medians_apart, seconds_of
 from benchmarks.suite import Row
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, story_tokens
 from remotetensor.cli.pretrained import load_pretrained
 from remotetensor.cli.workload import weight_bytes
 
-LONG_PROMPT_TOKENS = 2048
+LONG_PROMPT_TOKENS, READ_PROMPT_TOKENS = 2048, 512
 PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
@@ -51,13 +51,13 @@ class LlamaCpp:
             verbose=False,
         )
 
-    def generate(self, clock: Clock | None = None) -> list[int]:
+    def generate(self, clock: Clock | None = None, count: int = NEW_TOKENS) -> list[int]:
         """Without the package's sampler, which would only slow it."""
         llama, tokens = self._llama, []
         # A clock does not time the prompt, so that need not be read again.
         llama.n_tokens = min(llama.n_tokens, len(self._prompt) - 1) if clock else 0
         pending = self._prompt[llama.n_tokens :]
-        for _ in range(NEW_TOKENS):
+        for _ in range(count):
             llama.eval(pending)
             logits = self._library.llama_get_logits_ith(llama.ctx, -1)
             pending = [int(numpy.ctypeslib.as_array(logits, (llama.n_vocab(),)).argmax())]
@@ -72,7 +72,7 @@ class ShortPrompt:
     name: str
     model: str
     weights: str
-    floor: float
+    floor: float | None
     exports: Path = field(kw_only=True)
     prompt_tokens = PROMPT_TOKENS
 
@@ -122,3 +122,28 @@ class LongPrompt(ShortPrompt):
     def seconds_per_token(self, generate: Callable[[Clock | None], object]) -> float:
         generate(clock := Clock())
         return clock.seconds_between_tokens()
+
+
+class PromptReading(ShortPrompt):
+    """The time to the first new token."""
+
+    prompt_tokens = READ_PROMPT_TOKENS
+
+    def measure(self, seconds: float) -> Row:
+        prompt = story_tokens(self.model, self.prompt_tokens)
+        ours = models(self.model, self.weights)
+        first_token = partial(continuation, prompts=prompt, count=1)
+        same = ours.same_tokens(first_token)
+        runs: dict[str, Callable[[], object]] = {"Ours": partial(first_token, ours.captured)}
+        for name, flash_attention in (("plain", False), ("flash", True)):
+            llama = LlamaCpp(self._file(), prompt[0].tolist(), flash_attention)
+            runs[name] = partial(llama.generate, count=1)
+        times = median_seconds_apart(runs, seconds)
+
+        own, peer = times["Ours"], min(times["plain"], times["flash"])
+        cells = {
+            "llama.cpp": f"{self.prompt_tokens / peer:.0f}",
+            "Flash attention": "on" if peer == times["flash"] else "off",
+            "Ours": f"{self.prompt_tokens / own:.0f}",
+        }
+        return judged(cells, peer / own, self.floor, same)

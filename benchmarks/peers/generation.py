@@ -4,7 +4,13 @@ import argparse
 from functools import partial
 
 from benchmarks.models import SMOLLM
-from benchmarks.peers.decoding import LONG_PROMPT_TOKENS, LongPrompt, ShortPrompt
+from benchmarks.peers.decoding import (
+    LONG_PROMPT_TOKENS,
+    READ_PROMPT_TOKENS,
+    LongPrompt,
+    PromptReading,
+    ShortPrompt,
+)
 from benchmarks.peers.encoder_decoders import T5, EncoderDecoder, Whisper
 from benchmarks.peers.variants import Batch, Capacity, Sampling
 from benchmarks.suite import Section
@@ -16,6 +22,7 @@ LARGER_SMOLLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def sections(options: argparse.Namespace) -> list[Section]:
     short = partial(ShortPrompt, exports=options.exports)
     long = partial(LongPrompt, exports=options.exports)
+    reading = partial(PromptReading, exports=options.exports)
     encoder_decoder = partial(EncoderDecoder, exports=options.exports)
     return [
         Section(
@@ -33,6 +40,16 @@ def sections(options: argparse.Namespace) -> list[Section]:
             f"against Q8_0 and Q4_0. After the long prompt, of {LONG_PROMPT_TOKENS:,} tokens, the "
             "clock starts at the first new token. llama.cpp runs with or without flash attention, "
             "whichever is faster. The bandwidth counts our weights, keys and values.",
+        ),
+        Section(
+            "Reading a prompt, beside llama.cpp",
+            [
+                reading("SmolLM2-135M reads in int8", SMOLLM, "int8", None),
+                reading("SmolLM2-135M reads in int4", SMOLLM, "int4", 1.8),
+            ],
+            seconds=12,
+            caption=f"Tokens read a second, from a prompt of {READ_PROMPT_TOKENS} to the first "
+            "new token, against Q8_0 and Q4_0.",
         ),
         Section(
             "Over our own plain rate",

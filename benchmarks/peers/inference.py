@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 import remotetensor as rt
+from benchmarks.peers import onnx_runtime
 from benchmarks.peers.turns import import_peer, median_seconds_apart
 from benchmarks.suite import Row, below_floor
 from benchmarks.workloads import pretrained
@@ -41,19 +41,24 @@ class Inference:
     length: int | None = None
     exports: Path = field(kw_only=True)
 
+    def exported(self, model: torch.nn.Module, inputs: Inputs) -> Path:
+        size = f"-{self.batch}x{self.length}" if self.length else ""
+        file = self.exports / f"{Path(self.model).name}{size}.onnx"
+        if not file.exists():
+            onnx_runtime.export(model, inputs, file)
+        return file
+
     def measure(self, seconds: float) -> Row:
         workload = pretrained(self.model, self.batch, self.length)
         model = HiddenState(workload.model, list(workload.inputs)).eval()
         inputs = tuple(workload.inputs.values())
-        file = self.exports / f"{self.name.replace(' ', '-')}.onnx"
-        if not file.exists():
-            _export(model, workload.inputs, file)
+        file = self.exported(model, workload.inputs)
 
         captured = rt.accelerate(copy.deepcopy(model), compile=True)
         frozen = rt.accelerate(copy.deepcopy(model), compile=True, freeze=True)
         runs: dict[str, Callable[[], Any]] = {
             "torch": lambda: model(*inputs),
-            "ONNX Runtime": _onnx_runtime(file, workload.inputs),
+            "ONNX Runtime": onnx_runtime.session(file, workload.inputs),
             "OpenVINO": _openvino(file, workload.inputs),
             "compile": functools.partial(captured, *inputs),
             "freeze": functools.partial(frozen, *inputs),
@@ -72,25 +77,6 @@ class Inference:
         cells["Error"] = f"{max(errors[way] for way in FLOORS):.0e}"
         missed = (below_floor(peer / times[way], floor) for way, floor in FLOORS.items())
         return Row(cells, ", ".join(filter(None, missed)), max(errors.values()) < TOLERANCE)
-
-
-def _export(model: torch.nn.Module, inputs: Inputs, file: Path) -> None:
-    import_peer("onnx")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # The tracer's, about shapes that become constants.
-        torch.onnx.export(
-            model, tuple(inputs.values()), file, input_names=list(inputs), dynamo=False
-        )
-
-
-def _onnx_runtime(file: Path, inputs: Inputs) -> Callable[[], Any]:
-    runtime = import_peer("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    feed = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
-    return lambda: session.run(None, feed)[0]
 
 
 def _openvino(file: Path, inputs: Inputs) -> Callable[[], Any]:

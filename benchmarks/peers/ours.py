@@ -36,17 +36,19 @@ class Models:
 models = lru_cache(maxsize=1)(Models)  # Neighbouring rows often share theirs.
 
 
-def continuation(model: Any, prompts: torch.Tensor, **settings: object) -> torch.Tensor:
+def continuation(
+    model: Any, prompts: torch.Tensor, count: int = NEW_TOKENS, **settings: object
+) -> torch.Tensor:
     settings = {"do_sample": False, "attention_mask": torch.ones_like(prompts)} | settings
-    text = model.generate(prompts, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, **settings)
+    text = model.generate(prompts, min_new_tokens=count, max_new_tokens=count, **settings)
     tokens: torch.Tensor = text[:, prompts.size(1) :]
     return tokens
 
 
-def judged(cells: dict[str, str], ratio: float, floor: float, same: torch.Tensor) -> Row:
+def judged(cells: dict[str, str], ratio: float, floor: float | None, same: torch.Tensor) -> Row:
     cells = cells | {
         "Ratio": f"{ratio:.2f}x",
-        "Floor": f"{floor}x",
+        "Floor": f"{floor}x" if floor else "",
         "Tokens as uncaptured": f"{int(same.sum())} of {same.numel()}",
     }
     # A near tie can go either way, and every later token follows from it: that is only flagged.
