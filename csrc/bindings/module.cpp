@@ -4,6 +4,7 @@
 #include "bindings/graph.h"
 #include "bindings/growing.h"
 #include "bindings/guards.h"
+#include "bindings/quantized.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "bindings/signals.h"
@@ -34,4 +35,5 @@ NB_MODULE(_native, module) {
   define_graph(module);
   define_growing(module);
   define_guards(module);
+  define_quantized(module);
 }

@@ -33,22 +33,6 @@ struct FusedMatmulTask {
   Epilogue epilogue;
 };
 
-// A packed matrix of common/quantized.h with `width` rows, and null or a vector to add.
-struct QuantizedLayer {
-  const Tensor *packed, *bias;
-  int64_t width;
-};
-
-// out = activation(products + residual), where the layers' products with `input` lie side by side.
-// Otherwise as QuantizedMatmulTask. The residual and the activation are an Epilogue's.
-struct FusedQuantizedMatmulTask {
-  const Tensor& out;
-  const Tensor& input;
-  std::span<const QuantizedLayer> layers;
-  const Tensor* residual;
-  const Program* activation;
-};
-
 // `convolution` writes to `out`, and has no bias of its own.
 struct FusedConvolutionTask {
   const Tensor& out;

@@ -197,39 +197,16 @@ struct BagTask {
   int64_t skipped_row;    // Counts as absent from every bag.
 };
 
-// In the next three, `packed` is a matrix in a format of common/quantized.h, and the float tensors
-// are float32, bfloat16 or float16.
-
-// Fills every byte of the packed `out` from a finite [rows, cols] weight.
-struct QuantizeTask {
-  const Tensor& out;
-  const Tensor& weight;
-};
-
-// Row i of the contiguous [n, cols] `out` is row index[i] of the matrix, or row i if the index is
-// null. The index is a contiguous int64 [n]. One outside [0, rows) is an InvalidArgument.
-struct DequantizeTask {
-  const Tensor& out;
-  const Tensor& packed;
-  const Tensor* index;
-  int64_t rows;
-};
-
-// out[m, rows] = input[m, cols] @ transpose(matrix) + bias, with cols > 0. `out` is contiguous, and
-// the bias is null or a contiguous [rows]. A device may round each row of the input to 16-bit
-// integers, and give NaN throughout for a row that is not finite.
-struct QuantizedMatmulTask {
-  const Tensor& out;
-  const Tensor& input;
-  const Tensor& packed;
-  const Tensor* bias;
-};
+// In common/quantized_tasks.h.
+struct QuantizeTask;
+struct DequantizeTask;
+struct QuantizedMatmulTask;
+struct FusedQuantizedMatmulTask;
 
 // In common/fused_tasks.h.
 struct RowProgramTask;
 struct FusedMatmulTask;
 struct FusedConvolutionTask;
-struct FusedQuantizedMatmulTask;
 struct PackedMatmulTask;
 struct PackedConvolutionTask;
 

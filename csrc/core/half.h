@@ -16,7 +16,7 @@ struct BFloat16 {
     const uint32_t ties_to_even = 0x7fff + ((wide >> 16) & 1);
     bits = value != value ? 0x7fc0 : (wide + ties_to_even) >> 16;
   }
-  operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+  constexpr operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
 // IEEE 754 binary16: 5 bits of exponent, biased by 15, and 10 of fraction.
@@ -35,7 +35,7 @@ struct Float16 {
     const uint32_t beyond = value != value ? 0x7e00 : 0x7c00;
     bits = ((wide >> 16) & 0x8000) | (magnitude < 65520.0f ? finite : beyond);
   }
-  operator float() const {
+  constexpr operator float() const {
     const uint32_t size = bits & 0x7fff;
     const uint32_t subnormal = std::bit_cast<uint32_t>(static_cast<int32_t>(size) * 0x1p-24f);
     const uint32_t normal = (size << 13) + (size >= 0x7c00 ? 2 * kRebias : kRebias);

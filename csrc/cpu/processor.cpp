@@ -8,8 +8,8 @@
 
 namespace rt::cpu {
 
-const Processor& processor() {
-  static const Processor detected = [] {
+Processor& processor() {
+  static Processor detected = [] {
     Processor found;
 #if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C.
@@ -28,6 +28,7 @@ const Processor& processor() {
         __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit_AVXVNNI;
 #elif defined(__aarch64__) && defined(__linux__)
     found.dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    found.i8mm = getauxval(AT_HWCAP2) & 1 << 13;  // HWCAP2_I8MM, which older headers lack.
 #elif defined(__ARM_FEATURE_DOTPROD)
     found.dotprod = true;
 #endif

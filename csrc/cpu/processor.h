@@ -8,9 +8,11 @@ struct Processor {
   bool avx_vnni = false;
   bool avx512_vnni = false;
   bool dotprod = false;  // Arm's
+  bool i8mm = false;     // Arm's
   bool bfloat16_matmuls = false;
 };
 
-const Processor& processor();
+// Tests may take extensions away, while no kernel runs.
+Processor& processor();
 
 }  // namespace rt::cpu

@@ -1,4 +1,6 @@
 // The tasks whose operands and results are rounded to half precision. Sums are float32.
+#include "common/quantized_tasks.h"
+#include "cpu/precision.h"
 #include "npu/clock.h"
 #include "npu/kernels.h"
 #include "npu/on_host.h"
@@ -126,12 +128,13 @@ void SimulatedKernels::run(const FusedConvolutionTask& task) const {
 
 void SimulatedKernels::run(const QuantizedMatmulTask& task) const {
   Rounding rounded(task.out);
-  launch(QuantizedMatmulTask{rounded.sums(), rounded(task.input), rounded.host(task.packed),
-                             rounded(task.bias)});
+  const cpu::WideInputs wide;  // Its own inputs are float16.
+  const PackedMatrix weight{rounded.host(task.weight.packed), task.weight.format};
+  launch(QuantizedMatmulTask{rounded.sums(), rounded(task.input), weight, rounded(task.bias)});
   rounded.store();
   record_task(
       work_of({1, task.out.size(0), task.out.size(1), task.input.size(1), bytes_of(&task.input),
-               bytes_of(&task.packed), bytes_of(&task.out) + bytes_of(task.bias), true}));
+               bytes_of(task.weight.packed), bytes_of(&task.out) + bytes_of(task.bias), true}));
 }
 
 // Two matmuls around a softmax, whose scores never leave the chip. Causality saves nothing.

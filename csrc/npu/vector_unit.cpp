@@ -1,4 +1,5 @@
 // The tasks that keep their dtype.
+#include "common/quantized_tasks.h"
 #include "npu/clock.h"
 #include "npu/kernels.h"
 #include "npu/on_host.h"
@@ -103,9 +104,10 @@ void SimulatedKernels::run(const PoolTask& task) const {
 
 void SimulatedKernels::run(const DequantizeTask& task) const {
   OnHost host;
-  launch(DequantizeTask{host(task.out), host(task.packed), host(task.index), task.rows});
+  const PackedMatrix weight{host(task.weight.packed), task.weight.format};
+  launch(DequantizeTask{host(task.out), weight, host(task.index), task.rows});
   const double unread = std::max(1 - 1.0 * task.out.size(0) / task.rows, 0.0);
-  charge(task.out.numel(), host.bytes - unread * task.packed.numel());
+  charge(task.out.numel(), host.bytes - unread * task.weight.packed->numel());
 }
 
 void SimulatedKernels::run(const RowProgramTask& task) const {

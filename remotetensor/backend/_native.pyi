@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from typing_extensions import Buffer
@@ -28,6 +28,9 @@ def devices_among(objects: Sequence[object], /) -> list[str]:
     """
 
 def record_transfer(source: str, target: str, size: int, /) -> None: ...
+
+# Quantized weights
+def quantized_formats() -> list[tuple[str, int, str, Literal["none", "added", "zero_points"]]]: ...
 
 # Memory
 def allocate(device: str, size: int, /) -> torch.Tensor: ...

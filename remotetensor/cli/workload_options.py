@@ -11,6 +11,7 @@ from remotetensor.cli.example_inputs import DEFAULT_LENGTH, example_inputs
 from remotetensor.cli.pretrained import load_pretrained
 from remotetensor.cli.usage import UsageError, first_line, positive_int
 from remotetensor.cli.workload import Workload
+from remotetensor.weights.quantized.formats import FAMILIES
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str) -> None:
         help="the type of weights and activations (default: float32)",
     )
     parser.add_argument(
-        "--weights", choices=["int8", "int4"], help="quantize the accelerated model's weights"
+        "--weights", choices=FAMILIES, help="quantize the accelerated model's weights"
     )
     parser.add_argument(
         "--device",

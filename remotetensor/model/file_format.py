@@ -16,6 +16,7 @@ from remotetensor.backend import host
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
 from remotetensor.weights.quantized import packing
+from remotetensor.weights.quantized.formats import FORMATS
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 _KEY = "remotetensor"
@@ -53,7 +54,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def _encode(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    codes, scales, offsets = packing.unpack(weight.packed.cpu(), *weight.matrix[:2])
+    _, codes, scales, offsets = weight.blocks()
     if offsets is not None:
         codes = F.pad(codes, (0, codes.size(1) % 2)).view(torch.uint8)
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
@@ -125,7 +126,7 @@ def _read_version_1(file: Any, index: Index) -> Contents:
             raise Unreadable(f"it is damaged: {name} is not {dtype} of the shape {shape}")
         if tensor.is_floating_point() and not tensor.isfinite().all():
             raise Unreadable(f"it is damaged: {name} is not finite")
-        if dtype == torch.int8 and tensor.min() < packing.CODES["int8"][0]:
+        if dtype == torch.int8 and tensor.min() < -127:
             raise Unreadable(f"it is damaged: {name} holds the code -128")
         return tensor
 
@@ -140,8 +141,10 @@ def _read_version_1(file: Any, index: Index) -> Contents:
             codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, :cols]
             offsets = take_part(f"{name}.offsets", *factors)
         scales = take_part(f"{name}.scales", *factors)
-        packed = packing.pack(packing.Blocks(codes.view(torch.int8), scales, offsets))
-        tensors[name] = QuantizedWeight.of_packed(packed, shape, dtype, transposed, host())
+        packed = packing.pack(
+            packing.Blocks(FORMATS[format], codes.view(torch.int8), scales, offsets)
+        )
+        tensors[name] = QuantizedWeight.of_packed(packed, format, shape, dtype, transposed, host())
     if twice := unread & tensors.keys():
         raise Unreadable(f"it is damaged: {min(twice)} is stored both quantized and not")
     tensors |= {name: take(name) for name in sorted(unread)}

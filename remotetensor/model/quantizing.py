@@ -18,7 +18,7 @@ from remotetensor.model.parameters import (
 )
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.base import is_foreign
-from remotetensor.weights.quantized.packing import check_format
+from remotetensor.weights.quantized.formats import check_format
 from remotetensor.weights.quantized.quantized_weight import quantize, why_not_quantizable
 
 QuantizationConfig = str | Mapping[str, str | None]

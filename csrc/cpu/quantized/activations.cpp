@@ -2,92 +2,234 @@
 
 #include "cpu/scratch.h"
 #include "cpu/simd/integer_dot.h"
+#include "cpu/simd/lane_bits.h"
 
 namespace rt::cpu::RT_ISA {
 namespace {
 
 using quantized::kBlockCols;
 using V = Vec<float>;
-constexpr int kBlockVectors = kBlockCols / V::kLanes;
+constexpr int kLanes = V::kLanes, kBlockVectors = kBlockCols / kLanes;
 
-// Splits into two signed bytes, so every processor works with the same integers.
-constexpr float kLargestInteger = 127 * 256;
-// Below this, the reciprocal of the step would overflow.
-constexpr float kSmallestRange = 0x1p-110f;
+// Magnitudes are compared by their bits, which order as integers do, with NaN above infinity.
+constexpr int32_t bits_of_float(float value) { return std::bit_cast<int32_t>(value); }
+RT_INLINE Words magnitudes(const float* values) { return bit_cast<int32_t>(abs(V::load(values))); }
+constexpr auto kLarger = [](Words a, Words b) { return max(a, b); };
 
-// The bits of magnitudes order as integers do, with NaN above infinity.
-float largest_magnitude(const float* values, int64_t count) {
-  Words largest = 0;
-  for (int64_t i = 0; i < count; i += V::kLanes) {
-    largest = max(largest, bit_cast<int32_t>(abs(V::load(values + i))));
+// Below this, the reciprocal of a step would overflow. Above that, a block's sum might.
+constexpr float kSmallestRange = 0x1p-110f, kLargestRounded = 0x1p110f;
+
+// An outlier is this many times the typical largest value of a block. That takes out about one
+// value in 400, and three quarters of what rounding to 8 bits costs a language model.
+constexpr float kOverBlocks = 3;
+// Or this many times a typical value, for rows in which most blocks have an outlier.
+constexpr float kOverValues = 48;
+// With 16 bits, a value must be this much larger still.
+constexpr float kWideMargin = 8;
+
+// Lane i of the result combines all lanes of vector i.
+template <int Count = kLanes, class Combine>
+RT_INLINE Words fold_each(const Words* vectors, Combine combine) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const Words a = fold_each<Count / 2>(vectors, combine);
+    const Words b = fold_each<Count / 2>(vectors + Count / 2, combine);
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return combine(__builtin_shufflevector(a.raw, b.raw, (2 * Lane)...),
+                     __builtin_shufflevector(a.raw, b.raw, (2 * Lane + 1)...));
+    }(std::make_integer_sequence<int, kLanes>{});
   }
-  return std::bit_cast<float>(fold_lanes(largest, [](Words a, Words b) { return max(a, b); }));
 }
 
-// Two vectors of integers that fit 16 bits, as one vector of pairs.
+// Of the magnitudes that are not zero. A float's bits are nearly its logarithm.
+class GeometricMean {
+ public:
+  RT_INLINE void add(Words magnitudes) {
+    const Words logarithms = magnitudes >> kDropped;
+    sum_ = sum_ + logarithms;
+    count_ = count_if_less(count_, 0, logarithms);
+  }
+  // Infinity if there are none.
+  RT_INLINE float value() const {
+    const uint32_t sum = sum_lanes(sum_), count = sum_lanes(count_);
+    return count ? std::bit_cast<float>(sum / count << kDropped) : INFINITY;
+  }
+
+ private:
+  static constexpr int kDropped = 20;  // So that the sum of millions fits.
+  Words sum_ = 0, count_ = 0;
+};
+
+// Two vectors of integers in their low 16 bits, as one vector of pairs.
 RT_INLINE Words as_pairs(Words first, Words second) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
     const Words low = __builtin_shufflevector(first.raw, second.raw, (Lane / 2 * 4 + Lane % 2)...);
     const Words high =
         __builtin_shufflevector(first.raw, second.raw, (Lane / 2 * 4 + Lane % 2 + 2)...);
     return (low & 0xffff) | high << 16;
-  }(std::make_integer_sequence<int, Words::kLanes>{});
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
-[[maybe_unused]] RT_INLINE void store_bytes(int8_t* target, Words values) {
-  const auto bytes = __builtin_convertvector(values.raw, RawVector<int8_t, Words::kLanes>);
-  std::memcpy(target, &bytes, sizeof(bytes));
+// The low bytes of the lanes, in runs of `Run` that lie `Stride` bytes apart.
+template <int Run, int Stride>
+RT_INLINE void store_bytes(std::byte* target, const Words (&integers)[kBlockVectors]) {
+  std::byte bytes[kBlockCols];
+  for (int i = 0; i < kBlockVectors; ++i) store_low_bytes(integers[i], bytes + i * kLanes);
+  for (int run = 0; run < kBlockCols / Run; ++run) {
+    std::memcpy(target + run * Stride, bytes + run * Run, Run);
+  }
 }
 
-template <int Elements, bool Sums>
-[[gnu::flatten]] void round_blocks(Activations target, const float* values, int64_t blocks,
-                                   float factor) {
-  for (int64_t block = 0; block < blocks; ++block, values += kBlockCols) {
-    int32_t* const words = target.blocks[block * target.stride].words;
-    Words integers[kBlockVectors];
-    V sum = 0;
-    unrolled<kBlockVectors>([&](int i) {
-      const V rounded = rint(V::load(values + i * V::kLanes) * factor);
-      integers[i] = convert<int32_t>(rounded);
-      sum = sum + rounded;
-    });
-    if (Sums) target.sums[block * target.stride] = sum_lanes(sum);
-    if constexpr (Elements == 2) {
-      unrolled<kBlockVectors / 2>([&](int i) {
-        as_pairs(integers[2 * i], integers[2 * i + 1]).store(words + i * V::kLanes);
-      });
-    } else {
-      unrolled<kBlockVectors>([&](int i) {
-        int8_t* const high = reinterpret_cast<int8_t*>(words) + i * V::kLanes;
-        store_bytes(high, (integers[i] + 128) >> 8);
-        store_bytes(high + kBlockCols, integers[i]);
-      });
+template <InputPacking Packing>
+RT_INLINE void store_integers(std::byte* block, int place, const Words (&integers)[kBlockVectors]) {
+  constexpr int kRun = Packing.depth;
+  if constexpr (Packing.bits == 8) {
+    constexpr int kJoined = Packing.rows == 1 ? kBlockCols : kRun;
+    store_bytes<kJoined, kJoined * Packing.rows>(block + place * kRun, integers);
+  } else if constexpr (kRun == 2) {
+    for (int i = 0; i < kBlockVectors / 2; ++i) {
+      as_pairs(integers[2 * i], integers[2 * i + 1])
+          .store(reinterpret_cast<int32_t*>(block) + i * kLanes);
+    }
+  } else {
+    Words high[kBlockVectors];
+    for (int i = 0; i < kBlockVectors; ++i) high[i] = (integers[i] + 128) >> 8;
+    store_bytes<kRun, 2 * kRun>(block, high);
+    store_bytes<kRun, 2 * kRun>(block + kRun, integers);
+  }
+}
+
+// A row of whole blocks. Whatever it keeps for each block is padded to whole vectors.
+class Row {
+ public:
+  Row(const float* values, int64_t blocks)
+      : values_(values), blocks_(blocks), largest_(round_up(blocks, kLanes)) {}
+
+  // Notes each block's largest magnitude, and finds the one past which a value is an outlier.
+  [[gnu::flatten]] void measure(float margin) {
+    GeometricMean typical_value, typical_block;
+    for (int64_t first = 0; first < blocks_; first += kLanes) {
+      Words each[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        each[i] = 0;
+        if (first + i >= blocks_) continue;
+        unrolled<kBlockVectors / 2>([&](int half) {
+          const float* const at = values_ + (first + i) * kBlockCols + half * kLanes;
+          const Words larger = max(magnitudes(at), magnitudes(at + kBlockCols / 2));
+          typical_value.add(larger);
+          each[i] = max(each[i], larger);
+        });
+      }
+      const Words largest = fold_each(each, kLarger);
+      largest.store(&largest_[first]);
+      typical_block.add(largest);
+    }
+    limit_ = bits_of_float(kLargestRounded);
+    for (float limit : {kOverBlocks * typical_block.value(), kOverValues * typical_value.value()}) {
+      if (margin * limit < kLargestRounded)
+        limit_ = std::min(limit_, bits_of_float(margin * limit));
     }
   }
+
+  // And leaves them out of their blocks' largest magnitudes.
+  [[gnu::flatten]] int64_t find_outliers(Outlier* found) const {
+    int64_t count = 0;
+    for (int64_t first = 0; first < blocks_; first += kLanes) {
+      for (uint32_t blocks = bits_of_less(limit_, Words::load(&largest_[first])); blocks;
+           blocks &= blocks - 1) {
+        const int64_t block = first + std::countr_zero(blocks), left = block * kBlockCols;
+        Words largest = 0;
+        uint32_t cols = 0;
+        unrolled<kBlockVectors>([&](int i) {
+          const Words sizes = magnitudes(values_ + left + i * kLanes);
+          cols |= bits_of_less(limit_, sizes) << i * kLanes;
+          largest = max(largest, select(sizes > limit_, Words(0), sizes));
+        });
+        largest_[block] = fold_lanes(largest, kLarger);
+        for (; cols; cols &= cols - 1) {
+          const int64_t col = left + std::countr_zero(cols);
+          found[count++] = {static_cast<uint32_t>(col), values_[col]};
+        }
+      }
+    }
+    return count;
+  }
+
+  template <InputPacking Packing>
+  [[gnu::flatten]] void round(Activations target, int place) const {
+    // 16-bit integers must also split into two signed bytes.
+    constexpr float kLargestInteger = Packing.bits == 8 ? 127 : 127 * 256;
+    // Adding this rounds a float, and leaves the integer in its low bits.
+    constexpr float kShift = 0x1.8p23f;
+    for (int64_t first = 0; first < blocks_; first += kLanes) {
+      const int count = std::min<int64_t>(kLanes, blocks_ - first);
+      const V ranges = max(bit_cast<float>(Words::load(&largest_[first])), kSmallestRange);
+      float factors[kLanes], steps[kLanes], sums[kLanes];
+      (kLargestInteger / ranges).store(factors);
+      Words each[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        each[i] = 0;
+        if (i >= count) continue;
+        Words integers[kBlockVectors];
+        unrolled<kBlockVectors>([&](int part) {
+          const float* const at = values_ + (first + i) * kBlockCols + part * kLanes;
+          const V kept = select(magnitudes(at) > limit_, V(0), V::load(at));
+          integers[part] = bit_cast<int32_t>(kept * factors[i] + kShift);
+          each[i] = each[i] + integers[part];
+        });
+        store_integers<Packing>(target.data + (first + i) * target.block_stride, place, integers);
+      }
+      const Words totals = fold_each(each, [](Words a, Words b) { return a + b; }) -
+                           Words(bits_of_float(kShift)) * kBlockCols;
+      int32_t unbias[kLanes];
+      (totals * -quantized::code_bias(8)).store(unbias);
+      const V step = ranges * (1 / kLargestInteger);
+      step.store(steps), (convert<float>(totals) * step).store(sums);
+      std::byte* at = target.data + first * target.block_stride + Packing.integer_bytes();
+      for (int i = 0; i < count; ++i, at += target.block_stride) {
+        reinterpret_cast<BlockTerms*>(at)[place] = {steps[i], sums[i], unbias[i]};
+      }
+    }
+  }
+
+ private:
+  const float* const values_;
+  const int64_t blocks_;
+  const Scratch<int32_t> largest_;
+  int32_t limit_;
+};
+
+template <class... Dots>
+void round_for(DotList<Dots...>, const Row& row, Activations target, InputPacking packing,
+               int place) {
+  const auto round_if_equal = [&]<InputPacking Own> {
+    if (packing != Own) return false;
+    row.round<Own>(target, place);
+    return true;
+  };
+  (round_if_equal.template operator()<{Dots::kInputBits, Dots::kDepth, Dots::kRows}>() || ...);
 }
 
 }  // namespace
 
-float round_activations(Activations target, const Tile& row, int64_t cols, int elements,
-                        bool sums) {
+std::span<const Outlier> round_activations(Activations target, InputPacking packing, int place,
+                                           const Tile& input, int64_t cols, OutlierPool& pool) {
   const int64_t blocks = quantized::block_count(cols), padded = blocks * kBlockCols;
-  const Scratch<float> copy(padded);
-  const float* values = row.as<float>();
-  if (!row.has_rows_of<float>() || padded != cols) {
-    copy_tile(Tile::of(copy.data()), row, 1, cols);
+  const bool is_ready = input.has_rows_of<float>() && padded == cols;
+  const Scratch<float> copy(is_ready ? 0 : padded);
+  if (!is_ready) {
+    copy_tile(Tile::of(copy.data()), input, 1, cols);
     std::fill(copy.data() + cols, copy.data() + padded, 0.0f);
-    values = copy.data();
   }
-  const float largest = largest_magnitude(values, padded);
-  const bool finite = std::isfinite(largest);
-  if (!finite) values = std::fill_n(copy.data(), padded, 0.0f) - padded;
-  const float range = finite ? std::max(largest, kSmallestRange) : 1.0f;
-  constexpr int kOther = ExtensionDot::kElements;
-  const auto round = elements == 2
-                         ? (sums ? round_blocks<2, true> : round_blocks<2, false>)
-                         : (sums ? round_blocks<kOther, true> : round_blocks<kOther, false>);
-  round(target, values, blocks, kLargestInteger / range);
-  return finite ? range / kLargestInteger : std::numeric_limits<float>::quiet_NaN();
+  Row row(is_ready ? input.as<float>() : copy.data(), blocks);
+  row.measure(packing.bits == 8 ? 1 : kWideMargin);
+  const Scratch<Outlier> found(cols);
+  const int64_t count = row.find_outliers(found.data());
+  round_for(IntegerDots{}, row, target, packing, place);
+  if (count == 0) return {};
+  Outlier* const kept = pool.outliers + pool.used.fetch_add(count, std::memory_order_relaxed);
+  return {kept, std::copy_n(found.data(), count, kept)};
 }
 
 }  // namespace rt::cpu::RT_ISA

@@ -1,37 +1,56 @@
-// The input of a quantized product, rounded to 16-bit integers with one scale per row.
+// The input of a quantized matmul: integers with a scale for each block of 32, and outliers.
 //
-// Sixteen bits are what lets outlier channels through: beside an outlier the other channels lose
-// 256 times less than at 8 bits, which is far less than rounding the outlier's own weights costs.
-// On AVX2 they are also free, since 8-bit products that cannot saturate take as many instructions.
+// An outlier is far larger than the rest of its row, and would leave the others in its block few
+// steps or none. It is taken out and multiplied as a float, as is whatever is not finite. A row is
+// rounded by its own values alone, and alike on every instruction set.
 #pragma once
+
+#include <atomic>
 
 #include "common/quantized.h"
 #include "cpu/kernels/tile.h"
 
 namespace rt::cpu::RT_ISA {
 
-inline constexpr int kBlockSteps = quantized::kBlockCols / 2;
-
-// One block of one row, as the words that a dot product of `elements` per lane broadcasts.
-// With 2, words 2q and 2q + 1 hold columns (4q, 4q + 2) and (4q + 1, 4q + 3).
-// With 4, a value is 256 * high + low: the high bytes come first, and then the low ones.
-struct ActivationBlock {
-  int32_t words[kBlockSteps];
+// Besides its integers, for one block of one row.
+struct BlockTerms {
+  float step;      // What the integers are multiples of.
+  float sum;       // Of the rounded values, which multiplies the weights' offset.
+  int32_t unbias;  // Takes the bias of 8-bit codes out of a sum of products.
 };
 
-// Some rows, interleaved: block b of row r is at [b * stride + r].
+// How a micro-kernel reads a block of `rows` rows: `depth` columns of each row in turn, until the
+// block's end, and then the terms of each.
+//
+// With a depth of 2, the columns come in the order 0, 2, 1, 3, as they lie in a word of weights.
+// With 16 bits and a depth of 4, an integer is 256 * high + low, and four high bytes come first.
+struct InputPacking {
+  int bits, depth, rows;
+
+  bool operator==(const InputPacking&) const = default;
+  constexpr int integer_bytes() const { return rows * quantized::kBlockCols * bits / 8; }
+  constexpr int block_bytes() const { return integer_bytes() + rows * sizeof(BlockTerms); }
+};
+
+// Some rows, in groups of as many as are packed together. The groups' first blocks come first.
 struct Activations {
-  ActivationBlock* blocks;
-  float* sums;  // Of each block's integers, which multiply its offset.
-  int64_t stride;
-
-  Activations at(int64_t row, int64_t block) const {
-    return {blocks + block * stride + row, sums + block * stride + row, stride};
-  }
+  std::byte* data;
+  int64_t block_stride;  // In bytes.
 };
 
-// Rounds one row into the first of `target`, and returns what its integers are multiples of:
-// NaN if the row is not finite. The sums are filled in only if asked for.
-float round_activations(Activations target, const Tile& row, int64_t cols, int elements, bool sums);
+struct Outlier {
+  uint32_t col;
+  float value;
+};
+
+// Room for every element of the input, of which the rows take what they need, in any order.
+struct OutlierPool {
+  Outlier* const outliers;
+  std::atomic<int64_t> used = 0;
+};
+
+// Rounds one row into the first group of `target`, as that group's row `place`.
+std::span<const Outlier> round_activations(Activations target, InputPacking packing, int place,
+                                           const Tile& row, int64_t cols, OutlierPool& pool);
 
 }  // namespace rt::cpu::RT_ISA

@@ -1,10 +1,14 @@
 // The loops around the micro-kernel. Threads share out the strips of the weights, so that each
 // weight is read from memory once for every band of input rows.
+#include <numeric>
+
+#include "common/quantized_tasks.h"
 #include "core/parallel.h"
 #include "cpu/caches.h"
 #include "cpu/fusion/epilogue.h"
 #include "cpu/quantized/micro_kernel.h"
 #include "cpu/scratch.h"
+#include "cpu/simd/instructions.h"
 
 namespace rt::cpu::RT_ISA {
 namespace {
@@ -19,7 +23,7 @@ constexpr int64_t kMostTasks = 32;
 constexpr int64_t kGrain = kMatmulGrain / 2;
 
 // Up to this many rows, unpacking in registers for each tile beats unpacking once into memory.
-constexpr int64_t kFewRows = kPanelTileRows > 2 ? 4 * kPanelTileRows : 1;
+constexpr int64_t kFewRows = kPanelTileSums > 2 ? 4 * kPanelTileSums : 1;
 // A run of a panel that stays in the L1 cache while several tiles read it.
 constexpr int64_t kRunBlocks = 24;
 // Far enough to cover the latency of memory, also at the pace of a tall tile.
@@ -27,17 +31,18 @@ constexpr int64_t kBytesAhead = 6144;
 
 // Many enough that unpacking a strip is a small part of the work, and few enough that the rounded
 // input of a typical layer stays in half of the L2 cache. Fewer, if threads would lack strips.
-int64_t band_rows(int64_t rows, int64_t strips, int workers) {
-  constexpr int64_t kTypicalRowBytes = 768 / quantized::kBlockCols * sizeof(ActivationBlock);
-  constexpr int64_t kFewest = 4 * kTileRows;
-  const int64_t most = std::max(caches().l2_bytes / 2 / kTypicalRowBytes, kFewest);
+int64_t band_rows(int64_t rows, int64_t tile_rows, int64_t block_bytes, int64_t strips,
+                  int workers) {
+  const int64_t typical_row_bytes = 768 / quantized::kBlockCols * block_bytes;
+  constexpr int64_t kFewest = 4 * kMostTileRows;
+  const int64_t most = std::max(caches().l2_bytes / 2 / typical_row_bytes, kFewest);
   const int64_t for_threads = std::min(ceil_div(2 * workers, strips), ceil_div(rows, kFewest));
   const int64_t bands = std::max(ceil_div(rows, most), workers > 1 ? for_threads : 1);
-  return round_up(ceil_div(rows, bands), kTileRows);
+  return round_up(ceil_div(rows, bands), tile_rows);
 }
 
 int64_t strips_of(const QuantizedLayer& layer) {
-  return ceil_div(layer.packed->size(0), kStripPanels);
+  return ceil_div(layer.weight.packed->size(0), kStripPanels);
 }
 
 // Some rows of the input times some strips of one matrix.
@@ -47,7 +52,7 @@ struct Job {
   int64_t first_row, rows, first_strip, last_strip;
 
   uintptr_t address_of(int64_t strip) const {
-    const Tensor& packed = *layer->packed;
+    const Tensor& packed = *layer->weight.packed;
     const int64_t panel = std::min(strip * kStripPanels, packed.shape()[0]);
     return reinterpret_cast<uintptr_t>(packed.bytes() +
                                        panel * packed.shape()[1] * packed.shape()[2]);
@@ -91,44 +96,105 @@ class Jobs {
 };
 
 // A strip that would end past the last panel repeats it.
-template <class Dot, class Block>
-PackedStrip<Dot, Block> strip_at(const Tensor& packed, int64_t strip, int64_t block) {
-  PackedStrip<Dot, Block> result;
+PackedStrip strip_at(const PackedMatrix& weight, int64_t strip, int64_t block) {
+  const quantized::Matrix matrix = weight.matrix();
+  PackedStrip result{{}, weight.format};
   for (int i = 0; i < kStripPanels; ++i) {
-    const int64_t panel = std::min(strip * kStripPanels + i, packed.shape()[0] - 1);
-    result[i].blocks =
-        reinterpret_cast<const Block*>(packed.bytes()) + panel * packed.shape()[1] + block;
+    const int64_t panel = std::min(strip * kStripPanels + i, weight.packed->shape()[0] - 1);
+    result.panels[i] = matrix.block(panel, block).words;
   }
   return result;
 }
 
-template <class Dot>
+// The input, rounded for one kind of micro-kernel, or nothing if that is null. A few rows, or else
+// those of each tile, are interleaved, so the micro-kernel reads one stream.
+class RoundedInput {
+ public:
+  RoundedInput(const Tensor& input, const MicroKernel* kernel)
+      : packing_(kernel ? kernel->packing : InputPacking{8, 4, 1}),
+        rows_(kernel ? round_up(input.size(0), packing_.rows) : 0),
+        blocks_(quantized::block_count(input.size(1))),
+        together_(!kernel || input.size(0) <= kFewRows ? rows_ : kernel->tile_rows),
+        bytes_(rows_ / packing_.rows * blocks_ * packing_.block_bytes()),
+        pool_(rows_ * input.size(1)),
+        outliers_(rows_) {
+    const Tile source = Tile::matrix(input);
+    const int64_t last = input.size(0) - 1, cols = input.size(1);
+    OutlierPool pool{pool_.data()};
+    parallel_for(rows_, ceil_div(kElementGrain, cols), [&](int64_t begin, int64_t end) {
+      // The last row also fills up its group.
+      for (int64_t row = begin; row < end; ++row) {
+        outliers_[row] = round_activations(at(row, 0), packing_, row % packing_.rows,
+                                           source.at(std::min(row, last), 0), cols, pool);
+      }
+    });
+  }
+
+  // From the group that has this row, to the end of the rows that are interleaved with it.
+  Activations at(int64_t row, int64_t block) const {
+    const int64_t first = row < together_ ? 0 : row - row % together_;
+    const int64_t row_bytes = packing_.block_bytes() >> (packing_.rows - 1);
+    const int64_t stride = std::min(together_, rows_ - first) * row_bytes;
+    const int64_t before = first * blocks_ + ((row - first) & -packing_.rows);
+    return {&bytes_[before * row_bytes + block * stride], stride};
+  }
+  std::span<const Outlier> outliers(int64_t row) const { return outliers_[row]; }
+
+ private:
+  const InputPacking packing_;
+  const int64_t rows_, blocks_, together_;
+  const Scratch<std::byte> bytes_;
+  const Scratch<Outlier> pool_;
+  const Scratch<std::span<const Outlier>> outliers_;
+};
+
+// Each layer's micro-kernel, and what they need between them.
+struct Plan {
+  explicit Plan(const FusedQuantizedMatmulTask& task) {
+    for (int i = 0; const QuantizedLayer& layer : task.layers) {
+      const MicroKernel& kernel = micro_kernel_for(
+          *layer.weight.format, layer.width * task.input.size(1), task.input.size(0));
+      kernels[i++] = (kernel.packing.bits == 8 ? narrow : wide) = &kernel;
+      tile_rows = std::lcm(tile_rows, kernel.tile_rows);
+      input_block_bytes =
+          std::max<int64_t>(input_block_bytes, kernel.packing.block_bytes() / kernel.packing.rows);
+      unpacked_block_bytes = std::max(unpacked_block_bytes, kernel.unpacked_block_bytes);
+    }
+  }
+
+  const MicroKernel* kernels[kMaxRank];
+  const MicroKernel *narrow = nullptr, *wide = nullptr;  // One with 8-bit inputs, and with 16.
+  int64_t tile_rows = 1, input_block_bytes = 0, unpacked_block_bytes = 0;
+};
+
 class Matmul {
  public:
   explicit Matmul(const FusedQuantizedMatmulTask& task)
       : task_(task),
+        plan_(task),
         rows_(task.out.size(0)),
         cols_(task.input.size(1)),
         blocks_(quantized::block_count(cols_)),
         // Runs short enough for the L1 cache measured slower: a line of weights lasts a whole
         // tile's step.
         run_blocks_(
-            std::clamp<int64_t>(caches().l2_bytes / 4 / sizeof(UnpackedBlock<Dot>), 1, blocks_)),
+            std::clamp<int64_t>(caches().l2_bytes / 4 / plan_.unpacked_block_bytes, 1, blocks_)),
         out_(Tile::matrix(task.out)),
-        rounded_(rows_ * blocks_),
-        sums_and_steps_(rows_ * (blocks_ + 1)) {}
+        narrow_(task.input, plan_.narrow),
+        wide_(task.input, plan_.wide) {}
 
   void run() const {
-    round_input();
     const int workers = worker_count(task_.out.numel() * cols_, kGrain);
     const int64_t strips = ceil_div(task_.out.size(1), kStripWidth);
-    const int64_t band = is_few() ? rows_ : band_rows(rows_, strips, workers);
+    const int64_t band =
+        is_few() ? rows_
+                 : band_rows(rows_, plan_.tile_rows, plan_.input_block_bytes, strips, workers);
     const Jobs jobs(
         task_.layers, rows_, band, workers,
         std::max(ceil_div(kTaskWork, band * kStripWidth * cols_), strips / (workers * kMostTasks)));
     parallel_tasks(jobs.count(), workers, [&](const auto& next) {
-      const Scratch<float> totals(band * kStripWidth);
-      const Scratch<UnpackedBlock<Dot>> unpacked(is_few() ? 0 : run_blocks_);
+      const Scratch<float> totals((band + 1) * kStripWidth);  // A group may end past the last row.
+      const Scratch<std::byte> unpacked(is_few() ? 0 : run_blocks_ * plan_.unpacked_block_bytes);
       for (std::optional<int64_t> number, previous; (number = next()); previous = number) {
         // A worker goes up its own share, and down the others'.
         const int64_t likely = *number + (!previous || *number == *previous + 1 ? 1 : -1);
@@ -142,45 +208,32 @@ class Matmul {
 
  private:
   bool is_few() const { return rows_ <= kFewRows; }
-  float& step(int64_t row) const { return sums_and_steps_[rows_ * blocks_ + row]; }
-
-  // A few rows, or else those of each tile, are interleaved, so the micro-kernel reads one stream.
-  Activations rounded(int64_t row) const {
-    if (is_few()) return {&rounded_[row], &sums_and_steps_[row], rows_};
-    const int64_t first = row - row % kTileRows, at = first * blocks_ + row % kTileRows;
-    return {&rounded_[at], &sums_and_steps_[at], std::min<int64_t>(kTileRows, rows_ - first)};
+  const MicroKernel& kernel_of(const Job& job) const {
+    return *plan_.kernels[job.layer - task_.layers.data()];
   }
-
-  void round_input() const {
-    const Tile input = Tile::matrix(task_.input);
-    const bool sums = std::ranges::any_of(task_.layers, [](const QuantizedLayer& layer) {
-      return layer.packed->size(2) == sizeof(quantized::Int4Block);
-    });
-    parallel_for(rows_, ceil_div(kElementGrain, cols_), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        step(row) = round_activations(rounded(row), input.at(row, 0), cols_, Dot::kElements, sums);
-      }
-    });
+  const RoundedInput& input_of(const Job& job) const {
+    return kernel_of(job).packing.bits == 8 ? narrow_ : wide_;
   }
 
   // `then` is where the weights of this worker's next job are likely to begin.
-  void run(const Job& job, uintptr_t then, float* totals, UnpackedBlock<Dot>* unpacked) const {
+  void run(const Job& job, uintptr_t then, float* totals, std::byte* unpacked) const {
+    const MicroKernel& kernel = kernel_of(job);
+    const RoundedInput& input = input_of(job);
     const uintptr_t end = job.address_of(job.last_strip);
-    quantized::with_block_type(job.layer->packed->size(2), [&]<class Block> {
-      for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
-        std::fill_n(totals, job.rows * kStripWidth, 0.0f);
-        const int64_t done = is_few() ? 0 : multiply_unpacked<Block>(job, strip, totals, unpacked);
-        if (done < job.rows) {
-          const auto panels = strip_at<Dot, Block>(*job.layer->packed, strip, 0);
-          for (int i = 0; i < kStripPanels; ++i) {
-            multiply_packed(totals + done * kStripWidth + i * quantized::kPanelRows,
-                            rounded(job.first_row + done), job.rows - done, panels[i].blocks, end,
-                            then);
-          }
-        }
-        store(job, strip * kStripWidth, totals);
+    for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
+      std::fill_n(totals, round_up(job.rows, kernel.packing.rows) * kStripWidth, 0.0f);
+      const int64_t done = is_few() ? 0 : multiply_unpacked(job, strip, totals, unpacked);
+      const PackedStrip packed = strip_at(job.layer->weight, strip, 0);
+      for (int i = 0; done < job.rows && i < kStripPanels; ++i) {
+        multiply_packed(job, done, totals + done * kStripWidth + i * quantized::kPanelRows,
+                        packed.panels[i], end, then);
       }
-    });
+      for (int64_t row = 0; row < job.rows; ++row) {
+        const std::span<const Outlier> outliers = input.outliers(job.first_row + row);
+        if (!outliers.empty()) kernel.add_outliers(totals + row * kStripWidth, outliers, packed);
+      }
+      store(job, strip * kStripWidth, totals);
+    }
     if (!task_.activation) return;
     const int64_t first = job.first_strip * kStripWidth;
     const int64_t width = std::min(job.last_strip * kStripWidth, job.layer->width) - first;
@@ -189,56 +242,58 @@ class Matmul {
   }
 
   // Takes the whole tiles, and returns how many rows they have.
-  template <class Block>
   int64_t multiply_unpacked(const Job& job, int64_t strip, float* totals,
-                            UnpackedBlock<Dot>* unpacked) const {
-    using Strip = PackedStrip<Dot, Block>;
-    const auto packed = [&](int64_t at, int64_t block) {
-      return strip_at<Dot, Block>(*job.layer->packed, at, block);
-    };
-    const int64_t tiles = job.rows / kTileRows;
+                            std::byte* unpacked) const {
+    const MicroKernel& kernel = kernel_of(job);
+    const PackedMatrix& weight = job.layer->weight;
+    const int64_t height = kernel.tile_rows, tiles = job.rows / height;
     for (int64_t block = 0; tiles > 0 && block < blocks_; block += run_blocks_) {
       const int64_t run = std::min(run_blocks_, blocks_ - block);
-      unpack_strip(unpacked, packed(strip, block), run);
-      const Strip upcoming =
-          block + run < blocks_ ? packed(strip, block + run) : packed(strip + 1, 0);
-      const int lines = ceil_div(sizeof(Block), kCacheLine * tiles);
-      UnpackedStrip<Dot, Block::kBits == 4> weights{unpacked, {}, lines};
+      kernel.unpack(unpacked, strip_at(weight, strip, block), run);
+      const PackedStrip upcoming = block + run < blocks_ ? strip_at(weight, strip, block + run)
+                                                         : strip_at(weight, strip + 1, 0);
+      const int lines = ceil_div(weight.format->block_bytes(), kCacheLine * tiles);
+      UnpackedStrip weights{unpacked, weight.format->has_offsets(), {}, lines};
       for (int64_t tile = 0; tile < tiles; ++tile) {
         for (int i = 0; i < kStripPanels; ++i) {
           weights.upcoming[i] =
-              reinterpret_cast<const char*>(upcoming[i].blocks) + tile * run * lines * kCacheLine;
+              reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * lines * kCacheLine;
         }
-        const int64_t row = job.first_row + tile * kTileRows;
-        multiply_tile<Dot, kTileRows>(totals + tile * kTileRows * kStripWidth,
-                                      rounded(row).at(0, block), weights, run);
+        const int64_t row = job.first_row + tile * height;
+        kernel.multiply_strip(totals + tile * height * kStripWidth, input_of(job).at(row, block),
+                              weights, run);
         // The output's rows are too far apart for the processor to fetch them ahead by itself.
-        for (int i = 0; block == 0 && i < kTileRows; ++i) {
+        for (int i = 0; block == 0 && i < height; ++i) {
           prefetch(out_.at(row + i, job.first_column + strip * kStripWidth).data);
         }
       }
     }
-    return tiles * kTileRows;
+    return tiles * height;
   }
 
-  // Tiles of even height take turns on short runs of blocks, and share the fetching, so memory is
-  // read as one stream at a steady pace. The stream goes on at `then` once it reaches `end`.
-  template <class Block>
-  void multiply_packed(float* totals, Activations input, int rows, const Block* panel,
+  // The job's rows from `first` on. Tiles of even height take turns on short runs of blocks, and
+  // share the fetching, so memory is read as one stream at a steady pace. The stream goes on at
+  // `then` once it reaches `end`.
+  void multiply_packed(const Job& job, int64_t first, float* totals, const uint32_t* panel,
                        uintptr_t end, uintptr_t then) const {
-    const int tiles = ceil_div(rows, kPanelTileRows), height = rows / tiles, taller = rows % tiles;
+    const MicroKernel& kernel = kernel_of(job);
+    const quantized::Format& format = *job.layer->weight.format;
+    const int group_rows = kernel.packing.rows, groups = ceil_div(job.rows - first, group_rows);
+    const int tiles = ceil_div(groups, kernel.panel_groups);
+    const int height = groups / tiles, taller = groups % tiles;
     const int64_t most = tiles > 1 ? kRunBlocks : blocks_;
-    const int pace = (int{sizeof(Block)} + tiles - 1) / tiles;
+    const int pace = (format.block_bytes() + tiles - 1) / tiles;
     // The first tile gets through a run before the fetching does.
     const int64_t distance = kBytesAhead + (tiles - 1) * std::min(most, blocks_) * pace;
     for (int64_t block = 0; block < blocks_; block += most) {
       const int64_t run = std::min(most, blocks_ - block);
-      Upcoming upcoming{reinterpret_cast<uintptr_t>(panel + block) + distance, end, then - end,
-                        pace};
+      const uint32_t* const words = panel + block * format.block_words();
+      Upcoming upcoming{reinterpret_cast<uintptr_t>(words) + distance, end, then - end, pace};
       for (int tile = 0; tile < tiles; ++tile, upcoming.next += run * pace) {
-        const int row = tile * height + std::min(tile, taller);
-        panel_kernel<Dot, Block>(height + (tile < taller))(
-            totals + row * kStripWidth, input.at(row, block), {panel + block, &upcoming}, run);
+        const int row = (tile * height + std::min(tile, taller)) * group_rows;
+        kernel.multiply_panel[height + (tile < taller) - 1](
+            totals + row * kStripWidth, input_of(job).at(job.first_row + first + row, block), words,
+            format, upcoming, run);
       }
     }
   }
@@ -265,8 +320,7 @@ class Matmul {
         copy_tile(Tile::of(addend = added), residual.at(row, 0), 1, width);
       }
       for (int at = 0; at < kStripWidth; at += V::kLanes) {
-        const V sum = fma(V::load(totals + row * kStripWidth + at), step(job.first_row + row),
-                          V::load(bias + at));
+        const V sum = V::load(totals + row * kStripWidth + at) + V::load(bias + at);
         (sum + V::load(addend + at)).store(target.as<float>() + row * target.row_stride + at);
       }
     }
@@ -274,20 +328,18 @@ class Matmul {
   }
 
   const FusedQuantizedMatmulTask& task_;
+  const Plan plan_;
   const int64_t rows_, cols_, blocks_, run_blocks_;
   const Tile out_;
-  const Scratch<ActivationBlock> rounded_;
-  const Scratch<float> sums_and_steps_;
+  const RoundedInput narrow_, wide_;
 };
 
 }  // namespace
 
-void VectorKernels::run(const FusedQuantizedMatmulTask& task) const {
-  with_integer_dot([&]<class Dot> { Matmul<Dot>(task).run(); });
-}
+void VectorKernels::run(const FusedQuantizedMatmulTask& task) const { Matmul(task).run(); }
 
 void VectorKernels::run(const QuantizedMatmulTask& task) const {
-  const QuantizedLayer layer{&task.packed, task.bias, task.out.size(1)};
+  const QuantizedLayer layer{task.weight, task.bias, task.out.size(1)};
   run(FusedQuantizedMatmulTask{task.out, task.input, {&layer, 1}, nullptr, nullptr});
 }
 

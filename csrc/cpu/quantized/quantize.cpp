@@ -1,5 +1,5 @@
 // Chooses each block's scales, offsets and codes. A lane works on one row of the block.
-#include "common/quantized.h"
+#include "common/quantized_tasks.h"
 #include "core/parallel.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/simd/instructions.h"
@@ -13,6 +13,17 @@ using Bits = Vec<uint32_t>;
 using Columns = std::span<const V>;
 
 constexpr float kTopCode = 15;
+
+// The two formats that it makes.
+struct Int8Block {
+  uint32_t words[8][kPanelRows];
+  uint16_t scales[kPanelRows];
+};
+struct Int4Block {
+  uint32_t words[4][kPanelRows];
+  uint16_t scales[kPanelRows], offsets[kPanelRows];
+};
+static_assert(sizeof(Int8Block) == kInt8.block_bytes() && sizeof(Int4Block) == kInt4.block_bytes());
 
 // Stores the nearest bfloat16, and returns it.
 V store_bfloat16(uint16_t* target, V value) {
@@ -38,8 +49,8 @@ void encode(Int8Block& block, int row, Columns values) {
   for (const V value : values) largest = max(largest, abs(value));
   const V scale = store_bfloat16(&block.scales[row], largest / 127);
   for (size_t col = 0; col < values.size(); ++col) {
-    add_code(&block.words[col / 4][row], nearest_code(values[col], scale, -127, 127) & 0xff,
-             col % 4 * 8);
+    add_code(&block.words[word_of(8, col)][row], nearest_code(values[col], scale, -127, 127) & 0xff,
+             shift_of(8, col));
   }
 }
 
@@ -118,8 +129,8 @@ void encode(Int4Block& block, int row, Columns values) {
   const V scale = store_bfloat16(&block.scales[row], grid.scale * range);
   const V offset = store_bfloat16(&block.offsets[row], fma(grid.offset, range, lowest));
   for (size_t col = 0; col < values.size(); ++col) {
-    add_code(&block.words[col / 8][row], nearest_code(values[col] - offset, scale, 0, kTopCode),
-             col % 4 * 8 + (col & 4));
+    add_code(&block.words[word_of(4, col)][row],
+             nearest_code(values[col] - offset, scale, 0, kTopCode), shift_of(4, col));
   }
 }
 
@@ -141,6 +152,9 @@ void quantize(const QuantizeTask& task) {
                   width);
         encode(block, row, Columns(values, width));
       }
+      for (auto& words : block.words) {
+        for (uint32_t& word : words) word ^= code_bias(task.format.bits) * 0x01010101u;
+      }
     }
   });
 }
@@ -148,7 +162,7 @@ void quantize(const QuantizeTask& task) {
 }  // namespace
 
 void VectorKernels::run(const QuantizeTask& task) const {
-  with_block_type(task.out.size(2), [&]<class Block> { quantize<Block>(task); });
+  &task.format == &kInt8 ? quantize<Int8Block>(task) : quantize<Int4Block>(task);
 }
 
 }  // namespace rt::cpu::RT_ISA

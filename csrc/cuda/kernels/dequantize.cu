@@ -1,6 +1,6 @@
 #include <cstdio>
 
-#include "common/quantized.h"
+#include "common/quantized_tasks.h"
 #include "cuda/kernels/pack.cuh"
 
 namespace rt::cuda {
@@ -8,10 +8,10 @@ namespace {
 
 using namespace quantized;
 
-template <class T, class Block>
+template <class T>
 struct Arguments {
   T* out;
-  const Block* matrix;
+  Matrix matrix;
   const int64_t* index;
   uint32_t out_rows, cols, blocks;
   int64_t rows;
@@ -24,9 +24,9 @@ inline constexpr int kThreadsPerRow = kBlockCols / kPackWidth<T>;
 template <class T>
 inline constexpr int kRowsAtOnce = kBlockThreads / kThreadsPerRow<T>;
 
-template <class T, class Block>
+template <class T, int Bits>
 __global__ void __launch_bounds__(kBlockThreads)
-    dequantize_blocks(const __grid_constant__ Arguments<T, Block> arguments) {
+    dequantize_blocks(const __grid_constant__ Arguments<T> arguments) {
   constexpr int kWidth = kPackWidth<T>;
   constexpr float kLimit = largest_finite(dtype_of<T>);
   const uint32_t out_row =
@@ -44,10 +44,12 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
     return;
   }
+  Block block = arguments.matrix.block(row / kPanelRows, col / kBlockCols);
+  block.format.bits = Bits;  // As it was, but now the compiler knows.
   float values[kWidth];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    const float value = weight_at(arguments.matrix, arguments.blocks, row, col + i);
+    const float value = block.weight(row % kPanelRows, col % kBlockCols + i);
     values[i] = value > kLimit ? kLimit : value < -kLimit ? -kLimit : value;
   }
 
@@ -59,25 +61,26 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-template <class T, class Block>
+template <class T, int Bits>
 void dequantize(const DequantizeTask& task) {
-  const uint32_t out_rows = task.out.size(0), cols = task.out.size(1), blocks = task.packed.size(1);
-  launch_kernel(Gpu::of(task.out), dequantize_blocks<T, Block>,
-                dim3(ceil_div(out_rows, kRowsAtOnce<T>) * blocks), kBlockThreads,
-                Arguments<T, Block>{
-                    task.out.data<T>(), reinterpret_cast<const Block*>(task.packed.bytes()),
-                    task.index ? task.index->data<int64_t>() : nullptr, out_rows, cols, blocks,
-                    task.rows, cols % kPackWidth<T> == 0 && is_aligned(task.out, kPackWidth<T>)});
+  const Matrix matrix = task.weight.matrix();
+  const uint32_t out_rows = task.out.size(0), cols = task.out.size(1), blocks = matrix.blocks;
+  launch_kernel(
+      Gpu::of(task.out), dequantize_blocks<T, Bits>,
+      dim3(ceil_div(out_rows, kRowsAtOnce<T>) * blocks), kBlockThreads,
+      Arguments<T>{task.out.data<T>(), matrix, task.index ? task.index->data<int64_t>() : nullptr,
+                   out_rows, cols, blocks, task.rows,
+                   cols % kPackWidth<T> == 0 && is_aligned(task.out, kPackWidth<T>)});
 }
 
 }  // namespace
 
 void GpuKernels::run(const DequantizeTask& task) const {
-  require_supported(is_aligned(task.packed, 16), "the quantized weight is misaligned");
+  require_supported(is_aligned(*task.weight.packed, 16), "the quantized weight is misaligned");
   require_supported(task.out.size(0) <= INT32_MAX && task.out.size(1) <= INT32_MAX,
                     "a size is 2^31 or more");
   with_float_type(task.out.dtype(), [&]<class T> {
-    with_block_type(task.packed.size(2), [&]<class Block> { dequantize<T, Block>(task); });
+    with_bits(*task.weight.format, [&]<int Bits> { dequantize<T, Bits>(task); });
   });
 }
 

@@ -122,14 +122,17 @@ def fused_conv2d(input: Tensor, weight: Tensor, **given: Any) -> Tensor:
 
 
 @routed("quantized_linear", "linear")
-def quantized_linear(input: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Any:
-    return kernels.linear_operator(input, packed, rows, bias)
+def quantized_linear(
+    input: Tensor, packed: Tensor, format: int, rows: int, bias: Tensor | None
+) -> Any:
+    return kernels.linear_operator(input, packed, format, rows, bias)
 
 
 @routed("fused_quantized_linear", "linear")
 def fused_quantized_linear(
     input: Tensor,
     packed: Sequence[Tensor],
+    formats: Sequence[int],
     rows: Sequence[int],
     biases: Sequence[Tensor] | None = None,
     residual: Tensor | None = None,
@@ -137,16 +140,16 @@ def fused_quantized_linear(
 ) -> Tensor:
     """The matmuls of several layers, side by side, and then the epilogue."""
     each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
-    layers = zip(packed, rows, each_bias, strict=True)
+    layers = zip(packed, formats, rows, each_bias, strict=True)
     out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
     return _finish(out, [-1], residual=residual, activation=activation)
 
 
 @routed("quantized_embedding", "embedding")
 def quantized_embedding(
-    input: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.dtype
+    input: Tensor, packed: Tensor, format: int, rows: int, cols: int, dtype: torch.dtype
 ) -> Any:
-    return kernels.embedding_operator(input, packed, rows, cols, dtype)
+    return kernels.embedding_operator(input, packed, format, rows, cols, dtype)
 
 
 def _only_native(op: str, reported: str) -> Function:

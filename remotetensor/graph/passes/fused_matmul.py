@@ -45,6 +45,7 @@ class FusedMatmul:
     """A convolution's other arguments. Empty for a linear layer."""
     rows: int | None = None
     """Those of a quantized matrix, whose bytes are then the `weight`. It takes no scale."""
+    format: int | None = None
 
     @property
     def channels(self) -> tuple[Size, ...]:
@@ -54,9 +55,12 @@ class FusedMatmul:
     @staticmethod
     def of(node: Any) -> "FusedMatmul | None":
         if is_op(node, "fused_quantized_linear") and len(node["rows"]) == 1:
-            x, (packed,), (rows,), biases, residual, activation = node.binding.arguments.values()
+            x, (packed,), (format,), (rows,), biases, *epilogue = node.binding.arguments.values()
+            residual, activation = epilogue
             bias = biases and biases[0]
-            return FusedMatmul(x, packed, bias, None, residual, activation, rows=rows)
+            return FusedMatmul(
+                x, packed, bias, None, residual, activation, rows=rows, format=format
+            )
         if not is_op(node, "linear", "conv2d", "fused_linear", "fused_conv2d"):
             return None
         given = dict(node.binding.arguments)
@@ -74,7 +78,7 @@ class FusedMatmul:
 
     def store_in(self, node: Node) -> None:
         if self.rows is not None:
-            layers = (self.weight,), (self.rows,), self.bias and (self.bias,)
+            layers = (self.weight,), (self.format,), (self.rows,), self.bias and (self.bias,)
             epilogue = {"residual": self.residual, "activation": self.activation}
             node.become(operations.fused_quantized_linear, self.input, *layers, **epilogue)
             return

@@ -77,8 +77,8 @@ def open_weights(dag: Dag) -> None:
                 packed.value, packed.is_constant = weight.packed, True
             else:
                 packed.wrapper = source
-        rows, cols = weight.matrix[:2]
-        operands = (node["input"], opened[source], rows)
+        format, rows, cols, _ = weight.matrix
+        operands = (node["input"], opened[source], format, rows)
         if op == "linear":
             node.become(operations.quantized_linear, *operands, node["bias"])
         else:

@@ -70,8 +70,9 @@ def _quantized_kind(node: Node) -> Any:
 
 
 def _layers(group: list[Node]) -> tuple[Any, ...]:
-    packed, rows, biases = (tuple(x[name] for x in group) for name in ("packed", "rows", "bias"))
-    return group[0]["input"], packed, rows, biases if biases[0] else None
+    names = ("packed", "format", "rows", "bias")
+    *matrices, biases = (tuple(x[name] for x in group) for name in names)
+    return group[0]["input"], *matrices, biases if biases[0] else None
 
 
 def _wide_info(group: list[Node]) -> TensorInfo:

@@ -17,6 +17,7 @@ from remotetensor._torch.modes import (
 from remotetensor.backend import mapped_device_of, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.weights.quantized import packing
+from remotetensor.weights.quantized.formats import FORMATS
 
 Kernel = Callable[..., Any]
 
@@ -68,25 +69,28 @@ def fetched(value: Any) -> Any:
 
 
 dequantize_operator = _define(
-    "dequantize_rows(Tensor packed, int rows, int cols, ScalarType dtype) -> Tensor",
+    "dequantize_rows(Tensor packed, int format, int rows, int cols, ScalarType dtype) -> Tensor",
     dequantize_rows,
     packing.dequantize,
-    lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
+    lambda packed, format, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
 )
 embedding_operator = _define(
-    "quantized_embedding(Tensor input, Tensor packed, int rows, int cols, ScalarType dtype)"
-    " -> Tensor",
+    "quantized_embedding(Tensor input, Tensor packed, int format, int rows, int cols, "
+    "ScalarType dtype) -> Tensor",
     embedding,
     lambda input, *matrix: F.embedding(input, packing.dequantize(*matrix)),
-    lambda input, packed, rows, cols, dtype: packed.new_empty((*input.shape, cols), dtype=dtype),
+    lambda input, packed, format, rows, cols, dtype: packed.new_empty(
+        (*input.shape, cols), dtype=dtype
+    ),
 )
 linear_operator = _define(
-    "quantized_linear(Tensor input, Tensor packed, int rows, Tensor? bias=None) -> Tensor",
+    "quantized_linear(Tensor input, Tensor packed, int format, int rows, Tensor? bias=None)"
+    " -> Tensor",
     kernel("quantized_linear", "linear"),
-    lambda input, packed, rows, bias=None: F.linear(
-        input, dequantize_operator(packed, rows, input.size(-1), input.dtype), bias
+    lambda input, packed, format, rows, bias=None: F.linear(
+        input, dequantize_operator(packed, format, rows, input.size(-1), input.dtype), bias
     ).contiguous(),
-    lambda input, packed, rows, bias=None: input.new_empty((*input.shape[:-1], rows)),
+    lambda input, packed, format, rows, bias=None: input.new_empty((*input.shape[:-1], rows)),
 )
 
 
@@ -105,7 +109,7 @@ def from_float(matrix: Tensor, format: str, label: str) -> Tensor:
             raise ValueError(
                 f"cannot quantize {label}: it holds NaN or infinity, or a value beyond {_LARGEST}"
             )
-        packed: Tensor = quantize_rows(matrix, packing.BITS[format])
+        packed: Tensor = quantize_rows(matrix, FORMATS[format].number)
     if packed is NotImplemented:
         raise RuntimeError(f"cannot quantize {label} inside a tracer or a torch.func transform")
     return packed

@@ -35,10 +35,15 @@ class _QuantizedMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, result: Callable[[], Tensor], input: Tensor, packed: Tensor, bias: Tensor | None
+        ctx: Any,
+        result: Callable[[], Tensor],
+        input: Tensor,
+        packed: Tensor,
+        format: int,
+        bias: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(packed)
-        ctx.cols = input.size(-1)
+        ctx.format, ctx.cols = format, input.size(-1)
         return result()
 
     @staticmethod
@@ -52,22 +57,26 @@ class _QuantizedMatmul(torch.autograd.Function):
             slabs = zip(packed.split(panels), flat.split(panels * PANEL_ROWS, 1), strict=True)
             total: Any = None
             for slab, columns in slabs:
-                weight = kernels.dequantize_operator(slab, columns.size(1), ctx.cols, grad.dtype)
+                weight = kernels.dequantize_operator(
+                    slab, ctx.format, columns.size(1), ctx.cols, grad.dtype
+                )
                 part = columns.mm(weight)
                 total = part if total is None else total.float() + part
             grad_input = total.to(grad.dtype).view(*grad.shape[:-1], ctx.cols)
-        return None, grad_input, None, flat.sum(0) if ctx.needs_input_grad[3] else None
+        return None, grad_input, None, None, flat.sum(0) if ctx.needs_input_grad[4] else None
 
 
 def _matmul_kernel(name: str) -> Kernel:
-    def with_gradient(input: Tensor, packed: Tensor, rows: int, bias: Any, *checks: Any) -> Any:
+    def with_gradient(
+        input: Tensor, packed: Tensor, format: int, rows: int, bias: Any, *checks: Any
+    ) -> Any:
         if not formulas_are_safe():
             return NotImplemented
         with torch.no_grad():
-            result = run(input, packed, rows, bias, *checks)
+            result = run(input, packed, format, rows, bias, *checks)
         if result is NotImplemented:
             return result
-        return _QuantizedMatmul.apply(lambda: result, input, packed, bias)
+        return _QuantizedMatmul.apply(lambda: result, input, packed, format, bias)
 
     run = kernels.kernel("quantized_linear", name, with_gradient)
     return run
@@ -79,12 +88,18 @@ def _multiply(
     """input @ weight + bias if `transposed`, and otherwise as `F.linear`."""
     if more or type(weight) is not cls or weight.requires_grad or weight.transposed != transposed:
         return NotImplemented
-    rows, cols, dtype = weight.matrix
-    return run(input, weight.packed, rows, bias, cols, dtype)
+    format, rows, cols, dtype = weight.matrix
+    return run(input, weight.packed, format, rows, bias, cols, dtype)
 
 
 def _by_operator(
-    input: Tensor, packed: Tensor, rows: int, bias: Tensor | None, cols: int, dtype: torch.dtype
+    input: Tensor,
+    packed: Tensor,
+    format: int,
+    rows: int,
+    bias: Tensor | None,
+    cols: int,
+    dtype: torch.dtype,
 ) -> Any:
     """A recorded operator cannot decline when it runs, so its operands are checked here."""
     fits = input.dim() > 0 and input.size(-1) == cols and (bias is None or bias.shape == (rows,))
@@ -96,7 +111,7 @@ def _by_operator(
         if x is not None
     ):
         return NotImplemented
-    return kernels.linear_operator(input, packed, rows, bias)
+    return kernels.linear_operator(input, packed, format, rows, bias)
 
 
 def _matmul(run: Kernel, rank: int | None, cls: Any, *args: Any, **more: Any) -> Any:
@@ -123,11 +138,11 @@ def _bmm(cls: Any, input: Tensor, weights: Tensor) -> Any:
 def _look_up(run: Kernel, cls: Any, weight: Any, input: Any, padding: Any = 0, *_: Any) -> Any:
     if type(weight) is not cls or weight.requires_grad or weight.transposed:
         return NotImplemented
-    rows, cols, dtype = weight.matrix
+    format, rows, cols, dtype = weight.matrix
     is_index = isinstance(input, Tensor) and input.dtype in _INDICES and not input.is_nested
     if not is_index or not -rows <= (padding or 0) < rows:
         return NotImplemented
-    return run(input, weight.packed, rows, cols, dtype)
+    return run(input, weight.packed, format, rows, cols, dtype)
 
 
 def _embedding(cls: Any, input: Any, weight: Any, **options: Any) -> Any:

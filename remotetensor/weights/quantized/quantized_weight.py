@@ -14,7 +14,8 @@ from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import kernels, packed_calls, packing
-from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS
+from remotetensor.weights.quantized.formats import FORMATS, check_format
+from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS, Blocks
 from remotetensor.weights.quantized.updates import requantize
 from remotetensor.weights.routing import RoutedWeight
 from remotetensor.weights.writes import Write
@@ -24,35 +25,44 @@ class QuantizedWeight(RoutedWeight):
     """A float matrix that is stored as integers. `rt.quantize` and `rt.accelerate` make them."""
 
     PARTS = ("packed",)
-    SETTINGS = ("format", "transposed")
-    DERIVED = ("matrix",)
+    SETTINGS = ("block_format", "transposed")
+    DERIVED = ("format", "matrix")
     FUNCTIONS, OPERATORS = packed_calls.FUNCTIONS, packed_calls.OPERATORS
     FALLBACK_REASON = "a quantized weight has to be dequantized"
 
     packed: Tensor
     """A [rows, cols] matrix in the layout of csrc/common/quantized.h. Blocks run along `cols`."""
+    block_format: str
+    """The name of its row in the table of formats."""
     format: str
     """Either "int8" or "int4"."""
     transposed: bool
     """Whether this tensor's shape is [cols, rows], as the weight of GPT-2's Conv1D is."""
-    matrix: tuple[int, int, torch.dtype]
-    """Rows, columns and dtype, kept at hand because a tensor's own metadata is slow to read."""
+    matrix: tuple[int, int, int, torch.dtype]
+    """The format's number, the rows, the columns and the dtype, as the kernels take them."""
 
     @classmethod
     def make(cls, layout: Layout, device: torch.device, **fields: Any) -> "QuantizedWeight":
         shape = layout.shape[::-1] if fields["transposed"] else layout.shape
-        return super().make(layout, device, **fields | {"matrix": (*shape, layout.dtype)})
+        format = FORMATS[fields["block_format"]]
+        derived = {"format": format.family, "matrix": (format.number, *shape, layout.dtype)}
+        return super().make(layout, device, **fields | derived)
 
     @staticmethod
     def of_packed(
-        packed: Tensor, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, device: Device
+        packed: Tensor,
+        block_format: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        transposed: bool,
+        device: Device,
     ) -> "QuantizedWeight":
         """A contiguous weight. It keeps `packed` itself if that is on the device."""
         with inference_mode(False):
             if not isinstance(packed, RemoteTensor) or device_of(packed) is not device:
                 packed = RemoteTensor.from_torch(packed, device)
             layout = Layout(tuple(shape), (shape[1], 1), 0, dtype)
-            settings = {"format": packing.format_of(packed), "transposed": transposed}
+            settings = {"block_format": block_format, "transposed": transposed}
             return QuantizedWeight.make(layout, packed.device, packed=packed, **settings)
 
     def encoding(self) -> Encoding:
@@ -70,20 +80,24 @@ class QuantizedWeight(RoutedWeight):
         values = values.t() if self.transposed else values
         return values.contiguous() if self.is_contiguous() else values
 
+    def blocks(self) -> Blocks:
+        """Its matrix taken apart, on the host."""
+        packed = self.packed.detach().cpu()
+        return packing.unpack(packed, FORMATS[self.block_format], *self.matrix[1:3])
+
     def _updated(self, values: Tensor, write: Write) -> Tensor:
         """On the host, and as wide as the values need. A float one may be `values` itself."""
-        old = packing.unpack(self.packed.detach().cpu(), *self.matrix[:2])
         values = values.detach().cpu()
-        new = requantize(old, values.t() if self.transposed else values, write)
+        new = requantize(self.blocks(), values.t() if self.transposed else values, write)
         if new is None:
             return Layout.of(self).arrange(values)
         with inference_mode(False):
             packed = RemoteTensor.from_torch(packing.pack(new), host())
-            return self.shallow_copy(packed=packed, format=new.format)
+            return self.shallow_copy(packed=packed, block_format=new.format.name)
 
     def write_values(self, values: Tensor, write: Write) -> None:
         new = self._updated(values, write)
-        if isinstance(new, QuantizedWeight) and new.format == self.format:
+        if isinstance(new, QuantizedWeight) and new.block_format == self.block_format:
             self.packed.copy_(new.packed)
             profiler.record_transfer(host(), device_of(self), self.packed.nbytes)
         else:
@@ -163,10 +177,10 @@ def quantize(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}")
-    packing.check_format(format)
+    check_format(format)
     if reason := why_not_quantizable(x):
         raise ValueError(f"cannot quantize {label}: {reason}")
     target = get_device(device_of(x) if device is None else device)
     values = x.to_torch() if isinstance(x, RemoteTensor) else x
     packed = kernels.from_float(values.t() if transposed else values, format, label)
-    return QuantizedWeight.of_packed(packed, x.shape, x.dtype, transposed, target)
+    return QuantizedWeight.of_packed(packed, format, x.shape, x.dtype, transposed, target)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.weights.quantized import packing
+from remotetensor.weights.quantized.formats import FORMATS
 from remotetensor.weights.quantized.kernels import from_float, is_in_range
 from remotetensor.weights.quantized.packing import Blocks, by_block
 from remotetensor.weights.writes import Write
@@ -35,13 +36,14 @@ def requantize(old: Blocks, values: Tensor, write: Write) -> Blocks | None:
     exact = ~by_block(recoded.values(values.dtype) != values).any(2)
     if exact.all():
         return recoded
-    rounded = _fit(values, old.format)
-    rounded = recoded.where(exact, rounded) if exact.any() else rounded
+    rounded = _fit(values, old.format.family)
+    if exact.any() and rounded.format == old.format:
+        rounded = recoded.where(exact, rounded)
     if _is_new_weight(old, before, values, rounded, write):
         return rounded
     if _keeps_update(before, values, rounded):
         return rounded
-    if old.format == "int4" and _keeps_update(before, values, finer := _fit(values, "int8")):
+    if old.format.bits == 4 and _keeps_update(before, values, finer := _fit(values, "int8")):
         return finer
     return None
 
@@ -56,7 +58,8 @@ def _is_a_narrow_copy(values: Tensor, before: Tensor) -> bool:
 
 
 def _fit(values: Tensor, format: str) -> Blocks:
-    return packing.unpack(from_float(values, format, "the written value").detach(), *values.shape)
+    packed = from_float(values, format, "the written value").detach()
+    return packing.unpack(packed, FORMATS[format], *values.shape)
 
 
 def _keeps_update(before: Tensor, values: Tensor, rounded: Blocks) -> bool:
@@ -104,7 +107,7 @@ def _shows_the_grid(old: Blocks, values: Tensor) -> bool:
         return True
     noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     jittered = (values * (1 - noise / 3)).to(values.dtype)
-    fitted = _fit(jittered, old.format)
+    fitted = _fit(jittered, old.format.family)
     moved, typical = old.steps(values) - old.codes, fitted.steps(jittered) - fitted.codes
     if moved.abs().mean() < typical.abs().mean() / 3:
         return True

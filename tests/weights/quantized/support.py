@@ -8,16 +8,38 @@ from common import relative_error
 from torch import nn
 
 import remotetensor as rt
+from remotetensor.backend import host
+from remotetensor.weights.quantized import packing
 
 each_format = pytest.mark.parametrize("format", ["int8", "int4"])
 
-# Activations are rounded to 16 bits.
+# Activations are rounded to 16 bits, and for large matrices they may be rounded to 8.
 TOLERANCE = {torch.float32: 3e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+LARGE, TOLERANCE_IF_LARGE = 1 << 16, 1e-2
 
 
-def assert_near(actual, expected):
+def assert_near(actual, expected, weights=0):
     assert actual.dtype == expected.dtype
-    assert relative_error(actual, expected) < TOLERANCE[expected.dtype]
+    tolerance = max(TOLERANCE[expected.dtype], TOLERANCE_IF_LARGE * (weights >= LARGE))
+    assert relative_error(actual, expected) < tolerance
+
+
+def random_blocks(format, rows, cols):
+    """With every code, and scales of both signs."""
+    generator, (lowest, highest) = torch.Generator().manual_seed(0), format.codes
+    codes = torch.randint(lowest, highest + 1, (rows, cols), generator=generator, dtype=torch.int8)
+    scales, noise = torch.randn(2, rows, -(-cols // 32), generator=generator)
+    zeros = ((lowest + highest) / 2 + 2 * noise).round()
+    offsets = {"none": None, "added": -zeros * scales, "zero_points": zeros}[format.offsets]
+    offsets = None if offsets is None else offsets.to(format.factors)
+    return packing.Blocks(format, codes, scales.to(format.factors), offsets)
+
+
+def weight_of(blocks):
+    packed, shape = packing.pack(blocks), blocks.codes.shape
+    return rt.QuantizedWeight.of_packed(
+        packed, blocks.format.name, shape, torch.float32, False, host()
+    )
 
 
 class Conv1D(nn.Module):

@@ -9,7 +9,8 @@ from common import assert_equal, randn, relative_error
 
 import remotetensor as rt
 from remotetensor.weights.quantized import packing
-from weights.quantized.support import assert_near, each_format
+from remotetensor.weights.quantized.formats import FORMATS
+from weights.quantized.support import assert_near, each_format, random_blocks, weight_of
 
 pytestmark = pytest.mark.usefixtures("on_each_instruction_set")
 
@@ -24,15 +25,24 @@ def linear(x, weight, bias=None):
     return result.to_torch()
 
 
+def exact_weight(rows, cols, format, zero_columns):
+    """Rounding would not leave an int4 weight exactly zero."""
+    blocks = random_blocks(FORMATS[format], rows, cols)
+    blocks.codes[:, zero_columns] = 0 if format == "int8" else 8
+    return weight_of(blocks._replace(offsets=None if format == "int8" else -8 * blocks.scales))
+
+
 @each_format
 @each_dtype
-@pytest.mark.parametrize(("rows", "cols"), [(1, 1), (3, 7), (16, 32), (33, 65), (50, 3100)])
+@pytest.mark.parametrize(
+    ("rows", "cols"), [(1, 1), (3, 7), (16, 32), (33, 65), (20, 3100), (50, 3100)]
+)
 def test_matmuls_of_any_size(format, dtype, rows, cols):
     weight = rt.quantize(randn(rows, cols).to(dtype), format)
     for count in (1, 2, 3, 5, 8, 13, 301):
         x, bias = randn(count, cols, seed=1).to(dtype), randn(rows, seed=2).to(dtype)
         expected = F.linear(x.float(), weight.to_torch().float(), bias.float())
-        assert_near(linear(x, weight, bias), expected.to(dtype))
+        assert_near(linear(x, weight, bias), expected.to(dtype), rows * cols)
 
 
 @each_format
@@ -63,9 +73,9 @@ def test_the_other_orientation(format):
 def test_kernels_and_plain_torch_read_the_bytes_alike(format, dtype):
     weight = rt.quantize(randn(37, 75).to(dtype), format)
     packed = weight.packed.to_torch()
-    assert_equal(weight.to_torch(), packing.dequantize(packed, 37, 75, dtype))
+    assert_equal(weight.to_torch(), packing.dequantize(packed, *weight.matrix))
     # This also shows that the padding is all zeros.
-    assert_equal(packing.pack(packing.unpack(packed, 37, 75)), packed)
+    assert_equal(packing.pack(weight.blocks()), packed)
     index = torch.tensor([[36, 0], [17, 17]], dtype=torch.int32).T
     with rt.strict(), rt.profile() as profile:
         rows = F.embedding(index, weight)
@@ -129,19 +139,66 @@ def test_extreme_codes_do_not_saturate(format, count):
         assert_near(linear(x, weight), F.linear(x, weight.to_torch()))
 
 
-def test_outlier_channels_leave_the_others_their_precision():
-    values, x = randn(64, 256), randn(8, 256, seed=1)
-    values[:, 5], x[:, 5] = 0, 1000  # The result comes from the small channels alone.
-    weight = rt.quantize(values, "int8")
-    assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 0.012
+SMALL_AND_LARGE = pytest.mark.parametrize(("rows", "cols"), [(16, 32), (70, 250), (270, 250)])
+FEATURES = {
+    "one": slice(5, 6),
+    "the last": slice(-1, None),
+    "neighbours": slice(3, 6),
+    "one in each block": slice(7, None, 32),
+    "every eighth": slice(None, None, 8),
+}
 
 
 @each_format
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_row_that_is_not_finite_spoils_only_itself(format, value):
-    weight, x = rt.quantize(randn(20, 40), format), randn(9, 40)
-    x[4, 39] = value
-    result = linear(x, weight)
-    assert result[4].isnan().all()
-    assert_near(result[:4], F.linear(x[:4], weight.to_torch()))
-    assert result[5:].isfinite().all()
+@SMALL_AND_LARGE
+@pytest.mark.parametrize("features", FEATURES.values(), ids=FEATURES)
+def test_large_features_leave_the_others_their_precision(format, rows, cols, features):
+    weight = exact_weight(rows, cols, format, zero_columns=features)
+    for count in (1, 9, 43):
+        for size in (1e3, 1e5, -1e37):
+            x = randn(count, cols, seed=1)
+            x[:, features] = size
+            # The result comes from the small features alone.
+            assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 0.01
+
+
+@each_format
+def test_each_block_of_the_input_has_its_own_scale(format):
+    weight, x = exact_weight(270, 256, format, zero_columns=slice(32, None)), randn(9, 256)
+    x[:, 32:] *= 1e6 if format == "int8" else 1e4  # Offsets cancel only as floats do.
+    assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 0.01
+
+
+@each_format
+@SMALL_AND_LARGE
+def test_an_outlier_is_multiplied_exactly(format, rows, cols):
+    weight, x = rt.quantize(randn(rows, cols), format), randn(43, cols) * 1e-9
+    x[range(43), [7 * row % cols for row in range(43)]] = randn(43, seed=1).exp()
+    assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 1e-6
+
+
+@each_format
+@SMALL_AND_LARGE
+def test_what_is_not_finite_gives_what_torch_gives(format, rows, cols):
+    weight, x = exact_weight(rows, cols, format, zero_columns=slice(2, 3)), randn(9, cols)
+    x[0, -1], x[1, 2], x[2, 5], x[3, 5:7], x[4], x[5] = (math.inf,) * 2 + (-math.inf,) * 3 + (0,)
+    x[6, 1] = math.nan
+    result, expected = linear(x, weight), F.linear(x, weight.to_torch())
+    assert expected[0].isinf().any()
+    assert_equal(result[:7], expected[:7])
+    assert_near(result[7:], expected[7:], rows * cols)
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@SMALL_AND_LARGE
+def test_every_format_is_multiplied_and_looked_up(format, rows, cols):
+    blocks = random_blocks(format, rows, cols)
+    weight, values = weight_of(blocks), blocks.values(torch.float32)
+    assert (weight.block_format, weight.format) == (format.name, f"int{format.bits}")
+    assert_equal(weight.to_torch(), values)
+    with rt.strict():
+        assert_equal(F.embedding(torch.arange(rows), weight), values)
+    for count in (1, 3, 9, 43):
+        x = randn(count, cols)
+        x[:, 1] = 30
+        assert_near(linear(x, weight), F.linear(x, values), rows * cols)
