@@ -74,10 +74,10 @@ RT_INLINE Words as_pairs(Words first, Words second) {
 // The low bytes of the lanes, in runs of `Run` that lie `Stride` bytes apart.
 template <int Run, int Stride>
 RT_INLINE void store_bytes(std::byte* target, const Words (&integers)[kBlockVectors]) {
-  std::byte bytes[kBlockCols];
-  for (int i = 0; i < kBlockVectors; ++i) store_low_bytes(integers[i], bytes + i * kLanes);
-  for (int run = 0; run < kBlockCols / Run; ++run) {
-    std::memcpy(target + run * Stride, bytes + run * Run, Run);
+  static_assert(Run % kLanes == 0);
+#pragma GCC unroll 8
+  for (int col = 0; col < kBlockCols; col += kLanes) {
+    store_low_bytes(integers[col / kLanes], target + col / Run * Stride + col % Run);
   }
 }
 

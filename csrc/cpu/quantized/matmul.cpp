@@ -252,12 +252,12 @@ class Matmul {
       kernel.unpack(unpacked, strip_at(weight, strip, block), run);
       const PackedStrip upcoming = block + run < blocks_ ? strip_at(weight, strip, block + run)
                                                          : strip_at(weight, strip + 1, 0);
-      const int lines = ceil_div(weight.format->block_bytes(), kCacheLine * tiles);
-      UnpackedStrip weights{unpacked, weight.format->has_offsets(), {}, lines};
+      const int64_t pace = ceil_div(weight.format->block_bytes(), tiles);
+      UnpackedStrip weights{unpacked, weight.format->has_offsets(), {}, pace};
       for (int64_t tile = 0; tile < tiles; ++tile) {
         for (int i = 0; i < kStripPanels; ++i) {
           weights.upcoming[i] =
-              reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * lines * kCacheLine;
+              reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * pace;
         }
         const int64_t row = job.first_row + tile * height;
         kernel.multiply_strip(totals + tile * height * kStripWidth, input_of(job).at(row, block),

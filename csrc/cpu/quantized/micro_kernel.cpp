@@ -15,6 +15,9 @@ constexpr int64_t kFewestWeightsFor8Bits = 1 << 16;
 // Up to this many rows, 8-bit weights come from memory no faster than 16-bit inputs use them.
 constexpr int64_t kMostRowsBoundByMemory = 4;
 
+// Twelve sums hide the latency of two multipliers. Taller tiles measured slower with AVX-512.
+constexpr int kMostStripRows = 6;
+
 template <class Dot>
 inline constexpr InputPacking kPacking{Dot::kInputBits, Dot::kDepth, Dot::kRows};
 template <class Dot>
@@ -102,13 +105,16 @@ struct StripReader {
   RT_INLINE Factors factors(int vector) const {
     return {block().scales[vector], block().offsets[vector]};
   }
-  RT_INLINE void look_ahead(Activations input) {
-    for (int line = 0; line < strip.lines_per_block; ++line) {
-      for (const char*& at : strip.upcoming) prefetch(at), at += kCacheLine;
-    }
-    for (int at = 0; at < kMostTileRows * kPacking<Dot>.block_bytes() / Dot::kRows;
-         at += kCacheLine) {
-      __builtin_prefetch(input.data + input.block_stride + at);
+  inline void look_ahead(Activations input) {
+    constexpr int kInputBytes = kMostStripRows / Dot::kRows * kPacking<Dot>.block_bytes();
+    unrolled<ceil_div(kInputBytes, kCacheLine)>(
+        [&](int line) { __builtin_prefetch(input.data + input.block_stride + line * kCacheLine); });
+    for (const char*& at : strip.upcoming) {
+      prefetch(at);
+      if (strip.pace > kCacheLine) [[unlikely]] {
+        for (int more = kCacheLine; more < strip.pace; more += kCacheLine) prefetch(at + more);
+      }
+      at += strip.pace;
     }
   }
   RT_INLINE void advance() { strip.blocks += sizeof(UnpackedBlock<Dot>); }
@@ -140,8 +146,8 @@ inline void multiply_tile(float* totals, Activations input, Reader weights, int6
   constexpr int kVectors = Reader::kVectors, kTotals = Groups * Dot::kRows * kVectors;
   // A small tile's steps take turns on several sums, or each would wait for the one before.
   constexpr int kChains = std::clamp(Dot::kChains / (Groups * kVectors), 1, 4);
-  // And its totals stay in registers, or each block would wait for the last one's stores.
-  constexpr int kHeld = 4 * kTotals <= kVectorRegisters ? kTotals : 0;
+  // The totals stay in registers too, where there is room.
+  constexpr int kHeld = 2 * kTotals + 8 <= kVectorRegisters ? kTotals : 0;
   const auto total_at = [=](int i) {
     return totals + i / kVectors * kStripWidth + i % kVectors * V::kLanes;
   };
@@ -244,12 +250,12 @@ template <class Dot, int Bits>
 constexpr MicroKernel describe() {
   static_assert(sizeof(InputBlock<Dot>) == kPacking<Dot>.block_bytes());
   constexpr int kSumRegisters = sizeof(typename Dot::Sums) / kVectorBytes;
-  constexpr int kMostGroups = kMostTileRows / Dot::kRows;
   // The sums fill what registers the weights, the input and a product leave.
   constexpr int kSpare =
       kVectorRegisters - kStripVectors * sizeof(typename Dot::Weights) / kVectorBytes - 2;
-  constexpr int kGroups = std::min(kMostGroups, kSpare / (kStripVectors * kSumRegisters));
-  constexpr int kPanelGroups = std::min(kMostGroups, kPanelTileSums / kSumRegisters);
+  constexpr int kGroups =
+      std::min(kMostStripRows / Dot::kRows, kSpare / (kStripVectors * kSumRegisters));
+  constexpr int kPanelGroups = std::min(kMostTileRows / Dot::kRows, kPanelTileSums / kSumRegisters);
   return {.packing = kPacking<Dot>,
           .tile_rows = kGroups * Dot::kRows,
           .unpacked_block_bytes = sizeof(UnpackedBlock<Dot>),

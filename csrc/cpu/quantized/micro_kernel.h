@@ -42,9 +42,9 @@ struct PackedStrip {
 struct UnpackedStrip {
   const std::byte* blocks;
   bool has_offsets;
-  // The packed weights that come next, fetched a few lines with each block.
+  // The packed weights that come next, of which `pace` bytes are fetched with each block.
   const char* upcoming[kStripPanels];
-  int lines_per_block;
+  int64_t pace;
 };
 
 // For one integer dot product and one width of the weights' codes.

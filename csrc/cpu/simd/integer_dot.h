@@ -34,11 +34,16 @@ RT_INLINE Words load_once(const uint32_t* source) {
 
 // Stores the low byte of each lane.
 RT_INLINE void store_low_bytes(Words words, std::byte* target) {
-#if defined(RT_X86) && defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8(reinterpret_cast<__m512i>(words.raw));
+#elif defined(RT_X86) && defined(__AVX2__)
   const __m256i gathered =
       _mm256_shuffle_epi8(reinterpret_cast<__m256i>(words.raw), _mm256_set1_epi32(0x0c080400));
   const int64_t bytes = _mm_cvtsi128_si64(
       _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
+#elif defined(__aarch64__)
+  const int8x16_t all = vreinterpretq_s8_s32(words.raw), even = vuzp1q_s8(all, all);
+  const int32_t bytes = vreinterpretq_s32_s8(vuzp1q_s8(even, even))[0];
 #else
   const auto bytes = __builtin_convertvector(words.raw, RawVector<int8_t, Words::kLanes>);
 #endif
