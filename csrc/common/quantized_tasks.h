@@ -24,6 +24,13 @@ struct QuantizeTask {
   const Tensor& out;
   const quantized::Format& format;
   const Tensor& weight;
+  // Null, or what an error costs in each column: positive, and within a few powers of ten of 1.
+  const float* importance = nullptr;
+  // Null, or for kInt4 the columns in the order of their turns to be rounded, with those of a block
+  // together. Turn j aims at its weight plus feedback[j * cols + i] times the error of each turn
+  // i < j. `importance` is then by turn too.
+  const int64_t* order = nullptr;
+  const float* feedback = nullptr;
 };
 
 // Row i of the contiguous [n, cols] `out` is row index[i] of the matrix, or row i if the index is

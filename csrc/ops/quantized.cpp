@@ -31,15 +31,34 @@ PackedMatrix checked_matrix(const Tensor& packed, int64_t number, int64_t rows, 
   return {&packed, &format};
 }
 
+// The elements of an optional argument.
+template <class T>
+const T* elements(const Tensor* tensor, DType dtype, const Dims& shape) {
+  if (!tensor) return nullptr;
+  require(tensor->dtype() == dtype && tensor->shape() == shape && tensor->is_contiguous(),
+          "the importance, order or feedback does not match the weight");
+  return reinterpret_cast<const T*>(tensor->bytes());
+}
+
 Result quantize_rows(const Call& call) {
   const Tensor& weight = call.tensor(0);
   const Format& format = checked_format(call.integer(1));
   require(weight.rank() == 2 && weight.numel() > 0, "the weight is not a matrix, or is empty");
   require(&format == &kInt8 || &format == &kInt4, "the quantizer does not make this format");
   checked_float(weight.dtype());
-  const Dims shape{panel_count(weight.size(0)), block_count(weight.size(1)), format.block_bytes()};
+  const int64_t cols = weight.size(1);
+  const auto* importance = elements<float>(call.get_if<Tensor>(2), DType::Float32, {cols});
+  const auto* order = elements<int64_t>(call.get_if<Tensor>(3), DType::Int64, {cols});
+  const auto* feedback = elements<float>(call.get_if<Tensor>(4), DType::Float32, {cols, cols});
+  if (order || feedback) {
+    require(importance && order && feedback && &format == &kInt4,
+            "error feedback needs int4, the importance and an order");
+    require(std::all_of(order, order + cols, [&](int64_t col) { return col >= 0 && col < cols; }),
+            "the order names a column that the weight lacks");
+  }
+  const Dims shape{panel_count(weight.size(0)), block_count(cols), format.block_bytes()};
   Tensor out = Tensor::empty(weight.device(), shape, DType::UInt8);
-  launch(QuantizeTask{out, format, weight});
+  launch(QuantizeTask{out, format, weight, importance, order, feedback});
   return out;
 }
 
@@ -123,7 +142,7 @@ Result fused_quantized_linear(const Call& call) {
 OpList quantized_ops() {
   // clang-format off
   return {
-    {"quantize_rows", kFloats, "weight: tensor, format: int", quantize_rows},
+    {"quantize_rows", kAnyDType, "weight: tensor, format: int, importance: tensor|none = None, order: tensor|none = None, feedback: tensor|none = None", quantize_rows},
     {"dequantize_rows", kAnyDType, "packed: tensor, format: int, rows: int, cols: int, dtype: dtype", dequantize_rows},
     {"quantized_embedding", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, cols: int, dtype: dtype", quantized_embedding},
     {"quantized_linear", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, bias: tensor|none = None, cols: int|none = None, dtype: dtype|none = None", quantized_linear},

@@ -16,8 +16,9 @@ from remotetensor._torch.modes import (
 )
 from remotetensor.backend import mapped_device_of, native
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.weights.quantized import packing
+from remotetensor.weights.quantized import packing, signature
 from remotetensor.weights.quantized.formats import FORMATS
+from remotetensor.weights.quantized.moments import Objective, objective_of
 
 Kernel = Callable[..., Any]
 
@@ -98,7 +99,7 @@ def is_in_range(matrix: Tensor) -> bool:
     return all(abs(float(extreme)) <= _LARGEST for extreme in matrix.aminmax())
 
 
-def from_float(matrix: Tensor, format: str, label: str) -> Tensor:
+def from_float(matrix: Tensor, format: str, label: str, moments: Tensor | None = None) -> Tensor:
     """Packs it on the CPU, so that every device gets the same bytes. Errors call it `label`."""
     with disable_torch_function(), modes_off(), autocast_off(), inference_mode(False):
         matrix = matrix.detach().cpu().resolve_neg()
@@ -109,7 +110,14 @@ def from_float(matrix: Tensor, format: str, label: str) -> Tensor:
             raise ValueError(
                 f"cannot quantize {label}: it holds NaN or infinity, or a value beyond {_LARGEST}"
             )
-        packed: Tensor = quantize_rows(matrix, FORMATS[format].number)
-    if packed is NotImplemented:
-        raise RuntimeError(f"cannot quantize {label} inside a tracer or a torch.func transform")
+        (rows, cols), objective = matrix.shape, Objective()
+        if moments is not None:
+            can_sign = rows * -(-cols // packing.BLOCK_COLS) >= signature.BLOCKS_NEEDED
+            objective = objective_of(moments.detach().cpu().float(), format == "int4" and can_sign)
+        packed: Tensor = quantize_rows(matrix, FORMATS[format].number, *objective)
+        if packed is NotImplemented:
+            raise RuntimeError(f"cannot quantize {label} inside a tracer or a torch.func transform")
+        if objective.feedback is not None:
+            blocks = packing.unpack(packed.detach(), FORMATS[format], rows, cols)
+            packed.copy_(packing.pack(signature.signed(blocks, matrix)))
     return packed

@@ -15,6 +15,7 @@ from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import kernels, packed_calls, packing
 from remotetensor.weights.quantized.formats import FORMATS, check_format
+from remotetensor.weights.quantized.moments import check_moments
 from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS, Blocks
 from remotetensor.weights.quantized.updates import requantize
 from remotetensor.weights.routing import RoutedWeight
@@ -169,11 +170,15 @@ def quantize(
     *,
     transposed: bool = False,
     label: str = "this tensor",
+    moments: Tensor | None = None,
 ) -> QuantizedWeight:
     """Quantizes a float matrix to "int8" or "int4", on a device: by default, the one it is on.
 
     The result is a frozen weight for `F.linear(input, weight)` and `F.embedding`, or with
     `transposed` for `input @ weight`. Its `to_torch()` dequantizes it. Errors call it `label`.
+
+    `moments` describes the inputs, so that the rounding changes the outputs less. It is each input
+    feature's mean square, or else the mean of `x.outer(x)`, with which int4 uses error feedback.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}")
@@ -182,5 +187,8 @@ def quantize(
         raise ValueError(f"cannot quantize {label}: {reason}")
     target = get_device(device_of(x) if device is None else device)
     values = x.to_torch() if isinstance(x, RemoteTensor) else x
-    packed = kernels.from_float(values.t() if transposed else values, format, label)
+    if moments is not None:
+        moments = moments.to_torch() if isinstance(moments, RemoteTensor) else moments
+        check_moments(moments, x.size(0 if transposed else 1), label)
+    packed = kernels.from_float(values.t() if transposed else values, format, label, moments)
     return QuantizedWeight.of_packed(packed, format, x.shape, x.dtype, transposed, target)

@@ -14,6 +14,7 @@ from remotetensor.weights.quantized import packing
 from remotetensor.weights.quantized.formats import FORMATS
 from remotetensor.weights.quantized.kernels import from_float, is_in_range
 from remotetensor.weights.quantized.packing import Blocks, by_block
+from remotetensor.weights.quantized.signature import is_signed_by
 from remotetensor.weights.writes import Write
 
 # Each block keeps its update to within this share.
@@ -22,10 +23,16 @@ _TOLERANCE = 0.05
 _UNRELATED = 0.25
 # Enough for the statistics of `_shows_the_grid` to be within 0.01.
 _SAMPLED_WEIGHTS = 1 << 18
+# How many steps past the end of its codes a fit may leave a weight, by the codes' bits.
+_OVERHANG = {4: 2.0, 8: 0.5}
+# bfloat16's largest relative error, in an offset or in a checkpoint.
+_NARROWING = 2**-8
+# A fit puts its heaviest columns right on their codes. They are at most this share of them.
+_PINNED = 0.1
 
 
 def requantize(old: Blocks, values: Tensor, write: Write) -> Blocks | None:
-    """The values in the old format, or else in a wider one. None if they need floats."""
+    """The values in the old format, or in another one. None if they need floats."""
     if not is_in_range(values):
         return None
     before = old.values(values.dtype)
@@ -36,9 +43,10 @@ def requantize(old: Blocks, values: Tensor, write: Write) -> Blocks | None:
     exact = ~by_block(recoded.values(values.dtype) != values).any(2)
     if exact.all():
         return recoded
-    rounded = _fit(values, old.format.family)
-    if exact.any() and rounded.format == old.format:
-        rounded = recoded.where(exact, rounded)
+    # It may have been fitted to its inputs, which rounding its original again would undo.
+    if write is not Write.UPDATE and (is_signed_by(old, values) or _is_rounding_of(old, values)):
+        return old
+    rounded = _with_exact_blocks(_fit(values, old.format.family), recoded, exact, values)
     if _is_new_weight(old, before, values, rounded, write):
         return rounded
     if _keeps_update(before, values, rounded):
@@ -57,9 +65,26 @@ def _is_a_narrow_copy(values: Tensor, before: Tensor) -> bool:
     )
 
 
-def _fit(values: Tensor, format: str) -> Blocks:
-    packed = from_float(values, format, "the written value").detach()
+def _fit(values: Tensor, format: str, moments: Tensor | None = None) -> Blocks:
+    packed = from_float(values, format, "the written value", moments).detach()
     return packing.unpack(packed, FORMATS[format], *values.shape)
+
+
+def _with_exact_blocks(rounded: Blocks, recoded: Blocks, exact: Tensor, values: Tensor) -> Blocks:
+    if not exact.any():
+        return rounded
+    if rounded.format == recoded.format:
+        return recoded.where(exact, rounded)
+    if not by_block(rounded.values(values.dtype) != values)[exact].any():
+        return rounded
+    return _in_float32(recoded).where(exact, _in_float32(rounded))
+
+
+def _in_float32(matrix: Blocks) -> Blocks:
+    """Float32 scales and offsets hold those of every format."""
+    scales, offsets = matrix.scales.float(), matrix.added()
+    format = FORMATS[f"{matrix.format.family}_f32"]
+    return Blocks(format, matrix.codes, scales, scales * 0 if offsets is None else offsets)
 
 
 def _keeps_update(before: Tensor, values: Tensor, rounded: Blocks) -> bool:
@@ -94,7 +119,19 @@ def _is_unrelated(before: Tensor, values: Tensor) -> bool:
     return bool(correlation.abs() < _TOLERANCE + 4 / math.sqrt(values.numel()))
 
 
-def _shows_the_grid(old: Blocks, values: Tensor) -> bool:
+def _is_rounding_of(old: Blocks, values: Tensor) -> bool:
+    """Whether every value has its nearest code, and they fill the gaps between codes evenly."""
+    moved = old.steps(values) - old.codes
+    lowest, highest = old.format.codes
+    is_past_the_end = torch.where(moved > 0, old.codes == highest, old.codes == lowest)
+    steps = torch.where(is_past_the_end, _OVERHANG[old.format.bits], 0.5)
+    error = (values - old.values(torch.float32)).abs_() - _NARROWING * values.abs()
+    if (by_block(error) > by_block(steps) * old.scales.abs().unsqueeze(2)).any():
+        return False
+    return not _shows_the_grid(old, values, is_nearest=True)
+
+
+def _shows_the_grid(old: Blocks, values: Tensor, is_nearest: bool = False) -> bool:
     """Whether the values were computed from the old ones, going by where they lie between codes.
 
     Those of an ordinary checkpoint lie anywhere, but for the original itself, to which the scales
@@ -107,7 +144,9 @@ def _shows_the_grid(old: Blocks, values: Tensor) -> bool:
         return True
     noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     jittered = (values * (1 - noise / 3)).to(values.dtype)
-    fitted = _fit(jittered, old.format.family)
+    # No moments bring the weights nearer to their codes than equal ones do.
+    is_searched = is_nearest or _has_searched_scales(old)
+    fitted = _fit(jittered, old.format.family, torch.ones_like(noise[0]) if is_searched else None)
     moved, typical = old.steps(values) - old.codes, fitted.steps(jittered) - fitted.codes
     if moved.abs().mean() < typical.abs().mean() / 3:
         return True
@@ -117,8 +156,14 @@ def _shows_the_grid(old: Blocks, values: Tensor) -> bool:
 
     chance = 0.01 + 4 / math.sqrt(values.numel())
     # The fit's advantage fades quickly as values leave their codes.
-    fading = float((moved.abs() <= 0.5).float().mean(1).pow(3).mean())
+    fading = 1 if is_nearest else float((moved.abs() <= 0.5).float().mean(1).pow(3).mean())
     return not (
         -chance <= wave(moved, 1) <= wave(typical, 1) * fading + chance
-        and abs(wave(moved, 2)) <= abs(wave(typical, 2)) + chance
+        and abs(wave(moved, 2)) <= abs(wave(typical, 2)) + chance + _PINNED * is_nearest
     )
+
+
+def _has_searched_scales(old: Blocks) -> bool:
+    """Without moments, int8 gives each block's largest weight the code 127."""
+    largest = by_block(old.codes).abs().amax(2)
+    return old.format.name == "int8" and bool(((largest > 0) & (largest < 127)).any())

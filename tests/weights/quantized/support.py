@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from common import relative_error
+from common import randn, relative_error
 from torch import nn
 
 import remotetensor as rt
@@ -95,3 +95,13 @@ def dequantized(model):
 def formats(model):
     named = model.named_parameters(remove_duplicate=False)
     return {name: p.format for name, p in named if isinstance(p, rt.QuantizedWeight)}
+
+
+def correlated_inputs(count, cols):
+    """A few directions carry most of them, and their columns differ in size."""
+    shared = randn(count, 6, seed=1) @ randn(6, cols, seed=2)
+    return (shared + 0.5 * randn(count, cols, seed=3)) * randn(cols, seed=4).exp()
+
+
+def moments_of(x, kind):
+    return x.square().mean(0) if kind == "squares" else x.T @ x / len(x)
