@@ -85,7 +85,7 @@ def test_it_knows_its_original_wherever_it_goes(format, kind, tmp_path):
     several = nn.Sequential(*(copy.deepcopy(layer) for _ in range(4)))
     streamed = rt.accelerate(several, max_memory=2 * layer.weight.packed.nbytes)[-1]
     assert isinstance(streamed.weight, rt.OffloadedWeight)
-    for moved in (loaded, streamed, copy.deepcopy(layer), layer.to("npu")):
+    for moved in (loaded, streamed, copy.deepcopy(layer), rt.accelerate(layer, "npu")):
         assert_changes_nothing(moved, "load", original)
 
 
