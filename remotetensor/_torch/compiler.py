@@ -198,6 +198,12 @@ def is_being_compiled() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
+def compiled_code_off() -> contextlib.AbstractContextManager[Any]:
+    """Has what `torch.compile` returned run eagerly, without importing Dynamo to say so."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
+
+
 def is_being_exported() -> bool:
     """torch.export takes weights apart before it sets its flag, and again to decompose."""
     callers = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(None))

@@ -64,6 +64,19 @@ def jit_tracing_off() -> Iterator[None]:
         _set_tracing_state(state)
 
 
+_pop_function_mode = private("torch.overrides._pop_mode_temporarily", "Calibration")
+_function_mode_count = private("torch._C._len_torch_function_stack", "Calibration")
+
+
+@contextlib.contextmanager
+def function_modes_off() -> Iterator[None]:
+    """A default device is one of them. Subclasses keep their `__torch_function__`."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(_function_mode_count()):
+            stack.enter_context(_pop_function_mode())
+        yield
+
+
 def fake_mode_active() -> bool:
     """A fake mode is a dispatch mode, so the usual answer needs no more private names."""
     return bool(dispatch_mode_count()) and _has_fake_mode()

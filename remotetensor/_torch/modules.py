@@ -65,6 +65,22 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+@needed_for("Calibration")
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+@needed_for("Calibration")
+def global_hooks() -> list[dict[int, Any]]:
+    """Those of all modules that a forward pass may call."""
+    home = torch.nn.modules.module
+    return [
+        *(home._global_forward_pre_hooks, home._global_forward_hooks),
+        *(home._global_buffer_registration_hooks, home._global_parameter_registration_hooks),
+        home._global_module_registration_hooks,
+    ]
+
+
 TABLES_FOR_SAVING = {
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),

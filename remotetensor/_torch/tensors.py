@@ -37,6 +37,7 @@ PURE_PRIVATE_FUNCTIONS = [
 """Public functions call these. They write nothing."""
 
 foreach_copy = private("torch.ops.aten._foreach_copy_", WRAPPED_WEIGHTS)
+grouped_mm = private("torch.ops.aten._grouped_mm.default", "Stacked experts")
 to_copy = private("torch.ops.aten._to_copy.default", "Converting a quantized weight")
 tree_flatten: Callable[..., tuple[list[Any], Any]]
 tree_flatten = private("torch.utils._pytree.tree_flatten", GRAPHS)

@@ -10,6 +10,7 @@ from remotetensor.backend import device_of, host, kind_of
 from remotetensor.backend.sizes import Size
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.model import capture, checkpoints, encoder_masks, offloading, parameters
+from remotetensor.model.calibration.examples import Calibration, collect
 from remotetensor.model.destination import Destination, is_plain_and_movable
 from remotetensor.model.parameters import is_trainable, wrapped_weights
 from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
@@ -23,6 +24,7 @@ def accelerate(
     device: backend.DeviceName | None = None,
     *,
     weights: QuantizationConfig | None = None,
+    calibration: Calibration | None = None,
     max_memory: Size | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -37,6 +39,9 @@ def accelerate(
 
     `weights` quantizes linear layers and embeddings: "int8", "int4", or a mapping from patterns of
     module names to one of those or to None, such as `{"*": "int4", "lm_head": None}`.
+    `calibration` has example inputs, to which the rounding is fitted: a tensor, a tuple of
+    arguments or a dict of keyword arguments is one call, and a list, a generator or a DataLoader
+    gives several. Without it, "int4" uses random tokens if the model takes them.
 
     Weights past `max_memory`, or past three quarters of the device's free memory, are streamed:
     from host memory, or from a file in `offload_dir`. A model on the meta device takes its weights
@@ -55,12 +60,16 @@ def accelerate(
         checkpoints.fill(transaction, checkpoint, destination.folder)
         _require_values(model)
         if formats is not None:
-            quantize_model(transaction, formats)  # On the host: only then is it known what fits.
+            examples = None if calibration is None else collect(transaction, calibration)
+            # On the host: only then is it known what fits.
+            quantize_model(transaction, formats, examples, destination)
         destination.apply(transaction)
 
     for name, value in (("compile", compile), ("freeze", freeze)):
         if not isinstance(value, bool):
             raise TypeError(f"`{name}` must be True or False, not {value!r}")
+    if calibration is not None and weights is None:
+        raise ValueError('`calibration` is for quantizing: give `weights` too, such as "int4"')
     with capture.paused(model):
         transact(model, prepare)
     return model

@@ -1,14 +1,17 @@
 """Decides which of a model's weights are quantized, and how finely."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from remotetensor.backend import host
+from remotetensor.model.calibration.examples import Example
+from remotetensor.model.calibration.recorder import Layer
+from remotetensor.model.destination import Destination
+from remotetensor.model.layerwise import quantize_layers
 from remotetensor.model.parameters import (
     is_partly_frozen,
     is_trainable,
@@ -19,7 +22,7 @@ from remotetensor.model.parameters import (
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.base import is_foreign
 from remotetensor.weights.quantized.formats import check_format
-from remotetensor.weights.quantized.quantized_weight import quantize, why_not_quantizable
+from remotetensor.weights.quantized.quantized_weight import why_not_quantizable
 
 QuantizationConfig = str | Mapping[str, str | None]
 """A format for the whole model, or formats by patterns of module names. None means float."""
@@ -99,7 +102,12 @@ def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str])
     return "int8" if general and use.label in sensitive else general
 
 
-def quantize_model(transaction: Transaction, rules: Mapping[str, str | None]) -> None:
+def quantize_model(
+    transaction: Transaction,
+    rules: Mapping[str, str | None],
+    examples: Sequence[Example] | None,
+    destination: Destination,
+) -> None:
     """Onto the CPU."""
     model = transaction.model
     ties = ties_in(model)
@@ -110,7 +118,7 @@ def quantize_model(transaction: Transaction, rules: Mapping[str, str | None]) ->
     sensitive, partly_frozen = _sensitive(list(groups.values())), is_partly_frozen(model)
     entangled = overlapping(model, ties)
 
-    replacements, kept_float = [], []
+    layers, kept_float = {}, []
     for name, uses in groups.items():
         formats = {_format_for(use, rules, sensitive) for use in uses}
         if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
@@ -122,9 +130,14 @@ def quantize_model(transaction: Transaction, rules: Mapping[str, str | None]) ->
         if name in entangled or len({isinstance(x, nn.Parameter) for x in ties[name]}) > 1:
             kept_float.append(use.label)
             continue
-        new = quantize(use.weight, format, host(), transposed=use.transposed, label=use.label)
-        new.was_trainable = any(map(is_trainable, ties[name]))
-        replacements += [(tensor, new) for tensor in ties[name]]
+        is_table = any(x.is_table for x in uses)
+        layers[use.label] = Layer(use.weight, format, use.transposed, is_table)
+
+    replacements = []
+    for label, new in quantize_layers(transaction, layers, examples, destination).items():
+        tied = ties[first_names[id(layers[label].weight)]]
+        new.was_trainable = any(map(is_trainable, tied))
+        replacements += [(tensor, new) for tensor in tied]
     transaction.replace(replacements)
 
     if kept_float:
@@ -138,5 +151,11 @@ def quantize_model(transaction: Transaction, rules: Mapping[str, str | None]) ->
         warnings.warn(
             "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
             "layers and embeddings are, and in a partly frozen model only the frozen ones",
+            stacklevel=_CALLER,
+        )
+    elif examples and not layers:
+        warnings.warn(
+            "`calibration` had no effect, since no weight was left to quantize. It needs the "
+            "float weights: load them again",
             stacklevel=_CALLER,
         )

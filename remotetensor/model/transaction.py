@@ -11,6 +11,7 @@ import functools
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,10 @@ from remotetensor.model.state_dict import set_hooks
 from remotetensor.weights.base import WrappedWeight, parts_of
 from remotetensor.weights.identity import become, copy_gradient, standing_in
 from remotetensor.weights.writes import Widening
+
+_Result = TypeVar("_Result")
+Undo = Callable[[Callable[[], object]], None]
+"""Notes how to undo the step that follows. That must do no harm if it is done twice."""
 
 
 def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
@@ -62,6 +67,20 @@ class Transaction:
         self.on_failure, self.on_commit = contextlib.ExitStack(), contextlib.ExitStack()
         self._originals = slots(model)
         self._unfinished: Callable[[], None] | None = None
+        self._temporary: list[Callable[[], object]] = []
+
+    def temporarily(self, action: Callable[[Undo], _Result]) -> _Result:
+        """Runs an action, and undoes its steps. If that is cut short, the rollback finishes it."""
+        earlier = len(self._temporary)
+        try:
+            return action(self._temporary.append)
+        finally:
+            self._undo_temporary(earlier)
+
+    def _undo_temporary(self, kept: int) -> None:
+        while len(self._temporary) > kept:
+            self._temporary[-1]()
+            self._temporary.pop()
 
     def replace(self, replacements: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Puts the second tensor of each pair wherever the model has the first.
@@ -117,6 +136,7 @@ class Transaction:
     def _roll_back(self, frames: TracebackType | None) -> None:
         """After a commit, there is nothing left for it to do."""
         with self.on_failure:
+            self._undo_temporary(0)
             if self._originals:
                 traceback.clear_frames(frames)  # They hold replacements, whose room is needed.
             for _, module, name, original in self._originals:

@@ -199,6 +199,14 @@ class OffloadedView(WeightView):
 
     source: OffloadedWeight
 
+    def read_values(self) -> Tensor:
+        source, (shape, strides, offset, dtype) = self.source, Layout.of(self)
+        if source.stored_as is not PLAIN or not self.numel():
+            return super().read_values()
+        part = source.stored.part(offset * dtype.itemsize, storage.span_bytes(self))
+        with modes_off(), inference_mode(False):
+            return part.read().view(dtype).as_strided(shape, strides)
+
     def on_device(self) -> Tensor:
         """Streams only the bytes that it spans, such as one expert's of a stack of them."""
         source, (shape, strides, offset, dtype) = self.source, Layout.of(self)

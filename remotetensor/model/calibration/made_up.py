@@ -1,0 +1,74 @@
+"""Random tokens for a model that starts with an embedding, in the forms that it might take."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from remotetensor.model.calibration.examples import Example, parameters_of, positional_names
+
+TOKENS = 512
+_LONGEST = 512
+_MOST_CALLS = 4
+
+
+def _tables(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
+
+
+def text_models_inside(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones, such as the text tower of CLIP."""
+    for child in module.children():
+        yield from [child] if "input_ids" in parameters_of(child) else text_models_inside(child)
+
+
+def attempts(module: nn.Module) -> Iterator[list[Example]]:
+    """Sets of examples, of ever shorter sequences. There are none unless it has a table."""
+    if not (tables := _tables(module)):
+        return
+    vocabulary = max(table.num_embeddings for table in tables)
+    for length in _lengths(module):
+        generator = torch.Generator("cpu").manual_seed(0)
+        sequences = -(-TOKENS // length)
+        # Some models take a batch only if they know a token for padding.
+        calls = min(sequences, _MOST_CALLS)
+        shape = (calls, 2, -(-sequences // calls), length)
+        ids = torch.randint(vocabulary, shape, generator=generator, device="cpu")
+        yield [_example(module, first.clone(), second.clone()) for first, second in ids]
+
+
+def _lengths(module: nn.Module) -> list[int]:
+    """A table of positions may set the only length that works, or the first layer's width may."""
+    tables = _tables(module)
+    sizes = {table.num_embeddings for table in tables}
+    for inner in module.modules():
+        if not isinstance(inner, nn.Linear):
+            own = (*inner.parameters(recurse=False), *inner.buffers(recurse=False))
+            sizes |= {n for x in own if not nn.parameter.is_lazy(x) for n in x.shape[:-1]}
+    first = next((x for x in module.modules() if isinstance(x, nn.Linear)), None)
+    sizes |= {first.in_features // tables[0].embedding_dim} if first else set()
+    sizes |= {_LONGEST >> halvings for halvings in range(_LONGEST.bit_length())}
+    return sorted((size for size in sizes if 0 < size <= _LONGEST), reverse=True)
+
+
+def _example(module: nn.Module, ids: Tensor, other_ids: Tensor) -> Example:
+    parameters = parameters_of(module)
+    if "input_ids" in parameters:
+        offered = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "decoder_input_ids": other_ids,
+            "use_cache": False,
+        }
+        return Example(module, (), {name: x for name, x in offered.items() if name in parameters})
+    later = positional_names(module)[1:]
+    required = (name for name in later if parameters[name].default is inspect.Parameter.empty)
+    return Example(module, (ids, *(_argument(name, other_ids) for name in required)), {})
+
+
+def _argument(name: str, ids: Tensor) -> Any:
+    if "mask" in name:
+        return torch.zeros_like(ids, dtype=torch.bool) if "pad" in name else torch.ones_like(ids)
+    return ids.new_full(ids.shape[:1], ids.size(1)) if "len" in name else ids
