@@ -22,6 +22,7 @@ from remotetensor.graph.passes import (
     shared_inputs,
     spelling,
     static_caches,
+    unused_rows,
 )
 from remotetensor.graph.passes.freezing import FrozenConstants
 
@@ -54,6 +55,7 @@ def optimize(
     grouped_heads.share(dag)
     if GraphPass.SKIP_UNUSED_SLOTS in frozen.device.graph_passes:
         static_caches.skip_unused_slots(dag)
+    unused_rows.skip(dag)
     batch_norm.split(dag)
     shared_inputs.merge_matmuls(dag)
     if GraphPass.MERGE_QUANTIZED_MATMULS in frozen.device.graph_passes:
