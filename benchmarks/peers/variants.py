@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from remotetensor.cli.pretrained import import_transformers
 @dataclass(frozen=True)
 class Call:
     prompts: torch.Tensor
-    settings: Callable[[], dict[str, object]] = dict  # Made anew for each call, off the clock.
+    settings: Callable[[], dict[str, Any]] = dict  # Made anew for each call, off the clock.
 
     def generate(self, model: object) -> torch.Tensor:
         return continuation(model, self.prompts, **self.settings())
