@@ -23,11 +23,12 @@ from benchmarks.suite import Row, Section, below_floor, timing_cells
 from benchmarks.workloads import story_tokens
 from remotetensor.cli.display import format_seconds
 from remotetensor.cli.timing import median_seconds
-from remotetensor.cli.workload import QUANTIZED_TOLERANCE, Workload
+from remotetensor.cli.workload import Workload
 from remotetensor.testing.agreement import plain_tensors, relative_error
 
 WINDOWS, WINDOW_TOKENS = 4, 512
 QUANTIZE_SECONDS = 10
+MATMUL_TOLERANCE = 2e-2  # Rounding normal inputs to 8 bits accounts for about 6e-3.
 BATCHES = (2, 4, 5, 8, 9, 16)
 
 
@@ -144,7 +145,7 @@ class OneRow:
             "Floor": f"{self.floor:.0%}",
         }
         shortfall = f"under {self.floor:.0%}" if share < self.floor else ""
-        return Row(cells, shortfall, error < QUANTIZED_TOLERANCE)
+        return Row(cells, shortfall, error < MATMUL_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ class FewRows:
         one, *several = median_seconds([_linear_timer(x, weights) for x in inputs], seconds)
         costs = zip(BATCHES, several, strict=True)
         cells = {"1 row": format_seconds(one)} | {f"{n} rows": f"{t / one:.2f}x" for n, t in costs}
-        return Row(cells, "", error < QUANTIZED_TOLERANCE)
+        return Row(cells, "", error < MATMUL_TOLERANCE)
 
 
 def sections(options: argparse.Namespace) -> list[Section]:

@@ -27,7 +27,8 @@ class Models:
 
         def seeded(model: Any) -> torch.Tensor:
             torch.manual_seed(0)
-            return generate(model)
+            with rt.testing.precise_activations():  # Otherwise a last bit could turn a token.
+                return generate(model)
 
         seeded(self.captured)  # A step that is called only once is not captured.
         return (seeded(self.captured) == seeded(self._uncaptured)).cumprod(-1)

@@ -7,6 +7,7 @@
 #include "cpu/device.h"
 #include "cpu/file.h"
 #include "cpu/host_memory.h"
+#include "cpu/precision.h"
 #include "cpu/scratch.h"
 
 namespace rt::bindings {
@@ -19,6 +20,11 @@ void define_cpu(nb::module_& module) {
   module.def("measure_fma_rate", cpu::measure_fma_rate);
   module.def("measure_read_rate", cpu::measure_read_rate);
   module.def("fail_scratch", cpu::fail_scratch);
+  struct Precision : std::optional<cpu::WideInputs> {};
+  nb::class_<Precision>(module, "WideInputs")
+      .def(nb::init<>())
+      .def("__enter__", [](Precision& self) { self.emplace(); })
+      .def("__exit__", [](Precision& self, nb::args) { self.reset(); });
   module.def("trim_heap", cpu::trim_heap);
   module.def("read_file", [](int descriptor, int64_t offset, nb::handle target) {
     Tensor bytes;

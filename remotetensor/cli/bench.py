@@ -63,6 +63,10 @@ def run(options: argparse.Namespace) -> int:
     if options.weights:
         before, after = measured.torch_bytes / 1e6, measured.our_bytes / 1e6
         sizes = f"{after:.1f} MB as {options.weights}, from {before:.1f} MB"
+        facts["Activation rounding"] = (
+            f"{measured.rounding_error:.1e} more, from 8-bit activations "
+            f"(limit {measured.rounding_tolerance:.1e})"
+        )
         facts["Quantization error"] = f"{measured.error_from_float:.1e}, from the float model"
         facts["Size"] = f"{sizes} ({before / after:.2f}x smaller)"
     note = " (the simulator's own speed: see `profile`)" if device.is_simulated else ""

@@ -13,11 +13,14 @@ from remotetensor.backend import Device, DeviceName, get_device
 from remotetensor.cli.timing import median_seconds
 from remotetensor.model.explain import Explanation
 from remotetensor.testing.agreement import FLOAT32_TOLERANCE, model_tolerance, relative_error
+from remotetensor.testing.precision import precise_activations
 
 Inputs = dict[str, torch.Tensor]
 
-# From torch on the same, dequantized weights. Rounding the activations accounts for about 1e-4.
+# From torch on the same, dequantized weights. 16-bit activations account for about 1e-4.
 QUANTIZED_TOLERANCE = 1e-2
+# 8-bit activations add about 1% in each matmul, and a deep model gathers several times that.
+ROUNDED_TOLERANCE = 0.2
 
 
 def infer(model: torch.nn.Module, inputs: Inputs) -> object:
@@ -63,6 +66,8 @@ class Measurement:
     fallback: dict[str, int]
     torch_bytes: int
     our_bytes: int
+    rounding_error: float
+    """What 8-bit activations changed, which `error` leaves out."""
     error_from_float: float
     """Includes what quantizing changed, which `error` leaves out."""
     explanation: Explanation
@@ -72,8 +77,12 @@ class Measurement:
         return self.torch_seconds / self.our_seconds
 
     @property
+    def rounding_tolerance(self) -> float:
+        return ROUNDED_TOLERANCE + self.tolerance
+
+    @property
     def agrees(self) -> bool:
-        return self.error < self.tolerance
+        return self.error < self.tolerance and self.rounding_error < self.rounding_tolerance
 
 
 def run_side_by_side(
@@ -102,9 +111,13 @@ def run_side_by_side(
     with rt.profile() as profile:
         actual = ours.run_seeded()
     error = error_from_float = plain.error(actual, expected)
+    rounding_error = 0.0
     if weights:
+        with precise_activations():
+            precise = ours.run_seeded()
         dequantized = replace(plain, model=rt.restore(copy.deepcopy(ours.model)))
-        error = plain.error(actual, dequantized.run_seeded())
+        error = plain.error(precise, dequantized.run_seeded())
+        rounding_error = plain.error(actual, precise)
         tolerance = max(tolerance, QUANTIZED_TOLERANCE)
         del dequantized
 
@@ -120,6 +133,7 @@ def run_side_by_side(
         fallback=dict(profile.fallback),
         torch_bytes=weight_bytes(plain.model),
         our_bytes=weight_bytes(ours.model),
+        rounding_error=rounding_error,
         error_from_float=error_from_float,
         explanation=rt.explain(ours.model),
     )

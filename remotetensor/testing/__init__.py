@@ -2,5 +2,6 @@
 
 from remotetensor.testing.drift import Comparison, Step, compare
 from remotetensor.testing.memory import fail_allocation, no_leaks
+from remotetensor.testing.precision import precise_activations
 
-__all__ = ["Comparison", "Step", "compare", "fail_allocation", "no_leaks"]
+__all__ = ["Comparison", "Step", "compare", "fail_allocation", "no_leaks", "precise_activations"]

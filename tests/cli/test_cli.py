@@ -1,9 +1,11 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import remotetensor as rt
 from remotetensor import backend
@@ -149,6 +151,27 @@ def test_bench_reports_the_size_and_error_of_quantized_weights(report, weights, 
     assert most / 20 < float(facts["Quantization error"].split(",")[0]) < most
     assert float(re.search(r"([\d.]+)x smaller", facts["Size"])[1]) > smaller
     assert "linear 24" in facts["Native calls"]
+
+
+@pytest.mark.parametrize(("only_as_timed", "scale"), [(False, 1.02), (True, 1.5)])
+def test_wrong_quantized_results_fail_the_command(report, monkeypatch, only_as_timed, scale):
+    """The first is less than 8-bit activations could explain."""
+    accelerate, probe = rt.accelerate, partial(F.linear, torch.randn(8, 256))
+    weight = rt.quantize(torch.randn(256, 256), "int4")
+    as_timed = probe(weight)
+
+    def spoil(module, inputs, output):
+        is_ours = isinstance(output, rt.RemoteTensor)
+        is_wrong = is_ours and (not only_as_timed or torch.equal(probe(weight), as_timed))
+        return output * scale if is_wrong else output
+
+    def accelerate_wrongly(model, *args, **options):
+        accelerate(model, *args, **options).register_forward_hook(spoil)
+
+    monkeypatch.setattr(rt, "accelerate", accelerate_wrongly)
+    facts = report("bench", "--length", 2, "--weights", "int4", *QUICK, status=1)
+    assert "DIFFERS" in facts["Relative error"]
+    assert (float(facts["Relative error"].split(",")[0]) < 1e-2) == only_as_timed
 
 
 def test_threads_option_sets_torchs_threads(report, request):
