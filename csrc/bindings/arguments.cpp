@@ -203,10 +203,8 @@ FallbackReason Converter::convert(PyObject* object, Tensor& tensor) {
   placement.add(tensor.device());
   any_array_on_host |= tensor.rank() > 0 && tensor.device().memory() == MemoryKind::Host;
   all_float_ &= is_float(tensor.dtype());
-  if (watch_gradients_ && !needs_gradient && is_float(tensor.dtype())) {
-    const descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;
-    needs_gradient = is_true(checked(get(torch.requires_grad, object, nullptr)));
-  }
+  if (watch_gradients_ && !needs_gradient && is_float(tensor.dtype()))
+    needs_gradient = requires_grad(object);
   return nullptr;
 }
 

@@ -16,6 +16,12 @@ struct Hooks {
   PyObject* observer = nullptr;  // Set only while a profile or strict() is open.
 } hooks;
 
+void tell_observer(nb::handle name, FallbackReason reason) {
+  const nb::object observer = nb::borrow(hooks.observer);  // It may be removed while it runs.
+  if (!observer) return;
+  call(observer, nb::make_tuple(name, reason ? nb::object(nb::str(reason)) : nb::none()).ptr());
+}
+
 bool holds(PyObject* container, PyObject* tensor) {
   return any_leaf(container, [&](PyObject* leaf) { return leaf == tensor; });
 }
@@ -145,10 +151,7 @@ class Dispatch {
   void report(FallbackReason reason) {
     fell_back_ = reason;
     if (!hooks.observer) return;
-    const nb::object observer = nb::borrow(hooks.observer);
-    const nb::object name =
-        route_ ? route_->name : nb::handle(hooks.name_of)(nb::handle(function_));
-    call(observer, nb::make_tuple(name, reason ? nb::object(nb::str(reason)) : nb::none()).ptr());
+    tell_observer(route_ ? route_->name : nb::handle(hooks.name_of)(nb::handle(function_)), reason);
   }
 
   PyTypeObject* const type_;
@@ -204,6 +207,8 @@ nb::object dispatch(PyObject* function, std::span<PyObject* const> args) {
 bool try_kernel(PyObject* function, PyObject* args) {
   return Dispatch(torch.remote_type, function, args, nullptr).try_kernel();
 }
+
+void report_native(const Route& route) { tell_observer(route.name, nullptr); }
 
 bool indexes_a_view(PyObject* index) {
   if (PyTuple_Check(index)) return !any_item(index, std::not_fn(indexes_a_view));

@@ -15,6 +15,11 @@ inline bool is_ordinary_tensor(PyObject* object) {
   return type == torch.remote_type || type == torch.tensor_type || type == torch.parameter_type;
 }
 
+inline bool requires_grad(PyObject* tensor) {
+  const descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;
+  return is_true(checked(get(torch.requires_grad, tensor, nullptr)));
+}
+
 // False for a tensor that is not strided, or not on one of our devices.
 bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete = false);
 

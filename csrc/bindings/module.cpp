@@ -8,6 +8,7 @@
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "bindings/signals.h"
+#include "bindings/weights.h"
 
 NB_MODULE(_native, module) {
   using namespace rt::bindings;
@@ -23,6 +24,7 @@ NB_MODULE(_native, module) {
   });
   module.def("connect_to_torch", connect_to_torch);
   module.def("install_shortcuts", install_shortcuts);
+  module.def("install_weight_shortcuts", install_weight_shortcuts);
   find_main_thread();
   define_cpu(module);
   define_npu(module);
@@ -31,6 +33,7 @@ NB_MODULE(_native, module) {
   define_generators(module);
   define_routes(module);
   define_dispatch(module);
+  define_weights(module);
   define_graph_routes(module);
   define_graph(module);
   define_growing(module);

@@ -11,6 +11,7 @@
 #include "bindings/exchange.h"
 #include "bindings/native_call.h"
 #include "bindings/routes.h"
+#include "bindings/weights.h"
 #include "core/registry.h"
 
 namespace rt::bindings {
@@ -77,18 +78,64 @@ nb::object get_property(PyObject* self, PyObject* name) {
   return value;
 }
 
-// By interned name: call_method closed over torch's method, or null for a property.
-auto& attributes = *new std::unordered_map<PyObject*, PyObject*>;
+// By interned name: a function closed over torch's method, or null for a property.
+using Shortcuts = std::unordered_map<PyObject*, PyObject*>;
+Shortcuts &attributes = *new Shortcuts, &weight_attributes = *new Shortcuts;
+
+void add_shortcuts(Shortcuts& shortcuts, nb::iterable names, decltype(call_method) function) {
+  for (nb::handle name : names) {
+    PyObject* key =
+        checked(PyUnicode_InternFromString(nb::cast<const char*>(name))).release().ptr();
+    PyObject* original = tensor_attribute(PyUnicode_AsUTF8(key));
+    if (!shortcuts.emplace(key, nullptr).second || !PyCallable_Check(original)) continue;
+    auto* definition = new PyMethodDef{
+        PyUnicode_AsUTF8(key), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)),
+        METH_FASTCALL | METH_KEYWORDS, nullptr};
+    shortcuts[key] = checked(PyCFunction_New(definition, original)).release().ptr();
+  }
+}
+
+nb::object get_method(PyObject* self, PyObject* name, PyObject* shortcut) {
+  nb::object method = checked(PyObject_GenericGetAttr(self, name));
+  if (!PyCFunction_Check(method.ptr())) return method;  // Someone has replaced it.
+  // Dynamo knows a tensor's method by its `__self__` and `__name__`.
+  return checked(PyMethod_New(shortcut, self));
+}
 
 PyObject* get_attribute(PyObject* self, PyObject* name) {
   const auto entry = Py_TYPE(self) == torch.remote_type ? attributes.find(name) : attributes.end();
   if (entry == attributes.end()) return PyObject_GenericGetAttr(self, name);
   return guarded([&] {
-    if (!entry->second) return get_property(self, name);
-    nb::object method = checked(PyObject_GenericGetAttr(self, name));
-    if (!PyCFunction_Check(method.ptr())) return method;  // Someone has replaced it.
-    // Dynamo knows a tensor's method by its `__self__` and `__name__`.
-    return checked(PyMethod_New(entry->second, self));
+    return entry->second ? get_method(self, name, entry->second) : get_property(self, name);
+  });
+}
+
+PyObject* get_weight_attribute(PyObject* self, PyObject* name);
+
+// Whether the wrapper's metadata is the weight's, and nothing else has a say. A tensor with a
+// method in hand may have stopped being a wrapper since.
+bool speaks_for_itself(PyObject* weight) {
+  return Py_TYPE(weight)->tp_getattro == get_weight_attribute && we_are_next() &&
+         !ask(torch.jit_tracing) && is_current(weight);
+}
+
+PyObject* call_weight_method(PyObject* method, PyObject* const* args, Py_ssize_t count,
+                             PyObject* keywords) {
+  return guarded([&] {
+    const Route* const route = find_route(method);
+    const bool is_direct = count > 0 && !(route && route->handler) && speaks_for_itself(args[0]);
+    return run_in_torch(is_direct,
+                        [&] { return PyObject_Vectorcall(method, args, count, keywords); });
+  });
+}
+
+PyObject* get_weight_attribute(PyObject* self, PyObject* name) {
+  const auto entry = weight_attributes.find(name);
+  if (entry == weight_attributes.end()) return PyObject_GenericGetAttr(self, name);
+  return guarded([&] {
+    if (entry->second) return get_method(self, name, entry->second);
+    return run_in_torch(speaks_for_itself(self),
+                        [&] { return PyObject_GenericGetAttr(self, name); });
   });
 }
 
@@ -171,8 +218,11 @@ PyObject* apply_operator(PyObject* left, PyObject* right) {
     };
     nb::object result = is_tensor(left) ? ask_operand(left, kOperator.special, right)
                                         : nb::borrow(Py_NotImplemented);
-    const bool reflects = kOperator.reflected && Py_TYPE(right) == torch.remote_type &&
-                          Py_TYPE(left) != torch.remote_type;
+    const auto has_this_slot = [&](PyObject* operand) {
+      return is_tensor(operand) &&
+             Py_TYPE(operand)->tp_as_number->*kOperator.slot == apply_operator<Index>;
+    };
+    const bool reflects = kOperator.reflected && has_this_slot(right) && !has_this_slot(left);
     return result.is(Py_NotImplemented) && reflects ? ask_operand(right, kOperator.reflected, left)
                                                     : result;
   });
@@ -210,17 +260,10 @@ PyObject* get_attribute_by_text(PyObject* self, char* text) {
 }
 
 void install_shortcuts(nb::iterable names) {
-  for (nb::handle name : names) {
-    PyObject* key =
-        checked(PyUnicode_InternFromString(nb::cast<const char*>(name))).release().ptr();
-    PyObject* original = tensor_attribute(PyUnicode_AsUTF8(key));
-    attributes[key] = nullptr;
-    if (!PyCallable_Check(original)) continue;
-    require(find_route(original), "a method with a shortcut needs a route");
-    auto* definition = new PyMethodDef{
-        PyUnicode_AsUTF8(key), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_method)),
-        METH_FASTCALL | METH_KEYWORDS, nullptr};
-    attributes[key] = checked(PyCFunction_New(definition, original)).release().ptr();
+  add_shortcuts(attributes, names, call_method);
+  for (const auto& [name, method] : attributes) {
+    require(!method || find_route(PyCFunction_GET_SELF(method)),
+            "a method with a shortcut needs a route");
   }
   PyTypeObject& type = *torch.remote_type;
   type.tp_getattro = get_attribute;
@@ -232,6 +275,17 @@ void install_shortcuts(nb::iterable names) {
   [&]<size_t... Index>(std::index_sequence<Index...>) {
     ((type.tp_as_number->*kOperators[Index].slot = apply_operator<Index>), ...);
   }(std::make_index_sequence<std::size(kOperators)>{});
+  PyType_Modified(&type);
+}
+
+void install_weight_shortcuts(nb::type_object given, nb::iterable metadata) {
+  add_shortcuts(weight_attributes, metadata, call_weight_method);
+  PyTypeObject& type = *reinterpret_cast<PyTypeObject*>(given.ptr());
+  type.tp_getattro = get_weight_attribute;
+  type.tp_getattr = get_attribute_by_text;
+  constexpr auto kMatmul = &PyNumberMethods::nb_matrix_multiply;
+  type.tp_as_number->*kMatmul =
+      apply_operator<std::ranges::find(kOperators, kMatmul, &Operator::slot) - kOperators>;
   PyType_Modified(&type);
 }
 

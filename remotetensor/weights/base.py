@@ -130,6 +130,10 @@ class WrappedWeight(RemoteTensor):
         """The view of it that has this layout, for `alias` to link."""
         raise NotImplementedError
 
+    def part_holding(self, view: Layout) -> "WrappedWeight":
+        """What has to be read for a view's values: itself, or some of its rows for one call."""
+        return self
+
     def can_train(self) -> bool:
         """Whether it may require a gradient. Otherwise asking for one makes it a float tensor."""
         return False

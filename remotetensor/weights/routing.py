@@ -2,21 +2,23 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.compiler import hide_from_dynamo, is_being_compiled, untraced
 from remotetensor._torch.modes import (
     disable_torch_function,
+    enable_torch_function,
     is_watched,
     jit_tracing,
     jit_tracing_off,
 )
 from remotetensor._torch.tensors import tree_map_only
-from remotetensor.backend import device_of, get_device
-from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, TracedAsPython, wrap
+from remotetensor.backend import device_of, get_device, native
+from remotetensor.core.tensor import ORDINARY_TYPES, PLAIN_TYPES, RemoteTensor, TracedAsPython, wrap
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback import discrete
 from remotetensor.dispatch.overrides import run_handlers
@@ -126,9 +128,13 @@ _METHODS: dict[Any, Callable[..., Any]] = {
 
 
 # Models ask for these in every call. They have no other operand, and make no tensor.
+_METADATA_NAMES = """
+    shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_nested is_sparse is_leaf
+    itemsize nbytes size dim numel stride storage_offset element_size is_contiguous
+    is_floating_point is_complex
+""".split()  # noqa: SIM905
 _METADATA = {
-    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
-    *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim", "requires_grad")),
+    *(x if callable(x) else x.__get__ for x in (getattr(Tensor, x) for x in _METADATA_NAMES)),
     Tensor.grad.__get__,  # type: ignore[union-attr]  # It must not be copied to the device.
 }
 
@@ -200,8 +206,11 @@ hide_from_dynamo(_torch_function)
 class RoutedWeight(WrappedWeight):
     """A wrapped weight whose calls torch hands to this module and to operators.py."""
 
-    __torch_function__ = TracedAsPython(_torch_function)
+    __torch_function__ = TracedAsPython(native.with_packed_calls(_torch_function))
     __torch_dispatch__: Any = classmethod(untraced(torch_dispatch))
+
+    def __init_subclass__(cls) -> None:
+        native.install_weight_shortcuts(cls, _METADATA_NAMES)
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         if layout == Layout.of(self):
@@ -209,14 +218,40 @@ class RoutedWeight(WrappedWeight):
         return WeightView.make(layout, self.device, source=self.whole().alias())
 
 
+def _linear_of_rows(cls: Any, input: Any, weight: Any, bias: Any = None, **more: Any) -> Any:
+    """Some rows of a weight, such as a third of an attention's projection, are multiplied with
+    the neighbours that they are stored with."""
+    if more or type(weight) is not cls or weight.dim() != 2 or weight.requires_grad or is_watched():
+        return NotImplemented
+    if bias is not None and (type(bias) not in ORDINARY_TYPES or bias.shape != weight.shape[:1]):
+        return NotImplemented
+    own = Layout.of(weight)
+    part = weight.source.part_holding(own)
+    (rows, cols), whole = own.shape, Layout.of(part)
+    are_rows = (whole.shape[1:], whole.strides, whole.dtype) == ((cols,), own.strides, own.dtype)
+    if not (are_rows and part.is_contiguous() and rows and own.offset % cols == 0):
+        return NotImplemented
+    before = (own.offset - whole.offset) // cols
+    after = whole.shape[0] - before - rows
+    with enable_torch_function():
+        if bias is not None:
+            bias = torch.cat([bias.new_zeros(before), bias, bias.new_zeros(after)])
+        return F.linear(input, part, bias).narrow(-1, before, rows).contiguous()
+
+
 class WeightView(RoutedWeight):
     """Any view of a wrapped weight. Unlike a view of its values, it passes writes on."""
 
     PARTS = ("source",)
+    FUNCTIONS: ClassVar = {F.linear: _linear_of_rows}
     source: WrappedWeight
 
     def read_values(self) -> Tensor:
-        return Layout.of(self).view_of(Layout.of(self.source).arrange(self.source.read_values()))
+        own = Layout.of(self)
+        part = self.source.part_holding(own)
+        layout = Layout.of(part)
+        view = own._replace(offset=own.offset - layout.offset)
+        return view.view_of(layout.arrange(part.read_values()))
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         return self.source.viewed(layout)

@@ -13,16 +13,8 @@ from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo, describe
 from remotetensor.graph.passes.matching import is_tensor
+from remotetensor.weights.quantized.packed_calls import PLAIN_LOOKUP
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
-
-# `F.embedding` passes on all of its options, and only such a call is known for a lookup.
-_PLAIN_LOOKUP = {
-    "padding_idx": None,
-    "max_norm": None,
-    "norm_type": 2.0,
-    "scale_grad_by_freq": False,
-    "sparse": False,
-}
 
 
 def follow_changes(dag: Dag) -> None:
@@ -50,7 +42,7 @@ def spell_as_lookups(dag: Dag) -> None:
             from_end = dag.add(index.info, torch.add, index, table.shape[0])
             is_negative = dag.add(flags, torch.lt, index, 0)
             rows = dag.add(index.info, torch.where, is_negative, from_end, index)
-            node.become(F.embedding, rows, table, **_PLAIN_LOOKUP)
+            node.become(F.embedding, rows, table, **PLAIN_LOOKUP)
 
 
 def open_weights(dag: Dag) -> None:

@@ -122,12 +122,14 @@ def _assign(dag: Dag, node: Node, x: Node, index: Any, value: Any) -> None:
 
 
 def spell_as_linear(dag: Dag) -> None:
-    """Every matmul whose second operand is a matrix."""
+    """Every matmul whose second operand is a matrix, or whose first is a quantized one."""
     for node in dag.walk():
         if node.effect is Effect.NONE and (operands := _as_linear(node)):
             input, matrix, bias = operands
             info = matrix.tensor.reshaped(matrix.shape[::-1])
             node.become(F.linear, input, dag.add(info, Tensor.permute, matrix, (1, 0)), bias)
+        elif node.effect is Effect.NONE and node.binding.op in ("matmul", "mm"):
+            _turn_around(dag, node)
         elif is_op(node, "view", "reshape"):
             _see_through_flattening(node)
 
@@ -144,6 +146,21 @@ def _as_linear(node: Node) -> tuple[Node, Node, Node | None] | None:
         return None
     is_known = operands and (node.op or isinstance(operands[1].value, QuantizedWeight))
     return operands if is_known else None
+
+
+def _turn_around(dag: Dag, node: Node) -> None:
+    """`weight @ x` is `linear(x.mT, weight).mT`."""
+
+    def transposed(x: Node) -> Node:
+        info = x.tensor.reshaped((*x.shape[:-2], x.shape[-1], x.shape[-2]))
+        return dag.add(info, Tensor.transpose, x, -2, -1)
+
+    weight, x = node.binding.arguments.values()
+    is_quantized = isinstance(weight.value, QuantizedWeight) and weight.rank == 2
+    if is_quantized and x.rank > 1 and x.tensor.ordinary:
+        rows = transposed(x)
+        info = node.tensor.reshaped((*rows.shape[:-1], weight.shape[0]))
+        node.become(Tensor.contiguous, transposed(dag.add(info, F.linear, rows, weight)))
 
 
 def _see_through_flattening(node: Node) -> None:

@@ -1,10 +1,12 @@
 """The calls that use a quantized weight as it is: matmuls and look-ups.
 
-`cls` is `QuantizedWeight`, which lists them. Only a frozen weight is served: writing a trainable
-tensor into one makes it need a gradient.
+csrc/bindings/weights.cpp knows which calls suit a weight, and runs the usual ones by itself. They
+come here when they need a gradient, have a handler, span devices or are watched. `cls` is
+`QuantizedWeight`, which lists them.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,11 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch.modes import dispatch_mode_count
+from remotetensor._torch.modes import dispatch_mode_count, enable_torch_function
 from remotetensor._torch.tensors import to_copy
+from remotetensor.backend import native
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast
+from remotetensor.dispatch.call_info import Function
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import kernels
@@ -25,6 +29,14 @@ from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS
 
 aten = torch.ops.aten
 
+# `F.embedding` passes on all of its options, and only such a call is known for a lookup.
+PLAIN_LOOKUP = {
+    "padding_idx": None,
+    "max_norm": None,
+    "norm_type": 2.0,
+    "scale_grad_by_freq": False,
+    "sparse": False,
+}
 _INDICES = (torch.int64, torch.int32)
 # The backward pass dequantizes this many weights at a time.
 _SLAB_WEIGHTS = 1 << 22
@@ -82,14 +94,9 @@ def _matmul_kernel(name: str) -> Kernel:
     return run
 
 
-def _multiply(
-    run: Kernel, transposed: bool, cls: Any, input: Any, weight: Any, bias: Any = None, **more: Any
-) -> Any:
-    """input @ weight + bias if `transposed`, and otherwise as `F.linear`."""
-    if more or type(weight) is not cls or weight.requires_grad or weight.transposed != transposed:
-        return NotImplemented
-    format, rows, cols, dtype = weight.matrix
-    return run(input, weight.packed, format, rows, bias, cols, dtype)
+def _on_bytes(function: Function, run: Kernel, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    operands = native.packed_operands(function, args, kwargs)
+    return NotImplemented if operands is None else run(*operands)
 
 
 def _by_operator(
@@ -114,42 +121,61 @@ def _by_operator(
     return kernels.linear_operator(input, packed, format, rows, bias)
 
 
-def _matmul(run: Kernel, rank: int | None, cls: Any, *args: Any, **more: Any) -> Any:
-    if more or len(args) != 2 or (rank and args[0].dim() != rank):
+def _matmul(
+    function: Function, run: Kernel, rank: int | None, cls: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The weight is either operand. The other has this rank, if one is given."""
+    if kwargs or len(args) != 2 or type(args[0]) is not cls:
+        return _on_bytes(function, run, cls, *args, **kwargs)
+    weight, other = args
+    if not _is_dense(other) or other.dim() == 0 or rank not in (None, other.dim()):
         return NotImplemented
-    return _multiply(run, True, cls, *args)
+    if other.dim() == 1:
+        return _on_bytes(F.linear, run, cls, other, weight)
+    result = _on_bytes(F.linear, run, cls, other.mT, weight)
+    if result is NotImplemented:
+        return result
+    with nullcontext() if run is _by_operator else enable_torch_function():
+        return result.mT.contiguous()
 
 
-def _addmm(run: Kernel, cls: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **more: Any) -> Any:
-    if more or len(args) != 3 or beta != 1 or alpha != 1 or args[1].dim() != 2:
+def _is_dense(value: Any) -> bool:
+    is_plain = isinstance(value, Tensor) and not isinstance(value, WrappedWeight)
+    return is_plain and storage.has_ordinary_memory(value)
+
+
+def _bmm(cls: Any, *operands: Tensor) -> Any:
+    """For some strides of its other operand, torch's matmul expands the weight into a batch."""
+    first, second = operands
+    if first.dim() != 3 or second.dim() != 3 or not 0 < first.size(0) == second.size(0):
         return NotImplemented
-    return _multiply(run, True, cls, args[1], args[2], args[0])
-
-
-def _bmm(cls: Any, input: Tensor, weights: Tensor) -> Any:
-    """For some strides of the input, torch's matmul expands the weight into a batch."""
-    if input.dim() != 3 or weights.dim() != 3 or not 0 < input.size(0) == weights.size(0):
-        return NotImplemented
+    weights = second if isinstance(second, WrappedWeight) else first
     if weights.size(0) > 1 and weights.stride(0) != 0:
         return NotImplemented
-    return _multiply(_by_operator, True, cls, input, weights[0])
+    matrices = (x[0] if x is weights else x for x in operands)
+    return _matmul(torch.matmul, _by_operator, None, cls, *matrices)
 
 
-def _look_up(run: Kernel, cls: Any, weight: Any, input: Any, padding: Any = 0, *_: Any) -> Any:
-    if type(weight) is not cls or weight.requires_grad or weight.transposed:
+def _look_up(cls: Any, weight: Any, input: Any, padding: Any = None, *_: Any) -> Any:
+    if not _is_dense(input) or input.dtype not in _INDICES:
         return NotImplemented
-    format, rows, cols, dtype = weight.matrix
-    is_index = isinstance(input, Tensor) and input.dtype in _INDICES and not input.is_nested
-    if not is_index or not -rows <= (padding or 0) < rows:
-        return NotImplemented
-    return run(input, weight.packed, format, rows, cols, dtype)
+    options = PLAIN_LOOKUP | {"padding_idx": padding}
+    return _on_bytes(F.embedding, kernels.embedding_operator, cls, input, weight, **options)
 
 
-def _embedding(cls: Any, input: Any, weight: Any, **options: Any) -> Any:
-    """`F.embedding` passes on all of its options, by keyword."""
-    if options["max_norm"] is not None:
+def _index(cls: Any, weight: Any, indices: list[Tensor | None]) -> Any:
+    """`weight[index]`, whose result has the layouts of both."""
+    index: Any = indices[0] if len(indices) == 1 else None
+    if not (_is_dense(index) and index.dtype in _INDICES and weight.is_contiguous()):
         return NotImplemented
-    return _look_up(kernels.embedding, cls, weight, input, options["padding_idx"])
+    steps = [x for x, size in zip(index.stride(), index.shape, strict=True) if x and size > 1]
+    if index.device != weight.device or steps != sorted(steps, reverse=True):
+        return NotImplemented
+    return _look_up(cls, weight, torch.where(index < 0, index.long() + weight.size(0), index))
+
+
+def _index_select(cls: Any, weight: Any, dim: int, index: Tensor) -> Any:
+    return _look_up(cls, weight, index) if dim in (0, -2) and index.dim() == 1 else NotImplemented
 
 
 def _converted(cls: Any, weight: Any, **options: Any) -> Any:
@@ -167,21 +193,29 @@ def _converted(cls: Any, weight: Any, **options: Any) -> Any:
     return weight.pass_attributes_to(weight.shallow_copy(layout, packed=weight.packed.clone()))
 
 
+def _matmuls(name: str, rank: int | None, *functions: Function) -> dict[Function, Kernel]:
+    run = _matmul_kernel(name)
+    return {function: partial(_matmul, function, run, rank) for function in functions}
+
+
 FUNCTIONS: dict[Any, Kernel] = {
-    F.linear: partial(_multiply, _matmul_kernel("linear"), False),
-    F.embedding: _embedding,
-    **dict.fromkeys([torch.addmm, Tensor.addmm], partial(_addmm, _matmul_kernel("addmm"))),
-    **dict.fromkeys([torch.mm, Tensor.mm], partial(_matmul, _matmul_kernel("mm"), 2)),
+    F.linear: partial(_on_bytes, F.linear, _matmul_kernel("linear")),
+    F.embedding: partial(_on_bytes, F.embedding, kernels.embedding),
     **dict.fromkeys(
-        [torch.matmul, Tensor.matmul, Tensor.__matmul__],
-        partial(_matmul, _matmul_kernel("matmul"), None),
+        [torch.addmm, Tensor.addmm], partial(_on_bytes, torch.addmm, _matmul_kernel("addmm"))
     ),
+    **_matmuls("mv", 1, torch.mv, Tensor.mv),
+    **_matmuls("mm", 2, torch.mm, Tensor.mm),
+    **_matmuls("matmul", None, torch.matmul, Tensor.matmul, Tensor.__matmul__),
 }
 OPERATORS: dict[Any, Kernel] = {
-    aten.linear.default: partial(_multiply, _by_operator, False),
-    aten.addmm.default: partial(_addmm, _by_operator),
-    aten.mm.default: partial(_matmul, _by_operator, 2),
+    aten.linear.default: partial(_on_bytes, F.linear, _by_operator),
+    aten.addmm.default: partial(_on_bytes, torch.addmm, _by_operator),
+    aten.mv.default: partial(_matmul, torch.mv, _by_operator, 1),
+    aten.mm.default: partial(_matmul, torch.mm, _by_operator, 2),
     aten.bmm.default: _bmm,
-    aten.embedding.default: partial(_look_up, kernels.embedding_operator),
+    aten.embedding.default: _look_up,
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
     to_copy: _converted,
 }

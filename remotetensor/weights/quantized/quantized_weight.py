@@ -8,7 +8,7 @@ from torch import Tensor
 from remotetensor import backend, profiler
 from remotetensor._torch.modes import disable_torch_function, inference_mode, views_tracked
 from remotetensor._torch.tensors import increment_versions
-from remotetensor.backend import Device, device_of, get_device, host
+from remotetensor.backend import Device, device_of, get_device, host, native
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
@@ -151,6 +151,24 @@ class QuantizedWeight(RoutedWeight):
                 layout, packed=wrap(panels) if type(panels) is Tensor else panels
             )
         return super().viewed(layout)
+
+    def part_holding(self, view: Layout) -> WrappedWeight:
+        own = Layout.of(self)
+        is_known = all(type(x) is int for x in (*view.shape, *view.strides, *own.shape))
+        if not is_known or self.transposed or view.dtype != own.dtype or 0 in view.shape:
+            return self
+        rows, cols = own.shape[0], own.shape[-1]
+        if own.strides != (cols, 1) or own.offset:
+            return self
+        last = view.offset + sum((n - 1) * x for n, x in zip(view.shape, view.strides, strict=True))
+        if last >= rows * cols:
+            return self
+        start, end = (at // cols // PANEL_ROWS * PANEL_ROWS for at in (view.offset, last))
+        shape = (min(end + PANEL_ROWS, rows) - start, cols)
+        return self.viewed(own._replace(shape=shape, offset=start * cols))
+
+
+native.set_quantized_type(QuantizedWeight)
 
 
 def why_not_quantizable(x: Tensor) -> str | None:

@@ -1,7 +1,6 @@
 """Layers compute only the rows that a slice keeps, wherever no one could tell."""
 
 import pytest
-import torch
 import torch.nn.functional as F
 from common import randn
 
