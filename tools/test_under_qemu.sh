@@ -9,8 +9,8 @@ cd "$(dirname "$0")/.."
 export CCACHE_BASEDIR=$PWD
 
 declare -A processors=(
-  [aarch64]="cortex-a53 neoverse-n1"  # Without and with dotprod.
-  [x86_64]=qemu64                     # No AVX: a stray instruction from a higher ISA would trap.
+  [aarch64]="cortex-a53 neoverse-n1 max"  # Plain, with dotprod, and with i8mm.
+  [x86_64]="qemu64 Haswell"               # No AVX, and no VNNI: a stray instruction would trap.
 )
 
 (($#)) || set -- aarch64 x86_64

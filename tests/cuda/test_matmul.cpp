@@ -1,4 +1,4 @@
-#include "common/quantized.h"
+#include "packed_matrices.h"
 #include "twins.h"
 
 namespace rt::testing {
@@ -29,22 +29,19 @@ TEST(other_matmuls_are_left_to_cublas) {
   CHECK_THROWS(TorchIsFaster, "cuBLAS", ops::compute("mm", {few, square}));
 }
 
-Tensor quantized_matrix(int64_t rows, int64_t cols, int bits) {
-  return ops::compute("quantize_rows", {random_tensor({rows, cols}, Float32), Scalar(bits)});
-}
-
 TEST(dequantized_rows_are_the_cpus) {
-  for (int bits : {8, 4}) {
+  for (const quantized::Format& format : quantized::kFormats) {
     for (const Dims& shape : {Dims{1, 1}, Dims{70, 72}, Dims{19, 45}}) {
-      const Tensor packed = quantized_matrix(shape[0], shape[1], bits);
-      const Scalar rows = shape[0], cols = shape[1];
+      const PackedWeight weight = random_weight(format, shape[0], shape[1]);
+      const Tensor& packed = weight.packed;
+      const Scalar number = weight.number(), rows = shape[0], cols = shape[1];
       const HeapTensor index({2, 40}, Int32);
       Values picks(index.numel());
       for (double& pick : picks) pick = random_below(shape[0]);
       assign(index, picks);
       for (DType dtype : kGpuFloats) {
-        expect_same("dequantize_rows", {packed, rows, cols, dtype}, kExact);
-        expect_same("quantized_embedding", {index, packed, rows, cols, dtype}, kExact);
+        expect_same("dequantize_rows", {packed, number, rows, cols, dtype}, kExact);
+        expect_same("quantized_embedding", {index, packed, number, rows, cols, dtype}, kExact);
       }
     }
   }
@@ -54,8 +51,8 @@ TEST(the_largest_weights_of_a_dtype_stay_finite) {
   const HeapTensor weight({1, 2}, Float32);
   for (DType dtype : kGpuFloats) {
     assign(weight, {largest_finite(dtype), -largest_finite(dtype)});
-    const Tensor packed = ops::compute("quantize_rows", {weight, Scalar(8)});
-    expect_same("dequantize_rows", {packed, Scalar(1), Scalar(2), dtype}, kExact);
+    const Tensor packed = ops::compute("quantize_rows", {weight, Scalar(0)});
+    expect_same("dequantize_rows", {packed, Scalar(0), Scalar(1), Scalar(2), dtype}, kExact);
   }
 }
 
@@ -63,20 +60,24 @@ TEST(the_largest_weights_of_a_dtype_stay_finite) {
 TEST(the_quantized_matmul_is_that_of_the_dequantized_weight) {
   std::vector<Dims> cases(std::begin(kProducts), std::end(kProducts));
   cases.insert(cases.end(), {{7, 20, 40}, {cuda::kMostQuantizedRows, 16, 32}});
-  for (int bits : {8, 4}) {
+  for (const quantized::Format& format : quantized::kFormats) {
     for (const Dims& sizes : cases) {
       const Scalar features = sizes[1], depth = sizes[2];
-      const Tensor packed = quantized_matrix(sizes[1], sizes[2], bits);
-      const Tensor weight = ops::compute("dequantize_rows", {packed, features, depth, Float32});
+      const PackedWeight stored = random_weight(format, sizes[1], sizes[2]);
+      const Tensor& packed = stored.packed;
+      const Tensor weight =
+          ops::compute("dequantize_rows", {packed, stored.number(), features, depth, Float32});
       for (DType dtype : kGpuFloats) {
+        if (format.factors != DType::BFloat16 && dtype != Float32) continue;
         const HeapTensor x =
             sixteenths({sizes[0], sizes[2]}, dtype, sizes[0] == 2 ? Transposed : Contiguous);
         const HeapTensor bias = sixteenths({sizes[1]}, dtype);
         const Tensor wide = ops::compute(
             "linear", {ops::compute("float", {x}), weight, ops::compute("float", {bias})});
         expect_same(
-            message(bits, "-bit product of ", describe(x)), ops::compute("type", {wide, dtype}),
-            ops::compute("quantized_linear", {to_gpu(x), to_gpu(packed), features, to_gpu(bias)}),
+            message(format.name, " product of ", describe(x)), ops::compute("type", {wide, dtype}),
+            ops::compute("quantized_linear",
+                         {to_gpu(x), to_gpu(packed), stored.number(), features, to_gpu(bias)}),
             4 * std::sqrt(sizes[2]));
       }
     }

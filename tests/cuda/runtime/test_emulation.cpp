@@ -71,8 +71,8 @@ TEST(an_index_out_of_range_stops_the_kernel) {
   const Tensor packed = to_gpu(HeapTensor({1, 1, 544}, UInt8));
   const HeapTensor index({1}, Int64);
   assign(index, {3});
-  const Tensor out =
-      ops::compute("quantized_embedding", {to_gpu(index), packed, Scalar(3), Scalar(8), Float32});
+  const Tensor out = ops::compute(
+      "quantized_embedding", {to_gpu(index), packed, Scalar(0), Scalar(3), Scalar(8), Float32});
   CHECK_THROWS(std::runtime_error, "trapped", to_host(out));
 }
 
