@@ -25,7 +25,7 @@ constexpr int64_t block_count(int64_t cols) { return (cols + kBlockCols - 1) / k
 enum class Offsets {
   None,        // weight = scale * code
   Added,       // weight = scale * code + offset
-  ZeroPoints,  // The same, but the block holds -offset / scale.
+  ZeroPoints,  // weight = scale * (code - zero), so a matmul takes -zero * scale for the offset.
 };
 
 struct Format {
@@ -53,10 +53,12 @@ inline constexpr Format kFormats[] = {
   {"int8",          8, DType::BFloat16, Offsets::None},
   {"int4",          4, DType::BFloat16, Offsets::Added},
   {"int8_f16",      8, DType::Float16,  Offsets::None},        // Q8_0
-  {"int4_f16",      4, DType::Float16,  Offsets::Added},       // Q4_0, Q4_1
-  {"int4_f16_zero", 4, DType::Float16,  Offsets::ZeroPoints},  // GPTQ, AWQ
-  {"int8_f32",      8, DType::Float32,  Offsets::Added},       // 8 bits with zero points
+  {"int4_f16",      4, DType::Float16,  Offsets::Added},       // Q4_1
+  {"int4_f16_zero", 4, DType::Float16,  Offsets::ZeroPoints},  // Q4_0, GPTQ, AWQ
+  {"int8_f32",      8, DType::Float32,  Offsets::Added},
   {"int4_f32",      4, DType::Float32,  Offsets::Added},       // Q4_K
+  {"int8_f32_zero", 8, DType::Float32,  Offsets::ZeroPoints},  // 8-bit GPTQ, compressed-tensors
+  {"int4_f32_zero", 4, DType::Float32,  Offsets::ZeroPoints},  // compressed-tensors
 };
 // clang-format on
 inline constexpr const Format &kInt8 = kFormats[0], &kInt4 = kFormats[1];
@@ -86,8 +88,12 @@ struct Block {
     const float stored = factor(format.offsets_at(), row);
     return format.offsets == Offsets::ZeroPoints ? -stored * scale(row) : stored;
   }
+  constexpr float zero_point(int row) const {
+    return format.offsets == Offsets::ZeroPoints ? factor(format.offsets_at(), row) : 0;
+  }
   constexpr float weight(int row, int col) const {
-    return scale(row) * code(row, col) + offset(row);
+    if (format.offsets != Offsets::ZeroPoints) return scale(row) * code(row, col) + offset(row);
+    return scale(row) * (code(row, col) - zero_point(row));
   }
 
  private:

@@ -12,10 +12,16 @@ using V = Vec<float>;
 
 template <int Bits>
 void decode_block(float (&values)[kBlockCols][kPanelRows], const Block& block, float limit) {
+  // With float32 scales, a zero point that had become an offset would have been rounded.
+  Format stored = block.format;
+  const bool subtracts = stored.offsets == Offsets::ZeroPoints;
+  if (subtracts) stored.offsets = Offsets::Added;
   for (int row = 0; row < kPanelRows; row += V::kLanes) {
-    const Factors factors = load_factors<Bits>(block.words, block.format, row);
+    const Factors factors = load_factors<Bits>(block.words, stored, row);
+    const Factors first = subtracts ? Factors{1, -factors.offsets} : factors;
+    const V then = subtracts ? factors.scales : V(1);
     for (int col = 0; col < kBlockCols; ++col) {
-      const V value = load_weights<Bits>(block.words, factors, row, col);
+      const V value = load_weights<Bits>(block.words, first, row, col) * then;
       max(V(-limit), min(V(limit), value)).store(&values[col][row]);
     }
   }
@@ -55,11 +61,12 @@ void decode_rows(const DequantizeTask& task) {
       for (int64_t at = 0; at < matrix.blocks; ++at) {
         Block block = matrix.block(row / kPanelRows, at);
         block.format.bits = Bits;  // As it was, but now the compiler knows.
-        const float scale = block.scale(lane), offset = block.offset(lane);
+        const float scale = block.scale(lane), zero = block.zero_point(lane);
+        const float offset = zero == 0 ? block.offset(lane) : 0;
 #pragma GCC unroll 8
         for (int col = 0; col < kBlockCols; ++col) {
           values[at * kBlockCols + col] =
-              std::clamp(scale * block.code(lane, col) + offset, -limit, limit);
+              std::clamp(scale * (block.code(lane, col) - zero) + offset, -limit, limit);
         }
       }
       copy_tile(out.at(i, 0), Tile::of(values.data()), 1, cols);

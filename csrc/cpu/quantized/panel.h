@@ -31,7 +31,7 @@ RT_INLINE Factors load_factors(const uint32_t* block, const quantized::Format& f
   return factors;
 }
 
-// The weights in one column of a block, exactly as quantized::Block defines them.
+// The weights in one column of a block.
 template <int Bits>
 RT_INLINE Vec<float> load_weights(const uint32_t* block, const Factors& factors, int row, int col) {
   using namespace quantized;

@@ -1,6 +1,6 @@
 """The packed matrices of csrc/common/quantized.h, taken apart and put together in plain torch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,9 +33,13 @@ class Blocks(NamedTuple):
         return -offsets * self.scales if self.format.offsets == "zero_points" else offsets
 
     def values(self, dtype: torch.dtype) -> Tensor:
-        values = by_block(self.codes) * self.scales.float().unsqueeze(2)
-        if (offsets := self.added()) is not None:
-            values += offsets.unsqueeze(2)
+        codes, scales = by_block(self.codes), self.scales.float().unsqueeze(2)
+        if self.offsets is None:
+            values = codes * scales
+        elif self.format.offsets == "zero_points":
+            values = (codes - self.offsets.float().unsqueeze(2)).mul_(scales)
+        else:
+            values = (codes * scales).add_(self.offsets.unsqueeze(2))
         largest = torch.finfo(dtype).max
         return self._as_matrix(values).clamp(-largest, largest).to(dtype).contiguous()
 
@@ -74,34 +78,69 @@ def by_block(matrix: Tensor) -> Tensor:
     return padded.reshape(rows, -(-cols // BLOCK_COLS), BLOCK_COLS)
 
 
-def unpack(packed: Tensor, format: Format, rows: int, cols: int) -> Blocks:
-    panels, blocks, _ = packed.shape
+class Rows(NamedTuple):
+    """A packed matrix or stack with its panels undone, and its codes left as they are."""
+
+    codes: Tensor
+    """uint8 [..., rows, blocks, 4 * bits]: each row's words."""
+    scales: Tensor
+    """[..., rows, blocks]"""
+    offsets: Tensor | None
+
+
+def _fields(packed: Tensor, format: Format) -> list[Tensor]:
+    """Views of the words, the scales and any offsets, each [..., panels, 16, blocks, n]."""
     code_bytes = PANEL_ROWS * BLOCK_COLS * format.bits // 8
-    factors = packed[..., code_bytes:].clone(memory_format=torch.contiguous_format)
-    factors = factors.view(format.factors).unflatten(2, (-1, PANEL_ROWS))
-    factors = factors.permute(2, 0, 3, 1).reshape(-1, panels * PANEL_ROWS, blocks)[:, :rows]
-    words = packed[..., :code_bytes].unflatten(2, (-1, PANEL_ROWS, 4)).permute(0, 3, 1, 2, 4)
+    words = packed[..., :code_bytes].view(torch.int32).unflatten(-1, (-1, PANEL_ROWS))
+    factors = packed[..., code_bytes:].view(format.factors).unflatten(-1, (-1, PANEL_ROWS))
+    return [x.movedim(-1, -3) for x in (words, *factors.split(1, -2))]
+
+
+def to_rows(packed: Tensor, format: Format, rows: int) -> Rows:
+    words, scales, *offsets = (
+        x.flatten(-4, -3)[..., :rows, :, :].clone(memory_format=torch.contiguous_format)
+        for x in _fields(packed, format)
+    )
+    return Rows(
+        words.view(torch.uint8), scales.squeeze(-1), offsets[0].squeeze(-1) if offsets else None
+    )
+
+
+def from_rows(given: Rows, format: Format) -> Tensor:
+    *leading, rows, blocks = given.scales.shape
+    factors = [x.unsqueeze(-1) for x in given[1:] if x is not None]
+    size = PANEL_ROWS * (given.codes.size(-1) + len(factors) * format.factors.itemsize)
+    packed = given.codes.new_empty(*leading, -(-rows // PANEL_ROWS), blocks, size)
+    sources, more = [given.codes, *factors], (0, 0, 0, 0, 0, -rows % PANEL_ROWS)
+    if rows % PANEL_ROWS:
+        sources = [F.pad(x, more) for x in factors]
+        sources.insert(0, F.pad(given.codes, more, value=_INT8_BIAS * (format.bits == 8)))
+    for target, source in zip(_fields(packed, format), sources, strict=True):
+        target.copy_(source.view(target.dtype).unflatten(-3, (-1, PANEL_ROWS)))
+    return packed
+
+
+def unpack(packed: Tensor, format: Format, rows: int, cols: int) -> Blocks:
+    """The rows of a stack's matrices follow one another."""
+    codes, scales, offsets = to_rows(packed, format, rows)
+    words = codes.unflatten(-1, (-1, 4))
     codes = torch.cat([words & 15, words >> 4], dim=-1) if format.bits == 4 else words ^ _INT8_BIAS
-    codes = codes.reshape(panels * PANEL_ROWS, -1)[:rows, :cols].to(torch.int8)
-    return Blocks(format, codes, factors[0], None if format.offsets == "none" else factors[1])
+    codes = codes.flatten(-3).flatten(0, -2)[:, :cols].view(torch.int8)
+    return Blocks(
+        format, codes, scales.flatten(0, -2), None if offsets is None else offsets.flatten(0, -2)
+    )
 
 
-def pack(matrix: Blocks) -> Tensor:
-    rows, cols = matrix.codes.shape
-    more_rows, blocks = -rows % PANEL_ROWS, matrix.scales.size(1)
-    words = F.pad(matrix.codes, (0, -cols % BLOCK_COLS, 0, more_rows)).view(torch.uint8)
+def pack(matrix: Blocks, leading: tuple[int, ...] = ()) -> Tensor:
+    """As a stack of `leading` matrices, if that is given."""
+    words = by_block(matrix.codes).view(torch.uint8).contiguous()
     if matrix.format.bits == 8:
         words = words ^ _INT8_BIAS
     else:
-        low, high = words.reshape(-1, 2, 4).unbind(1)
-        words = low | high << 4
-    panels = (rows + more_rows) // PANEL_ROWS
-    pieces = [words.reshape(panels, PANEL_ROWS, blocks, -1, 4).permute(0, 2, 3, 1, 4)]
-    for factors in (matrix.scales, matrix.offsets):
-        if factors is not None:
-            padded = F.pad(factors, (0, 0, 0, more_rows)).reshape(-1, PANEL_ROWS, blocks)
-            pieces.append(padded.mT.flatten().view(torch.uint8))
-    return torch.cat([piece.reshape(panels, blocks, -1) for piece in pieces], dim=2)
+        low, high = words.unflatten(2, (-1, 2, 4)).unbind(3)
+        words = (low | high << 4).flatten(2)
+    parts: Any = (x if x is None else x.unflatten(0, (*leading, -1)) for x in (words, *matrix[2:]))
+    return from_rows(Rows(*parts), matrix.format)
 
 
 def dequantize(packed: Tensor, format: int, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
