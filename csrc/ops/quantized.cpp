@@ -1,4 +1,6 @@
 // Operations on the packed matrices of common/quantized.h. torch has none of these.
+#include <numeric>
+
 #include "common/quantized_tasks.h"
 #include "ops/epilogue.h"
 #include "ops/primitives.h"
@@ -110,6 +112,86 @@ Result quantized_linear(const Call& call) {
   return out;
 }
 
+// Packed matrices of one shape, stacked along a first dimension.
+class Experts {
+ public:
+  Experts(const Tensor& packed, int64_t format, int64_t rows, int64_t cols)
+      : packed_(packed), rows_(rows), cols_(cols) {
+    require(packed.rank() == 4 && packed.size(0) > 0, "the weight is not a packed stack");
+    format_ = checked_matrix(packed.select(0, 0), format, rows, cols).format;
+  }
+
+  // Each takes the rows up to its offset. Any after the last are zeros.
+  void multiply_groups(const Tensor& out, const Tensor& input,
+                       std::span<const int64_t> ends) const {
+    int64_t first = 0, expert = 0;
+    for (const int64_t end : ends) {
+      require(first <= end && end <= input.size(0), "the offsets do not divide the rows");
+      if (first < end) {
+        const Tensor matrix = packed_.select(0, expert);
+        launch(QuantizedMatmulTask{out.narrow(0, first, end - first),
+                                   input.narrow(0, first, end - first),
+                                   {&matrix, format_},
+                                   nullptr});
+      }
+      first = end, ++expert;
+    }
+    if (first < out.size(0)) launch(CopyTask{out.narrow(0, first, out.size(0) - first), 0.0});
+  }
+
+  // out[i] = input[i] times expert chosen[i]. An expert that is chosen often is still read once.
+  void multiply_batch(const Tensor& out, const Tensor& input, std::vector<int64_t> chosen) const {
+    const int64_t count = packed_.size(0), batch = input.size(0), height = input.size(1);
+    std::vector<int64_t> ends(count), order(batch);
+    for (int64_t& expert : chosen) {
+      require(-count <= expert && expert < count, "an index is out of range");
+      ends[expert += expert < 0 ? count : 0] += height;
+    }
+    std::partial_sum(ends.begin(), ends.end(), ends.begin());
+    const auto multiply = [&](const Tensor& to, const Tensor& from) {
+      multiply_groups(to.view({batch * height, rows_}), reshape(from, {batch * height, cols_}),
+                      ends);
+    };
+    if (std::ranges::is_sorted(chosen)) return multiply(out, input);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int64_t i) { return chosen[i]; });
+    const Tensor sorted = Tensor::empty(out.device(), input.shape(), out.dtype());
+    const Tensor products = Tensor::empty(out.device(), out.shape(), out.dtype());
+    for (int64_t i = 0; i < batch; ++i)
+      launch(CopyTask{sorted.select(0, i), input.select(0, order[i])});
+    multiply(products, sorted);
+    for (int64_t i = 0; i < batch; ++i)
+      launch(CopyTask{out.select(0, order[i]), products.select(0, i)});
+  }
+
+ private:
+  const Tensor& packed_;
+  const int64_t rows_, cols_;
+  const Format* format_;
+};
+
+// With `offs` it is grouped_mm. Otherwise it is bmm, by the `chosen` experts or else by all.
+Result quantized_experts(const Call& call) {
+  const Tensor &input = call.tensor(0), &packed = call.tensor(1);
+  const Tensor *offsets = call.get_if<Tensor>(4), *chosen = call.get_if<Tensor>(5);
+  require(input.rank() == (offsets ? 2 : 3) && !(offsets && chosen), "the input has another rank");
+  const Experts experts(packed, call.integer(2), call.integer(3), input.size(-1));
+  Dims shape = input.shape();
+  shape[input.rank() - 1] = call.integer(3);
+  Tensor out = Tensor::empty(packed.device(), shape, checked_float(input.dtype()));
+  if (offsets) {
+    require(offsets->shape() == Dims{packed.size(0)}, "there is not an offset for each expert");
+    experts.multiply_groups(out, input, integers_in(*offsets));
+    return out;
+  }
+  std::vector<int64_t> numbers =
+      chosen ? integers_in(*chosen) : std::vector<int64_t>(packed.size(0));
+  if (!chosen) std::iota(numbers.begin(), numbers.end(), 0);
+  require(std::ssize(numbers) == input.size(0), "there is not an expert for each of the batch");
+  if (out.numel() > 0) experts.multiply_batch(out, input, std::move(numbers));
+  return out;
+}
+
 // Several layers that read one input, with their results side by side.
 Result fused_quantized_linear(const Call& call) {
   const Tensor& input = call.tensor(0);
@@ -146,6 +228,7 @@ OpList quantized_ops() {
     {"dequantize_rows", kAnyDType, "packed: tensor, format: int, rows: int, cols: int, dtype: dtype", dequantize_rows},
     {"quantized_embedding", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, cols: int, dtype: dtype", quantized_embedding},
     {"quantized_linear", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, bias: tensor|none = None, cols: int|none = None, dtype: dtype|none = None", quantized_linear},
+    {"quantized_experts", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, offs: tensor|none, chosen: tensor|none", quantized_experts},
     {"fused_quantized_linear", kAnyDType, "input: tensor, packed: tensors, formats: ints, rows: ints, biases: tensors|none = None, residual: tensor|none = None, activation: str|none = None", fused_quantized_linear},
   };
   // clang-format on

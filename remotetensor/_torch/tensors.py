@@ -39,6 +39,7 @@ PURE_PRIVATE_FUNCTIONS = [
 foreach_copy = private("torch.ops.aten._foreach_copy_", WRAPPED_WEIGHTS)
 grouped_mm = private("torch.ops.aten._grouped_mm.default", "Stacked experts")
 to_copy = private("torch.ops.aten._to_copy.default", "Converting a quantized weight")
+grouped_mm_function = private("torch._grouped_mm", "A mixture of experts")
 tree_flatten: Callable[..., tuple[list[Any], Any]]
 tree_flatten = private("torch.utils._pytree.tree_flatten", GRAPHS)
 tree_unflatten = private("torch.utils._pytree.tree_unflatten", GRAPHS)

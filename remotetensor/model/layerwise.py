@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from remotetensor.backend import host
 from remotetensor.model.calibration import moments
@@ -50,7 +49,7 @@ def quantize_layers(
 
 
 def _quantized(
-    name: str, layer: Layer, known: Tensor | None, streamer: Streamer | None
+    name: str, layer: Layer, known: moments.Known, streamer: Streamer | None
 ) -> WrappedWeight:
     weight, format, transposed, _ = layer
     new = quantize(weight, format, host(), transposed=transposed, moments=known, label=name)

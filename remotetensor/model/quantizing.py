@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from remotetensor.model.calibration.examples import Example
 from remotetensor.model.calibration.recorder import Layer
 from remotetensor.model.destination import Destination
+from remotetensor.model.experts import Experts, find_experts
 from remotetensor.model.layerwise import quantize_layers
 from remotetensor.model.parameters import (
     is_partly_frozen,
@@ -44,15 +45,17 @@ class _Use(NamedTuple):
     is_table: bool
 
 
-def _uses(model: nn.Module) -> Iterator[_Use]:
+def _uses(model: nn.Module, experts: Experts) -> Iterator[_Use]:
     for label, module, attribute, weight in slots(model):
         # With max_norm, every look-up writes to the table.
         is_table = isinstance(module, nn.Embedding) and module.max_norm is None
         is_layer = is_table or isinstance(module, nn.Linear | nn.MultiheadAttention)
         # transformers' Conv1D is a linear layer whose weight is [inputs, nf].
         transposed = not is_layer and isinstance(vars(module).get("nf"), int)
-        is_weight = (is_layer or transposed) and attribute in _WEIGHTS and not is_foreign(weight)
-        if is_weight and not why_not_quantizable(weight):
+        is_weight = (is_layer or transposed) and attribute in _WEIGHTS and weight.dim() == 2
+        if id(weight) in experts.transposed:
+            is_weight, transposed = True, experts.transposed[id(weight)]
+        if is_weight and not is_foreign(weight) and not why_not_quantizable(weight):
             yield _Use(label, weight, transposed, is_table)
 
 
@@ -73,11 +76,11 @@ def parse_config(model: nn.Module, config: QuantizationConfig) -> Mapping[str, s
     return config
 
 
-def _sensitive(groups: list[list[_Use]]) -> set[str]:
+def _sensitive(groups: list[list[_Use]], routers: set[int]) -> set[str]:
     """The labels of the weights that stay at 8 bits when a whole model is made "int4"."""
     # An error in a table, or in the head that mirrors it, is not averaged with any other.
     tables = {use.weight.shape for uses in groups for use in uses if use.is_table}
-    layers = [uses[0] for uses in groups if uses[0].weight.shape not in tables]
+    layers = [x for x, *_ in groups if x.weight.shape not in tables and x.weight.dim() == 2]
     # Layers that narrow their input have the least redundancy. They are kept by shape, the smallest
     # first, as far as the share goes.
     narrowing: dict[torch.Size, int] = {}
@@ -90,7 +93,14 @@ def _sensitive(groups: list[list[_Use]]) -> set[str]:
     for shape in sorted(narrowing, key=torch.Size.numel):
         if (budget := budget - narrowing[shape]) >= 0:
             kept.add(shape)
-    return {use.label for uses in groups for use in uses if use.weight.shape in kept}
+    # A router's error sends a token to another expert.
+    fine = (
+        use
+        for uses in groups
+        for use in uses
+        if use.weight.shape in kept or id(use.weight) in routers
+    )
+    return {use.label for use in fine}
 
 
 def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str]) -> str | None:
@@ -113,10 +123,11 @@ def quantize_model(
     ties = ties_in(model)
     first_names = {id(tensor): name for name, tensors in ties.items() for tensor in tensors}
     groups: dict[str, list[_Use]] = {}
-    for use in _uses(model):
+    experts = find_experts(model)
+    for use in _uses(model, experts):
         groups.setdefault(first_names[id(use.weight)], []).append(use)
-    sensitive, partly_frozen = _sensitive(list(groups.values())), is_partly_frozen(model)
-    entangled = overlapping(model, ties)
+    sensitive = _sensitive(list(groups.values()), experts.routers)
+    partly_frozen, entangled = is_partly_frozen(model), overlapping(model, ties)
 
     layers, kept_float = {}, []
     for name, uses in groups.items():
@@ -147,10 +158,10 @@ def quantize_model(
             "untie it, or give its module None in `weights`",
             stacklevel=_CALLER,
         )
-    elif any(rules.values()) and not any(getattr(x.weight, "format", None) for x in _uses(model)):
+    elif any(rules.values()) and not any(getattr(x.tensor, "format", None) for x in slots(model)):
         warnings.warn(
             "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
-            "layers and embeddings are, and in a partly frozen model only the frozen ones",
+            "layers, embeddings and experts are, and in a partly frozen model only the frozen ones",
             stacklevel=_CALLER,
         )
     elif examples and not layers:

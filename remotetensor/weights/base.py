@@ -5,7 +5,7 @@ import multiprocessing.context
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -48,6 +48,19 @@ class Shared:
     """The storages of the plain tensors that `plain_alias` gave."""
     fetched: Callable[[], Tensor | None] = lambda: None
     """A weak reference to what `cpu()` last gave."""
+    readers: WeakValueDictionary[int, Tensor] | None = None
+    """Aliases of its bytes that stand for copies. Each needs its own memory before a write."""
+
+    def lend(self, alias: Tensor) -> WeakValueDictionary[int, Tensor]:
+        if self.readers is None:
+            self.readers = WeakValueDictionary()
+        self.readers[id(alias)] = alias
+        return self.readers
+
+    def part_from_readers(self) -> None:
+        while self.readers:
+            _, alias = self.readers.popitem()
+            alias.data = copy_to(alias, device_of(alias))
 
 
 class Encoding(NamedTuple):
@@ -81,7 +94,8 @@ class WrappedWeight(RemoteTensor):
     """The torch functions that it serves without reading its values. Each takes this class and the
     call's arguments, runs with dispatch off, and may decline with NotImplemented."""
     OPERATORS: ClassVar[dict[Any, Callable[..., Any]]] = {}
-    """The same for ATen operators, which is what tracers, autocast and autograd call."""
+    """The same for ATen operators, which is what tracers, autocast and autograd call.
+    Another library's operator is listed by name."""
     IS_STREAMED: ClassVar[bool] = False
     FALLBACK_REASON: ClassVar[str]
     """What a profile says when torch is given its values."""
@@ -119,7 +133,7 @@ class WrappedWeight(RemoteTensor):
         raise NotImplementedError
 
     def encoding(self) -> Encoding:
-        """Of its one part, if it can be offloaded."""
+        """Of its first part, if it can be offloaded. The encoding holds any other."""
         raise NotImplementedError
 
     def from_float(self, values: Tensor) -> Tensor | None:
@@ -163,9 +177,10 @@ class WrappedWeight(RemoteTensor):
             is_wrapped = isinstance(successor, WrappedWeight)
             self.shared.successor = successor.alias() if is_wrapped else successor.detach()  # type: ignore[attr-defined]
 
-    def widen(self, wider: Tensor) -> None:
-        """Supersedes it for the sake of an update."""
-        self.shared.widening.warn()
+    def widen(self, wider: Tensor, warns: bool) -> None:
+        """Supersedes it for the sake of a write. Another row of the same width needs no warning."""
+        if warns:
+            self.shared.widening.warn()
         if isinstance(wider, WrappedWeight):
             wider.shared.widening = self.shared.widening
         self.supersede(wider)
@@ -431,6 +446,24 @@ class WrappedWeight(RemoteTensor):
         return repr(
             (type(self), Layout.of(self), self.device, self.__tensor_flatten__(), described)
         )
+
+
+def in_turn(*tables: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """Joins tables of calls. What one declines goes to the next."""
+
+    def either(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+        def serve(*args: Any, **kwargs: Any) -> Any:
+            result = first(*args, **kwargs)
+            return second(*args, **kwargs) if result is NotImplemented else result
+
+        return serve
+
+    joined: dict[Any, Callable[..., Any]] = {}
+    for table in tables:
+        joined |= {
+            f: either(joined[f], serve) if f in joined else serve for f, serve in table.items()
+        }
+    return joined
 
 
 def is_foreign(tensor: Tensor) -> bool:

@@ -111,7 +111,7 @@ def torch_dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any
         if any(weight.shared.successor is not None for weight in weights):
             return _on_successors(call)
         for kind in (type(weight.whole()) for weight in weights):
-            serve = kind.OPERATORS.get(func)
+            serve = kind.OPERATORS.get(func) or kind.OPERATORS.get(func.name())
             if serve and (result := serve(kind, *args, **kwargs)) is not NotImplemented:
                 return result
         # In inference mode, torch leaves it to us to take `linear` or `reshape` apart.

@@ -53,7 +53,8 @@ class Node(Value):
         self.value: torch.Tensor | None = None
         """A constant's tensor, or an example of an input that is a weight."""
         self.wrapper: Node | None = None
-        """For a source that is the `packed` attribute of another."""
+        """For a source that is the attribute `part` of another."""
+        self.part = ""
         self.is_constant = False
         """Whether it has the same values in every call. A weight has only if it is frozen."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from remotetensor.backend import native
 from remotetensor.dispatch.call_info import Function
 from remotetensor.graph.ir import programs
-from remotetensor.weights.quantized import kernels
+from remotetensor.weights.quantized import expert_kernels, kernels
 
 _TORCH_VIEWS = """
     view view_as reshape reshape_as flatten unflatten expand expand_as permute transpose squeeze
@@ -143,6 +143,16 @@ def fused_quantized_linear(
     layers = zip(packed, formats, rows, each_bias, strict=True)
     out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
     return _finish(out, [-1], residual=residual, activation=activation)
+
+
+@routed("quantized_experts", "grouped_mm")
+def quantized_grouped_mm(*operands: Any) -> Any:
+    return expert_kernels.over_columns(*operands)
+
+
+@routed("quantized_experts", "bmm")
+def quantized_bmm(*operands: Any) -> Any:
+    return expert_kernels.over_columns(*operands)
 
 
 @routed("quantized_embedding", "embedding")

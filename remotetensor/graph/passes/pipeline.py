@@ -15,6 +15,7 @@ from remotetensor.graph.passes import (
     layouts,
     positions,
     prepacking,
+    quantized_experts,
     quantized_ops,
     rms_norm,
     rotary,
@@ -46,6 +47,7 @@ def optimize(
     folding.fold_quantized_views(dag, frozen)
     spelling.spell_as_linear(dag)
     quantized_ops.open_weights(dag)
+    quantized_experts.open_stacks(dag)
     copies.remove_copies(dag)
     folding.mark_constant(dag)
 

@@ -37,12 +37,24 @@ def spell_as_lookups(dag: Dag) -> None:
             continue
         is_table = isinstance(table.value, QuantizedWeight) and not table.value.transposed
         is_index = index.tensor.ordinary and index.dtype == torch.int64 and index.rank > 0
+        is_table = is_table and table.rank == 2
         if is_table and is_index and type(table.shape[0]) is int and node.tensor.is_contiguous:
             flags = dataclasses.replace(index.tensor, dtype=torch.bool)
             from_end = dag.add(index.info, torch.add, index, table.shape[0])
             is_negative = dag.add(flags, torch.lt, index, 0)
             rows = dag.add(index.info, torch.where, is_negative, from_end, index)
             node.become(F.embedding, rows, table, **PLAIN_LOOKUP)
+
+
+def part_of(dag: Dag, source: Node, name: str) -> Node:
+    """A source for one of the tensors that a quantized weight is made of."""
+    tensor = getattr(source.value, name)
+    part = dag.add_constant(describe(tensor), None, source.name)
+    if source.is_constant:
+        part.value, part.is_constant = tensor, True
+    else:
+        part.wrapper, part.part = source, name
+    return part
 
 
 def open_weights(dag: Dag) -> None:
@@ -58,19 +70,23 @@ def open_weights(dag: Dag) -> None:
         weight = source.value
         if not isinstance(weight, QuantizedWeight) or weight.transposed != transposed:
             continue
+        if source.rank != 2 or (weight.order is not None and op == "embedding"):
+            continue
         others = [x.tensor for x in node.operands if is_tensor(x) and x is not node["weight"]]
         dtypes = (weight.dtype,) if op == "linear" else (torch.int32, torch.int64)
         if source in aliases.written or not all(x.ordinary and x.dtype in dtypes for x in others):
             continue
 
         if source not in opened:
-            packed = opened[source] = dag.add_constant(describe(weight.packed), None, source.name)
-            if source.is_constant:
-                packed.value, packed.is_constant = weight.packed, True
-            else:
-                packed.wrapper = source
+            opened[source] = part_of(dag, source, "packed")
+        input = node["input"]
+        if weight.order is not None:
+            order = part_of(dag, source, "order")
+            input = dag.add(
+                input.tensor.reshaped(input.shape), torch.index_select, input, -1, order
+            )
         format, rows, cols, _ = weight.matrix
-        operands = (node["input"], opened[source], format, rows)
+        operands = (input, opened[source], format, rows)
         if op == "linear":
             node.become(operations.quantized_linear, *operands, node["bias"])
         else:

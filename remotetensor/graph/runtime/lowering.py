@@ -88,7 +88,7 @@ class Executable:
         sources = [*given, *opened]
         slots = {node: slot for slot, node in enumerate((*sources, *dag.nodes))}
         # A wrapper may be given other parts at any time, so they are looked up in each call.
-        self._wrappers = [slots[node.wrapper] for node in opened if node.wrapper]
+        self._wrappers = [(slots[node.wrapper], node.part) for node in opened if node.wrapper]
 
         aliases = Aliases(dag)
         # torch notes its own writes.
@@ -123,7 +123,7 @@ class Executable:
         """Results that are not the inputs themselves are of `result_type`."""
         sources = (*inputs, *self._constants)
         if self._wrappers:
-            sources += tuple([sources[slot].packed for slot in self._wrappers])
+            sources += tuple([getattr(sources[slot], part) for slot, part in self._wrappers])
         if self._written:
             _announce_writes([sources[slot] for slot in self._written])
         observed = profiler.is_open()

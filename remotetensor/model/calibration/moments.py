@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from remotetensor.model.calibration import made_up
@@ -12,7 +11,8 @@ from remotetensor.model.calibration.recorder import Layer, Recorder
 from remotetensor.model.calibration.sums import Place, Sum, Sums
 from remotetensor.model.transaction import Transaction
 
-Moments = Iterator[tuple[str, Tensor | None]]
+Known = Tensor | list[Tensor | None] | None
+Moments = Iterator[tuple[str, Known]]
 """Each weight's name, once, with None if nothing is known of its inputs."""
 
 # A weight that met fewer made-up rows, such as a pooler or an idle expert, is fitted without them.
@@ -110,14 +110,11 @@ def _first_not_finite(squares: Mapping[Place, Sum]) -> str | None:
     )
 
 
-def _mean_squares(name: str, layer: Layer, squares: Mapping[Place, Sum]) -> Tensor | None:
+def _mean_squares(name: str, layer: Layer, squares: Mapping[Place, Sum]) -> Known:
     count = layer.weight.shape[:-2].numel()
     found = [squares.get((name, matrix)) for matrix in range(count)]
     means = [(x.total / x.rows).float() if x and x.total.any() else None for x in found]
-    if layer.weight.dim() == 2 or all(x is None for x in means):
-        return means[0]
-    unknown = torch.zeros(layer.cols, dtype=torch.float32, device="cpu")
-    return torch.stack([unknown if x is None else x for x in means])
+    return means[0] if layer.weight.dim() == 2 else means
 
 
 def _mean_products(products: Sum | None) -> Tensor | None:

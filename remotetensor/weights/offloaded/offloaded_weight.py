@@ -13,6 +13,7 @@ from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, parts_of
 from remotetensor.weights.layout import Layout
+from remotetensor.weights.offloaded import streamed_experts
 from remotetensor.weights.offloaded.streamed_embedding import look_up
 from remotetensor.weights.offloaded.streamed_matmul import MATMULS
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
@@ -48,7 +49,9 @@ class OffloadedWeight(RoutedWeight):
     """The bytes of another weight, plain or wrapped, which wait in host memory or on disk."""
 
     SETTINGS = ("stored", "streamer", "stored_as")
+    OPERATORS = streamed_experts.OPERATORS
     FUNCTIONS = MATMULS | {
+        **streamed_experts.FUNCTIONS,
         F.embedding: look_up,
         Tensor.data_ptr: _address,
         Tensor.share_memory_: _share_memory,
@@ -65,7 +68,7 @@ class OffloadedWeight(RoutedWeight):
         """Offloads any weight. Dispatch is off."""
         if isinstance(weight, OffloadedWeight):
             weight = weight.on_host()
-        (part,) = parts_of(weight)
+        part = parts_of(weight)[0]
         # A RemoteTensor's buffer must go back to its device.
         part = part.detach().clone() if isinstance(part, RemoteTensor) else part
         (data, layout), encoding = _bytes_and_layout(part), PLAIN
@@ -143,14 +146,16 @@ class OffloadedWeight(RoutedWeight):
             self.streamer.drop_prefetched()
             self.streamer.device.synchronize()  # A GPU may still be copying the old values.
             new = self._scratch_copy()
+            block_format = getattr(new, "block_format", None)
             if isinstance(new, WrappedWeight):
                 new.write(values, write)
                 new.catch_up()
             else:
                 new.copy_(values)
-            if getattr(new, "format", None) != self.format:
-                return self.widen(OffloadedWeight.of(new, self.streamer))
-            self.streamer.overwrite(self.stored, _bytes_and_layout(*parts_of(new))[0])
+            if getattr(new, "block_format", None) != block_format:
+                is_wider = getattr(new, "format", None) != self.format
+                return self.widen(OffloadedWeight.of(new, self.streamer), warns=is_wider)
+            self.streamer.overwrite(self.stored, _bytes_and_layout(parts_of(new)[0])[0])
 
     def from_float(self, values: Tensor) -> "OffloadedWeight | None":
         with disable_torch_function():
@@ -195,7 +200,7 @@ class OffloadedWeight(RoutedWeight):
 
 
 class OffloadedView(WeightView):
-    IS_STREAMED, FUNCTIONS = True, MATMULS
+    IS_STREAMED, FUNCTIONS = True, MATMULS | streamed_experts.FUNCTIONS
 
     source: OffloadedWeight
 
@@ -211,8 +216,23 @@ class OffloadedView(WeightView):
         """Streams only the bytes that it spans, such as one expert's of a stack of them."""
         source, (shape, strides, offset, dtype) = self.source, Layout.of(self)
         if source.stored_as is not PLAIN or not self.numel():
-            view: Tensor = source.on_device().as_strided(shape, strides, offset)
+            spanned, start = self._experts_spanned() or (source, 0)
+            view: Tensor = spanned.on_device().as_strided(shape, strides, offset - start)
             return view if isinstance(view, RemoteTensor) else wrap(view)
         part = source.stored.part(offset * dtype.itemsize, storage.span_bytes(self))
         with inference_mode(False):
             return wrap(source.streamer.fetch(part).view(dtype).as_strided(shape, strides))
+
+    def _experts_spanned(self) -> tuple[OffloadedWeight, int] | None:
+        """Of a stack whose experts can be decoded apart. With the offset of the first."""
+        source, offset = self.source, Layout.of(self).offset
+        if source.stored_as.rows_together != 1 or not self.numel():
+            return None
+        elements, size = source.numel() // len(source), source.stored.size // len(source)
+        last = offset + storage.span_bytes(self) // self.element_size() - 1
+        first, count = offset // elements, last // elements - offset // elements + 1
+        part, layout = (
+            source.stored.part(first * size, count * size),
+            Layout.of(source).stacked((count,)),
+        )
+        return source.over(part, layout, source.stored_as, source.streamer), first * elements

@@ -46,16 +46,21 @@ def _is_supported(index: Any, weight: Any, padding: int) -> bool:
     )
 
 
-def _rows(input: Tensor, weight: Any) -> Tensor:
-    """Looks them up on the host, in a table of only the runs of rows that hold them."""
-    index, step, (count, cols) = input.cpu(), weight.stored_as.rows_together, weight.shape
-    wanted, places = (index // step).unique(return_inverse=True)
-    size = weight.stored.size // -(-count // step)
-    data = torch.empty(len(runs := wanted.tolist()), size, dtype=torch.uint8, device="cpu")
+def read_runs(weight: Any, runs: list[int]) -> Tensor:
+    """The bytes of these runs of `rows_together` rows, one after another, on the host."""
+    size = weight.stored.size // -(-len(weight) // weight.stored_as.rows_together)
+    data = torch.empty(len(runs), size, dtype=torch.uint8, device="cpu")
     for run, target in zip(runs, data, strict=True):
         weight.stored.source.part(run * size, size).read_into(target)
-    layout = Layout((len(runs) * step, cols), (cols, 1), 0, weight.dtype)
-    table = weight.stored_as.decode(data.view(-1), layout)
+    return data.view(-1)
+
+
+def _rows(input: Tensor, weight: Any) -> Tensor:
+    """Looks them up on the host, in a table of only the runs of rows that hold them."""
+    index, step, cols = input.cpu(), weight.stored_as.rows_together, weight.size(1)
+    wanted, places = (index // step).unique(return_inverse=True)
+    layout = Layout((len(wanted) * step, cols), (cols, 1), 0, weight.dtype)
+    table = weight.stored_as.decode(read_runs(weight, wanted.tolist()), layout)
     if type(table) is Tensor and weight.streamer.device.is_host:
         wrap(table)
     elif type(table) is Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.modes import disable_torch_function, enable_torch_function, is_watched
+from remotetensor._torch.tensors import grouped_mm_function
 from remotetensor.core import factories
 from remotetensor.core.tensor import RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import as_output
@@ -107,7 +108,7 @@ def _serve(function: Function, addend: tuple[int, str], _: type, *args: Any, **k
 _BIAS_FIRST = (torch.addmm, torch.baddbmm, Tensor.addmm)
 _BIAS_LAST = (
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d),
-    *(torch.matmul, torch.mm, torch.bmm, torch.mv),
+    *(torch.matmul, torch.mm, torch.bmm, torch.mv, grouped_mm_function),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.mv),
 )
 MATMULS: dict[Any, Function] = {f: partial(_serve, f, (0, "input")) for f in _BIAS_FIRST}

@@ -46,7 +46,7 @@ embedding = kernel("quantized_embedding", "embedding")
 _library = torch.library.Library("remotetensor", "FRAGMENT")
 
 
-def _define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any:
+def define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any:
     @untraced
     def implementation(*args: Any) -> Tensor:
         # Autograd and autocast have had their turn by now.
@@ -69,13 +69,13 @@ def fetched(value: Any) -> Any:
     return value.to_torch() if is_away else value
 
 
-dequantize_operator = _define(
+dequantize_operator = define(
     "dequantize_rows(Tensor packed, int format, int rows, int cols, ScalarType dtype) -> Tensor",
     dequantize_rows,
     packing.dequantize,
     lambda packed, format, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
 )
-embedding_operator = _define(
+embedding_operator = define(
     "quantized_embedding(Tensor input, Tensor packed, int format, int rows, int cols, "
     "ScalarType dtype) -> Tensor",
     embedding,
@@ -84,7 +84,7 @@ embedding_operator = _define(
         (*input.shape, cols), dtype=dtype
     ),
 )
-linear_operator = _define(
+linear_operator = define(
     "quantized_linear(Tensor input, Tensor packed, int format, int rows, Tensor? bias=None)"
     " -> Tensor",
     kernel("quantized_linear", "linear"),
@@ -120,4 +120,19 @@ def from_float(matrix: Tensor, format: str, label: str, moments: Tensor | None =
         if objective.feedback is not None:
             blocks = packing.unpack(packed.detach(), FORMATS[format], rows, cols)
             packed.copy_(packing.pack(signature.signed(blocks, matrix)))
+    return packed
+
+
+def stack_from_float(
+    stack: Tensor, format: str, label: str, moments: list[Tensor | None]
+) -> Tensor:
+    """Likewise, with the moments of each of its matrices."""
+    with disable_torch_function(), modes_off(), autocast_off(), inference_mode(False):
+        pairs = zip(stack.detach(), moments, strict=True)
+        packed = torch.stack([from_float(matrix, format, label, own) for matrix, own in pairs])
+        if format == "int4" and any(x is not None and x.dim() == 2 for x in moments):
+            blocks = packing.unpack(packed, FORMATS[format], *stack.shape[1:])
+            if blocks.scales.numel() >= signature.BLOCKS_NEEDED:  # An update sees one matrix.
+                original = stack.detach().cpu().flatten(0, 1)
+                packed = packing.pack(signature.signed(blocks, original), stack.shape[:1])
     return packed

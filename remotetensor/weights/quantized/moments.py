@@ -4,12 +4,17 @@ An error e in a row of weights costs e @ moments @ e. The moments come from a sa
 random tokens, so they are tempered. The constants were chosen on held-out text, for four models.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from remotetensor.core.tensor import RemoteTensor
 from remotetensor.weights.quantized.packing import BLOCK_COLS, by_block
+
+Moments = Tensor | Sequence[Tensor | None] | None
+"""A list has those of each expert. As a tensor, they could be taken for one matrix of moments."""
 
 # Added to each column's importance, of which 1 is typical: other inputs may use the idle ones.
 _FLOOR = 0.3
@@ -27,7 +32,26 @@ class Objective(NamedTuple):
     feedback: Tensor | None = None
 
 
-def check_moments(moments: object, cols: int, label: str) -> None:
+def for_each_matrix(moments: Moments, shape: torch.Size, label: str) -> list[Tensor | None]:
+    """Checked and plain, for a weight of the shape [rows, cols] or [experts, rows, cols]."""
+
+    def checked(given: Any) -> Tensor | None:
+        plain = given.to_torch() if isinstance(given, RemoteTensor) else given
+        if plain is not None:
+            _check(plain, shape[-1], label)
+        return plain  # type: ignore[no-any-return]
+
+    count = shape[:-2].numel()
+    if len(shape) == 2 or not isinstance(moments, list | tuple):
+        return [checked(moments)] * count
+    if len(moments) != count:
+        raise ValueError(
+            f"cannot quantize {label}: it has {count} experts, and `moments` lists {len(moments)}"
+        )
+    return list(map(checked, moments))
+
+
+def _check(moments: object, cols: int, label: str) -> None:
     if not isinstance(moments, Tensor) or not moments.is_floating_point():
         given = moments.dtype if isinstance(moments, Tensor) else type(moments).__name__
         raise TypeError(f"cannot quantize {label}: `moments` is {given}, not a float tensor")

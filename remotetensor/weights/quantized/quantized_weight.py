@@ -1,6 +1,6 @@
 """One quantized weight."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,28 +11,36 @@ from remotetensor._torch.tensors import increment_versions
 from remotetensor.backend import Device, device_of, get_device, host, native
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
-from remotetensor.weights.layout import Layout
-from remotetensor.weights.quantized import kernels, packed_calls, packing
+from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
+from remotetensor.weights.layout import Layout, dense_strides
+from remotetensor.weights.quantized import expert_calls, kernels, packed_calls, packing
 from remotetensor.weights.quantized.formats import FORMATS, check_format
-from remotetensor.weights.quantized.moments import check_moments
+from remotetensor.weights.quantized.moments import Moments, for_each_matrix
 from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS, Blocks
+from remotetensor.weights.quantized.selected_experts import SELECTIONS, ExpertsView
 from remotetensor.weights.quantized.updates import requantize
 from remotetensor.weights.routing import RoutedWeight
 from remotetensor.weights.writes import Write
 
 
 class QuantizedWeight(RoutedWeight):
-    """A float matrix that is stored as integers. `rt.quantize` and `rt.accelerate` make them."""
+    """A float matrix, or a stack of experts' matrices, that is stored as integers.
 
-    PARTS = ("packed",)
+    `rt.quantize` and `rt.accelerate` make them.
+    """
+
+    PARTS: ClassVar[tuple[str, ...]] = ("packed",)
     SETTINGS = ("block_format", "transposed")
     DERIVED = ("format", "matrix")
-    FUNCTIONS, OPERATORS = packed_calls.FUNCTIONS, packed_calls.OPERATORS
+    FUNCTIONS = in_turn(packed_calls.FUNCTIONS, expert_calls.FUNCTIONS)
+    OPERATORS = in_turn(expert_calls.OPERATORS, packed_calls.OPERATORS, SELECTIONS)
     FALLBACK_REASON = "a quantized weight has to be dequantized"
 
     packed: Tensor
-    """A [rows, cols] matrix in the layout of csrc/common/quantized.h. Blocks run along `cols`."""
+    """A [rows, cols] matrix in the layout of csrc/common/quantized.h. Blocks run along `cols`.
+    A stack's has a first dimension for its experts."""
+    order: Tensor | None = None
+    """That of the stored columns, if it is not the input's. See reordered.py."""
     block_format: str
     """The name of its row in the table of formats."""
     format: str
@@ -44,7 +52,7 @@ class QuantizedWeight(RoutedWeight):
 
     @classmethod
     def make(cls, layout: Layout, device: torch.device, **fields: Any) -> "QuantizedWeight":
-        shape = layout.shape[::-1] if fields["transposed"] else layout.shape
+        shape = layout.shape[:-3:-1] if fields["transposed"] else layout.shape[-2:]
         format = FORMATS[fields["block_format"]]
         derived = {"format": format.family, "matrix": (format.number, *shape, layout.dtype)}
         return super().make(layout, device, **fields | derived)
@@ -62,7 +70,7 @@ class QuantizedWeight(RoutedWeight):
         with inference_mode(False):
             if not isinstance(packed, RemoteTensor) or device_of(packed) is not device:
                 packed = RemoteTensor.from_torch(packed, device)
-            layout = Layout(tuple(shape), (shape[1], 1), 0, dtype)
+            layout = Layout(tuple(shape), dense_strides(shape), 0, dtype)
             settings = {"block_format": block_format, "transposed": transposed}
             return QuantizedWeight.make(layout, packed.device, packed=packed, **settings)
 
@@ -73,13 +81,20 @@ class QuantizedWeight(RoutedWeight):
             packed = wrap(data.view(-1, *panel))
             return QuantizedWeight.make(layout, data.device, packed=packed, **settings)
 
-        return Encoding(self.format, decode, 0 if self.transposed else PANEL_ROWS)
+        rows_together = 1 if self.dim() == 3 else 0 if self.transposed else PANEL_ROWS
+        return Encoding(self.format, decode, rows_together)
 
     def read_values(self) -> Tensor:
         # From a mapped device the packed bytes are fetched: the floats might not fit there.
-        values: Tensor = kernels.dequantize_operator(kernels.fetched(self.packed), *self.matrix)
-        values = values.t() if self.transposed else values
-        return values.contiguous() if self.is_contiguous() else values
+        packed, (format, rows, cols, dtype) = kernels.fetched(self.packed), self.matrix
+        if self.dim() == 2:
+            values = kernels.dequantize_operator(packed, *self.matrix)
+        else:
+            padded = packed.size(0) * packed.size(1) * PANEL_ROWS
+            values = kernels.dequantize_operator(packed.flatten(0, 1), format, padded, cols, dtype)
+            values = values.unflatten(0, (packed.size(0), -1))[:, :rows].contiguous()
+        facing: Tensor = values.mT if self.transposed else values
+        return facing.contiguous() if self.is_contiguous() else facing
 
     def blocks(self) -> Blocks:
         """Its matrix taken apart, on the host."""
@@ -89,26 +104,28 @@ class QuantizedWeight(RoutedWeight):
     def _updated(self, values: Tensor, write: Write) -> Tensor:
         """On the host, and as wide as the values need. A float one may be `values` itself."""
         values = values.detach().cpu()
-        new = requantize(self.blocks(), values.t() if self.transposed else values, write)
+        matrix = (values.mT if self.transposed else values).flatten(0, -2)
+        new = requantize(self.blocks(), matrix, write)
         if new is None:
             return Layout.of(self).arrange(values)
         with inference_mode(False):
-            packed = RemoteTensor.from_torch(packing.pack(new), host())
+            packed = RemoteTensor.from_torch(packing.pack(new, values.shape[:-2]), host())
             return self.shallow_copy(packed=packed, block_format=new.format.name)
 
     def write_values(self, values: Tensor, write: Write) -> None:
         new = self._updated(values, write)
         if isinstance(new, QuantizedWeight) and new.block_format == self.block_format:
+            self.shared.part_from_readers()
             self.packed.copy_(new.packed)
             profiler.record_transfer(host(), device_of(self), self.packed.nbytes)
         else:
-            self.widen(self._beside(new))
+            self.widen(self._beside(new), warns=getattr(new, "format", None) != self.format)
             # Whatever took these bytes, such as a graph, must fail and not give the old values.
             self.packed.data = self.packed.new_empty(0, 0, 0)
         increment_versions([self.packed])
 
     def from_float(self, values: Tensor) -> Tensor | None:
-        if why_not_quantizable(values):
+        if values.dim() != self.dim() or why_not_quantizable(values):
             return None
         if values.shape != self.shape:
             new = quantize(values, self.format, self.remote_device, transposed=self.transposed)
@@ -129,6 +146,9 @@ class QuantizedWeight(RoutedWeight):
 
     def viewed(self, layout: Layout) -> WrappedWeight:
         own = Layout.of(self)
+        if len(own.shape) == 3 and layout != own and layout.dtype == own.dtype:
+            view = self._experts_viewed(layout, own)
+            return super().viewed(layout) if view is None else view
         if len(layout.shape) != 2 or layout == own or layout.dtype != own.dtype:
             return super().viewed(layout)
         if layout == own._replace(shape=own.shape[::-1], strides=own.strides[::-1]):
@@ -147,9 +167,7 @@ class QuantizedWeight(RoutedWeight):
         ):
             with views_tracked():
                 panels = self.packed[first : -(-end // PANEL_ROWS)]
-            return self.shallow_copy(
-                layout, packed=wrap(panels) if type(panels) is Tensor else panels
-            )
+            return self.shallow_copy(layout, packed=_remote(panels))
         return super().viewed(layout)
 
     def part_holding(self, view: Layout) -> WrappedWeight:
@@ -167,13 +185,43 @@ class QuantizedWeight(RoutedWeight):
         shape = (min(end + PANEL_ROWS, rows) - start, cols)
         return self.viewed(own._replace(shape=shape, offset=start * cols))
 
+    def _experts_viewed(self, layout: Layout, own: Layout) -> WrappedWeight | None:
+        """One expert, a run of them, or whole panels of their rows."""
+        if found := layout.among_matrices(own):
+            shape, strides, first = found.places
+            transposed = self.transposed != found.is_transposed
+            if shape == own.shape[:1] and strides == (1,):
+                return self.shallow_copy(layout, transposed=transposed)
+            if shape and (strides != (1,) or not shape[0]):
+                return ExpertsView.of(self, layout)
+            run = slice(first, first + shape[0]) if shape else first
+            with views_tracked():
+                parts = {name: _remote(getattr(self, name)[run]) for name in self.PARTS}
+            return self.shallow_copy(layout, transposed=transposed, **parts)
+        count, rows, cols = own.shape
+        if self.transposed or self.order is not None or rows % PANEL_ROWS or own.strides[2] != 1:
+            return None
+        with views_tracked():
+            panels = _remote(self.packed.flatten(0, 1))
+        matrix = self.shallow_copy(
+            own._replace(shape=(count * rows, cols), strides=(cols, 1)), packed=panels
+        )
+        view = matrix.viewed(layout)
+        return view if isinstance(view, QuantizedWeight) else None
+
 
 native.set_quantized_type(QuantizedWeight)
 
 
+def _remote(view: Tensor) -> Tensor:
+    return wrap(view) if type(view) is Tensor else view
+
+
 def why_not_quantizable(x: Tensor) -> str | None:
-    if x.dim() != 2 or x.numel() == 0:
-        return f"it is not a matrix with elements: its shape is {tuple(x.shape)}"
+    if x.dim() not in (2, 3) or x.numel() == 0:
+        return (
+            f"it is not a matrix with elements, or a stack of them: its shape is {tuple(x.shape)}"
+        )
     if x.dtype not in FLOATS:
         return f"it is {x.dtype}, not float32, bfloat16 or float16"
     if x.is_meta or not storage.has_ordinary_memory(x):
@@ -188,15 +236,17 @@ def quantize(
     *,
     transposed: bool = False,
     label: str = "this tensor",
-    moments: Tensor | None = None,
+    moments: Moments = None,
 ) -> QuantizedWeight:
     """Quantizes a float matrix to "int8" or "int4", on a device: by default, the one it is on.
 
     The result is a frozen weight for `F.linear(input, weight)` and `F.embedding`, or with
     `transposed` for `input @ weight`. Its `to_torch()` dequantizes it. Errors call it `label`.
+    A 3-d tensor is a stack of experts' matrices.
 
     `moments` describes the inputs, so that the rounding changes the outputs less. It is each input
     feature's mean square, or else the mean of `x.outer(x)`, with which int4 uses error feedback.
+    A stack takes one for all its experts, or a list with one, or None, for each.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}")
@@ -205,8 +255,10 @@ def quantize(
         raise ValueError(f"cannot quantize {label}: {reason}")
     target = get_device(device_of(x) if device is None else device)
     values = x.to_torch() if isinstance(x, RemoteTensor) else x
-    if moments is not None:
-        moments = moments.to_torch() if isinstance(moments, RemoteTensor) else moments
-        check_moments(moments, x.size(0 if transposed else 1), label)
-    packed = kernels.from_float(values.t() if transposed else values, format, label, moments)
+    values = values.mT if transposed else values
+    each = for_each_matrix(moments, values.shape, label)
+    if x.dim() == 2:
+        packed = kernels.from_float(values, format, label, *each)
+    else:
+        packed = kernels.stack_from_float(values, format, label, each)
     return QuantizedWeight.of_packed(packed, format, x.shape, x.dtype, transposed, target)
