@@ -10,7 +10,7 @@ from torch import Tensor
 
 from remotetensor.io import json_objects
 
-VERSION = 1
+VERSION = 2
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _KEYS = {"version", "quantized", "ties", "transient"}
@@ -23,9 +23,11 @@ class Unreadable(Exception):
 
 class Quantized(NamedTuple):
     format: str
+    """The name of a row in the table of formats, unless the file is damaged or newer."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     transposed: bool
+    reordered: bool = False
 
 
 class Index(NamedTuple):
@@ -34,13 +36,14 @@ class Index(NamedTuple):
     transient: list[str]
     checksums: dict[str, int] | None
     """Of every entry in the file, if it has them."""
+    version: int = VERSION
 
     def dumps(self) -> str:
         quantized = {
             name: weight._asdict() | {"dtype": str(weight.dtype).removeprefix("torch.")}
             for name, weight in self.quantized.items()
         }
-        fields = {"version": VERSION} | self._asdict() | {"quantized": quantized}
+        fields = self._asdict() | {"quantized": quantized}
         return _canonical(fields | {"index_checksum": _checksum_of_index(fields)})
 
     @staticmethod
@@ -50,21 +53,23 @@ class Index(NamedTuple):
         except ValueError as error:
             raise Unreadable(f"its index is damaged: it {error}") from None
         _require(type(fields) is dict and type(fields.get("version")) is int, "it", fields)
-        if fields["version"] != VERSION:
+        if not 1 <= (version := fields["version"]) <= VERSION:
             raise Unreadable(
-                f"its format version is {fields['version']}, and this release of remotetensor "
-                f"reads version {VERSION}"
+                f"its format version is {version}, and this release of remotetensor "
+                f"reads versions 1 to {VERSION}"
             )
         _require(fields.keys() in (_KEYS, _KEYS | _CHECKSUM_KEYS), "its list of keys", [*fields])
         _require_holding(fields, "quantized", dict, dict)
         _require_holding(fields, "ties", dict, str)
         _require_holding(fields, "transient", list, str)
-        quantized = {name: _quantized(name, entry) for name, entry in fields["quantized"].items()}
+        quantized = {name: _quantized(name, x, version) for name, x in fields["quantized"].items()}
         if "checksums" in fields:
             _require_holding(fields, "checksums", dict, int)
             if fields.pop("index_checksum") != _checksum_of_index(fields):
                 raise Unreadable("its index is damaged: its checksum does not match")
-        return Index(quantized, fields["ties"], fields["transient"], fields.get("checksums"))
+        return Index(
+            quantized, fields["ties"], fields["transient"], fields.get("checksums"), version
+        )
 
 
 def checksum(tensor: Tensor) -> int:
@@ -94,12 +99,17 @@ def _require_holding(fields: dict[str, Any], key: str, container: type, element:
     _require(all(type(item) is element for item in items), key, value)
 
 
-def _quantized(name: str, entry: dict[str, Any]) -> Quantized:
-    _require(entry.keys() == set(Quantized._fields), name, entry)
-    format, shape, dtype, transposed = (entry[key] for key in Quantized._fields)
-    is_matrix = type(shape) is list and [type(size) for size in shape] == [int, int]
-    _require(is_matrix and min(shape) > 0, f"the shape of {name}", shape)
-    _require(format in ("int8", "int4"), f"the format of {name}", format)
+def _quantized(name: str, entry: dict[str, Any], version: int) -> Quantized:
+    keys = Quantized._fields[: 4 if version == 1 else None]
+    _require(entry.keys() == set(keys), name, entry)
+    format, shape, dtype, *flags = (entry[key] for key in keys)
+    has_sizes = type(shape) is list and all(type(size) is int and size > 0 for size in shape)
+    _require(
+        has_sizes and 2 <= len(shape) <= (2 if version == 1 else 3), f"the shape of {name}", shape
+    )
+    is_format = format in ("int8", "int4") if version == 1 else type(format) is str
+    _require(is_format, f"the format of {name}", format)
     _require(dtype in tuple(_DTYPES), f"the dtype of {name}", dtype)
-    _require(type(transposed) is bool, f"`transposed` of {name}", transposed)
-    return Quantized(format, tuple(shape), _DTYPES[dtype], transposed)
+    for key, flag in zip(keys[3:], flags, strict=True):
+        _require(type(flag) is bool, f"`{key}` of {name}", flag)
+    return Quantized(format, tuple(shape), _DTYPES[dtype], *flags)

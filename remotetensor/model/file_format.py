@@ -1,26 +1,28 @@
 """Reads and writes the file that docs/file-format.md specifies.
 
-Files of every version must open forever. So the layout here is plain rows, and owes nothing to
-the layout in memory, which is free to change.
+Files of every version must open forever. So the layout here is plain rows, and the panels in memory
+are free to change.
 """
 
+import reprlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.backend import host
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
 from remotetensor.weights.quantized import packing
-from remotetensor.weights.quantized.formats import FORMATS
+from remotetensor.weights.quantized.formats import FORMATS, Format
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
+from remotetensor.weights.quantized.reordered import ReorderedWeight
 
 _KEY = "remotetensor"
 _BLOCK = 32
+_OFFSETS = {"none": None, "added": "offsets", "zero_points": "zeros"}
 
 
 class Contents(NamedTuple):
@@ -37,8 +39,8 @@ def write(path: Path, contents: Contents) -> None:
     for name, tensor in contents.tensors.items():
         if isinstance(tensor, QuantizedWeight):
             entries |= _encode(name, tensor)
-            shape = tuple(tensor.shape)
-            quantized[name] = Quantized(tensor.format, shape, tensor.dtype, tensor.transposed)
+            described = tensor.block_format, tuple(tensor.shape), tensor.dtype, tensor.transposed
+            quantized[name] = Quantized(*described, reordered=tensor.order is not None)
             continue
         plain = tensor.to_torch() if isinstance(tensor, RemoteTensor) else tensor
         plain = plain.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -54,26 +56,26 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def _encode(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    _, codes, scales, offsets = weight.blocks()
+    """The codes have the weight's own name and never its shape. So another reader raises, where it
+    would take the weight for missing and leave it random."""
+    format = FORMATS[weight.block_format]
+    codes, scales, offsets = packing.to_rows(weight.packed.cpu(), format, weight.matrix[1])
+    entries = {name: codes, f"{name}.scales": scales}
     if offsets is not None:
-        codes = F.pad(codes, (0, codes.size(1) % 2)).view(torch.uint8)
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    parts = {"codes": codes, "scales": scales, "offsets": offsets}
-    return {
-        f"{name}.{part}": tensor.clone(memory_format=torch.contiguous_format)
-        for part, tensor in parts.items()
-        if tensor is not None
-    }
+        entries[f"{name}.{_OFFSETS[format.offsets]}"] = offsets
+    if weight.order is not None:
+        entries[f"{name}.order"] = weight.order.cpu().int()
+    return entries
 
 
 def read(path: Path) -> Contents:
     """Its quantized weights are on the CPU, and no tensor refers to the file."""
     path.open("rb").close()  # For the usual errors, with the path in them.
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt", backend="pread") as file:
             if (text := (file.metadata() or {}).get(_KEY)) is None:
                 raise Unreadable("it is a safetensors file, but rt.save did not write it")
-            return _read_version_1(file, Index.loads(text))
+            return _read(file, Index.loads(text))
     except safetensors.SafetensorError as error:
         problem = f"it is truncated, damaged or not a safetensors file ({error})"
     except Unreadable as error:
@@ -106,48 +108,83 @@ def require_match(path: object, problems: list[str]) -> None:
         raise ValueError(f"{path} does not match this model: {'; '.join(problems[:5])}{more}")
 
 
-def _read_version_1(file: Any, index: Index) -> Contents:
-    unread = set(file.keys())
-    if index.checksums is not None and (odd := unread ^ index.checksums.keys()):
-        raise Unreadable(f"it is damaged: its entries and its index disagree about {min(odd)}")
+class _Entries:
+    """Each is read once, and checked."""
 
-    def take(name: str) -> Tensor:
-        if name not in unread:
+    def __init__(self, file: Any, checksums: dict[str, int] | None) -> None:
+        self._file, self._checksums, self.unread = file, checksums, set(file.keys())
+        if checksums is not None and (odd := self.unread ^ checksums.keys()):
+            raise Unreadable(f"it is damaged: its entries and its index disagree about {min(odd)}")
+
+    def take(self, name: str) -> Tensor:
+        if name not in self.unread:
             raise Unreadable(f"it is damaged: it has no {name}")
-        unread.remove(name)
-        tensor: Tensor = file.get_tensor(name).clone()
-        if index.checksums is not None and checksum(tensor) != index.checksums[name]:
+        self.unread.remove(name)
+        tensor: Tensor = self._file.get_tensor(name)
+        if self._checksums is not None and checksum(tensor) != self._checksums[name]:
             raise Unreadable(f"it is damaged: the checksum of {name} does not match its data")
         return tensor
 
-    def take_part(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
-        tensor = take(name)
+    def take_part(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        tensor = self.take(name)
         if (tensor.dtype, tensor.shape) != (dtype, shape):
-            raise Unreadable(f"it is damaged: {name} is not {dtype} of the shape {shape}")
-        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise Unreadable(
+                f"it is damaged: {name} is {tensor.dtype} of the shape {tuple(tensor.shape)}, and "
+                f"not {dtype} of the shape {reprlib.repr(shape)}"
+            )
+        if tensor.is_floating_point() and not all(x.isfinite() for x in tensor.aminmax()):
             raise Unreadable(f"it is damaged: {name} is not finite")
-        if dtype == torch.int8 and tensor.min() < -127:
-            raise Unreadable(f"it is damaged: {name} holds the code -128")
         return tensor
 
-    tensors: dict[str, Tensor] = {}
-    for name, (format, shape, dtype, transposed) in index.quantized.items():
-        rows, cols = shape[::-1] if transposed else shape
-        factors = (torch.bfloat16, (rows, -(-cols // _BLOCK)))
-        if format == "int8":
-            codes, offsets = take_part(f"{name}.codes", torch.int8, (rows, cols)), None
-        else:
-            pairs = take_part(f"{name}.codes", torch.uint8, (rows, -(-cols // 2)))
-            codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, :cols]
-            offsets = take_part(f"{name}.offsets", *factors)
-        scales = take_part(f"{name}.scales", *factors)
-        packed = packing.pack(
-            packing.Blocks(FORMATS[format], codes.view(torch.int8), scales, offsets)
+
+def _codes_of_version_1(
+    entries: _Entries, name: str, format: Format, rows: int, cols: int
+) -> Tensor:
+    if format.bits == 4:
+        pairs = entries.take_part(name, torch.uint8, rows, -(-cols // 2))
+        return torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, :cols].view(torch.int8)
+    codes = entries.take_part(name, torch.int8, rows, cols)
+    if codes.min() == -128:
+        raise Unreadable(f"it is damaged: {name} holds the code -128")
+    return codes
+
+
+def _decode(entries: _Entries, name: str, described: Quantized, version: int) -> QuantizedWeight:
+    if (format := FORMATS.get(described.format)) is None:
+        raise Unreadable(
+            f"{name} has the format {reprlib.repr(described.format)}, which this release of "
+            "remotetensor does not know"
         )
-        tensors[name] = QuantizedWeight.of_packed(packed, format, shape, dtype, transposed, host())
-    if twice := unread & tensors.keys():
+    _, shape, dtype, transposed, reordered = described
+    *experts, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+    blocks = (*experts, rows, -(-cols // _BLOCK))
+    scales, offsets = entries.take_part(f"{name}.scales", format.factors, *blocks), None
+    if part := _OFFSETS[format.offsets]:
+        offsets = entries.take_part(f"{name}.{part}", format.factors, *blocks)
+    if version == 1:
+        codes = _codes_of_version_1(entries, f"{name}.codes", format, rows, cols)
+        packed = packing.pack(packing.Blocks(format, codes, scales, offsets))
+    else:
+        codes = entries.take_part(name, torch.uint8, *blocks, _BLOCK * format.bits // 8)
+        packed = packing.from_rows(packing.Rows(codes, scales, offsets), format)
+    weight = QuantizedWeight.of_packed(packed, format.name, shape, dtype, transposed, host())
+    if not reordered:
+        return weight
+    order = entries.take_part(f"{name}.order", torch.int32, *experts, cols)
+    if (order.sort().values != torch.arange(cols, device="cpu")).any():
+        raise Unreadable(f"it is damaged: {name}.order does not hold each column once")
+    return ReorderedWeight.of(weight, order)
+
+
+def _read(file: Any, index: Index) -> Contents:
+    entries = _Entries(file, index.checksums)
+    tensors: dict[str, Tensor] = {
+        name: _decode(entries, name, described, index.version)
+        for name, described in index.quantized.items()
+    }
+    if twice := entries.unread & tensors.keys():
         raise Unreadable(f"it is damaged: {min(twice)} is stored both quantized and not")
-    tensors |= {name: take(name) for name in sorted(unread)}
+    tensors |= {name: entries.take(name) for name in sorted(entries.unread)}
     for name, first in index.ties.items():
         if name in tensors or first not in tensors:
             raise Unreadable(f"it is damaged: {name} cannot be tied to {first}")

@@ -13,6 +13,7 @@ from torch import nn
 
 import remotetensor as rt
 from remotetensor.model import file_format
+from remotetensor.weights.quantized.formats import FORMATS
 from weights.quantized.support import (
     TOKENS,
     Network,
@@ -46,15 +47,24 @@ def test_version_1_opens_forever():
     assert list(formats(model).values()) == ["int8", "int4", "int4", "int8"]
 
 
-def test_the_file_is_what_its_page_says(path):
-    entries, model = safetensors.torch.load_file(path), quantized("int4")
-    columns = torch.arange(75)
-    codes = entries["down.weight.codes"][:, columns // 2] >> columns % 2 * 4 & 15
-    scales, offsets = (entries[f"down.weight.{x}"][:, columns // 32] for x in ("scales", "offsets"))
-    assert_equal(codes * scales.float() + offsets, model.down.weight.to_torch().T)
-    scales = entries["embed.weight.scales"][:, columns[:40] // 32].float()
-    assert_equal(entries["embed.weight.codes"] * scales, model.embed.weight.to_torch())
-    assert not any(name.startswith("head") for name in entries)
+def version_2():
+    """A model on the meta device for that fixture, and the values that it should get."""
+    expected = safetensors.torch.load_file(FIXTURES / "version-2-expected.safetensors")
+    model = nn.Module()
+    for name in sorted(expected):
+        model.register_buffer(name, expected[name].to("meta"), persistent=name != "cache")
+    return model, expected
+
+
+def test_version_2_opens_forever_and_is_what_is_written(tmp_path):
+    """Both files were made from docs/file-format.md alone. Never write them again."""
+    model, expected = version_2()
+    rt.load(model, fixture := FIXTURES / "version-2.safetensors")
+    assert_equal({name: getattr(model, name) for name in expected}, expected)
+    assert model.tied is model.int4
+    assert {getattr(x, "block_format", None) for x in model.buffers()} == {*FORMATS, None}
+    rt.save(model, tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == fixture.read_bytes()
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", {"up": "int4"}, None], ids=str)
@@ -123,6 +133,11 @@ def rewrite(path, change):
     safetensors.torch.save_file(entries, path, {"remotetensor": json.dumps(index)})
 
 
+def rewrite_without_checksums(path, change):
+    rewrite(path, lambda index, _: [index.pop(x, 0) for x in ("checksums", "index_checksum")])
+    rewrite(path, change)
+
+
 def assert_refused(model, path, complaint):
     before = {name: (p, p.clone()) for name, p in model.named_parameters()}
     with pytest.raises(ValueError, match=complaint) as raised:
@@ -152,7 +167,7 @@ def test_foreign_files(path):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda index, _: index.update(version=2), "version is 2"),
+        (lambda index, _: index.update(version=3), "version is 3"),
         (lambda index, _: index.pop("ties"), "damaged"),
         (lambda index, _: index.update(quantized=[1]), "damaged"),
         (lambda index, _: index.update(more=1), "list of keys"),
@@ -161,8 +176,7 @@ def test_foreign_files(path):
         (lambda index, _: index.update(transient=["absent"]), "no transient buffer absent"),
         (lambda index, _: index["quantized"]["up.weight"].update(transposed="no"), "transposed"),
         (lambda index, _: index["quantized"]["up.weight"].update(dtype=[]), "dtype of up.weight"),
-        (lambda _, entries: entries["embed.weight.codes"].fill_(-128), "code -128"),
-        (lambda _, entries: entries.update({"up.weight": torch.ones(1)}), "quantized and not"),
+        (lambda _, entries: entries.update({"up.weight": torch.ones(1)}), "not torch.uint8"),
         (lambda index, _: index["ties"].update(a="b"), "damaged"),
         (lambda index, _: index["quantized"]["up.weight"].update(format="int2"), "'int2'"),
         (lambda index, _: index["quantized"]["up.weight"].update(shape=[75, 1 << 40]), "damaged"),
@@ -174,9 +188,66 @@ def test_foreign_files(path):
     ],
 )
 def test_a_damaged_or_mismatched_file_without_checksums(path, change, complaint):
-    rewrite(path, lambda index, _: (index.pop("checksums"), index.pop("index_checksum")))
-    rewrite(path, change)
+    rewrite_without_checksums(path, change)
     assert_refused(network(1), path, complaint)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda _, entries: entries["embed.weight.codes"].fill_(-128), "code -128"),
+        (lambda _, entries: entries.update({"up.weight": torch.ones(1)}), "quantized and not"),
+        (
+            lambda index, _: index["quantized"]["up.weight"].update(format="int4_f16"),
+            "format of up",
+        ),
+        (lambda index, _: index["quantized"]["up.weight"].update(shape=[1, 75, 40]), "shape of up"),
+    ],
+)
+def test_a_damaged_file_of_version_1(path, change, complaint):
+    path.write_bytes((FIXTURES / "version-1.safetensors").read_bytes())
+    rewrite_without_checksums(path, change)
+    assert_refused(network(1), path, complaint)
+
+
+def described(name, **changes):
+    return lambda index, _: index["quantized"][name].update(changes)
+
+
+def changed(name, change):
+    return lambda _, entries: entries.update({name: change(entries[name]).contiguous()})
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (changed("reordered.order", lambda x: x.clamp(min=1)), "each column once"),
+        (changed("reordered.order", lambda x: x - 70), "each column once"),
+        (
+            changed("reordered_stack.order", lambda x: x[0]),
+            r"not torch.int32 of the shape \(2, 40\)",
+        ),
+        (
+            changed("int8_f16.scales", torch.Tensor.bfloat16),
+            "is torch.bfloat16 .* not torch.float16",
+        ),
+        (changed("reordered.zeros", lambda x: x + torch.inf), "zeros is not finite"),
+        (described("int4", reordered=True), "has no int4.order"),
+        (described("reordered", reordered=False), "the model has no reordered.order"),
+        (described("reordered", reordered=1), "`reordered` of reordered"),
+        (described("int4_f16", format="int4_f16_zero"), "has no int4_f16.zeros"),
+        (described("int4", format="nf4"), "'nf4', which this release"),
+        (described("int4", format=["int4"]), "format of int4"),
+        (described("stack", shape=[1 << 70, 17, 33]), "stack.scales is .* and not"),
+        (described("stack", shape=[0, 17, 33]), "shape of stack"),
+        (described("stack", shape=[1, 2, 17, 33]), "shape of stack"),
+    ],
+)
+def test_a_damaged_file_of_version_2(path, change, complaint):
+    path.write_bytes((FIXTURES / "version-2.safetensors").read_bytes())
+    rewrite_without_checksums(path, change)
+    with pytest.raises(ValueError, match=complaint):
+        rt.load(version_2()[0], path)
 
 
 def test_any_flipped_bit_is_refused_or_changes_nothing(path):
@@ -197,8 +268,8 @@ def test_any_flipped_bit_is_refused_or_changes_nothing(path):
 
 
 def test_data_that_was_never_written_names_its_tensor(path):
-    rewrite(path, lambda _, entries: entries["up.weight.codes"].zero_())
-    assert_refused(network(1), path, "checksum of up.weight.codes")
+    rewrite(path, lambda _, entries: entries["up.weight"].zero_())
+    assert_refused(network(1), path, "checksum of up.weight does")
 
 
 @pytest.mark.parametrize(
