@@ -128,10 +128,10 @@ def _is_rounding_of(old: Blocks, values: Tensor) -> bool:
     error = (values - old.values(torch.float32)).abs_() - _NARROWING * values.abs()
     if (by_block(error) > by_block(steps) * old.scales.abs().unsqueeze(2)).any():
         return False
-    return not _shows_the_grid(old, values, is_nearest=True)
+    return not _shows_the_grid(old, values)
 
 
-def _shows_the_grid(old: Blocks, values: Tensor, is_nearest: bool = False) -> bool:
+def _shows_the_grid(old: Blocks, values: Tensor) -> bool:
     """Whether the values were computed from the old ones, going by where they lie between codes.
 
     Those of an ordinary checkpoint lie anywhere, but for the original itself, to which the scales
@@ -145,8 +145,8 @@ def _shows_the_grid(old: Blocks, values: Tensor, is_nearest: bool = False) -> bo
     noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     jittered = (values * (1 - noise / 3)).to(values.dtype)
     # No moments bring the weights nearer to their codes than equal ones do.
-    is_searched = is_nearest or _has_searched_scales(old)
-    fitted = _fit(jittered, old.format.family, torch.ones_like(noise[0]) if is_searched else None)
+    moments = torch.ones_like(noise[0]) if _was_searched_for(old) else None
+    fitted = _fit(jittered, old.format.family, moments)
     moved, typical = old.steps(values) - old.codes, fitted.steps(jittered) - fitted.codes
     if moved.abs().mean() < typical.abs().mean() / 3:
         return True
@@ -156,14 +156,14 @@ def _shows_the_grid(old: Blocks, values: Tensor, is_nearest: bool = False) -> bo
 
     chance = 0.01 + 4 / math.sqrt(values.numel())
     # The fit's advantage fades quickly as values leave their codes.
-    fading = 1 if is_nearest else float((moved.abs() <= 0.5).float().mean(1).pow(3).mean())
+    fading = float((old.nearest_codes(values) == old.codes).float().mean(1).pow(3).mean())
     return not (
         -chance <= wave(moved, 1) <= wave(typical, 1) * fading + chance
-        and abs(wave(moved, 2)) <= abs(wave(typical, 2)) + chance + _PINNED * is_nearest
+        and abs(wave(moved, 2)) <= abs(wave(typical, 2)) + chance + _PINNED * fading
     )
 
 
-def _has_searched_scales(old: Blocks) -> bool:
-    """Without moments, int8 gives each block's largest weight the code 127."""
+def _was_searched_for(old: Blocks) -> bool:
+    """Without moments, int8 has no search: each block's largest weight gets the code 127."""
     largest = by_block(old.codes).abs().amax(2)
-    return old.format.name == "int8" and bool(((largest > 0) & (largest < 127)).any())
+    return old.format.bits == 4 or bool(((largest > 0) & (largest < 127)).any())

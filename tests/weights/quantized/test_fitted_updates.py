@@ -99,6 +99,13 @@ def test_another_checkpoint_is_rounded(format, kind, change):
     assert relative_error(values(layer), other) < (0.007 if format == "int8" else 0.1)
 
 
+def test_a_checkpoint_near_its_original_is_rounded_if_all_inputs_count_alike():
+    original = randn(500, 512)
+    layer = rt.accelerate(holding(rt.quantize(original, "int4", moments=torch.ones(512))))
+    layer.load_state_dict({"weight": original + 1e-3 * randn(500, 512, seed=5)})
+    assert layer.weight.format == "int4"
+
+
 @each_fit
 def test_an_edit_to_the_original_is_not_taken_for_the_original(format, kind):
     edited = randn(ROWS, COLS)
