@@ -18,6 +18,7 @@ from benchmarks import (
     operations,
     overhead,
     peers,
+    quality,
     quantization,
     training,
 )
@@ -39,9 +40,10 @@ SUITES = {
     "csv": csv_files,
     "peers": peers,
     "generation": generation,
+    "quality": quality,
 }
 # The peers need packages of their own.
-DEFAULT_SUITES = [name for name in SUITES if name not in ("peers", "generation")]
+DEFAULT_SUITES = [name for name in SUITES if name not in ("peers", "generation", "quality")]
 
 
 def parse_options() -> argparse.Namespace:
@@ -50,7 +52,7 @@ def parse_options() -> argparse.Namespace:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all but peers and generation)",
+        help=f"any of {', '.join(SUITES)} (default: all but peers, generation and quality)",
     )
     add_run_options(parser)
     parser.add_argument("--threads", type=positive_int, help="for both sides (default: torch's)")

@@ -1,15 +1,12 @@
-"""int8 and int4 weights: speed, quality and size, against torch in float32."""
+"""int8 and int4 weights: their speed, against torch in float32."""
 
 import argparse
 import copy
 import itertools
 import math
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 from timeit import Timer
 from typing import Any
 
@@ -20,13 +17,11 @@ import remotetensor as rt
 from benchmarks import ceilings, workloads
 from benchmarks.models import SMOLLM
 from benchmarks.suite import Row, Section, below_floor, timing_cells
-from benchmarks.workloads import story_tokens
 from remotetensor.cli.display import format_seconds
 from remotetensor.cli.timing import median_seconds
 from remotetensor.cli.workload import Workload
-from remotetensor.testing.agreement import plain_tensors, relative_error
+from remotetensor.testing.agreement import relative_error
 
-WINDOWS, WINDOW_TOKENS = 4, 512
 QUANTIZE_SECONDS = 10
 MATMUL_TOLERANCE = 2e-2  # Rounding normal inputs to 8 bits accounts for about 6e-3.
 BATCHES = (2, 4, 5, 8, 9, 16)
@@ -38,27 +33,6 @@ def _quantized(plain: Workload, format: str) -> tuple[Workload, float]:
     start = time.perf_counter()
     rt.accelerate(model, weights=format)
     return replace(plain, model=model), time.perf_counter() - start
-
-
-def _perplexity(model: Any) -> float:
-    losses = []
-    with torch.inference_mode():
-        for window in story_tokens(SMOLLM, WINDOWS * WINDOW_TOKENS).view(WINDOWS, -1):
-            (logits,) = plain_tensors(model(window[None]).logits)
-            losses.append(F.cross_entropy(logits[0, :-1], window[1:]))
-    return math.exp(torch.stack(losses).mean())
-
-
-def _saved_bytes(model: torch.nn.Module) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        rt.save(model, path := Path(folder, "model.safetensors"))
-        return path.stat().st_size
-
-
-@cache
-def _float_quality() -> tuple[float, int]:
-    model = workloads.generation(SMOLLM).model
-    return _perplexity(model), _saved_bytes(model)
 
 
 def _joined(*shortfalls: str) -> str:
@@ -81,30 +55,6 @@ class Generation:
         }
         slow = f"over {QUANTIZE_SECONDS} s" if quantize_seconds > QUANTIZE_SECONDS else ""
         return Row(cells, _joined(below_floor(theirs / own, self.floor), slow))
-
-
-@dataclass(frozen=True)
-class Quality:
-    name: str
-    most_change: float
-    least_shrinkage: float
-
-    def measure(self, seconds: float) -> Row:
-        float_perplexity, float_bytes = _float_quality()
-        model = rt.accelerate(workloads.generation(SMOLLM).model, weights=self.name)
-        perplexity, size = _perplexity(model), _saved_bytes(model)
-        change, shrinkage = perplexity / float_perplexity - 1, float_bytes / size
-        cells = {
-            "float32 perplexity": f"{float_perplexity:.2f}",
-            "Ours": f"{perplexity:.2f}",
-            "Change": f"{change:+.2%}",
-            "Limit": f"{self.most_change:.0%}",
-            "File": f"{size / 1e6:.1f} MB",
-            "Smaller by": f"{shrinkage:.2f}x",
-            "Floor": f"{self.least_shrinkage}x",
-        }
-        worse = f"over {self.most_change:.0%}" if abs(change) > self.most_change else ""
-        return Row(cells, _joined(worse, below_floor(shrinkage, self.least_shrinkage)))
 
 
 def _cold_copies(weight: Any) -> Iterator[torch.Tensor]:
@@ -179,13 +129,6 @@ def sections(options: argparse.Namespace) -> list[Section]:
             "Quantized SmolLM2-135M generate",
             [Generation("int8", 2.0), Generation("int4", 2.2)],
             seconds=15,
-        ),
-        Section(
-            "Quantized SmolLM2-135M quality",
-            [Quality("int8", 0.01, 3.4), Quality("int4", 0.2, 5.0)],
-            seconds=1,
-            caption=f"Perplexity on {WINDOWS} windows of {WINDOW_TOKENS} tokens from Lewis "
-            "Carroll's Alice's Adventures in Wonderland.",
         ),
         Section(
             "Quantized one-row kernel",

@@ -1,6 +1,7 @@
 """Writes a transformers Llama as a file for llama.cpp, quantized by llama.cpp itself."""
 
 import ctypes
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,21 @@ import torch
 from benchmarks.peers.turns import import_peer
 
 
-def write_quantized(model: Any, format: str, file: Path) -> None:
+def write_quantized(model: Any, format: str, file: Path) -> float:
+    """Returns how long the quantizer took, from a file of floats."""
     llama_cpp = import_peer("llama_cpp")
     file.parent.mkdir(parents=True, exist_ok=True)
     floats = file.with_suffix(".float32.gguf")
     _write_floats(model, floats)
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
+    settings.nthread, start = torch.get_num_threads(), time.perf_counter()
     failed = llama_cpp.llama_model_quantize(bytes(floats), bytes(file), ctypes.byref(settings))
+    seconds = time.perf_counter() - start
     floats.unlink()
     if failed:
         raise RuntimeError(f"llama.cpp could not quantize to {format}")
+    return seconds
 
 
 def _write_floats(model: Any, file: Path) -> None:
