@@ -28,12 +28,14 @@ def tokens(hf, name, count):
     return tokenizer(text, return_tensors="pt", truncation=True, max_length=count).input_ids
 
 
-@pytest.mark.parametrize(("format", "most", "smaller"), [("int8", 0.003, 3.4), ("int4", 0.2, 5)])
+@pytest.mark.parametrize(
+    ("format", "count", "most", "smaller"), [("int8", 128, 0.003, 3.4), ("int4", 1024, 0.055, 5.4)]
+)
 def test_a_language_model_keeps_its_predictions_in_a_small_file(
-    hf, format, most, smaller, tmp_path
+    hf, format, count, most, smaller, tmp_path
 ):
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    text, size = tokens(hf, SMOLLM, 128), sum(p.nbytes for p in model.parameters())
+    text, size = tokens(hf, SMOLLM, count), sum(p.nbytes for p in model.parameters())
     expected = model(text).logits[0].log_softmax(1)
     logits = plain(rt.accelerate(model, weights=format)(text).logits)
     assert (
@@ -79,8 +81,10 @@ def test_its_own_checkpoint_leaves_a_model_quantized_and_a_merged_adapter_is_kep
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     original, text = model.state_dict(), tokens(hf, SMOLLM, 16)
     chosen = formats(rt.accelerate(model, weights=format))
+    logits = model(text).logits
     model.load_state_dict(original)
     assert formats(model) == chosen
+    assert_equal(model(text).logits, logits)
 
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(lora_alpha=16, target_modules="all-linear"))
