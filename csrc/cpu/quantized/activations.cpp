@@ -103,8 +103,9 @@ RT_INLINE void store_integers(std::byte* block, int place, const Words (&integer
 // A row of whole blocks. Whatever it keeps for each block is padded to whole vectors.
 class Row {
  public:
-  Row(const float* values, int64_t blocks)
-      : values_(values), blocks_(blocks), largest_(round_up(blocks, kLanes)) {}
+  // `next`, a row to come, is fetched while this row is rounded.
+  Row(const float* values, const float* next, int64_t blocks)
+      : values_(values), next_(next), blocks_(blocks), largest_(round_up(blocks, kLanes)) {}
 
   // Notes each block's largest magnitude, and finds the one past which a value is an outlier.
   [[gnu::flatten]] void measure(float margin) {
@@ -171,6 +172,7 @@ class Row {
       for (int i = 0; i < kLanes; ++i) {
         each[i] = 0;
         if (i >= count) continue;
+        for (int col : {0, kBlockCols / 2}) prefetch(next_ + (first + i) * kBlockCols + col);
         Words integers[kBlockVectors];
         unrolled<kBlockVectors>([&](int part) {
           const float* const at = values_ + (first + i) * kBlockCols + part * kLanes;
@@ -194,7 +196,7 @@ class Row {
   }
 
  private:
-  const float* const values_;
+  const float *const values_, *const next_;
   const int64_t blocks_;
   const Scratch<int32_t> largest_;
   int32_t limit_;
@@ -213,8 +215,8 @@ void round_for(DotList<Dots...>, const Row& row, Activations target, InputPackin
 
 }  // namespace
 
-std::span<const Outlier> round_activations(Activations target, InputPacking packing, int place,
-                                           const Tile& input, int64_t cols, OutlierPool& pool) {
+Outliers round_activations(Activations target, InputPacking packing, int place, const Tile& input,
+                           int64_t cols, OutlierPool& pool) {
   const int64_t blocks = quantized::block_count(cols), padded = blocks * kBlockCols;
   const bool is_ready = input.has_rows_of<float>() && padded == cols;
   const Scratch<float> copy(is_ready ? 0 : padded);
@@ -222,7 +224,7 @@ std::span<const Outlier> round_activations(Activations target, InputPacking pack
     copy_tile(Tile::of(copy.data()), input, 1, cols);
     std::fill(copy.data() + cols, copy.data() + padded, 0.0f);
   }
-  Row row(is_ready ? input.as<float>() : copy.data(), blocks);
+  Row row(is_ready ? input.as<float>() : copy.data(), input.at(2, 0).as<float>(), blocks);
   row.measure(packing.bits == 8 ? 1 : kWideMargin);
   const Scratch<Outlier> found(cols);
   const int64_t count = row.find_outliers(found.data());

@@ -43,6 +43,8 @@ struct Outlier {
   float value;
 };
 
+using Outliers = std::span<const Outlier>;  // One row's, from left to right.
+
 // Room for every element of the input, of which the rows take what they need, in any order.
 struct OutlierPool {
   Outlier* const outliers;
@@ -50,7 +52,7 @@ struct OutlierPool {
 };
 
 // Rounds one row into the first group of `target`, as that group's row `place`.
-std::span<const Outlier> round_activations(Activations target, InputPacking packing, int place,
-                                           const Tile& row, int64_t cols, OutlierPool& pool);
+Outliers round_activations(Activations target, InputPacking packing, int place, const Tile& row,
+                           int64_t cols, OutlierPool& pool);
 
 }  // namespace rt::cpu::RT_ISA

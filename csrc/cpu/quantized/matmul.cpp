@@ -128,6 +128,7 @@ class RoundedInput {
                                            source.at(std::min(row, last), 0), cols, pool);
       }
     });
+    has_outliers_ = pool.used > 0;
   }
 
   // From the group that has this row, to the end of the rows that are interleaved with it.
@@ -138,14 +139,18 @@ class RoundedInput {
     const int64_t before = first * blocks_ + ((row - first) & -packing_.rows);
     return {&bytes_[before * row_bytes + block * stride], stride};
   }
-  std::span<const Outlier> outliers(int64_t row) const { return outliers_[row]; }
+  // Nothing if no row has any.
+  std::span<const Outliers> outliers(int64_t row, int64_t count) const {
+    return {&outliers_[row], has_outliers_ ? size_t(count) : 0};
+  }
 
  private:
   const InputPacking packing_;
   const int64_t rows_, blocks_, together_;
   const Scratch<std::byte> bytes_;
   const Scratch<Outlier> pool_;
-  const Scratch<std::span<const Outlier>> outliers_;
+  const Scratch<Outliers> outliers_;
+  bool has_outliers_;
 };
 
 // Each layer's micro-kernel, and what they need between them.
@@ -167,6 +172,74 @@ struct Plan {
   int64_t tile_rows = 1, input_block_bytes = 0, unpacked_block_bytes = 0;
 };
 
+// One strip's columns of the output.
+class Output {
+ public:
+  Output(const FusedQuantizedMatmulTask& task, const Job& job, int64_t strip,
+         const MicroKernel& kernel, const RoundedInput& input)
+      : weights(strip_at(job.layer->weight, strip, 0)),
+        kernel_(kernel),
+        input_(input),
+        width_(std::min<int64_t>(kStripWidth, job.layer->width - strip * kStripWidth)),
+        out_(Tile::matrix(task.out).at(0, job.first_column + strip * kStripWidth)),
+        residual_(task.residual
+                      ? Tile::matrix(*task.residual).at(0, job.first_column + strip * kStripWidth)
+                      : Tile::of(kZeros)),
+        writes_in_place_(out_.has_rows_of<float>() && width_ == kStripWidth),
+        reads_in_place_(!task.residual ||
+                        (residual_.has_rows_of<float>() && width_ == kStripWidth)) {
+    if (const Tensor* given = job.layer->bias) {
+      const Tile bias = Tile::of(*given, 0, 0, given->stride(0)).at(0, strip * kStripWidth);
+      copy_tile(Tile::of(bias_), bias, 1, width_);
+    }
+  }
+
+  // The rows are too far apart for the processor to fetch them ahead by itself.
+  void fetch(int64_t first, int64_t rows) const {
+    for (const Tile& tile : {out_, residual_}) {
+      const int64_t stride = tile.row_stride * size_of(tile.dtype);
+      for (int64_t row = first; stride && row < first + rows; ++row) {
+        for (int at = 0; at < kStripWidth * int{sizeof(float)}; at += kCacheLine) {
+          __builtin_prefetch(tile.data + row * stride + at);
+        }
+      }
+    }
+  }
+
+  // Adds the outliers, the bias and the residual to some rows' totals, and stores them.
+  void finish(int64_t first, int64_t rows, float* totals) const {
+    if (const auto outliers = input_.outliers(first, rows); !outliers.empty()) {
+      kernel_.add_outliers(totals, outliers, weights);
+    }
+    const Tile out = out_.at(first, 0), residual = residual_.at(first, 0);
+    const Tile staged = Tile::of(totals, kStripWidth), target = writes_in_place_ ? out : staged;
+    float copied[kStripWidth] = {};
+    for (int64_t row = 0; row < rows; ++row) {
+      if (!reads_in_place_) copy_tile(Tile::of(copied), residual.at(row, 0), 1, width_);
+      const float* const addend =
+          reads_in_place_ ? residual.as<float>() + row * residual.row_stride : copied;
+#pragma GCC unroll 4
+      for (int at = 0; at < kStripWidth; at += V::kLanes) {
+        const V sum = V::load(totals + row * kStripWidth + at) + V::load(bias_ + at);
+        (sum + V::load(addend + at)).store(target.as<float>() + row * target.row_stride + at);
+      }
+    }
+    if (!writes_in_place_) copy_tile(out, staged, rows, width_);
+  }
+
+  const PackedStrip weights;
+
+ private:
+  static constexpr float kZeros[kStripWidth] = {};
+
+  const MicroKernel& kernel_;
+  const RoundedInput& input_;
+  const int64_t width_;
+  const Tile out_, residual_;
+  const bool writes_in_place_, reads_in_place_;
+  float bias_[kStripWidth] = {};
+};
+
 class Matmul {
  public:
   explicit Matmul(const FusedQuantizedMatmulTask& task)
@@ -179,7 +252,6 @@ class Matmul {
         // tile's step.
         run_blocks_(
             std::clamp<int64_t>(caches().l2_bytes / 4 / plan_.unpacked_block_bytes, 1, blocks_)),
-        out_(Tile::matrix(task.out)),
         narrow_(task.input, plan_.narrow),
         wide_(task.input, plan_.wide) {}
 
@@ -217,22 +289,18 @@ class Matmul {
 
   // `then` is where the weights of this worker's next job are likely to begin.
   void run(const Job& job, uintptr_t then, float* totals, std::byte* unpacked) const {
-    const MicroKernel& kernel = kernel_of(job);
-    const RoundedInput& input = input_of(job);
     const uintptr_t end = job.address_of(job.last_strip);
     for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
-      std::fill_n(totals, round_up(job.rows, kernel.packing.rows) * kStripWidth, 0.0f);
-      const int64_t done = is_few() ? 0 : multiply_unpacked(job, strip, totals, unpacked);
-      const PackedStrip packed = strip_at(job.layer->weight, strip, 0);
-      for (int i = 0; done < job.rows && i < kStripPanels; ++i) {
-        multiply_packed(job, done, totals + done * kStripWidth + i * quantized::kPanelRows,
-                        packed.panels[i], end, then);
+      const Output output(task_, job, strip, kernel_of(job), input_of(job));
+      const int64_t done = is_few() ? 0 : multiply_unpacked(job, strip, output, totals, unpacked);
+      if (done == job.rows) continue;
+      std::fill_n(totals, round_up(job.rows - done, kernel_of(job).packing.rows) * kStripWidth,
+                  0.0f);
+      for (int i = 0; i < kStripPanels; ++i) {
+        multiply_packed(job, done, totals + i * quantized::kPanelRows, output.weights.panels[i],
+                        end, then);
       }
-      for (int64_t row = 0; row < job.rows; ++row) {
-        const std::span<const Outlier> outliers = input.outliers(job.first_row + row);
-        if (!outliers.empty()) kernel.add_outliers(totals + row * kStripWidth, outliers, packed);
-      }
-      store(job, strip * kStripWidth, totals);
+      output.finish(job.first_row + done, job.rows - done, totals);
     }
     if (!task_.activation) return;
     const int64_t first = job.first_strip * kStripWidth;
@@ -241,8 +309,9 @@ class Matmul {
                  {job.first_row, job.rows, job.first_column + first, width});
   }
 
-  // Takes the whole tiles, and returns how many rows they have.
-  int64_t multiply_unpacked(const Job& job, int64_t strip, float* totals,
+  // Takes the whole tiles, and returns how many rows they have. Each is stored at once, so that the
+  // next one's work hides the misses in the output.
+  int64_t multiply_unpacked(const Job& job, int64_t strip, const Output& output, float* totals,
                             std::byte* unpacked) const {
     const MicroKernel& kernel = kernel_of(job);
     const PackedMatrix& weight = job.layer->weight;
@@ -260,12 +329,12 @@ class Matmul {
               reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * pace;
         }
         const int64_t row = job.first_row + tile * height;
-        kernel.multiply_strip(totals + tile * height * kStripWidth, input_of(job).at(row, block),
-                              weights, run);
-        // The output's rows are too far apart for the processor to fetch them ahead by itself.
-        for (int i = 0; block == 0 && i < height; ++i) {
-          prefetch(out_.at(row + i, job.first_column + strip * kStripWidth).data);
-        }
+        float* const own = totals + (run < blocks_ ? tile * height * kStripWidth : 0);
+        const bool is_last = block + run == blocks_;
+        if (block == 0) std::fill_n(own, height * kStripWidth, 0.0f);
+        if (is_last) output.fetch(row, height);
+        kernel.multiply_strip(own, input_of(job).at(row, block), weights, run);
+        if (is_last) output.finish(row, height, own);
       }
     }
     return tiles * height;
@@ -298,39 +367,9 @@ class Matmul {
     }
   }
 
-  // `column` counts within the layer.
-  void store(const Job& job, int64_t column, float* totals) const {
-    const int64_t width = std::min<int64_t>(kStripWidth, job.layer->width - column);
-    const auto is_direct = [&](const Tile& tile) {
-      return tile.has_rows_of<float>() && width == kStripWidth;
-    };
-    float bias[kStripWidth] = {}, added[kStripWidth] = {};
-    if (const Tensor* given = job.layer->bias) {
-      copy_tile(Tile::of(bias), Tile::of(*given, 0, 0, given->stride(0)).at(0, column), 1, width);
-    }
-    const int64_t at_column = job.first_column + column;
-    const Tile out = out_.at(job.first_row, at_column), staged = Tile::of(totals, kStripWidth);
-    const Tile residual = task_.residual
-                              ? Tile::matrix(*task_.residual).at(job.first_row, at_column)
-                              : Tile::of(added);
-    const Tile& target = is_direct(out) ? out : staged;
-    for (int64_t row = 0; row < job.rows; ++row) {
-      const float* addend = residual.at(row, 0).as<float>();
-      if (task_.residual && !is_direct(residual)) {
-        copy_tile(Tile::of(addend = added), residual.at(row, 0), 1, width);
-      }
-      for (int at = 0; at < kStripWidth; at += V::kLanes) {
-        const V sum = V::load(totals + row * kStripWidth + at) + V::load(bias + at);
-        (sum + V::load(addend + at)).store(target.as<float>() + row * target.row_stride + at);
-      }
-    }
-    if (!is_direct(out)) copy_tile(out, staged, job.rows, width);
-  }
-
   const FusedQuantizedMatmulTask& task_;
   const Plan plan_;
   const int64_t rows_, cols_, blocks_, run_blocks_;
-  const Tile out_;
   const RoundedInput narrow_, wide_;
 };
 

@@ -106,15 +106,18 @@ struct StripReader {
     return {block().scales[vector], block().offsets[vector]};
   }
   inline void look_ahead(Activations input) {
-    constexpr int kInputBytes = kMostStripRows / Dot::kRows * kPacking<Dot>.block_bytes();
-    unrolled<ceil_div(kInputBytes, kCacheLine)>(
-        [&](int line) { __builtin_prefetch(input.data + input.block_stride + line * kCacheLine); });
-    for (const char*& at : strip.upcoming) {
+    unrolled<kStripPanels>([&](int i) {
+      const char*& at = strip.upcoming[i];
       prefetch(at);
       if (strip.pace > kCacheLine) [[unlikely]] {
         for (int more = kCacheLine; more < strip.pace; more += kCacheLine) prefetch(at + more);
       }
       at += strip.pace;
+    });
+    constexpr int kInputBytes = kMostStripRows / Dot::kRows * kPacking<Dot>.block_bytes();
+#pragma GCC unroll 8
+    for (int at = 0; at < kInputBytes; at += kCacheLine) {
+      __builtin_prefetch(input.data + 2 * input.block_stride + at);
     }
   }
   RT_INLINE void advance() { strip.blocks += sizeof(UnpackedBlock<Dot>); }
@@ -226,24 +229,30 @@ template <class Dot, int Bits, int Groups>
 }
 
 template <int Bits>
-[[gnu::flatten]] void add_outliers(float* totals, std::span<const Outlier> outliers,
-                                   const PackedStrip& strip) {
-  const Format format = *strip.format;
-  const int64_t block_words = format.block_words();
-  V sums[kStripVectors];
-  unrolled<kStripVectors>([&](int v) { sums[v] = V::load(totals + v * V::kLanes); });
-  for (const Outlier& outlier : outliers) {
-    const uint32_t col = outlier.col;
-    unrolled<kStripVectors>([&](int v) {
-      const uint32_t* const block =
-          strip.panels[v / kPanelVectors] + col / kBlockCols * block_words;
-      const int row = v % kPanelVectors * V::kLanes;
-      const Factors factors = load_factors<Bits>(block, format, row);
-      sums[v] =
-          fma(load_weights<Bits>(block, factors, row, col % kBlockCols), outlier.value, sums[v]);
-    });
-  }
-  unrolled<kStripVectors>([&](int v) { sums[v].store(totals + v * V::kLanes); });
+[[gnu::flatten]] void add_outliers(float* totals, std::span<const Outliers> rows,
+                                   const PackedStrip& packed) {
+  const PackedStrip strip = packed;
+  const auto add = [&](const Format format) {
+    for (const Outliers outliers : rows) {
+      V sums[kStripVectors];
+      unrolled<kStripVectors>([&](int v) { sums[v] = V::load(totals + v * V::kLanes); });
+      for (const Outlier outlier : outliers) {
+        const int64_t first_word = int64_t{outlier.col / kBlockCols} * format.block_words();
+        unrolled<kStripVectors>([&](int v) {
+          const uint32_t* const block = strip.panels[v / kPanelVectors] + first_word;
+          const int row = v % kPanelVectors * V::kLanes;
+          const V weights = load_weights<Bits>(block, load_factors<Bits>(block, format, row), row,
+                                               outlier.col % kBlockCols);
+          sums[v] = fma(weights, outlier.value, sums[v]);
+        });
+      }
+      unrolled<kStripVectors>([&](int v) { sums[v].store(totals + v * V::kLanes); });
+      totals += kStripWidth;
+    }
+  };
+  // The branches on the format would be most of this loop.
+  constexpr const Format& kUsual = Bits == 8 ? kInt8 : kInt4;
+  strip.format == &kUsual ? add(kUsual) : add(*strip.format);
 }
 
 template <class Dot, int Bits>

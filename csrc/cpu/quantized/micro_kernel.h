@@ -65,8 +65,7 @@ struct MicroKernel {
   int panel_groups;
   std::array<MultiplyPanel, kMostTileRows> multiply_panel;
 
-  // Into one row's totals.
-  void (*add_outliers)(float* totals, std::span<const Outlier> outliers, const PackedStrip& strip);
+  void (*add_outliers)(float* totals, std::span<const Outliers> rows, const PackedStrip& strip);
 };
 
 // For `rows` rows of input times a matrix of `weights` elements. Those that it gives for one number
