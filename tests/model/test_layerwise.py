@@ -39,11 +39,11 @@ from torch import nn
 
 class Short(nn.Sequential):
     def forward(self, ids):
-        return super().forward(ids[:, :16])
+        return super().forward(ids[:1])
 
 def build(layers):
     with torch.device("meta"):
-        return Short(nn.Embedding(512, 512), *(nn.Linear(512, 512) for _ in range(layers)))
+        return Short(nn.Embedding(99, 512), *(nn.Linear(512, 512) for _ in range(layers)))
 
 def resident(field):
     return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
@@ -64,8 +64,9 @@ print(json.dumps([
 
 @pytest.mark.slow
 def test_neither_the_floats_nor_what_will_stream_is_ever_whole_in_memory(tmp_path):
-    state = {f"{at}.weight": torch.randn(512, 512) / 23 for at in range(97)}
+    state = {f"{at}.weight": torch.randn(512, 512) / 23 for at in range(1, 97)}
     state |= {f"{at}.bias": torch.zeros(512) for at in range(1, 97)}
+    state["0.weight"] = torch.randn(99, 512)
     safetensors.torch.save_file(state, tmp_path / "model.safetensors")
     command = [sys.executable, "-c", MEASURE, str(tmp_path)]
     streamed, resident = json.loads(subprocess.check_output(command, env=os.environ))

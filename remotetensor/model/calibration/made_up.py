@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from remotetensor.model.calibration.examples import Example, parameters_of, positional_names
 
-TOKENS = 512
-_LONGEST = 512
-_MOST_CALLS = 4
+_TOKENS = 512
+# Long runs of random tokens are less like text than short ones: at 128, BERT lost by them.
+_LENGTH = 32
 
 
 def _tables(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
@@ -24,19 +25,14 @@ def text_models_inside(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if "input_ids" in parameters_of(child) else text_models_inside(child)
 
 
-def attempts(module: nn.Module) -> Iterator[list[Example]]:
-    """Sets of examples, of ever shorter sequences. There are none unless it has a table."""
+def attempts(module: nn.Module) -> Iterator[Example]:
+    """With sequences of one length after another. There are none unless it has a table."""
     if not (tables := _tables(module)):
         return
     vocabulary = max(table.num_embeddings for table in tables)
     for length in _lengths(module):
-        generator = torch.Generator("cpu").manual_seed(0)
-        sequences = -(-TOKENS // length)
-        # Some models take a batch only if they know a token for padding.
-        calls = min(sequences, _MOST_CALLS)
-        shape = (calls, 2, -(-sequences // calls), length)
-        ids = torch.randint(vocabulary, shape, generator=generator, device="cpu")
-        yield [_example(module, first.clone(), second.clone()) for first, second in ids]
+        generator, shape = torch.Generator("cpu").manual_seed(0), (-(-_TOKENS // length), length)
+        yield _example(module, torch.randint(vocabulary, shape, generator=generator, device="cpu"))
 
 
 def _lengths(module: nn.Module) -> list[int]:
@@ -49,23 +45,29 @@ def _lengths(module: nn.Module) -> list[int]:
             sizes |= {n for x in own if not nn.parameter.is_lazy(x) for n in x.shape[:-1]}
     first = next((x for x in module.modules() if isinstance(x, nn.Linear)), None)
     sizes |= {first.in_features // tables[0].embedding_dim} if first else set()
-    sizes |= {_LONGEST >> halvings for halvings in range(_LONGEST.bit_length())}
-    return sorted((size for size in sizes if 0 < size <= _LONGEST), reverse=True)
+    sizes |= {_LENGTH >> halvings for halvings in range(_LENGTH.bit_length())}
+    return sorted((n for n in sizes if 0 < n <= _TOKENS), key=lambda n: (n == 1, abs(n - _LENGTH), n))
 
 
-def _example(module: nn.Module, ids: Tensor, other_ids: Tensor) -> Example:
+def _example(module: nn.Module, ids: Tensor) -> Example:
+    """A decoder gets the encoder's tokens, so that its attention has something to find."""
     parameters = parameters_of(module)
     if "input_ids" in parameters:
         offered = {
-            "input_ids": ids,
+            "input_ids": _starting_with("bos_token_id", module, ids),
             "attention_mask": torch.ones_like(ids),
-            "decoder_input_ids": other_ids,
+            "decoder_input_ids": _starting_with("decoder_start_token_id", module, ids),
             "use_cache": False,
         }
         return Example(module, (), {name: x for name, x in offered.items() if name in parameters})
     later = positional_names(module)[1:]
     required = (name for name in later if parameters[name].default is inspect.Parameter.empty)
-    return Example(module, (ids, *(_argument(name, other_ids) for name in required)), {})
+    return Example(module, (ids, *(_argument(name, ids) for name in required)), {})
+
+
+def _starting_with(setting: str, module: nn.Module, ids: Tensor) -> Tensor:
+    token = getattr(getattr(module, "config", None), setting, None)
+    return F.pad(ids[:, 1:], (1, 0), value=token) if isinstance(token, int) else ids
 
 
 def _argument(name: str, ids: Tensor) -> Any:

@@ -16,7 +16,7 @@ Moments = Iterator[tuple[str, Known]]
 """Each weight's name, once, with None if nothing is known of its inputs."""
 
 # A weight that met fewer made-up rows, such as a pooler or an idle expert, is fitted without them.
-_FEWEST_ROWS = 16
+_FEWEST_ROWS = 24
 # Each of these may have cost a whole pass.
 _MOST_LATE_FAILURES = 3
 # A wider matrix of moments would take over a GiB, and minutes to factor.
@@ -27,18 +27,18 @@ def from_made_up_tokens(
     transaction: Transaction, layers: Mapping[str, Layer], on_progress: Callable[[float], None]
 ) -> Moments:
     def squares_in(module: nn.Module) -> dict[Place, Sum]:
-        failures = 0
-        for examples in made_up.attempts(module):
+        inside = list(made_up.text_models_inside(module))
+        patience = 1 if inside else _MOST_LATE_FAILURES
+        for example in made_up.attempts(module):
             recorder = Recorder(transaction, layers, Sums(set(), 0), on_progress, is_made_up=True)
             try:
-                recorder.run(examples)
+                recorder.run([example])
             except Exception:
-                if (failures := failures + any(recorder.last_uses)) == _MOST_LATE_FAILURES:
+                if not (patience := patience - any(recorder.last_uses)):
                     break
             else:
                 return recorder.sums.squares
-        found = map(squares_in, made_up.text_models_inside(module))
-        return {place: total for squares in found for place, total in squares.items()}
+        return {place: x for part in inside for place, x in squares_in(part).items()}
 
     squares = squares_in(unwrapped(transaction.model))
     is_usable = not _first_not_finite(squares)

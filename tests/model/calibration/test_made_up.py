@@ -66,7 +66,7 @@ USES = {
     "from the left": lambda layer, x: layer.weight @ x.T,
     "addmm": lambda layer, x: torch.addmm(layer.bias, x, layer.weight.t()),
     "einsum": lambda layer, x: torch.einsum("ti,oi->to", x, layer.weight),
-    "vectors": lambda layer, x: [layer.weight @ row for row in x[:20]],
+    "vectors": lambda layer, x: [layer.weight @ row for row in x[:30]],
     "halves": lambda layer, x: [F.linear(x, half) for half in layer.weight.chunk(2)],
     "data": lambda layer, x: F.linear(x, layer.weight.data.to(x.dtype)),
     "a half type": lambda layer, x: layer(x.bfloat16()),
@@ -106,13 +106,13 @@ class Translator(nn.Module):
 def with_positions():
     return language(
         lambda self, x: x + self.positions(torch.arange(x.size(1))),
-        positions=nn.Embedding(77, WIDTH),
+        positions=nn.Embedding(11, WIDTH),
     )
 
 
 OWN_MODELS = {
     "a short table": with_positions,
-    "one length": lambda: language(lambda self, x: x + self.at, at=nn.Parameter(torch.ones(21, 1))),
+    "one length": lambda: language(lambda self, x: x + self.at, at=nn.Parameter(torch.ones(77, 1))),
     "a window": lambda: nn.Sequential(nn.Embedding(9, 8), nn.Flatten(), nn.Linear(40, 64)),
     "two vocabularies": Translator,
     "recurrent": lambda: language(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(WIDTH, WIDTH)),
@@ -175,7 +175,7 @@ def test_tokens_are_not_taken_for_features(moments):
 
 def test_layers_that_are_barely_reached_get_none(moments):
     def within(self, x):
-        self.rare(x[:, :3])
+        self.rare(x[:, 0])
         return x
 
     int4(language(within, rare=nn.Linear(WIDTH, 64), unused=nn.Linear(WIDTH, 64)))
@@ -188,7 +188,7 @@ def test_the_logits_of_a_large_vocabulary_are_computed_only_for_a_later_layer(mo
 
     class Large(nn.Sequential):
         def forward(self, ids):
-            x = self[1](self[0](ids[:, :32]))
+            x = self[1](self[0](ids[:1]))
             logits.append(self[2](x))
             return x if is_last else self[3](x)
 
