@@ -19,15 +19,22 @@ def _tables(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     return [x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
 
 
+def _is_fed_by_other_inputs(module: nn.Module) -> bool:
+    parameters = parameters_of(module)
+    return "decoder_input_ids" in parameters and "input_ids" not in parameters
+
+
 def text_models_inside(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost ones, such as the text tower of CLIP."""
+    """The outermost ones, such as the text tower of CLIP. A speech model's decoder is none."""
+    if _is_fed_by_other_inputs(module):
+        return
     for child in module.children():
         yield from [child] if "input_ids" in parameters_of(child) else text_models_inside(child)
 
 
 def attempts(module: nn.Module) -> Iterator[Example]:
     """With sequences of one length after another. There are none unless it has a table."""
-    if not (tables := _tables(module)):
+    if not (tables := _tables(module)) or _is_fed_by_other_inputs(module):
         return
     vocabulary = max(table.num_embeddings for table in tables)
     for length in _lengths(module):
@@ -46,7 +53,9 @@ def _lengths(module: nn.Module) -> list[int]:
     first = next((x for x in module.modules() if isinstance(x, nn.Linear)), None)
     sizes |= {first.in_features // tables[0].embedding_dim} if first else set()
     sizes |= {_LENGTH >> halvings for halvings in range(_LENGTH.bit_length())}
-    return sorted((n for n in sizes if 0 < n <= _TOKENS), key=lambda n: (n == 1, abs(n - _LENGTH), n))
+    return sorted(
+        (n for n in sizes if 0 < n <= _TOKENS), key=lambda n: (n == 1, abs(n - _LENGTH), n)
+    )
 
 
 def _example(module: nn.Module, ids: Tensor) -> Example:

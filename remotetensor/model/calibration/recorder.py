@@ -125,7 +125,12 @@ class Recorder:
         key = self._keys[id(weight.original.tensor)]
         rows = input.reshape(-1, input.size(-1)).float().contiguous()
         visible = self._padding.visible(rows, groups is None)
-        if (name := self._names.get(key)) and _runs_along_blocks(weight, self._layers[name]):
+        is_copy = weight.original.chosen is not None
+        if (
+            (name := self._names.get(key))
+            and not is_copy
+            and _runs_along_blocks(weight, self._layers[name])
+        ):
             self._record(name, _by_matrix(weight, rows, visible, groups))
         self._unreached.discard(key)
         self._trimmer.note_read(weight.original.tensor)

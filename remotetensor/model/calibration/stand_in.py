@@ -4,7 +4,7 @@ It reads the weight only while an operator needs it, as aligned float32 on the h
 do not depend on where the weight is, and half types do not need a processor that has them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -46,6 +46,8 @@ class Original:
     listener: Listener
     written: Tensor | None = None
     """The values that the model has given it during the pass."""
+    chosen: Tensor | None = None
+    """For `stack[chosen]`, whose copy of an expert for each token might not fit in memory."""
 
 
 def computing_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -84,6 +86,40 @@ def _grouped_matmul(_: type, input: Tensor, weights: Tensor, *args: Any, **kwarg
     return grouped_mm(*map(_operand, (input, weights, *args)), **kwargs)
 
 
+def _select(_: type, stack: Tensor, *args: Any) -> Any:
+    """`index_select` or `index`, of whole experts."""
+    match args:
+        case (0, Tensor() as index) | ([Tensor() as index],) if type(index) is Tensor:
+            is_list = index.dim() == 1 and index.dtype == torch.int64 and len(index) > 0
+            is_stack = isinstance(stack, StandIn) and stack.dim() == 3 and stack.source is None
+            if is_list and is_stack and (original := stack.original).chosen is None:  # type: ignore[attr-defined]
+                selection = replace(original, chosen=torch.arange(len(stack))[index])
+                layout = Layout.of(stack).stacked((len(index),))
+                return StandIn.make(layout, stack.device, original=selection)
+    return NotImplemented
+
+
+def _batched_matmul(kind: type, left: Any, right: Any) -> Any:
+    """By a selection, it multiplies each expert once."""
+    if isinstance(left, StandIn) and not isinstance(right, StandIn):
+        return _batched_matmul(kind, right.mT, left.transposed()).mT.contiguous()
+    chosen = right.original.chosen if isinstance(right, StandIn) else None
+    if chosen is None or len(left) != len(chosen) or right.stride(0) != right.whole().stride(0):
+        return _matmul(torch.bmm, 0, kind, left, right)
+    stack = StandIn.of(right.original.tensor, right.original.listener)
+    stack.original.written = right.original.written
+    input, (shape, strides, offset, dtype) = _operand(left), Layout.of(right)
+    order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=len(stack))
+    matrices = stack.alias(Layout((len(stack), *shape[1:]), strides, offset, dtype))
+    rows, ends = input[order].flatten(0, 1), counts.cumsum(0) * input.size(1)
+    stack.original.listener.on_matmul(matrices, rows, ends)  # type: ignore[arg-type]
+    result = input.new_empty(*input.shape[:2], shape[2])
+    for expert in chosen.unique().tolist():
+        matrix = stack.alias(Layout(shape[1:], strides[1:], offset + expert * strides[0], dtype))
+        result[chosen == expert] = input[chosen == expert] @ _operand(matrix)
+    return result
+
+
 def _look_up(_: type, table: Tensor, index: Tensor, *__: Any) -> Any:
     """Only the rows that it takes are widened."""
     if not isinstance(table, StandIn) or table.source is not None:
@@ -117,7 +153,9 @@ class StandIn(WrappedWeight):
     OPERATORS: ClassVar = {
         aten.mm.default: partial(_matmul, mm, 0),
         aten.addmm.default: partial(_matmul, addmm, 1),
-        **{op.default: partial(_matmul, op, 0) for op in (aten.bmm, aten.mv)},
+        aten.mv.default: partial(_matmul, aten.mv, 0),
+        aten.bmm.default: _batched_matmul,
+        **dict.fromkeys([aten.index.Tensor, aten.index_select.default], _select),
         **{op.default: partial(_matmul, op, 1) for op in (aten.baddbmm, aten.addmv)},
         aten.embedding.default: _look_up,
         grouped_mm: _grouped_matmul,
@@ -148,7 +186,8 @@ class StandIn(WrappedWeight):
         return self.alias(Layout(*swapped, *rest))  # type: ignore[arg-type, return-value]
 
     def current_tensor(self) -> Tensor:
-        return self.original.tensor if self.original.written is None else self.original.written
+        tensor = self.original.tensor if self.original.written is None else self.original.written
+        return tensor if self.original.chosen is None else host_values(tensor)[self.original.chosen]
 
     def borrow(self) -> Tensor:
         """Its values, perhaps on the weight's own memory. A view reads only the rows it spans."""
@@ -167,4 +206,4 @@ class StandIn(WrappedWeight):
         return self.borrow().clone()
 
     def write_values(self, values: Tensor, write: Write) -> None:
-        self.original.written = values.clone()
+        self.original.written, self.original.chosen = values.clone(), None

@@ -154,6 +154,7 @@ def test_wrappers_are_seen_through(moments):
 
 UNUSABLE = {
     "no table": lambda: nn.Sequential(nn.Linear(512, 64), nn.Linear(64, 64)),
+    "speech": lambda: zoo.build("whisper").requires_grad_(False),
     "raises": lambda: language(lambda *_: 1 / 0),
     "raises late": lambda: nn.Sequential(Language(), nn.Linear(3, 64)),
     "not finite": lambda: language(lambda _, x: x / 0),
@@ -180,6 +181,32 @@ def test_layers_that_are_barely_reached_get_none(moments):
 
     int4(language(within, rare=nn.Linear(WIDTH, 64), unused=nn.Linear(WIDTH, 64)))
     assert unknown(moments) == {"rare.weight", "unused.weight"}
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_each_expert_gets_the_moments_of_its_own_tokens(moments, implementation):
+    model, routed = zoo.build("mixtral"), []
+    model.set_experts_implementation(implementation)
+    mlp = model.model.layers[0].mlp
+    route = mlp.gate.forward
+
+    def idling_one(x):
+        logits, shares, chosen = route(x)
+        chosen = torch.where(torch.arange(len(chosen))[:, None] < 5, 3, chosen % 3)
+        routed.append((x, chosen))
+        return logits, shares, chosen
+
+    mlp.gate.forward = idling_one
+    up = mlp.experts.gate_up_proj.detach().clone()
+    int4(model)
+    ((x, chosen),) = routed
+    ups, downs = (moments[f"model.layers.0.mlp.experts.{x}_proj"] for x in ("gate_up", "down"))
+    for expert in range(3):
+        own = x[(chosen == expert).nonzero()[:, 0]]
+        gate, value = F.linear(own, up[expert]).chunk(2, -1)
+        assert_close(ups[expert], mean_square(own))
+        assert_close(downs[expert], mean_square(F.silu(gate) * value))
+    assert ups[3] is None and downs[3] is None
 
 
 @pytest.mark.parametrize("is_last", [True, False])
