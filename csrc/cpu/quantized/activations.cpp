@@ -229,9 +229,7 @@ Outliers round_activations(Activations target, InputPacking packing, int place, 
   const Scratch<Outlier> found(cols);
   const int64_t count = row.find_outliers(found.data());
   round_for(IntegerDots{}, row, target, packing, place);
-  if (count == 0) return {};
-  Outlier* const kept = pool.outliers + pool.used.fetch_add(count, std::memory_order_relaxed);
-  return {kept, std::copy_n(found.data(), count, kept)};
+  return count == 0 ? Outliers() : pool.keep({found.data(), size_t(count)});
 }
 
 }  // namespace rt::cpu::RT_ISA

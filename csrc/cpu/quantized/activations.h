@@ -6,9 +6,13 @@
 #pragma once
 
 #include <atomic>
+#include <forward_list>
+#include <mutex>
+#include <vector>
 
 #include "common/quantized.h"
 #include "cpu/kernels/tile.h"
+#include "cpu/scratch.h"
 
 namespace rt::cpu::RT_ISA {
 
@@ -45,10 +49,29 @@ struct Outlier {
 
 using Outliers = std::span<const Outlier>;  // One row's, from left to right.
 
-// Room for every element of the input, of which the rows take what they need, in any order.
-struct OutlierPool {
-  Outlier* const outliers;
-  std::atomic<int64_t> used = 0;
+// Holds the outliers of an input's rows, which threads add in any order.
+class OutlierPool {
+ public:
+  explicit OutlierPool(int64_t elements) : room_(std::min(elements, kRoom)) {}
+
+  bool is_empty() const { return used_ == 0; }
+
+  Outliers keep(Outliers found) {
+    const int64_t first = used_.fetch_add(found.size(), std::memory_order_relaxed);
+    if (first + std::ssize(found) <= kRoom)
+      return {&room_[first], std::ranges::copy(found, &room_[first]).out};
+    const std::lock_guard lock(mutex_);
+    return overflow_.emplace_front(found.begin(), found.end());
+  }
+
+ private:
+  // Room for every element of a long prompt would be fresh pages in each call.
+  static constexpr int64_t kRoom = 1 << 18;
+
+  const Scratch<Outlier> room_;
+  std::atomic<int64_t> used_ = 0;
+  std::mutex mutex_;
+  std::forward_list<std::vector<Outlier>> overflow_;
 };
 
 // Rounds one row into the first group of `target`, as that group's row `place`.

@@ -120,15 +120,14 @@ class RoundedInput {
         outliers_(rows_) {
     const Tile source = Tile::matrix(input);
     const int64_t last = input.size(0) - 1, cols = input.size(1);
-    OutlierPool pool{pool_.data()};
     parallel_for(rows_, ceil_div(kElementGrain, cols), [&](int64_t begin, int64_t end) {
       // The last row also fills up its group.
       for (int64_t row = begin; row < end; ++row) {
         outliers_[row] = round_activations(at(row, 0), packing_, row % packing_.rows,
-                                           source.at(std::min(row, last), 0), cols, pool);
+                                           source.at(std::min(row, last), 0), cols, pool_);
       }
     });
-    has_outliers_ = pool.used > 0;
+    has_outliers_ = !pool_.is_empty();
   }
 
   // From the group that has this row, to the end of the rows that are interleaved with it.
@@ -148,7 +147,7 @@ class RoundedInput {
   const InputPacking packing_;
   const int64_t rows_, blocks_, together_;
   const Scratch<std::byte> bytes_;
-  const Scratch<Outlier> pool_;
+  OutlierPool pool_;
   const Scratch<Outliers> outliers_;
   bool has_outliers_;
 };

@@ -177,6 +177,11 @@ def test_an_outlier_is_multiplied_exactly(format, rows, cols):
     assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 1e-6
 
 
+def test_an_input_of_nothing_but_outliers():
+    weight, x = rt.quantize(randn(8, 512), "int8"), (randn(600, 512).abs() + 1) * 2e33
+    assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 1e-6
+
+
 @each_format
 @SMALL_AND_LARGE
 def test_what_is_not_finite_gives_what_torch_gives(format, rows, cols):
