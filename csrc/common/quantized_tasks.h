@@ -60,13 +60,15 @@ struct QuantizedLayer {
 
 // out = activation(products + residual), where the layers' products with `input` lie side by side.
 // There are at most kMaxRank. Otherwise as QuantizedMatmulTask. The residual and the activation are
-// an Epilogue's.
+// an Epilogue's. If it is gated, there are two layers of the width of `out` and no residual, and
+// out = activation(first product) * second product.
 struct FusedQuantizedMatmulTask {
   const Tensor& out;
   const Tensor& input;
   std::span<const QuantizedLayer> layers;
   const Tensor* residual;
   const Program* activation;
+  bool gated = false;
 };
 
 }  // namespace rt

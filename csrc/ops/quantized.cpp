@@ -192,7 +192,7 @@ Result quantized_experts(const Call& call) {
   return out;
 }
 
-// Several layers that read one input, with their results side by side.
+// Several layers that read one input, with their results side by side, or one gating the other.
 Result fused_quantized_linear(const Call& call) {
   const Tensor& input = call.tensor(0);
   const auto& matrices = call.get<std::vector<Tensor>>(1);
@@ -212,11 +212,15 @@ Result fused_quantized_linear(const Call& call) {
     layers[i] = {checked_matrix(matrices[i], formats[i], widths[i], input.size(-1)), bias,
                  widths[i]};
   }
-  return linear_with(call, total, input.size(-1), {call, -1, -1, 5, 6}, -1,
-                     [&](const Tensor& out, const Tensor& a, const Epilogue& epilogue) {
-                       launch(FusedQuantizedMatmulTask{out, a, std::span(layers, widths.size()),
-                                                       epilogue.residual, epilogue.activation});
-                     });
+  const bool gated = call.flag(7);
+  require(!gated || (widths.size() == 2 && widths[0] == widths[1] && !call.has(5)),
+          "a gate needs two layers of one width, and no residual");
+  return linear_with(
+      call, gated ? widths[0] : total, input.size(-1), {call, -1, -1, 5, 6}, -1,
+      [&](const Tensor& out, const Tensor& a, const Epilogue& epilogue) {
+        launch(FusedQuantizedMatmulTask{out, a, std::span(layers, widths.size()), epilogue.residual,
+                                        epilogue.activation, gated});
+      });
 }
 
 }  // namespace
@@ -229,7 +233,7 @@ OpList quantized_ops() {
     {"quantized_embedding", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, cols: int, dtype: dtype", quantized_embedding},
     {"quantized_linear", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, bias: tensor|none = None, cols: int|none = None, dtype: dtype|none = None", quantized_linear},
     {"quantized_experts", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, offs: tensor|none, chosen: tensor|none", quantized_experts},
-    {"fused_quantized_linear", kAnyDType, "input: tensor, packed: tensors, formats: ints, rows: ints, biases: tensors|none = None, residual: tensor|none = None, activation: str|none = None", fused_quantized_linear},
+    {"fused_quantized_linear", kAnyDType, "input: tensor, packed: tensors, formats: ints, rows: ints, biases: tensors|none = None, residual: tensor|none = None, activation: str|none = None, gated: bool = False", fused_quantized_linear},
   };
   // clang-format on
 }

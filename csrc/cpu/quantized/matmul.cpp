@@ -51,6 +51,7 @@ struct Job {
   int64_t first_column;  // The layer's, in the output.
   int64_t first_row, rows, first_strip, last_strip;
 
+  uintptr_t start() const { return address_of(first_strip); }
   uintptr_t address_of(int64_t strip) const {
     const Tensor& packed = *layer->weight.packed;
     const int64_t panel = std::min(strip * kStripPanels, packed.shape()[0]);
@@ -181,11 +182,13 @@ class Output {
         input_(input),
         width_(std::min<int64_t>(kStripWidth, job.layer->width - strip * kStripWidth)),
         out_(Tile::matrix(task.out).at(0, job.first_column + strip * kStripWidth)),
-        residual_(task.residual
+        is_gated_(task.gated && job.layer != task.layers.data()),
+        residual_(is_gated_ ? out_
+                  : task.residual
                       ? Tile::matrix(*task.residual).at(0, job.first_column + strip * kStripWidth)
                       : Tile::of(kZeros)),
         writes_in_place_(out_.has_rows_of<float>() && width_ == kStripWidth),
-        reads_in_place_(!task.residual ||
+        reads_in_place_(!(task.residual || is_gated_) ||
                         (residual_.has_rows_of<float>() && width_ == kStripWidth)) {
     if (const Tensor* given = job.layer->bias) {
       const Tile bias = Tile::of(*given, 0, 0, given->stride(0)).at(0, strip * kStripWidth);
@@ -220,7 +223,9 @@ class Output {
 #pragma GCC unroll 4
       for (int at = 0; at < kStripWidth; at += V::kLanes) {
         const V sum = V::load(totals + row * kStripWidth + at) + V::load(bias_ + at);
-        (sum + V::load(addend + at)).store(target.as<float>() + row * target.row_stride + at);
+        const V other = V::load(addend + at);
+        (is_gated_ ? sum * other : sum + other)
+            .store(target.as<float>() + row * target.row_stride + at);
       }
     }
     if (!writes_in_place_) copy_tile(out, staged, rows, width_);
@@ -234,7 +239,9 @@ class Output {
   const MicroKernel& kernel_;
   const RoundedInput& input_;
   const int64_t width_;
-  const Tile out_, residual_;
+  const Tile out_;
+  const bool is_gated_;  // Then the output holds the gates, which take the place of a residual.
+  const Tile residual_;
   const bool writes_in_place_, reads_in_place_;
   float bias_[kStripWidth] = {};
 };
@@ -255,13 +262,13 @@ class Matmul {
         wide_(task.input, plan_.wide) {}
 
   void run() const {
-    const int workers = worker_count(task_.out.numel() * cols_, kGrain);
+    const int workers = worker_count(task_.out.numel() * cols_ * (task_.gated ? 2 : 1), kGrain);
     const int64_t strips = ceil_div(task_.out.size(1), kStripWidth);
     const int64_t band =
         is_few() ? rows_
                  : band_rows(rows_, plan_.tile_rows, plan_.input_block_bytes, strips, workers);
     const Jobs jobs(
-        task_.layers, rows_, band, workers,
+        task_.gated ? task_.layers.first(1) : task_.layers, rows_, band, workers,
         std::max(ceil_div(kTaskWork, band * kStripWidth * cols_), strips / (workers * kMostTasks)));
     parallel_tasks(jobs.count(), workers, [&](const auto& next) {
       const Scratch<float> totals((band + 1) * kStripWidth);  // A group may end past the last row.
@@ -272,7 +279,11 @@ class Matmul {
         const Job job = jobs[*number];
         if (job.first_strip == job.last_strip) continue;
         const Job after = jobs.in_one_share(*number, likely) ? jobs[likely] : job;
-        run(job, after.address_of(after.first_strip), totals.data(), unpacked.data());
+        Job last = job;
+        if (task_.gated) ++last.layer;
+        run(job, (task_.gated ? last : after).start(), totals.data(), unpacked.data());
+        activate(job);
+        if (task_.gated) run(last, after.start(), totals.data(), unpacked.data());
       }
     });
   }
@@ -301,6 +312,9 @@ class Matmul {
       }
       output.finish(job.first_row + done, job.rows - done, totals);
     }
+  }
+
+  void activate(const Job& job) const {
     if (!task_.activation) return;
     const int64_t first = job.first_strip * kStripWidth;
     const int64_t width = std::min(job.last_strip * kStripWidth, job.layer->width) - first;

@@ -137,12 +137,18 @@ def fused_quantized_linear(
     biases: Sequence[Tensor] | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
+    gated: bool = False,
 ) -> Tensor:
-    """The matmuls of several layers, side by side, and then the epilogue."""
+    """The matmuls of several layers, side by side, and then the epilogue.
+
+    Or, if `gated`, the first of two with the activation, times the second.
+    """
     each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
     layers = zip(packed, formats, rows, each_bias, strict=True)
-    out = torch.cat([quantized_linear(input, *layer) for layer in layers], -1)
-    return _finish(out, [-1], residual=residual, activation=activation)
+    products = [quantized_linear(input, *layer) for layer in layers]
+    up = products.pop() if gated else None
+    out = _finish(torch.cat(products, -1), [-1], residual=residual, activation=activation)
+    return out if up is None else out * up
 
 
 @routed("quantized_experts", "grouped_mm")

@@ -27,7 +27,7 @@ def absorb(dag: Dag) -> None:
 
 def _extend(dag: Dag, matmul: FusedMatmul, producer: Node, node: Node) -> bool:
     if node.operands == [producer]:
-        return _add_activation(matmul, producer, node)
+        return add_activation(matmul, producer, node)
     if matmul.activation or matmul.residual:
         return False
     if node.op == "row_program" and node["program"] == SCALE_SHIFT:
@@ -55,7 +55,7 @@ def _extend(dag: Dag, matmul: FusedMatmul, producer: Node, node: Node) -> bool:
     return True
 
 
-def _add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
+def add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
     if formulas.row_length(node) is not None:
         return False
     writer = programs.Writer()

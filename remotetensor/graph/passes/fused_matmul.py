@@ -56,7 +56,7 @@ class FusedMatmul:
     def of(node: Any) -> "FusedMatmul | None":
         if is_op(node, "fused_quantized_linear") and len(node["rows"]) == 1:
             x, (packed,), (format,), (rows,), biases, *epilogue = node.binding.arguments.values()
-            residual, activation = epilogue
+            residual, activation, _ = epilogue
             bias = biases and biases[0]
             return FusedMatmul(
                 x, packed, bias, None, residual, activation, rows=rows, format=format

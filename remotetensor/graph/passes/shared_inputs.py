@@ -11,7 +11,9 @@ from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import TensorInfo
-from remotetensor.graph.passes.matching import is_op
+from remotetensor.graph.passes import epilogues, formulas
+from remotetensor.graph.passes.fused_matmul import FusedMatmul
+from remotetensor.graph.passes.matching import either_way, is_inner, is_op, is_tensor, names_of
 
 # As many widths as a call's list of ints can hold.
 _MOST_LAYERS = 8
@@ -28,12 +30,42 @@ def merge_matmuls(dag: Dag) -> None:
 
 def merge_quantized_matmuls(dag: Dag) -> None:
     """Quantized weights are read where they lie. A lone matmul can then take an epilogue."""
+    for node in dag.walk():
+        for gate, up in either_way(node) if is_op(node, "mul") and _can_move(node) else ():
+            if _merge_gate(node, gate, up):
+                break
     for group in _groups(dag, _quantized_kind, _MOST_LAYERS):
         wide = dag.add(_wide_info(group), operations.fused_quantized_linear, *_layers(group))
         _share_out(wide, group)
     for node in dag.walk():
         if is_op(node, "quantized_linear"):
             node.become(operations.fused_quantized_linear, *_layers([node]))
+
+
+def _merge_gate(node: Node, gate: Any, up: Any) -> bool:
+    """`activation(linear(x)) * linear(x)` never stores its two factors apart."""
+    if gate is up or not (is_tensor(gate) and is_inner(up, node, "quantized_linear")):
+        return False
+    steps = [node]
+    while gate.feeds_only(steps[0]) and len(gate.operands) == 1 and _can_move(gate):
+        steps.insert(0, gate)
+        (gate,) = gate.operands
+    if not is_inner(gate, steps[0], "quantized_linear") or gate["input"] is not up["input"]:
+        return False
+    is_alike = all((x.shape, x.dtype) == (up.shape, up.dtype) for x in (gate, *steps))
+    if not is_alike or (gate["bias"] is None) != (up["bias"] is None):
+        return False
+    matmul = FusedMatmul(gate["input"], gate["packed"])
+    if not all(epilogues.add_activation(matmul, *x.operands, x) for x in steps[:-1]):
+        return False
+    node.fuses = names_of(gate, up, *steps)
+    options = {"activation": matmul.activation, "gated": True}
+    node.become(operations.fused_quantized_linear, *_layers([gate, up]), **options)
+    return True
+
+
+def _can_move(node: Node) -> bool:
+    return not (node.is_constant or node.inherits_layout) and formulas.is_fusible(node)
 
 
 def _groups(

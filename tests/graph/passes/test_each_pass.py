@@ -213,6 +213,45 @@ def test_quantized_matmuls_of_one_input_merge_whatever_their_formats(rows, dtype
     assert sorted(calls) == ["fused_quantized_linear"] * 2 + ["neg"] * 6
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "width"), [(1, 640), (7, 37), (200, 300)])
+def test_a_gate_joins_its_two_quantized_matmuls(rows, width, dtype):
+    gate, up = (
+        rt.quantize(randn(width, 300, seed=seed).to(dtype) / 17, format)
+        for seed, format in enumerate(["int4", "int8"])
+    )
+    x, bias = randn(rows, 300, seed=2).to(dtype), randn(width, seed=3).to(dtype)
+    passes = [quantized_ops.open_weights, shared_inputs.merge_quantized_matmuls]
+    close = {} if dtype == torch.float32 else {"rtol": 3e-2, "atol": 1e-2}
+    for function in (
+        lambda x: F.silu(F.linear(x, gate)) * F.linear(x, up),
+        lambda x: F.linear(x, up, bias) * F.linear(x, gate, bias).relu().square(),
+        lambda x: F.linear(x, up) * F.linear(x, gate),
+    ):
+        assert after(passes, function, x, **close) == ["fused_quantized_linear"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "(y := linear(x).relu()) * linear(x) + y",
+        "(y := linear(x)).relu() * y",
+        "(y := linear(x)) * y",
+        "linear(x).relu() * linear(-x)",
+        "linear(x).softmax(-1) * linear(x)",
+        "linear(x, B).relu() * linear(x)",
+        "(linear(x) > 0) * linear(x)",
+        "F.linear(x, narrow).sigmoid() * linear(x)",
+        "linear(x).relu() * (x.add_(1), linear(x))[1]",
+    ],
+)
+def test_what_only_looks_like_a_gate(source):
+    weight, narrow = rt.quantize(W, "int8"), rt.quantize(W[:1], "int8")
+    scope = globals() | {"linear": lambda x, *bias: F.linear(x, weight, *bias), "narrow": narrow}
+    passes = [quantized_ops.open_weights, shared_inputs.merge_quantized_matmuls]
+    assert "mul" in after(passes, eval(f"lambda x: {source}", scope), X)
+
+
 def test_a_quantized_matmul_does_not_move_before_its_bias():
     first, second = rt.quantize(W, "int8"), rt.quantize(V[:16], "int8")
 
