@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from remotetensor.model.calibration.examples import Example, parameters_of, positional_names
@@ -39,7 +38,9 @@ def attempts(module: nn.Module) -> Iterator[Example]:
     vocabulary = max(table.num_embeddings for table in tables)
     for length in _lengths(module):
         generator, shape = torch.Generator("cpu").manual_seed(0), (-(-_TOKENS // length), length)
-        yield _example(module, torch.randint(vocabulary, shape, generator=generator, device="cpu"))
+        uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+        # Most vocabularies begin with their commonest tokens.
+        yield _example(module, (vocabulary * uniform**3).long())
 
 
 def _lengths(module: nn.Module) -> list[int]:
@@ -63,9 +64,9 @@ def _example(module: nn.Module, ids: Tensor) -> Example:
     parameters = parameters_of(module)
     if "input_ids" in parameters:
         offered = {
-            "input_ids": _starting_with("bos_token_id", module, ids),
+            "input_ids": _marked(ids, module, {0: "bos_token_id", -1: "eos_token_id"}),
             "attention_mask": torch.ones_like(ids),
-            "decoder_input_ids": _starting_with("decoder_start_token_id", module, ids),
+            "decoder_input_ids": _marked(ids, module, {0: "decoder_start_token_id"}),
             "use_cache": False,
         }
         return Example(module, (), {name: x for name, x in offered.items() if name in parameters})
@@ -74,9 +75,13 @@ def _example(module: nn.Module, ids: Tensor) -> Example:
     return Example(module, (ids, *(_argument(name, ids) for name in required)), {})
 
 
-def _starting_with(setting: str, module: nn.Module, ids: Tensor) -> Tensor:
-    token = getattr(getattr(module, "config", None), setting, None)
-    return F.pad(ids[:, 1:], (1, 0), value=token) if isinstance(token, int) else ids
+def _marked(ids: Tensor, module: nn.Module, settings: dict[int, str]) -> Tensor:
+    """With the special tokens that its config names, on which attention often rests."""
+    ids = ids.clone()
+    for position, setting in settings.items():
+        if isinstance(token := getattr(getattr(module, "config", None), setting, None), int):
+            ids[:, position] = token
+    return ids
 
 
 def _argument(name: str, ids: Tensor) -> Any:

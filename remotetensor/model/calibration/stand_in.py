@@ -143,6 +143,8 @@ def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any 
                 return linear(*map(_operand, args), **kwargs)
             if func is F.embedding and kwargs["max_norm"] is None and weight.source is None:
                 return _look_up(StandIn, weight, args[0])
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            args = (args[0].read_values(), *args[1:])
         return func(*args, **kwargs)
 
 

@@ -69,6 +69,7 @@ USES = {
     "vectors": lambda layer, x: [layer.weight @ row for row in x[:30]],
     "halves": lambda layer, x: [F.linear(x, half) for half in layer.weight.chunk(2)],
     "data": lambda layer, x: F.linear(x, layer.weight.data.to(x.dtype)),
+    "after a list": lambda layer, x: layer.weight.tolist() and layer(x),
     "a half type": lambda layer, x: layer(x.bfloat16()),
     "and backwards": lambda layer, x: layer(x) @ layer.weight,
     "twice": lambda layer, x: (layer(x * 0.2), layer(x * 1.4)),
