@@ -117,7 +117,7 @@ def run_side_by_side(
             precise = ours.run_seeded()
         dequantized = replace(plain, model=rt.restore(copy.deepcopy(ours.model)))
         error = plain.error(precise, dequantized.run_seeded())
-        rounding_error = plain.error(actual, precise)
+        rounding_error = relative_error(actual, precise, exact_integers=False)  # Ties may turn.
         tolerance = max(tolerance, QUANTIZED_TOLERANCE)
         del dequantized
 

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch.modes import dispatch_mode_count, enable_torch_function
+from remotetensor._torch.modes import dispatch_mode_count, enable_torch_function, is_watched
 from remotetensor._torch.tensors import to_copy
-from remotetensor.backend import native
+from remotetensor.backend import device_for, native
 from remotetensor.core import storage
-from remotetensor.core.tensor import RemoteTensor, as_remote
+from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast
 from remotetensor.dispatch.call_info import Function
 from remotetensor.weights.base import WrappedWeight
@@ -156,26 +156,37 @@ def _bmm(cls: Any, *operands: Tensor) -> Any:
     return _matmul(torch.matmul, _by_operator, None, cls, *matrices)
 
 
-def _look_up(cls: Any, weight: Any, input: Any, padding: Any = None, *_: Any) -> Any:
+def _look_up(run: Kernel, cls: Any, weight: Any, input: Any, padding: Any = None, *_: Any) -> Any:
     if not _is_dense(input) or input.dtype not in _INDICES:
         return NotImplemented
     options = PLAIN_LOOKUP | {"padding_idx": padding}
-    return _on_bytes(F.embedding, kernels.embedding_operator, cls, input, weight, **options)
+    return _on_bytes(F.embedding, run, cls, input, weight, **options)
 
 
-def _index(cls: Any, weight: Any, indices: list[Tensor | None]) -> Any:
+def _index(run: Kernel, cls: Any, weight: Any, indices: list[Tensor | None]) -> Any:
     """`weight[index]`, whose result has the layouts of both."""
-    index: Any = indices[0] if len(indices) == 1 else None
+    index: Any = indices[0] if len(indices) == 1 and weight.dim() == 2 else None
     if not (_is_dense(index) and index.dtype in _INDICES and weight.is_contiguous()):
         return NotImplemented
     steps = [x for x, size in zip(index.stride(), index.shape, strict=True) if x and size > 1]
     if index.device != weight.device or steps != sorted(steps, reverse=True):
         return NotImplemented
-    return _look_up(cls, weight, torch.where(index < 0, index.long() + weight.size(0), index))
+    rows = torch.where(index < 0, index.long() + weight.size(0), index)
+    return _look_up(run, cls, weight, rows)
+
+
+def _get_item(cls: Any, weight: Any, index: Any) -> Any:
+    """Spares the usual case the way through torch's operators. A 0-d index gives a view."""
+    is_usual = type(weight) is cls and type(index) in ORDINARY_TYPES and not is_watched()
+    if not (is_usual and index.dim() and device_for([weight, index]).is_host):
+        return NotImplemented
+    return _index(kernels.embedding, cls, weight, [index])
 
 
 def _index_select(cls: Any, weight: Any, dim: int, index: Tensor) -> Any:
-    return _look_up(cls, weight, index) if dim in (0, -2) and index.dim() == 1 else NotImplemented
+    if dim not in (0, -2) or index.dim() != 1:
+        return NotImplemented
+    return _look_up(kernels.embedding_operator, cls, weight, index)
 
 
 def _converted(cls: Any, weight: Any, **options: Any) -> Any:
@@ -201,6 +212,7 @@ def _matmuls(name: str, rank: int | None, *functions: Function) -> dict[Function
 FUNCTIONS: dict[Any, Kernel] = {
     F.linear: partial(_on_bytes, F.linear, _matmul_kernel("linear")),
     F.embedding: partial(_on_bytes, F.embedding, kernels.embedding),
+    Tensor.__getitem__: _get_item,
     **dict.fromkeys(
         [torch.addmm, Tensor.addmm], partial(_on_bytes, torch.addmm, _matmul_kernel("addmm"))
     ),
@@ -214,8 +226,8 @@ OPERATORS: dict[Any, Kernel] = {
     aten.mv.default: partial(_matmul, torch.mv, _by_operator, 1),
     aten.mm.default: partial(_matmul, torch.mm, _by_operator, 2),
     aten.bmm.default: _bmm,
-    aten.embedding.default: _look_up,
-    aten.index.Tensor: _index,
+    aten.embedding.default: partial(_look_up, kernels.embedding_operator),
+    aten.index.Tensor: partial(_index, kernels.embedding_operator),
     aten.index_select.default: _index_select,
     to_copy: _converted,
 }

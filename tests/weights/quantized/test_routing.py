@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import remotetensor as rt
+from remotetensor.weights.quantized.reordered import ReorderedWeight
 from weights.quantized.support import assert_near, dequantized
 
 X, BIAS, TOKENS = randn(3, 40), randn(50), torch.tensor([[1, 49, 7], [0, 16, 16]])
@@ -209,13 +210,28 @@ def test_those_calls_in_graphs_and_on_another_device():
 
 
 @pytest.mark.parametrize(
-    "source", ["w[TOKENS.T]", "w[:, TOKENS[1]]", "w[BIAS > 0]", "w[TOKENS, 3]"]
+    "source", ["w[TOKENS.T]", "w[TOKENS[0, 1]]", "w[:, TOKENS[1]]", "w[BIAS > 0]", "w[TOKENS, 3]"]
 )
 def test_other_indices(source):
     call, weight = eval(f"lambda w: {source}"), matrix()
     actual, expected = call(weight), call(weight.to_torch())
     assert_equal(actual, expected)
     assert actual.stride() == expected.stride()
+
+
+def test_a_stack_and_reordered_columns_are_no_plain_matrix():
+    stack, order = rt.quantize(randn(1, 50, 40), "int8"), torch.arange(40).roll(3)
+    for weight in (stack, ReorderedWeight.of(matrix(), order)):
+        for source in (
+            "X @ w.mT",
+            "w @ X.T",
+            "w[TOKENS * 0] + 1",
+            "F.linear(X, w[..., 5:20, :].squeeze())",
+        ):
+            call = eval(f"lambda w: {source}")
+            assert_near(call(weight), call(weight.to_torch()))
+    with pytest.raises(RuntimeError):
+        F.linear(X, stack)
 
 
 def test_a_weight_on_the_left_passes_gradients_and_is_fused():
