@@ -22,8 +22,9 @@ constexpr float kSmallestRange = 0x1p-110f, kLargestRounded = 0x1p110f;
 // An outlier is this many times the typical largest value of a block. That takes out about one
 // value in 400, and three quarters of what rounding to 8 bits costs a language model.
 constexpr float kOverBlocks = 3;
-// Or this many times a typical value, for rows in which most blocks have an outlier.
-constexpr float kOverValues = 48;
+// Most blocks may have one. So it is also one if it is this many times a typical value, with a gap
+// of the second factor below it: a GELU's results spread evenly over many orders of magnitude.
+constexpr float kOverValues = 48, kGap = 8;
 // With 16 bits, a value must be this much larger still.
 constexpr float kWideMargin = 8;
 
@@ -126,16 +127,15 @@ class Row {
       largest.store(&largest_[first]);
       typical_block.add(largest);
     }
-    limit_ = bits_of_float(kLargestRounded);
-    for (float limit : {kOverBlocks * typical_block.value(), kOverValues * typical_value.value()}) {
-      if (margin * limit < kLargestRounded)
-        limit_ = std::min(limit_, bits_of_float(margin * limit));
+    float limit = std::min(kLargestRounded, margin * kOverBlocks * typical_block.value());
+    if (const float lower = margin * kOverValues * typical_value.value(); lower < limit) {
+      limit = first_gap(lower, limit);
     }
+    limit_ = bits_of_float(limit);
   }
 
   // And leaves them out of their blocks' largest magnitudes.
-  [[gnu::flatten]] int64_t find_outliers(Outlier* found) const {
-    int64_t count = 0;
+  [[gnu::flatten]] void find_outliers(std::vector<Outlier>& found) const {
     for (int64_t first = 0; first < blocks_; first += kLanes) {
       for (uint32_t blocks = bits_of_less(limit_, Words::load(&largest_[first])); blocks;
            blocks &= blocks - 1) {
@@ -150,11 +150,10 @@ class Row {
         largest_[block] = fold_lanes(largest, kLarger);
         for (; cols; cols &= cols - 1) {
           const int64_t col = left + std::countr_zero(cols);
-          found[count++] = {static_cast<uint32_t>(col), values_[col]};
+          found.push_back({static_cast<uint32_t>(col), values_[col]});
         }
       }
     }
-    return count;
   }
 
   template <InputPacking Packing>
@@ -196,6 +195,29 @@ class Row {
   }
 
  private:
+  // The first magnitude from `lower` on that has few values just below it, or else `upper`.
+  float first_gap(float lower, float upper) const {
+    for (int64_t near_or_above = count_above(lower / kGap); lower < upper; lower *= kGap) {
+      const int64_t above = count_above(lower);
+      if (4 * (near_or_above - above) <= above) return lower;
+      near_or_above = above;
+    }
+    return upper;
+  }
+
+  int64_t count_above(float magnitude) const {
+    Words counts[kBlockVectors];
+    for (Words& count : counts) count = 0;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      unrolled<kBlockVectors>([&](int i) {
+        counts[i] = count_if_less(counts[i], bits_of_float(magnitude),
+                                  magnitudes(values_ + block * kBlockCols + i * kLanes));
+      });
+    }
+    for (int i = 1; i < kBlockVectors; ++i) counts[0] = counts[0] + counts[i];
+    return sum_lanes(counts[0]);
+  }
+
   const float *const values_, *const next_;
   const int64_t blocks_;
   const Scratch<int32_t> largest_;
@@ -215,8 +237,8 @@ void round_for(DotList<Dots...>, const Row& row, Activations target, InputPackin
 
 }  // namespace
 
-Outliers round_activations(Activations target, InputPacking packing, int place, const Tile& input,
-                           int64_t cols, OutlierPool& pool) {
+void round_activations(Activations target, InputPacking packing, int place, const Tile& input,
+                       int64_t cols, std::vector<Outlier>& found) {
   const int64_t blocks = quantized::block_count(cols), padded = blocks * kBlockCols;
   const bool is_ready = input.has_rows_of<float>() && padded == cols;
   const Scratch<float> copy(is_ready ? 0 : padded);
@@ -226,10 +248,8 @@ Outliers round_activations(Activations target, InputPacking packing, int place, 
   }
   Row row(is_ready ? input.as<float>() : copy.data(), input.at(2, 0).as<float>(), blocks);
   row.measure(packing.bits == 8 ? 1 : kWideMargin);
-  const Scratch<Outlier> found(cols);
-  const int64_t count = row.find_outliers(found.data());
+  row.find_outliers(found);
   round_for(IntegerDots{}, row, target, packing, place);
-  return count == 0 ? Outliers() : pool.keep({found.data(), size_t(count)});
 }
 
 }  // namespace rt::cpu::RT_ISA

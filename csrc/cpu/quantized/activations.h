@@ -5,14 +5,8 @@
 // rounded by its own values alone, and alike on every instruction set.
 #pragma once
 
-#include <atomic>
-#include <forward_list>
-#include <mutex>
-#include <vector>
-
 #include "common/quantized.h"
 #include "cpu/kernels/tile.h"
-#include "cpu/scratch.h"
 
 namespace rt::cpu::RT_ISA {
 
@@ -47,35 +41,9 @@ struct Outlier {
   float value;
 };
 
-using Outliers = std::span<const Outlier>;  // One row's, from left to right.
-
-// Holds the outliers of an input's rows, which threads add in any order.
-class OutlierPool {
- public:
-  explicit OutlierPool(int64_t elements) : room_(std::min(elements, kRoom)) {}
-
-  bool is_empty() const { return used_ == 0; }
-
-  Outliers keep(Outliers found) {
-    const int64_t first = used_.fetch_add(found.size(), std::memory_order_relaxed);
-    if (first + std::ssize(found) <= kRoom)
-      return {&room_[first], std::ranges::copy(found, &room_[first]).out};
-    const std::lock_guard lock(mutex_);
-    return overflow_.emplace_front(found.begin(), found.end());
-  }
-
- private:
-  // Room for every element of a long prompt would be fresh pages in each call.
-  static constexpr int64_t kRoom = 1 << 18;
-
-  const Scratch<Outlier> room_;
-  std::atomic<int64_t> used_ = 0;
-  std::mutex mutex_;
-  std::forward_list<std::vector<Outlier>> overflow_;
-};
-
-// Rounds one row into the first group of `target`, as that group's row `place`.
-Outliers round_activations(Activations target, InputPacking packing, int place, const Tile& row,
-                           int64_t cols, OutlierPool& pool);
+// Rounds the first row of `input` into the first group of `target`, as that group's row `place`.
+// Its outliers are appended to `found`.
+void round_activations(Activations target, InputPacking packing, int place, const Tile& input,
+                       int64_t cols, std::vector<Outlier>& found);
 
 }  // namespace rt::cpu::RT_ISA

@@ -6,14 +6,12 @@
 #include "core/parallel.h"
 #include "cpu/caches.h"
 #include "cpu/fusion/epilogue.h"
-#include "cpu/quantized/micro_kernel.h"
-#include "cpu/scratch.h"
+#include "cpu/quantized/output.h"
+#include "cpu/quantized/rounded_input.h"
 #include "cpu/simd/instructions.h"
 
 namespace rt::cpu::RT_ISA {
 namespace {
-
-using V = Vec<float>;
 
 // A task is about this many multiply-adds or more, so that fetching it is a small part of it.
 constexpr int64_t kTaskWork = 32768;
@@ -33,9 +31,8 @@ constexpr int64_t kBytesAhead = 6144;
 // input of a typical layer stays in half of the L2 cache. Fewer, if threads would lack strips.
 int64_t band_rows(int64_t rows, int64_t tile_rows, int64_t block_bytes, int64_t strips,
                   int workers) {
-  const int64_t typical_row_bytes = 768 / quantized::kBlockCols * block_bytes;
-  constexpr int64_t kFewest = 4 * kMostTileRows;
-  const int64_t most = std::max(caches().l2_bytes / 2 / typical_row_bytes, kFewest);
+  constexpr int64_t kTypicalBlocks = 768 / quantized::kBlockCols, kFewest = 4 * kMostTileRows;
+  const int64_t most = std::max(caches().l2_bytes / 2 / (kTypicalBlocks * block_bytes), kFewest);
   const int64_t for_threads = std::min(ceil_div(2 * workers, strips), ceil_div(rows, kFewest));
   const int64_t bands = std::max(ceil_div(rows, most), workers > 1 ? for_threads : 1);
   return round_up(ceil_div(rows, bands), tile_rows);
@@ -51,7 +48,6 @@ struct Job {
   int64_t first_column;  // The layer's, in the output.
   int64_t first_row, rows, first_strip, last_strip;
 
-  uintptr_t start() const { return address_of(first_strip); }
   uintptr_t address_of(int64_t strip) const {
     const Tensor& packed = *layer->weight.packed;
     const int64_t panel = std::min(strip * kStripPanels, packed.shape()[0]);
@@ -107,52 +103,6 @@ PackedStrip strip_at(const PackedMatrix& weight, int64_t strip, int64_t block) {
   return result;
 }
 
-// The input, rounded for one kind of micro-kernel, or nothing if that is null. A few rows, or else
-// those of each tile, are interleaved, so the micro-kernel reads one stream.
-class RoundedInput {
- public:
-  RoundedInput(const Tensor& input, const MicroKernel* kernel)
-      : packing_(kernel ? kernel->packing : InputPacking{8, 4, 1}),
-        rows_(kernel ? round_up(input.size(0), packing_.rows) : 0),
-        blocks_(quantized::block_count(input.size(1))),
-        together_(!kernel || input.size(0) <= kFewRows ? rows_ : kernel->tile_rows),
-        bytes_(rows_ / packing_.rows * blocks_ * packing_.block_bytes()),
-        pool_(rows_ * input.size(1)),
-        outliers_(rows_) {
-    const Tile source = Tile::matrix(input);
-    const int64_t last = input.size(0) - 1, cols = input.size(1);
-    parallel_for(rows_, ceil_div(kElementGrain, cols), [&](int64_t begin, int64_t end) {
-      // The last row also fills up its group.
-      for (int64_t row = begin; row < end; ++row) {
-        outliers_[row] = round_activations(at(row, 0), packing_, row % packing_.rows,
-                                           source.at(std::min(row, last), 0), cols, pool_);
-      }
-    });
-    has_outliers_ = !pool_.is_empty();
-  }
-
-  // From the group that has this row, to the end of the rows that are interleaved with it.
-  Activations at(int64_t row, int64_t block) const {
-    const int64_t first = row < together_ ? 0 : row - row % together_;
-    const int64_t row_bytes = packing_.block_bytes() >> (packing_.rows - 1);
-    const int64_t stride = std::min(together_, rows_ - first) * row_bytes;
-    const int64_t before = first * blocks_ + ((row - first) & -packing_.rows);
-    return {&bytes_[before * row_bytes + block * stride], stride};
-  }
-  // Nothing if no row has any.
-  std::span<const Outliers> outliers(int64_t row, int64_t count) const {
-    return {&outliers_[row], has_outliers_ ? size_t(count) : 0};
-  }
-
- private:
-  const InputPacking packing_;
-  const int64_t rows_, blocks_, together_;
-  const Scratch<std::byte> bytes_;
-  OutlierPool pool_;
-  const Scratch<Outliers> outliers_;
-  bool has_outliers_;
-};
-
 // Each layer's micro-kernel, and what they need between them.
 struct Plan {
   explicit Plan(const FusedQuantizedMatmulTask& task) {
@@ -172,80 +122,6 @@ struct Plan {
   int64_t tile_rows = 1, input_block_bytes = 0, unpacked_block_bytes = 0;
 };
 
-// One strip's columns of the output.
-class Output {
- public:
-  Output(const FusedQuantizedMatmulTask& task, const Job& job, int64_t strip,
-         const MicroKernel& kernel, const RoundedInput& input)
-      : weights(strip_at(job.layer->weight, strip, 0)),
-        kernel_(kernel),
-        input_(input),
-        width_(std::min<int64_t>(kStripWidth, job.layer->width - strip * kStripWidth)),
-        out_(Tile::matrix(task.out).at(0, job.first_column + strip * kStripWidth)),
-        is_gated_(task.gated && job.layer != task.layers.data()),
-        residual_(is_gated_ ? out_
-                  : task.residual
-                      ? Tile::matrix(*task.residual).at(0, job.first_column + strip * kStripWidth)
-                      : Tile::of(kZeros)),
-        writes_in_place_(out_.has_rows_of<float>() && width_ == kStripWidth),
-        reads_in_place_(!(task.residual || is_gated_) ||
-                        (residual_.has_rows_of<float>() && width_ == kStripWidth)) {
-    if (const Tensor* given = job.layer->bias) {
-      const Tile bias = Tile::of(*given, 0, 0, given->stride(0)).at(0, strip * kStripWidth);
-      copy_tile(Tile::of(bias_), bias, 1, width_);
-    }
-  }
-
-  // The rows are too far apart for the processor to fetch them ahead by itself.
-  void fetch(int64_t first, int64_t rows) const {
-    for (const Tile& tile : {out_, residual_}) {
-      const int64_t stride = tile.row_stride * size_of(tile.dtype);
-      for (int64_t row = first; stride && row < first + rows; ++row) {
-        for (int at = 0; at < kStripWidth * int{sizeof(float)}; at += kCacheLine) {
-          __builtin_prefetch(tile.data + row * stride + at);
-        }
-      }
-    }
-  }
-
-  // Adds the outliers, the bias and the residual to some rows' totals, and stores them.
-  void finish(int64_t first, int64_t rows, float* totals) const {
-    if (const auto outliers = input_.outliers(first, rows); !outliers.empty()) {
-      kernel_.add_outliers(totals, outliers, weights);
-    }
-    const Tile out = out_.at(first, 0), residual = residual_.at(first, 0);
-    const Tile staged = Tile::of(totals, kStripWidth), target = writes_in_place_ ? out : staged;
-    float copied[kStripWidth] = {};
-    for (int64_t row = 0; row < rows; ++row) {
-      if (!reads_in_place_) copy_tile(Tile::of(copied), residual.at(row, 0), 1, width_);
-      const float* const addend =
-          reads_in_place_ ? residual.as<float>() + row * residual.row_stride : copied;
-#pragma GCC unroll 4
-      for (int at = 0; at < kStripWidth; at += V::kLanes) {
-        const V sum = V::load(totals + row * kStripWidth + at) + V::load(bias_ + at);
-        const V other = V::load(addend + at);
-        (is_gated_ ? sum * other : sum + other)
-            .store(target.as<float>() + row * target.row_stride + at);
-      }
-    }
-    if (!writes_in_place_) copy_tile(out, staged, rows, width_);
-  }
-
-  const PackedStrip weights;
-
- private:
-  static constexpr float kZeros[kStripWidth] = {};
-
-  const MicroKernel& kernel_;
-  const RoundedInput& input_;
-  const int64_t width_;
-  const Tile out_;
-  const bool is_gated_;  // Then the output holds the gates, which take the place of a residual.
-  const Tile residual_;
-  const bool writes_in_place_, reads_in_place_;
-  float bias_[kStripWidth] = {};
-};
-
 class Matmul {
  public:
   explicit Matmul(const FusedQuantizedMatmulTask& task)
@@ -258,63 +134,80 @@ class Matmul {
         // tile's step.
         run_blocks_(
             std::clamp<int64_t>(caches().l2_bytes / 4 / plan_.unpacked_block_bytes, 1, blocks_)),
-        narrow_(task.input, plan_.narrow),
-        wide_(task.input, plan_.wide) {}
+        workers_(worker_count(task.out.numel() * cols_, kGrain)),
+        strips_(ceil_div(task.out.size(1), kStripWidth)),
+        band_(is_few()
+                  ? rows_
+                  : band_rows(rows_, plan_.tile_rows, plan_.input_block_bytes, strips_, workers_)),
+        narrow_(rounded_for(plan_.narrow)),
+        wide_(rounded_for(plan_.wide)) {}
 
   void run() const {
-    const int workers = worker_count(task_.out.numel() * cols_ * (task_.gated ? 2 : 1), kGrain);
-    const int64_t strips = ceil_div(task_.out.size(1), kStripWidth);
-    const int64_t band =
-        is_few() ? rows_
-                 : band_rows(rows_, plan_.tile_rows, plan_.input_block_bytes, strips, workers);
-    const Jobs jobs(
-        task_.gated ? task_.layers.first(1) : task_.layers, rows_, band, workers,
-        std::max(ceil_div(kTaskWork, band * kStripWidth * cols_), strips / (workers * kMostTasks)));
-    parallel_tasks(jobs.count(), workers, [&](const auto& next) {
-      const Scratch<float> totals((band + 1) * kStripWidth);  // A group may end past the last row.
-      const Scratch<std::byte> unpacked(is_few() ? 0 : run_blocks_ * plan_.unpacked_block_bytes);
+    const Jobs jobs(task_.layers, rows_, band_, workers_,
+                    std::max(ceil_div(kTaskWork, band_ * kStripWidth * cols_),
+                             strips_ / (workers_ * kMostTasks)));
+    const auto table_size = [](const auto& input) {
+      return input ? input->outliers().table_size() : 0;
+    };
+    parallel_tasks(jobs.count(), workers_, [&](const auto& next) {
+      const Workspace workspace{
+          Scratch<float>((band_ + 1) * kStripWidth),  // A group may end past the last row.
+          Scratch<float>(std::max(table_size(narrow_), table_size(wide_))),
+          Scratch<std::byte>(is_few() ? 0 : run_blocks_ * plan_.unpacked_block_bytes)};
       for (std::optional<int64_t> number, previous; (number = next()); previous = number) {
         // A worker goes up its own share, and down the others'.
         const int64_t likely = *number + (!previous || *number == *previous + 1 ? 1 : -1);
         const Job job = jobs[*number];
         if (job.first_strip == job.last_strip) continue;
         const Job after = jobs.in_one_share(*number, likely) ? jobs[likely] : job;
-        Job last = job;
-        if (task_.gated) ++last.layer;
-        run(job, (task_.gated ? last : after).start(), totals.data(), unpacked.data());
-        activate(job);
-        if (task_.gated) run(last, after.start(), totals.data(), unpacked.data());
+        run(job, after.address_of(after.first_strip), workspace);
       }
     });
   }
 
  private:
+  struct Workspace {
+    Scratch<float> totals, outliers_table;
+    Scratch<std::byte> unpacked;
+  };
+
   bool is_few() const { return rows_ <= kFewRows; }
+  std::optional<RoundedInput> rounded_for(const MicroKernel* kernel) const {
+    if (!kernel) return {};
+    return std::optional<RoundedInput>(std::in_place, task_.input, kernel->packing,
+                                       is_few() ? rows_ : kernel->tile_rows, band_);
+  }
   const MicroKernel& kernel_of(const Job& job) const {
     return *plan_.kernels[job.layer - task_.layers.data()];
   }
   const RoundedInput& input_of(const Job& job) const {
-    return kernel_of(job).packing.bits == 8 ? narrow_ : wide_;
+    return kernel_of(job).packing.bits == 8 ? *narrow_ : *wide_;
   }
 
   // `then` is where the weights of this worker's next job are likely to begin.
-  void run(const Job& job, uintptr_t then, float* totals, std::byte* unpacked) const {
+  void run(const Job& job, uintptr_t then, const Workspace& workspace) const {
+    float *const totals = workspace.totals.data(), *const table = workspace.outliers_table.data();
+    const Outliers& outliers = input_of(job).outliers();
     const uintptr_t end = job.address_of(job.last_strip);
     for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
-      const Output output(task_, job, strip, kernel_of(job), input_of(job));
-      const int64_t done = is_few() ? 0 : multiply_unpacked(job, strip, output, totals, unpacked);
+      const PackedStrip packed = strip_at(job.layer->weight, strip, 0);
+      const Output output(task_, *job.layer, job.first_column, strip, outliers, table);
+      // A few rows read the weights from memory, in a stream that this should not run ahead of.
+      const auto prepare_outliers = [&] {
+        if (!outliers.empty()) outliers.dequantize(table, packed, job.first_row);
+      };
+      if (!is_few()) prepare_outliers();
+      const int64_t done =
+          is_few() ? 0 : multiply_unpacked(job, strip, output, totals, workspace.unpacked.data());
       if (done == job.rows) continue;
       std::fill_n(totals, round_up(job.rows - done, kernel_of(job).packing.rows) * kStripWidth,
                   0.0f);
       for (int i = 0; i < kStripPanels; ++i) {
-        multiply_packed(job, done, totals + i * quantized::kPanelRows, output.weights.panels[i],
-                        end, then);
+        multiply_packed(job, done, totals + i * quantized::kPanelRows, packed.panels[i], end, then);
       }
+      if (is_few()) prepare_outliers();
       output.finish(job.first_row + done, job.rows - done, totals);
     }
-  }
-
-  void activate(const Job& job) const {
     if (!task_.activation) return;
     const int64_t first = job.first_strip * kStripWidth;
     const int64_t width = std::min(job.last_strip * kStripWidth, job.layer->width) - first;
@@ -336,7 +229,8 @@ class Matmul {
                                                          : strip_at(weight, strip + 1, 0);
       const int64_t pace = ceil_div(weight.format->block_bytes(), tiles);
       UnpackedStrip weights{unpacked, weight.format->has_offsets(), {}, pace};
-      for (int64_t tile = 0; tile < tiles; ++tile) {
+      Activations input = input_of(job).at(job.first_row, block);
+      for (int64_t tile = 0; tile < tiles; ++tile, input.data += blocks_ * input.block_stride) {
         for (int i = 0; i < kStripPanels; ++i) {
           weights.upcoming[i] =
               reinterpret_cast<const char*>(upcoming.panels[i]) + tile * run * pace;
@@ -346,7 +240,7 @@ class Matmul {
         const bool is_last = block + run == blocks_;
         if (block == 0) std::fill_n(own, height * kStripWidth, 0.0f);
         if (is_last) output.fetch(row, height);
-        kernel.multiply_strip(own, input_of(job).at(row, block), weights, run);
+        kernel.multiply_strip(own, input, weights, run);
         if (is_last) output.finish(row, height, own);
       }
     }
@@ -383,7 +277,9 @@ class Matmul {
   const FusedQuantizedMatmulTask& task_;
   const Plan plan_;
   const int64_t rows_, cols_, blocks_, run_blocks_;
-  const RoundedInput narrow_, wide_;
+  const int workers_;
+  const int64_t strips_, band_;
+  const std::optional<RoundedInput> narrow_, wide_;
 };
 
 }  // namespace

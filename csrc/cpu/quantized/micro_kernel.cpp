@@ -228,33 +228,6 @@ template <class Dot, int Bits, int Groups>
   multiply_tile<Dot, Bits, Groups>(totals, input, reader, blocks);
 }
 
-template <int Bits>
-[[gnu::flatten]] void add_outliers(float* totals, std::span<const Outliers> rows,
-                                   const PackedStrip& packed) {
-  const PackedStrip strip = packed;
-  const auto add = [&](const Format format) {
-    for (const Outliers outliers : rows) {
-      V sums[kStripVectors];
-      unrolled<kStripVectors>([&](int v) { sums[v] = V::load(totals + v * V::kLanes); });
-      for (const Outlier outlier : outliers) {
-        const int64_t first_word = int64_t{outlier.col / kBlockCols} * format.block_words();
-        unrolled<kStripVectors>([&](int v) {
-          const uint32_t* const block = strip.panels[v / kPanelVectors] + first_word;
-          const int row = v % kPanelVectors * V::kLanes;
-          const V weights = load_weights<Bits>(block, load_factors<Bits>(block, format, row), row,
-                                               outlier.col % kBlockCols);
-          sums[v] = fma(weights, outlier.value, sums[v]);
-        });
-      }
-      unrolled<kStripVectors>([&](int v) { sums[v].store(totals + v * V::kLanes); });
-      totals += kStripWidth;
-    }
-  };
-  // The branches on the format would be most of this loop.
-  constexpr const Format& kUsual = Bits == 8 ? kInt8 : kInt4;
-  strip.format == &kUsual ? add(kUsual) : add(*strip.format);
-}
-
 template <class Dot, int Bits>
 constexpr MicroKernel describe() {
   static_assert(sizeof(InputBlock<Dot>) == kPacking<Dot>.block_bytes());
@@ -271,12 +244,10 @@ constexpr MicroKernel describe() {
           .unpack = unpack<Dot, Bits>,
           .multiply_strip = multiply_strip<Dot, Bits, kGroups>,
           .panel_groups = kPanelGroups,
-          .multiply_panel =
-              []<int... Group>(std::integer_sequence<int, Group...>) {
-                return std::array<MicroKernel::MultiplyPanel, kMostTileRows>{
-                    multiply_panel<Dot, Bits, Group + 1>...};
-              }(std::make_integer_sequence<int, kPanelGroups>{}),
-          .add_outliers = add_outliers<Bits>};
+          .multiply_panel = []<int... Group>(std::integer_sequence<int, Group...>) {
+            return std::array<MicroKernel::MultiplyPanel, kMostTileRows>{
+                multiply_panel<Dot, Bits, Group + 1>...};
+          }(std::make_integer_sequence<int, kPanelGroups>{})};
 }
 
 template <class Dot, int Bits>

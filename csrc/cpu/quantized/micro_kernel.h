@@ -64,8 +64,6 @@ struct MicroKernel {
                                  int64_t blocks);
   int panel_groups;
   std::array<MultiplyPanel, kMostTileRows> multiply_panel;
-
-  void (*add_outliers)(float* totals, std::span<const Outliers> rows, const PackedStrip& strip);
 };
 
 // For `rows` rows of input times a matrix of `weights` elements. Those that it gives for one number

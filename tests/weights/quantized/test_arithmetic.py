@@ -163,6 +163,14 @@ def test_large_features_leave_the_others_their_precision(format, rows, cols, fea
 
 
 @each_format
+def test_large_features_are_found_among_values_of_many_sizes(format):
+    weight = exact_weight(270, 256, format, zero_columns=FEATURES["one in each block"])
+    x = F.gelu(randn(9, 256) * 2 - 2)
+    x[:, FEATURES["one in each block"]] = 1e4
+    assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 0.01
+
+
+@each_format
 def test_each_block_of_the_input_has_its_own_scale(format):
     weight, x = exact_weight(270, 256, format, zero_columns=slice(32, None)), randn(9, 256)
     x[:, 32:] *= 1e6 if format == "int8" else 1e4  # Offsets cancel only as floats do.
