@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from remotetensor.model.calibration import made_up
@@ -21,6 +22,7 @@ _FEWEST_ROWS = 24
 _MOST_LATE_FAILURES = 3
 # A wider matrix of moments would take over a GiB, and minutes to factor.
 _WIDEST = 1 << 14
+_NOT_THE_EXAMPLES_FAULT = (MemoryError, torch.OutOfMemoryError, OSError)
 
 
 def from_made_up_tokens(
@@ -94,7 +96,7 @@ def _run_examples(
     try:
         recorder.run(examples, earlier)
     except Exception as error:
-        if not recorder.last_uses or isinstance(error, MemoryError | OSError):
+        if not recorder.last_uses or isinstance(error, _NOT_THE_EXAMPLES_FAULT):
             raise
         raise ValueError(
             f"the model failed on example {len(recorder.last_uses) - 1} of `calibration` "
