@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.weights.quantized import packing
-from remotetensor.weights.quantized.formats import FORMATS
+from remotetensor.weights.quantized.formats import FORMATS, Format
 from remotetensor.weights.quantized.kernels import from_float, is_in_range
 from remotetensor.weights.quantized.packing import Blocks, by_block
 from remotetensor.weights.quantized.signature import is_signed_by
@@ -77,14 +77,19 @@ def _with_exact_blocks(rounded: Blocks, recoded: Blocks, exact: Tensor, values: 
         return recoded.where(exact, rounded)
     if not by_block(rounded.values(values.dtype) != values)[exact].any():
         return rounded
-    return _in_float32(recoded).where(exact, _in_float32(rounded))
+    has_zero_points = recoded.format.offsets == "zero_points"
+    format = FORMATS[f"{recoded.format.family}_f32{'_zero' * has_zero_points}"]
+    return _in_float32(recoded, format).where(exact, _in_float32(rounded, format))
 
 
-def _in_float32(matrix: Blocks) -> Blocks:
-    """Float32 scales and offsets hold those of every format."""
-    scales, offsets = matrix.scales.float(), matrix.added()
-    format = FORMATS[f"{matrix.format.family}_f32"]
-    return Blocks(format, matrix.codes, scales, scales * 0 if offsets is None else offsets)
+def _in_float32(matrix: Blocks, format: Format) -> Blocks:
+    """Exactly, unless offsets become zero points."""
+    scales = matrix.scales.float()
+    offsets = torch.zeros_like(scales) if matrix.offsets is None else matrix.offsets.float()
+    if format.offsets == "zero_points" != matrix.format.offsets:
+        scales = scales.where(scales != 0, 1)  # Such a block's codes are 0.
+        offsets = -offsets / scales
+    return Blocks(format, matrix.codes, scales, offsets)
 
 
 def _keeps_update(before: Tensor, values: Tensor, rounded: Blocks) -> bool:

@@ -178,11 +178,11 @@ def test_other_formats_keep_every_element_that_is_not_written(name, write):
 def test_a_new_weight_takes_our_format_unless_it_shares_blocks_with_the_old(name):
     (layer, _), new = imported(name), randn(ROWS, COLS, seed=5)
     family = layer.weight.format
-    new[:1] = values(layer)[:1]
+    new[:1], new[1] = values(layer)[:1], 3
     layer.load_state_dict({"weight": new})
     assert layer.weight.format == family
     assert_equal(values(layer)[:1], new[:1])
-    assert_equal(values(layer)[1:], rt.quantize(new[1:], family).to_torch())
+    assert relative_error(values(layer)[1:], rt.quantize(new[1:], family).to_torch()) < 1e-6
     layer.load_state_dict({"weight": randn(ROWS, COLS, seed=6)})
     assert layer.weight.block_format == family
 
