@@ -27,13 +27,14 @@ from remotetensor.testing.agreement import plain_tensors
 
 WINDOWS, WINDOW_TOKENS = 4, 512
 CALIBRATION_WINDOWS = 8
+PASSAGE_TOKENS = 32
 QUANTIZE_SECONDS = 10
-OTHER_MODELS = {"SmolLM2-360M": LARGER_SMOLLM, "gpt2": GPT2, "t5-small": "google-t5/t5-small"}
+T5 = "google-t5/t5-small"
 
 
 class Reference(NamedTuple):
     model: Any
-    windows: Tensor
+    calls: list[dict[str, Tensor]]
     log_probabilities: Tensor
 
     def compare(self, logits: Tensor) -> tuple[float, float]:
@@ -43,23 +44,31 @@ class Reference(NamedTuple):
         return float(divergence), float((actual.argmax(1) == expected.argmax(1)).float().mean())
 
 
-def _logits(model: Any, windows: Tensor) -> Tensor:
-    """An encoder-decoder is made to repeat its input."""
-    results = []
+def _logits(model: Any, calls: list[dict[str, Tensor]]) -> Tensor:
     with torch.inference_mode():
-        for window in windows.unsqueeze(1):
-            inputs = {"input_ids": window}
-            if model.config.is_encoder_decoder:
-                inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(window)
-            results += plain_tensors(model(**inputs, use_cache=False).logits[0])
-    return torch.cat(results)
+        results = [model(**inputs, use_cache=False).logits for inputs in calls]
+        return torch.cat([logits.flatten(0, 1) for logits in plain_tensors(results)])
 
 
 @lru_cache(maxsize=1)
-def _reference(name: str) -> Reference:
-    model = load_pretrained(name, torch.float32)
-    windows = story_tokens(name, WINDOWS * WINDOW_TOKENS).view(WINDOWS, WINDOW_TOKENS)
-    return Reference(model, windows, _logits(model, windows).log_softmax(1))
+def _reference(name: str, prompt: str = "") -> Reference:
+    """An encoder-decoder follows its own float answers to the prompt, or else repeats its input."""
+    model, story = load_pretrained(name, torch.float32), story_tokens(name, WINDOWS * WINDOW_TOKENS)
+    windows = story.view(WINDOWS, 1, WINDOW_TOKENS)
+    if prompt:
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(name)
+        passages = [f"{prompt} {tokenizer.decode(x)}" for x in story.view(-1, PASSAGE_TOKENS)]
+        inputs = dict(tokenizer(passages, return_tensors="pt", padding=True))
+        answers = model.generate(
+            **inputs, min_new_tokens=PASSAGE_TOKENS, max_new_tokens=PASSAGE_TOKENS
+        )
+        calls = [inputs | {"decoder_input_ids": answers[:, :-1]}]
+    elif model.config.is_encoder_decoder:
+        shifted = model.prepare_decoder_input_ids_from_labels
+        calls = [{"input_ids": x, "decoder_input_ids": shifted(x)} for x in windows]
+    else:
+        calls = [{"input_ids": x} for x in windows]
+    return Reference(model, calls, _logits(model, calls).log_softmax(1))
 
 
 def _calibration(name: str) -> list[Tensor]:
@@ -77,9 +86,9 @@ def _saved_bytes(model: torch.nn.Module) -> int:
         return path.stat().st_size
 
 
-def _quantized(name: str, format: str, **options: Any) -> tuple[Any, float]:
+def _quantized(reference: Reference, format: str, **options: Any) -> tuple[Any, float]:
     """A quantized copy, and how long quantizing it took."""
-    model = copy.deepcopy(_reference(name).model)
+    model = copy.deepcopy(reference.model)
     start = time.perf_counter()
     rt.accelerate(model, weights=format, **options)
     return model, time.perf_counter() - start
@@ -104,8 +113,8 @@ class Ours:
     def measure(self, seconds: float) -> Row:
         reference = _reference(SMOLLM)
         options = {"calibration": _calibration(SMOLLM)} if self.is_calibrated else {}
-        model, took = _quantized(SMOLLM, self.format, **options)
-        divergence, same = reference.compare(_logits(model, reference.windows))
+        model, took = _quantized(reference, self.format, **options)
+        divergence, same = reference.compare(_logits(model, reference.calls))
         missed = {
             f"over {self.most_divergence}": divergence > self.most_divergence,
             f"over {QUANTIZE_SECONDS} s": took > QUANTIZE_SECONDS and not self.is_calibrated,
@@ -135,9 +144,9 @@ class LlamaCpp:
             verbose=False,
         )
         results = []
-        for window in reference.windows.tolist():
+        for inputs in reference.calls:
             llama.reset()
-            llama.eval(window)
+            llama.eval(inputs["input_ids"][0].tolist())
             results.append(torch.tensor(llama.scores[:WINDOW_TOKENS]))
         return Row(_cells(*reference.compare(torch.cat(results)), file.stat().st_size, took))
 
@@ -146,17 +155,18 @@ class LlamaCpp:
 class Gain:
     name: str
     model: str
+    prompt: str = ""
 
     def measure(self, seconds: float) -> Row:
-        reference = _reference(self.model)
-        model, took = _quantized(self.model, "int4")
-        divergence, same = reference.compare(_logits(model, reference.windows))
+        reference = _reference(self.model, self.prompt)
+        model, took = _quantized(reference, "int4")
+        divergence, same = reference.compare(_logits(model, reference.calls))
         cells = _cells(divergence, same, _saved_bytes(model), took)
         for name, weight in model.named_parameters():
             if isinstance(weight, rt.QuantizedWeight):
                 original = reference.model.get_parameter(name)
                 weight.data = rt.quantize(original, weight.format, transposed=weight.transposed)
-        plain, plain_same = reference.compare(_logits(model, reference.windows))
+        plain, plain_same = reference.compare(_logits(model, reference.calls))
         cells |= {
             "KL, without moments": f"{plain:.4f}",
             "Same top token, without": f"{plain_same:.1%}",
@@ -185,9 +195,15 @@ def sections(options: argparse.Namespace) -> list[Section]:
         ),
         Section(
             "Other models' predictions in int4",
-            [Gain(*names) for names in OTHER_MODELS.items()],
+            [
+                Gain("SmolLM2-360M", LARGER_SMOLLM),
+                Gain("gpt2", GPT2),
+                Gain("t5-small, translating", T5, "translate English to German:"),
+                Gain("t5-small, repeating", T5),
+            ],
             seconds=1,
             caption="The default, beside the same formats fitted without the moments of random "
-            "tokens. T5's decoder is made to repeat the encoder's input.",
+            f"tokens. T5 translates passages of {PASSAGE_TOKENS} tokens, or is made to repeat each "
+            "window. A few tokens dominate the latter, so it varies threefold between equal fits.",
         ),
     ]
