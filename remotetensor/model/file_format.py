@@ -12,8 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import host
-from remotetensor.core.tensor import RemoteTensor
+from remotetensor.core import storage
+from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
 from remotetensor.weights.quantized import packing
 from remotetensor.weights.quantized.formats import FORMATS, Format
@@ -149,6 +151,12 @@ def _codes_of_version_1(
     return codes
 
 
+def _empty(shape: tuple[int, ...]) -> Tensor:
+    """In the CPU device's own memory, where the weight can stay."""
+    with inference_mode(False):
+        return storage.empty_like(torch.empty(shape, dtype=torch.uint8, device="meta"), host())
+
+
 def _decode(entries: _Entries, name: str, described: Quantized, version: int) -> QuantizedWeight:
     if (format := FORMATS.get(described.format)) is None:
         raise Unreadable(
@@ -166,7 +174,7 @@ def _decode(entries: _Entries, name: str, described: Quantized, version: int) ->
         packed = packing.pack(packing.Blocks(format, codes, scales, offsets))
     else:
         codes = entries.take_part(name, torch.uint8, *blocks, _BLOCK * format.bits // 8)
-        packed = packing.from_rows(packing.Rows(codes, scales, offsets), format)
+        packed = wrap(packing.from_rows(packing.Rows(codes, scales, offsets), format, _empty))
     weight = QuantizedWeight.of_packed(packed, format.name, shape, dtype, transposed, host())
     if not reordered:
         return weight

@@ -252,7 +252,9 @@ class WrappedWeight(RemoteTensor):
         """A weight with copies of its parts, on a device: by default, the same."""
         with inference_mode(False):
             parts = {x: copy_to(getattr(self, x), device or self.remote_device) for x in self.PARTS}
-            new = self.shallow_copy(None, **parts)
+            # Without the rest of a whole weight, its own views have to start from 0.
+            layout = None if "source" in parts else Layout.of(self)._replace(offset=0)
+            new = self.shallow_copy(layout, **parts)
         if new.source is not None:
             new.shared = new.source.shared
         return self.pass_attributes_to(new)

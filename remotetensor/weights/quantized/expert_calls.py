@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from remotetensor._torch.modes import enable_torch_function
+from remotetensor._torch.modes import enable_torch_function, jit_tracing
 from remotetensor._torch.tensors import grouped_mm, grouped_mm_function
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
@@ -149,8 +149,9 @@ def _baddbmm(cls: Any, bias: Tensor, *operands: Tensor, beta: Any = 1, alpha: An
 
 
 def _frozen_experts_in(weight: Any) -> _Experts | None:
+    """TorchScript's tracer would keep the sizes and the indices of this one call."""
     experts = _experts_in(weight)
-    return None if experts is None or weight.requires_grad else experts
+    return None if experts is None or weight.requires_grad or jit_tracing() else experts
 
 
 def _broadcast(input: Tensor, experts: _Experts) -> Tensor:

@@ -1,5 +1,6 @@
 """The packed matrices of csrc/common/quantized.h, taken apart and put together in plain torch."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -106,11 +107,12 @@ def to_rows(packed: Tensor, format: Format, rows: int) -> Rows:
     )
 
 
-def from_rows(given: Rows, format: Format) -> Tensor:
+def from_rows(given: Rows, format: Format, empty: Callable[..., Tensor] | None = None) -> Tensor:
+    """`empty` makes the uint8 result from its shape."""
     *leading, rows, blocks = given.scales.shape
     factors = [x.unsqueeze(-1) for x in given[1:] if x is not None]
     size = PANEL_ROWS * (given.codes.size(-1) + len(factors) * format.factors.itemsize)
-    packed = given.codes.new_empty(*leading, -(-rows // PANEL_ROWS), blocks, size)
+    packed = (empty or given.codes.new_empty)((*leading, -(-rows // PANEL_ROWS), blocks, size))
     sources, more = [given.codes, *factors], (0, 0, 0, 0, 0, -rows % PANEL_ROWS)
     if rows % PANEL_ROWS:
         sources = [F.pad(x, more) for x in factors]

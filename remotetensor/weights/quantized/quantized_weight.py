@@ -13,7 +13,13 @@ from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
 from remotetensor.weights.layout import Layout, dense_strides
-from remotetensor.weights.quantized import expert_calls, kernels, packed_calls, packing
+from remotetensor.weights.quantized import (
+    expert_calls,
+    expert_views,
+    kernels,
+    packed_calls,
+    packing,
+)
 from remotetensor.weights.quantized.formats import FORMATS, check_format
 from remotetensor.weights.quantized.moments import Moments, for_each_matrix
 from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS, Blocks
@@ -32,8 +38,10 @@ class QuantizedWeight(RoutedWeight):
     PARTS: ClassVar[tuple[str, ...]] = ("packed",)
     SETTINGS = ("block_format", "transposed")
     DERIVED = ("format", "matrix")
-    FUNCTIONS = in_turn(packed_calls.FUNCTIONS, expert_calls.FUNCTIONS)
-    OPERATORS = in_turn(expert_calls.OPERATORS, packed_calls.OPERATORS, SELECTIONS)
+    FUNCTIONS = in_turn(packed_calls.FUNCTIONS, expert_calls.FUNCTIONS, expert_views.FUNCTIONS)
+    OPERATORS = in_turn(
+        expert_calls.OPERATORS, expert_views.OPERATORS, SELECTIONS, packed_calls.OPERATORS
+    )
     FALLBACK_REASON = "a quantized weight has to be dequantized"
 
     packed: Tensor

@@ -11,14 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch.modes import disable_torch_function, enable_torch_function, inference_mode
+from remotetensor._torch.modes import (
+    disable_torch_function,
+    enable_torch_function,
+    inference_mode,
+    is_watched,
+)
 from remotetensor._torch.tensors import to_copy
 from remotetensor.backend import device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
 from remotetensor.weights.layout import Layout
-from remotetensor.weights.quantized import expert_calls, kernels, packed_calls
+from remotetensor.weights.quantized import expert_calls, expert_views, kernels, packed_calls
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 from remotetensor.weights.quantized.selected_experts import SELECTIONS
 from remotetensor.weights.writes import Write
@@ -37,9 +42,9 @@ def _matmul(function: Any, at: int, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) < at + 2 or not _is_frozen_matrix(cls, args[at + 1], transposed):
         return NotImplemented
     (input, weight), is_operator = args[at : at + 2], hasattr(function, "overloadpacket")
-    is_usual = type(input) in ORDINARY_TYPES or (
-        is_operator and not isinstance(input, WrappedWeight)
-    )
+    # A tracer has to see this weight, and would take its stand-in for a constant.
+    is_direct = type(input) in ORDINARY_TYPES and not is_watched()
+    is_usual = is_direct or (is_operator and not isinstance(input, WrappedWeight))
     if not (
         is_usual and storage.has_ordinary_memory(input) and input.shape[-1:] == weight.order.shape
     ):
@@ -51,7 +56,7 @@ def _matmul(function: Any, at: int, cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _embedding(cls: Any, input: Any, weight: Any, **options: Any) -> Any:
-    if not _is_frozen_matrix(cls, weight, False) or options["max_norm"] is not None:
+    if not _is_frozen_matrix(cls, weight, False) or options["max_norm"] is not None or is_watched():
         return NotImplemented
     stored = weight.as_stored()
     with enable_torch_function():
@@ -71,11 +76,13 @@ class ReorderedWeight(QuantizedWeight):
         ),
         {F.embedding: _embedding},
         expert_calls.FUNCTIONS,
+        expert_views.FUNCTIONS,
     )
     OPERATORS = in_turn(
         _matmuls([aten.linear.default, aten.mm.default], [aten.addmm.default]),
         {to_copy: packed_calls.OPERATORS[to_copy]},
         expert_calls.OPERATORS,
+        expert_views.OPERATORS,
         SELECTIONS,
     )
 

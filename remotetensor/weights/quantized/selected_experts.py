@@ -85,6 +85,13 @@ class SelectedExperts(RoutedWeight):
         )
         return one.viewed(layout._replace(offset=0)).shallow_copy(layout)  # type: ignore[no-any-return]
 
+    def _set_trainable(self, trainable: bool) -> None:
+        if not trainable:
+            return super()._set_trainable(trainable)
+        self.write_values(self.copy_of_values(), Write.OVERWRITE)
+        self.catch_up()
+        self.requires_grad = True
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name != PARAMETER_FLAG:
             return super().__setattr__(name, value)

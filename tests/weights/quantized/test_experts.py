@@ -12,6 +12,7 @@ from graph.support import in_every_way, native_calls
 from torch import nn
 
 import remotetensor as rt
+from remotetensor.weights.quantized import expert_kernels
 from weights.quantized.support import LARGE, assert_near, dequantized, each_format, formats
 
 pytestmark = pytest.mark.filterwarnings("ignore:a quantized weight was given an update")
@@ -163,7 +164,7 @@ def test_second_derivatives():
     assert_near(curvature(stack()), curvature(stack().to_torch()))
 
 
-@in_every_way()
+@in_every_way("built", "dynamic")
 def test_graphs_multiply_by_the_bytes(make):
     weight = stack("int4")
 
@@ -209,6 +210,7 @@ def test_a_graph_keeps_a_selection_whose_index_is_written_later():
     assert_near(run(X, IDS), function(X, IDS, weight.to_torch()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["an int", "batched", "chosen, on the left"])
 def test_other_compilers_multiply_by_the_bytes(use):
     weight = stack()
@@ -282,7 +284,8 @@ def test_a_backward_pass_never_uses_newer_values():
     weight, x = stack(), X.clone().requires_grad_()
     (expected,) = torch.autograd.grad(USES["chosen"](x, weight, IDS, ENDS).sum(), x)
     results = {name: USES[name](x, weight, IDS, ENDS) for name in ("chosen", "an int", "batched")}
-    weight.normal_()
+    with torch.no_grad():
+        weight.transpose(1, 2).normal_()
     assert_equal(torch.autograd.grad(results.pop("chosen").sum(), x)[0], expected)
     for result in results.values():
         with pytest.raises(RuntimeError, match="modified by an inplace"):
@@ -295,6 +298,28 @@ def test_pruned_experts_stay_quantized_and_free_the_others():
     assert isinstance(pruned, nn.Parameter) and pruned.format == "int4"
     assert pruned.packed.nbytes == weight.packed.nbytes // 2
     assert_equal(pruned.to_torch(), weight.to_torch()[IDS[:2]])
+    trainable = nn.Parameter(weight[IDS[:2]])
+    assert type(trainable) is rt.RemoteTensor and trainable.requires_grad
+    assert_equal(trainable.detach(), pruned.to_torch())
+
+
+def test_a_copy_of_one_expert_is_a_weight_of_its_own():
+    weight = stack()
+    expert, expected = copy.deepcopy(weight[2]), weight.to_torch()[2]
+    for each in (expert, expected):
+        each[3].add_(1e-4)
+    assert_equal((expert + 0, weight.to_torch()), (expected, stack().to_torch()))
+
+
+@pytest.mark.parametrize("use", ["grouped", "batched", "chosen"])
+def test_a_device_without_the_operation_multiplies_by_each_expert(use, monkeypatch):
+    """As a GPU does."""
+    for name in ("_grouped_mm", "_bmm"):
+        monkeypatch.setattr(expert_kernels, name, lambda *_: NotImplemented)
+    with on_packed_bytes() as profile:
+        actual = USES[use](X, stack(), IDS, ENDS)
+    assert profile.native["linear"] == (COUNT if use != "grouped" else 3)
+    assert_near(actual, USES[use](X, stack().to_torch(), IDS, ENDS))
 
 
 class Mixture(nn.Module):

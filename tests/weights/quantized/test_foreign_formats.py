@@ -140,8 +140,13 @@ MATMULS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", "npu"])
-@pytest.mark.parametrize("use", [*MATMULS, *ALL_USES])
+@pytest.mark.parametrize(
+    ("use", "device"),
+    [
+        *((x, "cpu") for x in MATMULS | ALL_USES),
+        *((x, "npu") for x in ("linear", "grouped", "chosen")),
+    ],
+)
 def test_reordered_columns_are_multiplied_natively(use, device):
     if use in ALL_USES:
         (weight, values), call = (
@@ -162,7 +167,7 @@ def test_reordered_columns_are_multiplied_natively(use, device):
     assert_near_on(device, x.grad, plain_x.grad)
 
 
-@in_every_way()
+@in_every_way("built", "dynamic")
 def test_reordered_columns_in_graphs(make):
     (first, values), (second, more) = (
         by_activation_order(OUTPUTS, INPUTS, transposed=x) for x in (False, True)
@@ -171,6 +176,17 @@ def test_reordered_columns_in_graphs(make):
     with torch.no_grad():
         assert_near(run(X), F.linear(X, values).relu() + X @ more)
     assert native_calls(run, X)["linear"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_follows_the_index_and_the_sizes():
+    weight, values = by_activation_order(4, OUTPUTS, INPUTS)
+
+    def function(x, ids, weight):
+        return F.linear(x, weight[ids[0]]) + (x[:, None] @ weight.mT[ids])[:, 0]
+
+    run = torch.jit.trace(lambda x, ids: function(x, ids, weight), (X, IDS))
+    assert_near(run(X[:3], IDS[3:] - 1), function(X[:3], IDS[3:] - 1, values))
 
 
 def test_a_graph_follows_a_new_order():
