@@ -15,6 +15,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 _EXPERTS = re.compile("expert|moe", re.IGNORECASE)
+_ROUTING = re.compile("expert|rout|top_?k|grouped_mm")
 _ROUTER = re.compile("gat|rout")
 _LAST_LAYER = re.compile("down|(?<![a-z])out|2$")
 _MATMULS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "grouped_mm", "_grouped_mm", "einsum", "@"}
@@ -40,7 +41,11 @@ def find_experts(model: nn.Module) -> Experts:
         for count in {len(x) for x in stacks.values()}:
             group = {f"{label}.{name}": x for name, x in stacks.items() if len(x) == count}
             router = _router(modules[parent], module, list(group.values()))
-            if router is not None or _counts_experts(module, label, count):
+            if (
+                router is not None
+                or _counts_experts(module, label, count)
+                or _routes(module, group)
+            ):
                 layouts = _layouts(module, group, None if router is None else _width(router, count))
                 found.transposed.update({id(group[name]): x for name, x in layouts.items()})
                 found.routers.update([id(router)] if layouts and router is not None else [])
@@ -55,6 +60,12 @@ def _may_be_a_stack(x: Tensor) -> bool:
 def _counts_experts(module: nn.Module, label: str, count: int) -> bool:
     counts = (name for name, x in vars(module).items() if type(x) is int and x == count)
     return any(map(_EXPERTS.search, (label, *counts)))
+
+
+def _routes(module: nn.Module, stacks: Mapping[str, Tensor]) -> bool:
+    """Whether it is a feed-forward network whose code speaks of experts."""
+    is_network = _chained(stacks, False) or _chained(stacks, True)
+    return bool(is_network) and any(map(_ROUTING.search, _names_in_code(module)))
 
 
 def _width(router: Tensor, count: int) -> int:
@@ -127,7 +138,7 @@ def _names_in_code(module: nn.Module) -> Iterator[str]:
     while pending:
         code = pending.pop()
         pending += [x for x in code.co_consts if isinstance(x, types.CodeType)]
-        yield from code.co_names
+        yield from (*code.co_names, *filter(_ROUTING.search, code.co_varnames))
         steps = dis.get_instructions(code)
         if any(x.argrepr == "@" or x.opname == "BINARY_MATRIX_MULTIPLY" for x in steps):
             yield "@"

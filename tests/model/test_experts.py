@@ -66,7 +66,11 @@ COUNTED = {"router": False, "attributes": {"n_experts": COUNT}}
             module(a=UP, b=DOWN, bias=(COUNT, 1, WIDTH), table=(COUNT, 9, WIDTH)),
             {"a": False, "b": False},
         ),
-        (module(router=False, a=UP, b=DOWN), {}),
+        (
+            module(lambda self, x, expert: x @ self.a[expert], False, a=DOWN, b=UP),
+            {"a": True, "b": True},
+        ),
+        (module(by_matmul, router=False, a=UP, b=DOWN), {}),
         (module(by_matmul, router=False, w=UP), {}),
         (module(by_matmul, w=(COUNT + 1, HIDDEN, WIDTH)), {}),
         (module(by_adding, w=UP), {}),

@@ -39,7 +39,7 @@ def for_each_matrix(moments: Moments, shape: torch.Size, label: str) -> list[Ten
         plain = given.to_torch() if isinstance(given, RemoteTensor) else given
         if plain is not None:
             _check(plain, shape[-1], label)
-        return plain  # type: ignore[no-any-return]
+        return plain
 
     count = shape[:-2].numel()
     if len(shape) == 2 or not isinstance(moments, list | tuple):
