@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import remotetensor as rt
-from benchmarks import ceilings, workloads
+from benchmarks import ceilings, experts, workloads
 from benchmarks.models import SMOLLM
 from benchmarks.suite import Row, Section, below_floor, timing_cells
 from remotetensor.cli.display import format_seconds
@@ -143,4 +143,5 @@ def sections(options: argparse.Namespace) -> list[Section]:
             seconds=2,
             caption="The same calls with more rows, as multiples of one row's time.",
         ),
+        experts.SECTION,
     ]
