@@ -37,8 +37,9 @@ def accelerate(
     added since, or moves the model if it names another device. Sparse, lazy and other subclasses'
     tensors stay as they are.
 
-    `weights` quantizes linear layers and embeddings: "int8", "int4", or a mapping from patterns of
-    module names to one of those or to None, such as `{"*": "int4", "lm_head": None}`.
+    `weights` quantizes linear layers, embeddings and experts: "int8", "int4", or a mapping from
+    patterns of module names to one of those or to None, such as
+    `{"*": "int4", "lm_head": None}`.
     `calibration` has example inputs, to which the rounding is fitted: a tensor, a tuple of
     arguments or a dict of keyword arguments is one call, and a list, a generator or a DataLoader
     gives several. Without it, "int4" uses random tokens if the model takes them.
