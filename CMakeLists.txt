@@ -56,6 +56,9 @@ target_sources(remotetensor INTERFACE $<TARGET_OBJECTS:rt_portable>)
 file(GLOB isa_sources CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
 set_source_files_properties(csrc/cpu/kernels/tile.cpp PROPERTIES COMPILE_OPTIONS
   $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+# On aarch64, GCC's early scheduling hoists loads until the sums spill out of their registers.
+set_source_files_properties(csrc/cpu/quantized/micro_kernel.cpp PROPERTIES COMPILE_OPTIONS
+  $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 function(add_isa name)
   add_library(rt_${name} OBJECT ${isa_sources})
   target_link_libraries(rt_${name} PRIVATE rt_options rt_quick_sanitizers)

@@ -210,10 +210,14 @@ struct MatrixDot : LaneDot<8, Signs::Signed> {
 
  private:
   static RT_INLINE Words square(Words sum, Words rows, Words weights) {
-    asm(".arch_extension i8mm\n\tsmmla %0.4s, %1.16b, %2.16b"
+#if !defined(__ARM_FEATURE_MATMUL_INT8)
+    asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b"
         : "+w"(sum.raw)
         : "w"(rows.raw), "w"(weights.raw));
     return sum;
+#else
+    return vmmlaq_s32(sum.raw, vreinterpretq_s8_s32(rows.raw), vreinterpretq_s8_s32(weights.raw));
+#endif
   }
 };
 
