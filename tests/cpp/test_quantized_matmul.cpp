@@ -209,5 +209,20 @@ TEST(a_rows_products_are_the_same_bits_in_any_batch_and_beside_any_layers) {
   });
 }
 
+TEST(a_gated_pair_is_the_product_of_its_layers) {
+  const PackedWeight gate = random_weight(kInt4, 45, 70), up = random_weight(kInt8, 45, 70);
+  const QuantizedLayer layers[] = {{gate, nullptr, 45}, {up, nullptr, 45}};
+  for (int64_t count : {1, 41}) {
+    const HeapTensor input = random_tensor({count, 70}, Float32), out({count, 45}, Float32);
+    in_every_configuration([&] {
+      launch(FusedQuantizedMatmulTask{out, input, layers, nullptr, nullptr, true});
+      Values expected = product(gate, input);
+      const Values second = product(up, input);
+      for (size_t i = 0; i < expected.size(); ++i) expected[i] = float(expected[i] * second[i]);
+      CHECK(values_of(out) == expected);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace rt::testing

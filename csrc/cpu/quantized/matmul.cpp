@@ -48,6 +48,7 @@ struct Job {
   int64_t first_column;  // The layer's, in the output.
   int64_t first_row, rows, first_strip, last_strip;
 
+  uintptr_t start() const { return address_of(first_strip); }
   uintptr_t address_of(int64_t strip) const {
     const Tensor& packed = *layer->weight.packed;
     const int64_t panel = std::min(strip * kStripPanels, packed.shape()[0]);
@@ -134,7 +135,7 @@ class Matmul {
         // tile's step.
         run_blocks_(
             std::clamp<int64_t>(caches().l2_bytes / 4 / plan_.unpacked_block_bytes, 1, blocks_)),
-        workers_(worker_count(task.out.numel() * cols_, kGrain)),
+        workers_(worker_count(task.out.numel() * cols_ * (task.gated ? 2 : 1), kGrain)),
         strips_(ceil_div(task.out.size(1), kStripWidth)),
         band_(is_few()
                   ? rows_
@@ -143,7 +144,7 @@ class Matmul {
         wide_(rounded_for(plan_.wide)) {}
 
   void run() const {
-    const Jobs jobs(task_.layers, rows_, band_, workers_,
+    const Jobs jobs(task_.gated ? task_.layers.first(1) : task_.layers, rows_, band_, workers_,
                     std::max(ceil_div(kTaskWork, band_ * kStripWidth * cols_),
                              strips_ / (workers_ * kMostTasks)));
     const auto table_size = [](const auto& input) {
@@ -160,7 +161,11 @@ class Matmul {
         const Job job = jobs[*number];
         if (job.first_strip == job.last_strip) continue;
         const Job after = jobs.in_one_share(*number, likely) ? jobs[likely] : job;
-        run(job, after.address_of(after.first_strip), workspace);
+        Job last = job;
+        if (task_.gated) ++last.layer;
+        run(job, (task_.gated ? last : after).start(), workspace);
+        activate(job);
+        if (task_.gated) run(last, after.start(), workspace);
       }
     });
   }
@@ -208,6 +213,9 @@ class Matmul {
       if (is_few()) prepare_outliers();
       output.finish(job.first_row + done, job.rows - done, totals);
     }
+  }
+
+  void activate(const Job& job) const {
     if (!task_.activation) return;
     const int64_t first = job.first_strip * kStripWidth;
     const int64_t width = std::min(job.last_strip * kStripWidth, job.layer->width) - first;

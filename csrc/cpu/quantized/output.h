@@ -16,11 +16,13 @@ class Output {
         table_(table),
         width_(std::min<int64_t>(kStripWidth, layer.width - strip * kStripWidth)),
         out_(Tile::matrix(task.out).at(0, first_column + strip * kStripWidth)),
-        residual_(task.residual
+        is_gated_(task.gated && &layer != task.layers.data()),
+        residual_(is_gated_ ? out_
+                  : task.residual
                       ? Tile::matrix(*task.residual).at(0, first_column + strip * kStripWidth)
                       : Tile::of(kZeros)),
         writes_in_place_(out_.has_rows_of<float>() && width_ == kStripWidth),
-        reads_in_place_(!task.residual ||
+        reads_in_place_(!(task.residual || is_gated_) ||
                         (residual_.has_rows_of<float>() && width_ == kStripWidth)) {
     if (const Tensor* given = layer.bias) {
       const Tile bias = Tile::of(*given, 0, 0, given->stride(0)).at(0, strip * kStripWidth);
@@ -53,7 +55,9 @@ class Output {
 #pragma GCC unroll 4
       for (int at = 0; at < kStripWidth; at += V::kLanes) {
         const V sum = V::load(totals + row * kStripWidth + at) + V::load(bias_ + at);
-        (sum + V::load(addend + at)).store(target.as<float>() + row * target.row_stride + at);
+        const V other = V::load(addend + at);
+        (is_gated_ ? sum * other : sum + other)
+            .store(target.as<float>() + row * target.row_stride + at);
       }
     }
     if (!writes_in_place_) copy_tile(out, staged, rows, width_);
@@ -66,7 +70,9 @@ class Output {
   const Outliers& outliers_;
   const float* const table_;
   const int64_t width_;
-  const Tile out_, residual_;
+  const Tile out_;
+  const bool is_gated_;  // Then the output holds the gates, which take the place of a residual.
+  const Tile residual_;
   const bool writes_in_place_, reads_in_place_;
   float bias_[kStripWidth] = {};
 };
