@@ -56,7 +56,7 @@ def _merge_gate(node: Node, gate: Any, up: Any) -> bool:
     if not is_alike or (gate["bias"] is None) != (up["bias"] is None):
         return False
     matmul = FusedMatmul(gate["input"], gate["packed"])
-    if not all(epilogues.add_activation(matmul, *x.operands, x) for x in steps[:-1]):
+    if not all(epilogues.add_activation(matmul, x.operands[0], x) for x in steps[:-1]):
         return False
     node.fuses = names_of(gate, up, *steps)
     options = {"activation": matmul.activation, "gated": True}
