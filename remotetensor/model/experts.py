@@ -12,11 +12,13 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 _EXPERTS = re.compile("expert|moe", re.IGNORECASE)
+_HOLDS_EXPERTS = re.compile("experts|moe", re.IGNORECASE)  # One "expert" is a whole network.
 _ROUTING = re.compile("expert|rout|top_?k|grouped_mm")
-_ROUTER = re.compile("gat|rout")
+_ROUTER = re.compile("(?<![a-z])gat|rout")
+_SCORES = re.compile("scores|select|switch")
 _LAST_LAYER = re.compile("down|(?<![a-z])out|2$")
 _MATMULS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "grouped_mm", "_grouped_mm", "einsum", "@"}
 _TRANSPOSES = {"T", "mT", "t", "transpose"}
@@ -35,16 +37,16 @@ def find_experts(model: nn.Module) -> Experts:
     for path, module in modules.items():
         own = module.named_parameters(recurse=False)
         stacks = {name: x for name, x in own if _may_be_a_stack(x)}
-        if not stacks or hasattr(module, "kernel_size"):
+        if not stacks or hasattr(module, "kernel_size") or isinstance(module, jit.ScriptModule):
             continue
         parent, _, label = path.rpartition(".")
         for count in {len(x) for x in stacks.values()}:
             group = {f"{label}.{name}": x for name, x in stacks.items() if len(x) == count}
-            router = _router(modules[parent], module, list(group.values()))
+            router = _router(modules[parent], module, group)
             if (
                 router is not None
                 or _counts_experts(module, label, count)
-                or _routes(module, group)
+                or (_is_network(group) and _speaks_of_experts(module))
             ):
                 layouts = _layouts(module, group, None if router is None else _width(router, count))
                 found.transposed.update({id(group[name]): x for name, x in layouts.items()})
@@ -59,30 +61,39 @@ def _may_be_a_stack(x: Tensor) -> bool:
 
 def _counts_experts(module: nn.Module, label: str, count: int) -> bool:
     counts = (name for name, x in vars(module).items() if type(x) is int and x == count)
-    return any(map(_EXPERTS.search, (label, *counts)))
+    return bool(_HOLDS_EXPERTS.search(label)) or any(map(_EXPERTS.search, counts))
 
 
-def _routes(module: nn.Module, stacks: Mapping[str, Tensor]) -> bool:
-    """Whether it is a feed-forward network whose code speaks of experts."""
-    is_network = _chained(stacks, False) or _chained(stacks, True)
-    return bool(is_network) and any(map(_ROUTING.search, _names_in_code(module)))
+def _is_network(stacks: Mapping[str, Tensor]) -> bool:
+    return bool(_chained(stacks, False) or _chained(stacks, True))
+
+
+def _speaks_of_experts(module: nn.Module) -> bool:
+    return any(map(_ROUTING.search, _names_in_code(module)))
 
 
 def _width(router: Tensor, count: int) -> int:
     return router.numel() // count
 
 
-def _router(parent: nn.Module, module: nn.Module, stacks: list[Tensor]) -> Tensor | None:
+def _router(parent: nn.Module, module: nn.Module, stacks: Mapping[str, Tensor]) -> Tensor | None:
     """A matrix nearby that scores each expert from an input that the experts could take."""
-    count, widths = len(stacks[0]), {size for x in stacks for size in x.shape[1:]}
+    (count,) = {len(x) for x in stacks.values()}
+    widths = {size for x in stacks.values() for size in x.shape[1:]}
     for holder in (module, parent):
         for name, x in holder.named_parameters():
             if nn.parameter.is_lazy(x) or x.dim() != 2 or name.count(".") > 2 or "bias" in name:
                 continue
             layer = holder.get_submodule(name.rpartition(".")[0])
-            is_scoring = isinstance(layer, nn.Linear) and len(x) == count
-            is_named = count in x.shape and _ROUTER.search(name)
-            if (is_scoring or is_named) and _width(x, count) in widths:
+            if count not in x.shape or _width(x, count) not in widths:
+                continue
+            if _ROUTER.search(name):
+                return x
+            # A classifier's outputs may be as many by chance, so it takes one more sign.
+            is_linear = isinstance(layer, nn.Linear) and len(x) == count
+            if is_linear and (
+                _SCORES.search(name) or _is_network(stacks) or _speaks_of_experts(holder)
+            ):
                 return x
     return None
 
@@ -134,7 +145,8 @@ def _names_in_code(module: nn.Module) -> Iterator[str]:
     """Those in the methods that its class adds to torch's, with "@" for that operator."""
     classes = [x for x in type(module).__mro__ if not x.__module__.startswith("torch.")]
     methods = [x for kind in classes for name, x in vars(kind).items() if name != "__init__"]
-    pending = [inspect.unwrap(x).__code__ for x in methods if inspect.isfunction(x)]
+    functions = [inspect.unwrap(x) for x in methods if inspect.isfunction(x)]
+    pending = [x.__code__ for x in functions if inspect.isfunction(x)]
     while pending:
         code = pending.pop()
         pending += [x for x in code.co_consts if isinstance(x, types.CodeType)]

@@ -1,5 +1,7 @@
 """Which parameters are stacks of experts, and transformers' mixtures once those are quantized."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,6 +87,22 @@ COUNTED = {"router": False, "attributes": {"n_experts": COUNT}}
 )
 def test_the_signs_of_experts(made, expected):
     assert layouts(made) == expected
+
+
+@pytest.mark.parametrize("name", ["classifier", "aggregate"])
+def test_a_layer_with_as_many_outputs_is_no_router(name):
+    model = module(lambda self, x: (x + self.positions) @ x.mT, False, positions=UP)
+    setattr(model, name, nn.Linear(WIDTH, COUNT))
+    assert not layouts(nn.ModuleDict({"vision_expert": model}))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_code_that_cannot_be_read_is_passed_over():
+    model = module(by_matmul, w=DOWN)
+    type(model).product = functools.wraps(torch.matmul)(lambda *_: None)
+    assert layouts(model) == {"w": True}
+    model = module(lambda self, x: self.scores(x @ self.w[0].T @ self.w[1]), w=UP)
+    assert not layouts(torch.jit.trace(model, torch.ones(WIDTH)))
 
 
 def test_a_router_stays_fine_however_many_experts_it_has():
