@@ -10,7 +10,8 @@ from torch import Tensor
 
 def _visible(name: Any, mask: Any) -> Tensor | None:
     """[batch, length], if an argument of this name is a mask."""
-    if not isinstance(mask, Tensor) or not isinstance(name, str):
+    # A global attention mask marks the few tokens that see all others, and hides none.
+    if not isinstance(mask, Tensor) or not isinstance(name, str) or "global" in name:
         return None
     if name.endswith("key_padding_mask") and mask.dim() == 2:
         return mask == 0
@@ -28,7 +29,7 @@ class Padding:
         for mask in (_visible(name, value) for name, value in arguments):
             if mask is not None and not mask.all():
                 other = self._masks.get(mask.numel(), mask)
-                self._masks[mask.numel()] = mask & other.view_as(mask)
+                self._masks[mask.numel()] = mask & other.reshape_as(mask)
         self._is_sequence_first = False
         self._hidden: collections.deque[Tensor] = collections.deque(maxlen=8)
         """Checksums of the padding in the latest inputs."""

@@ -125,6 +125,18 @@ def test_torchs_padding_masks_count_in_either_layout(moments, batch_first):
     assert_close(calibrate((x, None, hidden)), calibrate((x[:1],), (x[1:, :3],)))
 
 
+def test_a_global_attention_mask_hides_nothing(moments):
+    class Long(Language):
+        def forward(self, ids, global_attention_mask=None):
+            return super().forward(ids)
+
+    ids = tokens(3, 9)
+    int4(Long(), calibration=ids)
+    expected = dict(moments)
+    int4(Long(), calibration=(ids, torch.zeros_like(ids)))
+    assert_close(moments, expected)
+
+
 def test_layers_with_one_input_share_a_matrix():
     sums = Sums({"a", "b", "c"}, WIDTH * WIDTH * 4)
     for name, rows in (("a", X), ("b", X.clone()), ("c", X + 1)):
