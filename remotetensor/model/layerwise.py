@@ -33,6 +33,8 @@ def quantize_layers(
     destination: Destination,
 ) -> dict[str, WrappedWeight]:
     """By name, on the host or in a file. The model does not change, so passes see its floats."""
+    if not layers:  # A ScriptModule has none, and a pass could change its state.
+        return {}
     # The largest floats are read while there is least else in memory.
     layers = dict(sorted(layers.items(), key=lambda item: -item[1].weight.numel()))
     streamer = _streamer_for_excess(transaction, layers, destination)

@@ -63,7 +63,7 @@ def from_examples(
     sums, squares = first.sums, first.sums.squares
     if name := _first_not_finite(squares):
         raise ValueError(f"`calibration` gives {name} inputs that are not finite, or too large")
-    if layers and not squares and not all(layer.is_table for layer in layers.values()):
+    if not squares and not all(layer.is_table for layer in layers.values()):
         raise ValueError("`calibration` reached no weight that is to be quantized")
     remaining &= {name for name, _ in squares}
     for name, layer in layers.items():

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from remotetensor.backend import host, native
 from remotetensor.core import storage
+from remotetensor.model.calibration.copier import Copier
 from remotetensor.model.calibration.examples import Example
 from remotetensor.model.calibration.padding import Padding
-from remotetensor.model.calibration.sandbox import copied, run_in_sandbox
+from remotetensor.model.calibration.sandbox import run_in_sandbox
 from remotetensor.model.calibration.stand_in import StandIn, computing_dtype, host_values
 from remotetensor.model.calibration.sums import Sums
 from remotetensor.model.heap import Trimmer
@@ -74,7 +75,7 @@ class Recorder:
         def call_each() -> None:
             for module, *arguments in examples:
                 self.last_uses.append({})
-                self._call(Example(module, *copied(arguments, _host_copy)))
+                self._call(Example(module, *Copier(_host_copy).copy(arguments)))
 
         try:
             run_in_sandbox(self._transaction, self._stand_in, call_each)

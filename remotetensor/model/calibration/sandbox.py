@@ -3,17 +3,13 @@
 The modules stay the same objects, since closures may hold them, but each has a copy of its state.
 """
 
-import collections
 import contextlib
-import copy
 import functools
 import logging
 import random
-import sys
 import threading
 import types
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -25,25 +21,17 @@ from remotetensor import profiler
 from remotetensor._torch.compiler import compiled_code_off
 from remotetensor._torch.modes import (
     autocast_off,
-    disable_torch_function,
     enable_torch_function,
     function_modes_off,
     modes_off,
 )
-from remotetensor._torch.modules import forward_hooks, global_hooks
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.code_names import is_framework, is_library
+from remotetensor._torch.modules import global_hooks
+from remotetensor.graph.state.code_names import is_framework
+from remotetensor.model.calibration.copier import CACHED_FUNCTION, CONTAINERS, Copier
+from remotetensor.model.calibration.hooks import classes_of, users_hooks
 from remotetensor.model.transaction import Transaction, Undo
 
 _Result = TypeVar("_Result")
-
-_CONTAINERS = (
-    *(dict, list, set, types.SimpleNamespace),
-    *(collections.OrderedDict, collections.defaultdict, collections.deque),
-)
-_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
-
-_MOST_ITEMS = 1 << 14  # Those of a larger container, such as a vocabulary, are shared.
 
 _seeding = threading.RLock()
 
@@ -72,12 +60,20 @@ def run_in_sandbox(
 
     def run(undo: Undo) -> None:
         modules = list(_python_modules(transaction.model))
-        copier = _Copier(stand_in, modules)
+        copier = Copier(stand_in, [*modules, *(table[key] for table, key in users_hooks(modules))])
         _mute_this_thread(undo)
-        for module, state in [(module, copier.copy(vars(module))) for module in modules]:
+        # A logger's `warning_once` is such a method.
+        _forget_cached_calls([*classes_of(modules), logging.Logger], undo)
+        shared = {kind: _class_containers(kind) for kind in set(map(type, modules))}
+        states = [copier.copy(shared[type(module)] | vars(module)) for module in modules]
+        for module, state in zip(modules, states, strict=True):
             undo(functools.partial(_put_state, module, type(module), vars(module)))
             _put_state(module, type(module), state)
-        _prepare_modules([*modules, *copier.new_modules])
+        modules += copier.new_modules
+        for table, key in users_hooks(modules):
+            table.pop(key, None)
+        for module in modules:
+            vars(module)["training"] = False  # A `train` method may merge weights.
         with enable_torch_function(), torch.no_grad(), profiler.unobserved():
             action()
 
@@ -86,11 +82,6 @@ def run_in_sandbox(
             transaction.temporarily(run)
 
     seeded(transaction, run_alone)
-
-
-def copied(value: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
-    """An argument that a call may change."""
-    return _Copier(copy_tensor, []).copy(value)
 
 
 def _python_modules(model: nn.Module) -> Iterable[nn.Module]:
@@ -102,86 +93,25 @@ def _put_state(module: nn.Module, kind: type, state: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", state)
 
 
-class _Copier:
-    """As `deepcopy`, but it runs no user's code, and shares what it cannot copy."""
-
-    def __init__(self, stand_in: Callable[[Tensor], Tensor], kept: list[nn.Module]) -> None:
-        self._stand_in = stand_in
-        self._copies: dict[int, tuple[Any, Any]] = {id(x): (x, x) for x in kept}
-        self.new_modules: list[nn.Module] = []
-
-    def copy(self, value: Any) -> Any:
-        if type(value) in aspects.VALUES:
-            return value
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value, self._new(value)
-        return self._copies[id(value)][1]
-
-    def _new(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in (dict, collections.OrderedDict, list, set) and not 0 < len(value) <= _MOST_ITEMS:
-            return value.copy()
-        if issubclass(kind, Tensor):
-            with disable_torch_function():
-                return self._stand_in(value)
-        if issubclass(kind, torch.jit.ScriptModule):
-            return copy.deepcopy(value).eval()
-        if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
-            return copy.deepcopy(value)
-        if kind is numpy.ndarray and value.nbytes <= aspects.MAX_ARRAY_BYTES:
-            return value.copy()
-        if kind is weakref.ref and (referent := value()) is not None:
-            return weakref.ref(self.copy(referent))
-        if kind is types.MethodType:
-            return kind(value.__func__, self.copy(value.__self__))
-        if aspects.base_in_c(kind) is tuple:
-            return tuple.__new__(kind, map(self.copy, value))
-        return self._refilled(value) if _is_plain_data(value) else value
-
-    def _refilled(self, value: Any) -> Any:
-        new = aspects.base_in_c(type(value)).__new__(type(value))
-        self._copies[id(value)] = value, new
-        if isinstance(value, collections.deque):
-            collections.deque.__init__(new, (), value.maxlen)
-        if isinstance(value, nn.Module):
-            self.new_modules.append(new)
-        for aspect in aspects.aspects_of(value) or ():
-            items = aspect.read(value)
-            if aspect is aspects.ATTRIBUTES:
-                if items[1]:
-                    aspect.read(new)[1].update(self.copy(items[1]))
-            elif aspect.write and items:
-                aspect.write(new, [self.copy(item) for item in items])
-        return new
+def _class_containers(kind: type) -> dict[str, Any]:
+    """An instance gets copies, since `self.cache[key] = x` may mean its class's."""
+    bases = [base for base in kind.__mro__[::-1] if not is_framework(base.__module__)]
+    members = {name: x for base in bases for name, x in vars(base).items() if name[:2] != "__"}
+    return {name: x for name, x in members.items() if type(x) in CONTAINERS}
 
 
-def _is_plain_data(value: Any) -> bool:
-    """The standard library's queues, threads and files work only as themselves."""
-    kind = type(value)
-    base, package = aspects.base_in_c(kind), str(kind.__module__).partition(".")[0]
-    if hasattr(kind, "__del__") or aspects.is_stateless(value):
-        return False
-    is_shared = package in sys.stdlib_module_names or package == "remotetensor"
-    return base in _CONTAINERS or (base is object and (package == "__main__" or not is_shared))
+def _forget_cached_calls(classes: Iterable[type], undo: Undo) -> None:
+    """Empties the `functools` caches of their methods, if the pass adds to them."""
 
+    def forget(cache: Any, misses: int) -> None:
+        if cache.cache_info().misses != misses:
+            cache.cache_clear()
 
-def _prepare_modules(modules: list[nn.Module]) -> None:
-    """Leaves only the hooks that are a part of the model, such as pruning's."""
-    homes = {type(module).__module__ for module in modules}
-    libraries = {x.partition(".")[0] for x in homes if is_library(x) and not is_framework(x)}
-    owners = set(map(id, modules))
-
-    def is_models_own(hook: Any) -> bool:
-        function = hook.func if isinstance(hook, functools.partial) else hook
-        home = str(getattr(function, "__module__", ""))
-        is_method = id(getattr(function, "__self__", None)) in owners
-        return is_method or home.startswith("torch.nn.") or home.partition(".")[0] in libraries
-
-    for module in modules:
-        vars(module)["training"] = False  # A `train` method may merge weights.
-        for hooks in forward_hooks(module):
-            for key in [key for key, hook in hooks.items() if not is_models_own(hook)]:
-                del hooks[key]
+    for member in [member for kind in classes for member in vars(kind).values()]:
+        function: Any = member.fget if type(member) is property else member
+        function = function.__func__ if type(function) in (staticmethod, classmethod) else function
+        if type(function) is CACHED_FUNCTION:
+            undo(functools.partial(forget, function, function.cache_info().misses))
 
 
 def _mute_this_thread(undo: Undo) -> None:

@@ -185,19 +185,20 @@ def test_layers_that_are_barely_reached_get_none(moments):
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
-def test_each_expert_gets_the_moments_of_its_own_tokens(moments, implementation):
+def test_each_expert_gets_the_moments_of_its_own_tokens(moments, monkeypatch, implementation):
     model, routed = zoo.build("mixtral"), []
     model.set_experts_implementation(implementation)
     mlp = model.model.layers[0].mlp
-    route = mlp.gate.forward
+    route = type(mlp.gate).forward
 
-    def idling_one(x):
-        logits, shares, chosen = route(x)
+    def idling_one(self, x):
+        logits, shares, chosen = route(self, x)
         chosen = torch.where(torch.arange(len(chosen))[:, None] < 5, 3, chosen % 3)
-        routed.append((x, chosen))
+        if self is mlp.gate:
+            routed.append((x, chosen))
         return logits, shares, chosen
 
-    mlp.gate.forward = idling_one
+    monkeypatch.setattr(type(mlp.gate), "forward", idling_one)
     up = mlp.experts.gate_up_proj.detach().clone()
     int4(model)
     ((x, chosen),) = routed

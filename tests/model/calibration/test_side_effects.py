@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import random
 import threading
@@ -84,6 +85,71 @@ def test_the_models_state_is_as_it_was(run):
     assert model.lazy(torch.ones(3)).shape == (WIDTH,)
 
 
+def test_state_that_is_no_plain_attribute_is_as_it_was(run):
+    def first_input():
+        first, seen = None, []
+
+        def remember(x, also=seen):
+            nonlocal first
+            first = x if first is None else first
+            also.append(x)
+            return first
+
+        return remember, seen
+
+    def within(self, x):
+        self.of_the_class["x"] = self.local.x = x
+        self.bytes[0] = 1
+        self.note(x)
+        self.append(x)
+        return self.remember(x)
+
+    (remember, seen), noted, appended = first_input(), [], []
+    model = language(
+        within,
+        remember=remember,
+        note=functools.partial(list.append, noted),
+        append=appended.append,
+        local=threading.local(),
+        bytes=bytearray(1),
+    )
+    type(model).of_the_class = {}
+    run(model)
+    assert not (seen or noted or appended or model.of_the_class or vars(model.local))
+    assert model.bytes == b"\0" and model.remember("later") == "later"
+
+
+def test_a_large_array_is_not_written_to():
+    def count(self, x):
+        self.counts[0] += 1
+        return x
+
+    assert not int4(language(count, counts=numpy.zeros(1 << 24))).counts[0]
+
+
+def test_a_cached_method_forgets_the_pass(run):
+    model = language(lambda self, x: x * self.ones()).bfloat16()
+    type(model).ones = functools.cache(lambda self: torch.ones_like(self.gain))
+    assert run(model).ones().dtype == torch.bfloat16
+
+
+def test_a_message_that_is_logged_once_is_not_used_up(run, caplog, monkeypatch):
+    once = functools.cache(lambda self, message: self.warning(message))
+    monkeypatch.setattr(logging.Logger, "once", once, raising=False)
+    model = run(language(lambda _, x: logging.getLogger("model").once("careful") or x))
+    assert not caplog.messages
+    model(tokens(2)), model(tokens(2))
+    assert caplog.messages == ["careful"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_script_module_is_not_run():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    with pytest.warns(UserWarning, match="no weight was quantized"):
+        int4(model, calibration=torch.randn(5, 4))
+    assert model.state_dict()["1.num_batches_tracked"] == 0
+
+
 def test_it_runs_in_evaluation_mode(run):
     dropping = language(lambda self, x: self.drop(x), drop=nn.Dropout(0.9))
     assert same(values(run(dropping)), values(run(Language())))
@@ -112,6 +178,32 @@ def test_hooks_that_compute_a_weight_run(run):
 
     stale = run(pruned(True))
     assert same(values(stale), values(run(pruned(False)))) and not stale.first.weight.any()
+
+
+class Tapped(Language):
+    def __init__(self):
+        super().__init__()
+        self.taps = {}
+        self.embed.register_forward_hook(lambda _, __, x: self.taps.update(embedded=x))
+
+    def add_hook(self, callback):
+        self.up.register_forward_hook(lambda _, __, x: callback(x))
+
+    def within(self, x):
+        return x + self.taps["embedded"]
+
+
+def test_hooks_that_the_model_made_for_itself_run(run, capsys):
+    model = Tapped()
+    model.add_hook(lambda x: print("fired"))
+    assert not run(model).taps and not capsys.readouterr().out
+
+
+def test_a_half_type_that_the_model_holds_is_widened_too(run):
+    def within(self, x):
+        return self.conv(x.to(self.kind).mT).mT
+
+    run(language(within, kind=torch.bfloat16, conv=nn.Conv1d(WIDTH, WIDTH, 1)).bfloat16())
 
 
 def noisy():
