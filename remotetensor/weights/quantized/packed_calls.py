@@ -128,6 +128,8 @@ def _matmul(
     if kwargs or len(args) != 2 or type(args[0]) is not cls:
         return _on_bytes(function, run, cls, *args, **kwargs)
     weight, other = args
+    if run is not _by_operator and type(other) not in ORDINARY_TYPES:
+        return NotImplemented  # Its transpose would be a plain tensor, and its class lose its turn.
     if not _is_dense(other) or other.dim() == 0 or rank not in (None, other.dim()):
         return NotImplemented
     if other.dim() == 1:

@@ -114,8 +114,16 @@ def test_another_subclass_keeps_its_turn():
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             return "marked"
 
-    x = X.as_subclass(Marked)
-    assert F.linear(x, matrix()) == x @ matrix(True) == matrix(True).T @ x == "marked"
+    x, columns = X.as_subclass(Marked), X.T.as_subclass(Marked)
+    assert F.linear(x, matrix()) == x @ matrix(True) == "marked"
+    assert matrix() @ columns == torch.mm(matrix(), columns) == "marked"
+
+
+def test_a_weight_on_the_left_of_a_symbolic_tensor():
+    graph, weight = rt.Graph(), matrix()
+    run = graph.compile(weight @ graph.input(40, 3))
+    assert native_calls(run, X.T)["linear"] == 1
+    assert_near(run(X.T), weight.to_torch() @ X.T)
 
 
 @pytest.mark.parametrize(
