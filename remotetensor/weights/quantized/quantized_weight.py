@@ -1,5 +1,6 @@
 """One quantized weight."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -181,13 +182,17 @@ class QuantizedWeight(RoutedWeight):
     def part_holding(self, view: Layout) -> WrappedWeight:
         own = Layout.of(self)
         is_known = all(type(x) is int for x in (*view.shape, *view.strides, *own.shape))
-        if not is_known or self.transposed or view.dtype != own.dtype or 0 in view.shape:
-            return self
-        rows, cols = own.shape[0], own.shape[-1]
-        if own.strides != (cols, 1) or own.offset:
+        if not is_known or view.dtype != own.dtype or 0 in view.shape or own.offset:
             return self
         last = view.offset + sum((n - 1) * x for n, x in zip(view.shape, view.strides, strict=True))
-        if last >= rows * cols:
+        if last >= math.prod(own.shape):
+            return self
+        rows, cols = own.shape[-2:]
+        if own.strides[:-2] == (size := rows * cols,):  # A stack: the experts that it spans.
+            first, count = view.offset // size, last // size - view.offset // size + 1
+            experts = own.stacked((count,) if count > 1 else ())._replace(offset=first * size)
+            return self if experts == own else self.viewed(experts)
+        if self.transposed or own.strides != (cols, 1):
             return self
         start, end = (at // cols // PANEL_ROWS * PANEL_ROWS for at in (view.offset, last))
         shape = (min(end + PANEL_ROWS, rows) - start, cols)

@@ -154,6 +154,30 @@ def test_whole_panels_of_experts_are_matrices():
             assert_near(F.linear(X, view(weight)), F.linear(X, view(weight.to_torch())))
 
 
+@each_layout
+@pytest.mark.parametrize(
+    ("source", "experts"),
+    [("w[2, 3:9]", 1), ("w.mT[3].chunk(2)[1]", 1), ("w[1:3, :, ::3]", 2), ("w[:, 5]", COUNT)],
+)
+def test_a_view_dequantizes_only_the_experts_that_it_spans(
+    source, experts, transposed, monkeypatch
+):
+    call, weight = eval(f"lambda w: {source} + 1"), stack(transposed=transposed)
+    expected, read, sizes = call(weight.to_torch()), rt.QuantizedWeight.read_values, []
+    monkeypatch.setattr(
+        rt.QuantizedWeight, "read_values", lambda part: sizes.append(part.numel()) or read(part)
+    )
+    assert_equal(call(weight), expected)
+    assert sizes == [experts * OUTPUTS * INPUTS]
+
+
+def test_any_rows_of_an_expert_are_multiplied_as_they_are():
+    weight, bias = stack(), X[0, :12]
+    with rt.strict():
+        actual = F.linear(X, weight[2].chunk(2)[1], bias)
+    assert_near(actual, F.linear(X, weight.to_torch()[2, 12:], bias))
+
+
 def test_second_derivatives():
     def curvature(weight):
         x = X.clone().requires_grad_()
