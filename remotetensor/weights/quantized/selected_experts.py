@@ -72,6 +72,12 @@ class SelectedExperts(RoutedWeight):
         return values
 
     def write_values(self, values: Tensor, write: Write) -> None:
+        # A graph break would not do: AOTAutograd returns a wrapper and its views as strangers.
+        if type(self.stack.packed) is not RemoteTensor:
+            raise RuntimeError(
+                "under torch.compile, experts that were selected from a quantized stack cannot be "
+                "written to: use `stack[ids].clone()`"
+            )
         self.supersede(copy_to(Layout.of(self).arrange(values), device_of(self)))
 
     def viewed(self, layout: Layout) -> WrappedWeight:

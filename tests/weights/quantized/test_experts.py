@@ -247,6 +247,16 @@ def test_other_compilers_multiply_by_the_bytes(use):
     assert_near(actual, USES[use](X, weight.to_torch(), IDS, ENDS))
 
 
+def test_under_torch_compile_a_selection_is_cloned_to_be_written_to():
+    def scaled(select, weight):
+        return select(weight).mul_(X[:, None]).sum(2)
+
+    run, weight = torch.compile(scaled, backend="remotetensor"), stack()
+    with pytest.raises(RuntimeError, match=r"use `stack\[ids\].clone\(\)`"):
+        run(lambda w: w[IDS], weight)
+    assert_near(run(lambda w: w[IDS].clone(), weight), scaled(lambda w: w[IDS], weight.to_torch()))
+
+
 def test_experts_without_rows_and_rows_without_experts():
     weight, ends = stack(), torch.tensor([0, 3, 3, 4], dtype=torch.int32)
     actual = F.grouped_mm(X, weight.mT, offs=ends)
