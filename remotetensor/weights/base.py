@@ -50,6 +50,9 @@ class Shared:
     """A weak reference to what `cpu()` last gave."""
     readers: WeakValueDictionary[int, Tensor] | None = None
     """Aliases of its bytes that stand for copies. Each needs its own memory before a write."""
+    is_stray: bool = False
+    """Whether its bytes may be another weight's, which it has no link to. AOTAutograd builds
+    a view that leaves a graph from its parts alone."""
 
     def lend(self, alias: Tensor) -> WeakValueDictionary[int, Tensor]:
         if self.readers is None:
@@ -179,6 +182,11 @@ class WrappedWeight(RemoteTensor):
 
     def widen(self, wider: Tensor, warns: bool) -> None:
         """Supersedes it for the sake of a write. Another row of the same width needs no warning."""
+        if self.shared.is_stray:
+            raise RuntimeError(
+                "this view of a quantized weight was taken under torch.compile, and the update "
+                "would not reach the weight: take the view and write to it outside compiled code"
+            )
         if warns:
             self.shared.widening.warn()
         if isinstance(wider, WrappedWeight):
@@ -436,7 +444,9 @@ class WrappedWeight(RemoteTensor):
         offset, dtype, settings = context
         layout = Layout(tuple(shape), tuple(strides), offset, dtype)
         fields = parts | dict(zip(cls.SETTINGS, settings, strict=True))
-        return cls.make(layout, parts[cls.PARTS[0]].device, **fields)
+        weight = cls.make(layout, parts[cls.PARTS[0]].device, **fields)
+        weight.shared.is_stray = True
+        return weight
 
     def _stable_hash_for_caching(self) -> str:
         """torch.compile's cache asks for this: all that a compiled graph may depend on."""

@@ -257,6 +257,16 @@ def test_under_torch_compile_a_selection_is_cloned_to_be_written_to():
     assert_near(run(lambda w: w[IDS].clone(), weight), scaled(lambda w: w[IDS], weight.to_torch()))
 
 
+def test_an_update_through_a_view_from_another_compiler_is_not_lost():
+    weight = stack()
+    before = weight.to_torch()
+    views = torch.compile(lambda w: (w[1], w[:, 3:9], w.permute(0, 2, 1)), backend="aot_eager")
+    for view in views(weight):
+        with pytest.raises(RuntimeError, match="would not reach the weight"):
+            view.add_(1e-4 * randn(*view.shape))
+    assert_equal(weight.to_torch(), before)
+
+
 def test_experts_without_rows_and_rows_without_experts():
     weight, ends = stack(), torch.tensor([0, 3, 3, 4], dtype=torch.int32)
     actual = F.grouped_mm(X, weight.mT, offs=ends)
