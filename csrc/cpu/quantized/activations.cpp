@@ -111,6 +111,7 @@ class Row {
   // Notes each block's largest magnitude, and finds the one past which a value is an outlier.
   [[gnu::flatten]] void measure(float margin) {
     GeometricMean typical_value, typical_block;
+    Words largest_of_all = 0;
     for (int64_t first = 0; first < blocks_; first += kLanes) {
       Words each[kLanes];
       for (int i = 0; i < kLanes; ++i) {
@@ -126,12 +127,16 @@ class Row {
       const Words largest = fold_each(each, kLarger);
       largest.store(&largest_[first]);
       typical_block.add(largest);
+      largest_of_all = max(largest_of_all, largest);
     }
     float limit = std::min(kLargestRounded, margin * kOverBlocks * typical_block.value());
     if (const float lower = margin * kOverValues * typical_value.value(); lower < limit) {
       limit = first_gap(lower, limit);
     }
-    limit_ = bits_of_float(limit);
+    // A row that is too small for its steps is all outliers.
+    limit_ = bits_of_less(bits_of_float(0x1p10f * kSmallestRange), largest_of_all)
+                 ? bits_of_float(limit)
+                 : 0;
   }
 
   // And leaves them out of their blocks' largest magnitudes.

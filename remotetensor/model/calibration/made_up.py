@@ -15,7 +15,8 @@ _LENGTH = 32
 
 
 def _tables(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
-    return [x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
+    tables = (x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
+    return [x for x in tables if x.num_embeddings and x.embedding_dim]
 
 
 def _is_fed_by_other_inputs(module: nn.Module) -> bool:

@@ -242,3 +242,9 @@ def test_it_does_not_matter_where_the_weights_are(moments, place, weights):
     model = int4(rt.accelerate(Language(), weights=weights, **place))
     assert moments["up.weight"] is not None
     assert torch.equal(values(model)["up.weight"], expected["up.weight"])
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_an_empty_table_is_no_embedding(moments):
+    int4(nn.Sequential(nn.Embedding(5, 0), nn.Linear(40, 50)))
+    assert unknown(moments) == {"1.weight"}

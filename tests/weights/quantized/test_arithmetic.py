@@ -185,6 +185,13 @@ def test_an_outlier_is_multiplied_exactly(format, rows, cols):
     assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 1e-6
 
 
+@SMALL_AND_LARGE
+@pytest.mark.parametrize("size", [1e-30, 1e-32, 1e-36, 1e-39])
+def test_tiny_inputs_keep_their_precision(rows, cols, size):
+    weight, x = rt.quantize(randn(rows, cols) * 1e25, "int8"), randn(9, cols) * size
+    assert_near(linear(x, weight), F.linear(x, weight.to_torch()), rows * cols)
+
+
 def test_an_input_of_nothing_but_outliers():
     weight, x = rt.quantize(randn(8, 512), "int8"), (randn(600, 512).abs() + 1) * 2e33
     assert relative_error(linear(x, weight), F.linear(x, weight.to_torch())) < 1e-6
