@@ -69,9 +69,15 @@ def test_a_quantized_layer():
 
 
 @in_every_way()
-def test_whole_graphs(make):
+def test_whole_graphs(make, monkeypatch):
     def score(x):
         return F.linear(block(x)[:, -1:], UP)
 
-    x = randn(2, 6, 8)
+    def skip_and_count(dag, skip=unused_rows.skip):
+        skip(dag)
+        positions.extend(x.shape[-2] for x in dag.walk() if x.binding.reported == "linear")
+
+    x, positions = randn(2, 6, 8), []
+    monkeypatch.setattr(unused_rows, "skip", skip_and_count)
     assert_like_torch(make(score, x), score, x)
+    assert positions == [1, 1, 1]
