@@ -29,6 +29,7 @@ from remotetensor.backend import Device, device_of
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor, wrap
 from remotetensor.weights.identity import become, standing_in, user_attributes
 from remotetensor.weights.layout import Layout
+from remotetensor.weights.revision import revision
 from remotetensor.weights.state_entry import StateEntry
 from remotetensor.weights.writes import Widening, Write
 
@@ -455,9 +456,8 @@ class WrappedWeight(RemoteTensor):
             part._stable_hash_for_caching() if isinstance(part, WrappedWeight) else Layout.of(part)
             for part in parts
         ]
-        return repr(
-            (type(self), Layout.of(self), self.device, self.__tensor_flatten__(), described)
-        )
+        own = type(self), Layout.of(self), self.device, self.__tensor_flatten__()
+        return repr((revision(), own, described))
 
 
 def in_turn(*tables: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:

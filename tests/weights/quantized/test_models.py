@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from common import assert_equal, plain, randn, relative_error, small_transformer
 from torch import nn
 
 import remotetensor as rt
+from remotetensor.weights import base
 from weights.quantized.support import (
     TOKENS,
     assert_near,
@@ -191,6 +193,15 @@ def test_torch_compile(backend):
     reference = dequantized(model)
     reference(TOKENS).square().sum().backward()
     assert_near(model.up.bias.grad, reference.up.bias.grad)
+
+
+def test_torchs_cache_of_compiled_graphs_does_not_outlive_our_operators(monkeypatch):
+    weight, read = quantized().up.weight, Path.read_bytes
+    key = weight._stable_hash_for_caching()
+    monkeypatch.setattr(base, "revision", base.revision.__wrapped__)
+    assert weight._stable_hash_for_caching() == key
+    monkeypatch.setattr(Path, "read_bytes", lambda x: read(x) + b"#" * (x.name == "kernels.py"))
+    assert weight._stable_hash_for_caching() != key
 
 
 def test_a_first_compilation_may_have_only_quantized_weights(monkeypatch):

@@ -262,8 +262,12 @@ def test_a_state_dict_owes_nothing_to_an_earlier_one():
 def test_load_state_dict_takes_effect(format, assign):
     model, other = quantized(format), network(seed=1)
     model.load_state_dict(other.state_dict(), assign=assign)
-    expected = other if assign else rt.accelerate(other, weights=format)
-    assert_near(model(TOKENS), plain(expected(TOKENS)))
+    for name, weight in model.named_parameters():
+        if isinstance(weight, rt.QuantizedWeight):
+            new = other.get_parameter(name)
+            new.data = rt.quantize(new, weight.format, transposed=weight.transposed).to_torch()
+    assert len(formats(model)) == (0 if assign else 4)
+    assert_near(model(TOKENS), other(TOKENS))
 
 
 @each_format
