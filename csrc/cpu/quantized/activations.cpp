@@ -155,6 +155,7 @@ class Row {
         largest_[block] = fold_lanes(largest, kLarger);
         for (; cols; cols &= cols - 1) {
           const int64_t col = left + std::countr_zero(cols);
+          if (found.empty()) found.reserve(kBlockCols);
           found.push_back({static_cast<uint32_t>(col), values_[col]});
         }
       }

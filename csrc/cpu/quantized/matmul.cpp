@@ -205,8 +205,7 @@ class Matmul {
       const int64_t done =
           is_few() ? 0 : multiply_unpacked(job, strip, output, totals, workspace.unpacked.data());
       if (done == job.rows) continue;
-      std::fill_n(totals, round_up(job.rows - done, kernel_of(job).packing.rows) * kStripWidth,
-                  0.0f);
+      std::fill_n(totals, (job.rows - done + 1) * kStripWidth, 0.0f);
       for (int i = 0; i < kStripPanels; ++i) {
         multiply_packed(job, done, totals + i * quantized::kPanelRows, packed.panels[i], end, then);
       }
@@ -262,15 +261,22 @@ class Matmul {
                        uintptr_t end, uintptr_t then) const {
     const MicroKernel& kernel = kernel_of(job);
     const quantized::Format& format = *job.layer->weight.format;
-    const int group_rows = kernel.packing.rows, groups = ceil_div(job.rows - first, group_rows);
+    const int group_rows = kernel.packing.rows;
+    const int groups = group_rows == 1 ? job.rows - first : ceil_div(job.rows - first, group_rows);
+    // Decoding comes here for every panel, and the divisions below would hold its stream up.
+    if (groups <= kernel.panel_groups) {
+      const Upcoming upcoming{reinterpret_cast<uintptr_t>(panel) + kBytesAhead, end, then - end,
+                              format.block_bytes()};
+      return kernel.multiply_panel[groups - 1](totals, input_of(job).at(job.first_row + first, 0),
+                                               panel, format, upcoming, blocks_);
+    }
     const int tiles = ceil_div(groups, kernel.panel_groups);
     const int height = groups / tiles, taller = groups % tiles;
-    const int64_t most = tiles > 1 ? kRunBlocks : blocks_;
     const int pace = (format.block_bytes() + tiles - 1) / tiles;
     // The first tile gets through a run before the fetching does.
-    const int64_t distance = kBytesAhead + (tiles - 1) * std::min(most, blocks_) * pace;
-    for (int64_t block = 0; block < blocks_; block += most) {
-      const int64_t run = std::min(most, blocks_ - block);
+    const int64_t distance = kBytesAhead + (tiles - 1) * std::min(kRunBlocks, blocks_) * pace;
+    for (int64_t block = 0; block < blocks_; block += kRunBlocks) {
+      const int64_t run = std::min(kRunBlocks, blocks_ - block);
       const uint32_t* const words = panel + block * format.block_words();
       Upcoming upcoming{reinterpret_cast<uintptr_t>(words) + distance, end, then - end, pace};
       for (int tile = 0; tile < tiles; ++tile, upcoming.next += run * pace) {

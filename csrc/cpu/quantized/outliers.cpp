@@ -35,6 +35,7 @@ void Outliers::assign(std::span<std::vector<Outlier>> found, std::span<const int
   if (empty()) return;
   const int64_t rows = count_in_row.size();
   band_rows_ = band_rows;
+  band_starts_.reserve(ceil_div(rows, band_rows) + 1);
   row_starts_.reserve(rows + 1), columns_.reserve(std::min<size_t>(cols, entries_.size()));
   // Of each column's latest entry in `columns_`.
   const Scratch<int64_t> places(cols);
@@ -55,7 +56,7 @@ void Outliers::assign(std::span<std::vector<Outlier>> found, std::span<const int
 }
 
 void Outliers::dequantize(float* table, const PackedStrip& strip, int64_t row) const {
-  const int64_t* const ends = &band_starts_[row / band_rows_];
+  const int64_t* const ends = &band_starts_[row < band_rows_ ? 0 : row / band_rows_];
   const std::span columns(columns_.data() + ends[0], columns_.data() + ends[1]);
   with_bits(*strip.format, [&]<int Bits> { dequantize_columns<Bits>(table, columns, strip); });
 }
