@@ -194,9 +194,9 @@ inline void multiply_tile(float* totals, Activations input, Reader weights, int6
       const BlockTerms terms = groups[row / Dot::kRows].terms[row % Dot::kRows];
       unrolled<kVectors>([&](int v) {
         Words sum = 0;
-        for (const auto& chain : sums[row / Dot::kRows][v]) {
-          sum = sum + Dot::total(chain, row % Dot::kRows);
-        }
+        unrolled<kChains>([&](int chain) {
+          sum = sum + Dot::total(sums[row / Dot::kRows][v][chain], row % Dot::kRows);
+        });
         update(row * kVectors + v, [&](V total) {
           total = fma(convert<float>(sum) * terms.step, factors[v].scales, total);
           return Bits == 4 ? fma(factors[v].offsets, terms.sum, total) : total;
