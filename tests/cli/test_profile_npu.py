@@ -1,4 +1,4 @@
-"""`python -m remotetensor profile`."""
+"""`python -m remotetensor profile` on the simulated NPU."""
 
 import json
 

@@ -1,0 +1,62 @@
+"""What `profile` finds on any device: does the model fit, what falls back, and what drifts."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+import remotetensor as rt
+from remotetensor.backend import Device
+from remotetensor.backend.sizes import format_size
+from remotetensor.cli.usage import UsageError
+from remotetensor.cli.workload import Workload
+
+_SHOWN = 4
+
+
+def measure(plain: Workload, device: Device, weights: str | None) -> tuple[rt.Profile, int, int]:
+    """The profile of one call, the bytes of the weights, and the most bytes in use."""
+    before = rt.memory_stats(device).allocated
+    model = rt.accelerate(copy.deepcopy(plain.model), device, weights=weights)
+    resident = rt.memory_stats(device).allocated - before
+    rt.reset_peak_memory(device)
+    with rt.profile() as profile, torch.inference_mode():
+        model(**plain.inputs)
+    return profile, resident, rt.memory_stats(device).peak - before
+
+
+def fit(weights: int, peak: int, capacity: int) -> str:
+    return (
+        f"{'Yes' if peak <= capacity else 'No'}: it needs {format_size(peak)} of "
+        f"{format_size(capacity)}. Weights take {format_size(weights)}, and activations "
+        f"{format_size(peak - weights)}."
+    )
+
+
+def fallbacks(profile: rt.Profile) -> str:
+    fallen = sum(profile.fallback.values())
+    lines = [f"{fallen} of {fallen + sum(profile.native.values())} calls."]
+    if work := profile.multiply_adds + profile.host_multiply_adds:
+        lines[0] += f" {profile.multiply_adds / work:.1%} of multiply-adds are native."
+    lines += [
+        f"  {name} x{count}: {Counter(profile.reasons[name]).most_common(1)[0][0]}"
+        for name, count in Counter(profile.fallback).most_common(_SHOWN)
+    ]
+    if len(profile.fallback) > _SHOWN:
+        lines.append(f"  and {len(profile.fallback) - _SHOWN} other operations")
+    return "\n".join(lines)
+
+
+def drift(plain: Workload, device: Device, weights: str | None) -> str:
+    found = rt.testing.compare(
+        plain.model, device=device, weights=weights, tolerance=None, **plain.inputs
+    )
+    return f"The output's error is {found.output_error:.1e}; {found}."
+
+
+def write_trace(export: Callable[[str], object], path: str) -> None:
+    try:
+        export(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path!r}: {error.strerror}") from error
