@@ -15,7 +15,7 @@ def write_quantized(model: Any, format: str, file: Path) -> float:
     llama_cpp = import_peer("llama_cpp")
     file.parent.mkdir(parents=True, exist_ok=True)
     floats = file.with_suffix(".float32.gguf")
-    _write_floats(model, floats)
+    write_floats(model, floats)
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
     settings.nthread, start = torch.get_num_threads(), time.perf_counter()
@@ -27,7 +27,7 @@ def write_quantized(model: Any, format: str, file: Path) -> float:
     return seconds
 
 
-def _write_floats(model: Any, file: Path) -> None:
+def write_floats(model: Any, file: Path) -> None:
     gguf, config = import_peer("gguf"), model.config
     writer = gguf.GGUFWriter(file, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -36,6 +36,9 @@ def _write_floats(model: Any, file: Path) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
