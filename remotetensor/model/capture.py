@@ -12,6 +12,7 @@ from remotetensor.backend import device_of
 from remotetensor.core.growing import settle
 from remotetensor.graph.frontends.tracer import thread
 from remotetensor.model.captured_forward import CapturedForward, Shared, wrap, wrap_inside
+from remotetensor.model.components import components_of
 from remotetensor.model.parameters import attribute_tensors, named_tensors, require_module
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
@@ -57,7 +58,7 @@ def paused(model: nn.Module) -> Iterator[None]:
 def start_afresh(transaction: Transaction, freeze: bool | None) -> None:
     """Once all else is committed. With None, it captures what was captured, and as that was."""
     model = transaction.model
-    roots: list[tuple[nn.Module, bool]] = [(model, freeze)] if freeze is not None else []
+    roots = [] if freeze is None else [(x, freeze) for x in components_of(model).values()]
     for forward in captured_forwards(model).values() if freeze is None else ():
         if forward.is_root:
             roots.append((forward.module, forward.shared.freezer.is_on))

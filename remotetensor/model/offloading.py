@@ -10,6 +10,7 @@ from remotetensor.backend.cpu.host_memory import held_memory
 from remotetensor.core import storage
 from remotetensor.core.tensor import wrap
 from remotetensor.model import parameters
+from remotetensor.model.components import components_of
 from remotetensor.model.offload_plan import Item, least_budget, plan
 from remotetensor.model.parameters import Ties, is_trainable, wrapped_weights
 from remotetensor.model.transaction import Transaction
@@ -40,7 +41,7 @@ def arrange_weights(
     if earlier:
         earlier.drop_prefetched()
     ties = parameters.ties_in(model)
-    items = _items(model, ties, earlier)
+    items = _items(model, ties)
     budget = _budget(items, ties, device, max_memory)
     streamed, window = plan(items, budget, device.name, prefetch=not device.is_host)
     streamer = Streamer(device, max_memory, folder)
@@ -103,11 +104,14 @@ def _size(tensor: Tensor) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]:
+def _items(model: nn.Module, ties: Ties) -> list[Item]:
     entangled = parameters.overlapping(model, ties)
-    partly_frozen = parameters.is_partly_frozen(model, is_trainable)
+    trained = parameters.being_trained(model, is_trainable)
+    streamers = ((part, streamer_of(part)) for part in components_of(model).values())
+    planned = {id(x): found for part, found in streamers if found for x in part.parameters()}
 
     def may_stream(name: str, tensor: Tensor) -> bool:
+        earlier = planned.get(id(tensor))
         # Such as an adapter.
         is_added = earlier and name not in earlier.names and not isinstance(tensor, OffloadedWeight)
         return (
@@ -115,7 +119,8 @@ def _items(model: nn.Module, ties: Ties, earlier: Streamer | None) -> list[Item]
             and tensor.dim() >= 2
             and tensor.numel() > 0
             and name not in entangled
-            and not (tensor.requires_grad and (partly_frozen or is_added))
+            and id(tensor) not in trained
+            and not (tensor.requires_grad and is_added)
         )
 
     return [

@@ -11,6 +11,7 @@ from remotetensor._torch.modules import is_persistent, own_tensors
 from remotetensor._torch.tensors import is_wrapper
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor
+from remotetensor.model.components import components_of
 from remotetensor.weights.base import WrappedWeight
 
 Ties = dict[str, list[Tensor]]
@@ -146,9 +147,15 @@ def overlapping(model: nn.Module, ties: Ties) -> set[str]:
     return found
 
 
-def is_partly_frozen(
+def being_trained(
     model: nn.Module, is_trainable: Callable[[Tensor], bool] = attrgetter("requires_grad")
-) -> bool:
+) -> set[int]:
+    """The ids of the tensors that require a gradient, in a model that is partly frozen."""
+    parts = (x for x in components_of(model).values() if _is_partly_frozen(x, is_trainable))
+    return {id(x) for part in parts for _, x in named_tensors(part) if x.requires_grad}
+
+
+def _is_partly_frozen(model: nn.Module, is_trainable: Callable[[Tensor], bool]) -> bool:
     """Some models are built with a frozen table of positions, which does not count."""
     return any(
         x.is_floating_point() and not (is_trainable(x) or _holds_sinusoids(module, x))

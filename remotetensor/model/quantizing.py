@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from remotetensor.model.calibration.examples import Example
 from remotetensor.model.calibration.recorder import Layer
+from remotetensor.model.components import component_name, components_of
 from remotetensor.model.destination import Destination
 from remotetensor.model.experts import Experts, find_experts
 from remotetensor.model.layerwise import quantize_layers
 from remotetensor.model.parameters import (
-    is_partly_frozen,
+    being_trained,
     is_trainable,
     overlapping,
     slots,
@@ -43,6 +44,7 @@ class _Use(NamedTuple):
     weight: Tensor
     transposed: bool
     is_table: bool
+    component: str
 
 
 def _uses(model: nn.Module, experts: Experts) -> Iterator[_Use]:
@@ -56,7 +58,7 @@ def _uses(model: nn.Module, experts: Experts) -> Iterator[_Use]:
         if id(weight) in experts.transposed:
             is_weight, transposed = True, experts.transposed[id(weight)]
         if is_weight and not is_foreign(weight) and not why_not_quantizable(weight):
-            yield _Use(label, weight, transposed, is_table)
+            yield _Use(label, weight, transposed, is_table, component_name(model, label))
 
 
 def _covers(pattern: str, module_name: str) -> bool:
@@ -68,12 +70,24 @@ def parse_config(model: nn.Module, config: QuantizationConfig) -> Mapping[str, s
         check_format(config)
         return {_EVERYTHING: config}
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    rules: dict[str, str | None] = {}
     for pattern, format in config.items():
         if format is not None:
             check_format(format)
-        if not isinstance(pattern, str) or not any(_covers(pattern, name) for name in names):
+        if not isinstance(pattern, str) or not (found := _in_full(pattern, model, names)):
             raise ValueError(f"weights: the pattern {pattern!r} matches no module of the model")
-    return config
+        for rule in found:
+            rules.pop(rule, None)  # The last one decides.
+            rules[rule] = format
+    return rules
+
+
+def _in_full(pattern: str, model: nn.Module, names: list[str]) -> list[str]:
+    """One that does not start at a pipeline's components is looked for inside each of them."""
+    if any(_covers(pattern, name) for name in names):
+        return [pattern]
+    inside = (f"{component}.{pattern}" for component in components_of(model))
+    return [rule for rule in inside if any(_covers(rule, name) for name in names)]
 
 
 def _sensitive(groups: list[list[_Use]], routers: set[int]) -> set[str]:
@@ -105,10 +119,11 @@ def _sensitive(groups: list[list[_Use]], routers: set[int]) -> set[str]:
 
 def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str]) -> str | None:
     module_name = use.label.rpartition(".")[0]
-    named = [rule for rule in rules if rule != _EVERYTHING and _covers(rule, module_name)]
+    whole = use.component if use.component and use.component in rules else _EVERYTHING
+    named = [x for x in rules if x not in (_EVERYTHING, whole) and _covers(x, module_name)]
     if named:
         return rules[named[-1]]
-    general = rules.get(_EVERYTHING)
+    general = rules.get(whole)
     return "int8" if general and use.label in sensitive else general
 
 
@@ -126,13 +141,16 @@ def quantize_model(
     experts = find_experts(model)
     for use in _uses(model, experts):
         groups.setdefault(first_names[id(use.weight)], []).append(use)
-    sensitive = _sensitive(list(groups.values()), experts.routers)
-    partly_frozen, entangled = is_partly_frozen(model), overlapping(model, ties)
+    sensitive: set[str] = set()
+    for component in components_of(model):
+        inside = [uses for uses in groups.values() if uses[0].component == component]
+        sensitive |= _sensitive(inside, experts.routers)
+    trained, entangled = being_trained(model), overlapping(model, ties)
 
     layers, kept_float = {}, []
     for name, uses in groups.items():
         formats = {_format_for(use, rules, sensitive) for use in uses}
-        if None in formats or (partly_frozen and any(x.requires_grad for x in ties[name])):
+        if None in formats or any(id(x) in trained for x in ties[name]):
             continue
         format, use = "int8" if "int8" in formats else "int4", uses[0]
         if getattr(use.weight, "format", None) == format:

@@ -10,6 +10,7 @@ from remotetensor.model.calibration import made_up
 from remotetensor.model.calibration.examples import Example, unwrapped
 from remotetensor.model.calibration.recorder import Layer, Recorder
 from remotetensor.model.calibration.sums import Place, Sum, Sums
+from remotetensor.model.components import components_of
 from remotetensor.model.transaction import Transaction
 
 Known = Tensor | list[Tensor | None] | None
@@ -42,7 +43,8 @@ def from_made_up_tokens(
                 return recorder.sums.squares
         return {place: x for part in inside for place, x in squares_in(part).items()}
 
-    squares = squares_in(unwrapped(transaction.model))
+    parts = map(unwrapped, components_of(transaction.model).values())
+    squares = {place: x for part in parts for place, x in squares_in(part).items()}
     is_usable = not _first_not_finite(squares)
     squares = {place: x for place, x in squares.items() if is_usable and x.rows >= _FEWEST_ROWS}
     return ((name, _mean_squares(name, layer, squares)) for name, layer in layers.items())
