@@ -17,6 +17,7 @@ from remotetensor.model.calibration.stand_in import StandIn, computing_dtype, ho
 from remotetensor.model.calibration.sums import Sums
 from remotetensor.model.heap import Trimmer
 from remotetensor.model.parameters import slots, tie_key
+from remotetensor.model.schedule import is_generating
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.base import is_foreign
 from remotetensor.weights.identity import standing_in
@@ -153,10 +154,11 @@ class Recorder:
         return all(uses.get(name, 0) < self._step for name in self.sums.wanted)
 
     def _is_final_head(self, weight: StandIn, key: object) -> bool:
-        """Logits can cost more time and memory than all the rest."""
+        """Logits can cost more time and memory than all the rest. `generate` goes on after them."""
         outputs, position = weight.size(-1), self._positions.get(key, -1)
         is_head = outputs >= _SMALLEST_VOCABULARY and outputs in self._vocabularies
-        return is_head and all(self._positions[other] < position for other in self._unreached)
+        is_last = is_head and all(self._positions[other] < position for other in self._unreached)
+        return is_last and not is_generating()
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
