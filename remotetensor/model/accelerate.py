@@ -1,6 +1,7 @@
 """Puts a model on one of our devices, and takes it back."""
 
 import os
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -9,14 +10,22 @@ from remotetensor import backend
 from remotetensor.backend import device_of, host, kind_of
 from remotetensor.backend.sizes import Size
 from remotetensor.core.tensor import RemoteTensor
-from remotetensor.model import capture, checkpoints, encoder_masks, offloading, parameters
+from remotetensor.model import (
+    capture,
+    checkpoints,
+    encoder_masks,
+    offloading,
+    parameters,
+    pipelines,
+)
 from remotetensor.model.calibration.examples import Calibration, collect
 from remotetensor.model.destination import Destination, is_plain_and_movable
 from remotetensor.model.parameters import is_trainable, wrapped_weights
 from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
 from remotetensor.model.transaction import Transaction, transact
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
+_Model = TypeVar("_Model", bound=torch.nn.Module | Callable[..., object])
+"""A module, or a pipeline."""
 
 
 def accelerate(
@@ -51,17 +60,30 @@ def accelerate(
     With `compile`, calls that need no gradient are captured as graphs once they repeat, and
     `explain` reports on that. `freeze` implies it, and folds and repacks a copy of the weights.
 
+    A pipeline of transformers or diffusers has all of its models accelerated, within one
+    `max_memory`. `weights` can name them, as in `{"unet": "int8"}`, and `calibration` has inputs of
+    the pipeline, such as prompts.
+
     If it raises, the model is as it was.
     """
+    module = pipelines.as_module(model)
+    is_pipeline = module is not model
 
     def prepare(transaction: Transaction) -> None:
+        transaction.on_commit.callback(pipelines.follow_model, model)
         capture.start_afresh(transaction, freeze if compile or freeze else None)
-        destination = Destination(model, device, max_memory, offload_dir)
-        formats = None if weights is None else parse_config(model, weights)
-        checkpoints.fill(transaction, checkpoint, destination.folder)
-        _require_values(model)
+        destination = Destination(module, device, max_memory, offload_dir)
+        formats = None if weights is None else parse_config(module, weights)
+        fill = pipelines.fill if is_pipeline else checkpoints.fill
+        fill(transaction, checkpoint, destination.folder)
+        _require_values(module)
         if formats is not None:
-            examples = None if calibration is None else collect(transaction, calibration)
+            if calibration is None:
+                examples = None
+            elif is_pipeline:
+                examples = pipelines.collect(transaction, model, calibration)
+            else:
+                examples = collect(transaction, calibration)
             # On the host: only then is it known what fits.
             quantize_model(transaction, formats, examples, destination)
         destination.apply(transaction)
@@ -71,15 +93,21 @@ def accelerate(
             raise TypeError(f"`{name}` must be True or False, not {value!r}")
     if calibration is not None and weights is None:
         raise ValueError('`calibration` is for quantizing: give `weights` too, such as "int4"')
-    with capture.paused(model):
-        transact(model, prepare)
+    with capture.paused(module):
+        transact(module, prepare)
     return model
 
 
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model. If it raises, nothing has changed."""
-    with capture.paused(model):
-        transact(model, _make_plain)
+    module = pipelines.as_module(model)
+
+    def prepare(transaction: Transaction) -> None:
+        transaction.on_commit.callback(pipelines.follow_model, model)
+        _make_plain(transaction)
+
+    with capture.paused(module):
+        transact(module, prepare)
     return model
 
 

@@ -1,11 +1,12 @@
 """`rt.explain`: what was captured, and why the rest was not."""
 
 import dataclasses
+from collections.abc import Callable
 
 from torch import nn
 
-from remotetensor.model import capture
-from remotetensor.model.parameters import require_module
+from remotetensor.model import capture, pipelines
+from remotetensor.model.components import components_of
 
 
 @dataclasses.dataclass
@@ -28,13 +29,16 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(model: nn.Module) -> Explanation:
-    """Reports on the calls so far of a model that was accelerated with `compile=True`."""
-    require_module(model)
-    forwards = capture.captured_forwards(model)
+def explain(model: nn.Module | Callable[..., object]) -> Explanation:
+    """Reports on the calls so far of a model or a pipeline that has `compile=True`."""
+    module = pipelines.as_module(model)
+    forwards = capture.captured_forwards(module)
     reasons = {name: forward.reason for name, forward in forwards.items() if forward.reason}
-    if not forwards:
-        reasons[""] = capture.why_not_capturable(model) or "it lacks accelerate's `compile=True`"
+    for name, part in components_of(module).items():
+        if not capture.captured_forwards(part):
+            reasons[name] = (
+                capture.why_not_capturable(part) or "it lacks accelerate's `compile=True`"
+            )
     captured = {name: forward.replays for name, forward in forwards.items() if forward.replays}
     graphs = sum(forward.graphs for forward in forwards.values())
     latest: dict[str, object] = {name: x.latest for name, x in forwards.items() if x.latest}
