@@ -30,6 +30,9 @@ from remotetensor.graph import Graph, GraphError, trace
 from remotetensor.io.csv_reader import from_csv
 from remotetensor.model.accelerate import accelerate, restore
 from remotetensor.model.explain import explain
+from remotetensor.model.huggingface import registration
+from remotetensor.model.huggingface.loading import from_pretrained
+from remotetensor.model.huggingface.saving import save_pretrained
 from remotetensor.model.offload_plan import BudgetError
 from remotetensor.model.saving import load, save
 from remotetensor.profiler import FallbackError, Profile, profile, strict
@@ -37,6 +40,7 @@ from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight, quantize
 
 routes.install()
+registration.register_when_imported()
 
 __all__ = [
     "BudgetError",
@@ -57,6 +61,7 @@ __all__ = [
     "from_csv",
     "from_dlpack",
     "from_numpy",
+    "from_pretrained",
     "full",
     "functional",
     "implements",
@@ -71,6 +76,7 @@ __all__ = [
     "reset_peak_memory",
     "restore",
     "save",
+    "save_pretrained",
     "strict",
     "synchronize",
     "tensor",

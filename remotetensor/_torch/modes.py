@@ -28,6 +28,7 @@ autocast_off = private("torch._C._DisableAutocast", "Quantizing and tracing")
 operators_unhandled = private("torch._C._DisableTorchDispatch", WRAPPED_WEIGHTS)
 forward_gradients_enabled = private("torch._C._is_fwd_grad_enabled", GRAPHS)
 """They are not in a custom Function's forward."""
+NO_TORCH_FUNCTION = private("torch._C._disabled_torch_function_impl", "from_pretrained")
 
 # Without it every pass counts as hooked, and so takes torch's own gradient formulas.
 _saved_tensors_hooks = private(

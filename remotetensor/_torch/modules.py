@@ -15,6 +15,12 @@ TRANSFORMERS_INITIALIZER = "_init_weights"
 TRANSFORMERS_PROCESSORS = "_get_logits_processor"
 """The method by which `generate` lists its logits processors."""
 
+TRANSFORMERS_DTYPE_PLAN = "_get_dtype_plan"
+"""The method that gives, by pattern, the weights that loading keeps in another dtype."""
+
+TRANSFORMERS_IGNORED_KEYS = "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"
+"""The attributes with the patterns of keys that loading does not report."""
+
 # What nn.TransformerEncoder's source calls, under the names that it uses.
 _SCRIPTING = "Scripting an accelerated nn.TransformerEncoder"
 _detect_is_causal_mask = private("torch.nn.modules.transformer._detect_is_causal_mask", _SCRIPTING)

@@ -39,6 +39,7 @@ PURE_PRIVATE_FUNCTIONS = [
 foreach_copy = private("torch.ops.aten._foreach_copy_", WRAPPED_WEIGHTS)
 grouped_mm = private("torch.ops.aten._grouped_mm.default", "Stacked experts")
 to_copy = private("torch.ops.aten._to_copy.default", "Converting a quantized weight")
+unsafe_view = private("torch.ops.aten._unsafe_view.default", "Loading a fused weight")
 grouped_mm_function = private("torch._grouped_mm", "A mixture of experts")
 tree_flatten: Callable[..., tuple[list[Any], Any]]
 tree_flatten = private("torch.utils._pytree.tree_flatten", GRAPHS)
@@ -139,17 +140,23 @@ def set_requires_grad(tensor: torch.Tensor, requires_grad: bool) -> None:
         object.__setattr__(tensor, "requires_grad", requires_grad)
 
 
+_refused_as_data: set[type] = set()
+
+
+def refuse_as_data(subclass: type) -> None:
+    """Makes `tensor.data = wrapper` raise. Torch would take the null pointer, and later crash."""
+    _check_data_assignments()
+    _refused_as_data.add(subclass)
+
+
 @functools.cache
 @needed_for(WRAPPED_WEIGHTS)
-def refuse_as_data(subclass: type) -> object:
-    """Makes `tensor.data = wrapper` raise. Torch would take the null pointer, and later crash.
-
-    Only Python subclasses and modes have this dispatch key, so other tensors never come here.
-    """
+def _check_data_assignments() -> object:
+    """Only Python subclasses and modes have this dispatch key, so other tensors never come here."""
     overload = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def is_compatible(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-        if isinstance(data, subclass) and not isinstance(tensor, subclass):
+        if any(isinstance(data, x) and not isinstance(tensor, x) for x in _refused_as_data):
             return False
         with disable_torch_function():
             return bool(overload.decompose(tensor, data))
@@ -170,3 +177,9 @@ def schema_arguments(overload: Any) -> dict[str, bool]:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that it is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+@needed_for("Reading a file of torch.save in place")
+def offset_in_checkpoint(storage: torch.UntypedStorage) -> int:
+    """Of a storage that `torch.load` put on the meta device."""
+    return int(storage._checkpoint_offset)  # type: ignore[arg-type]

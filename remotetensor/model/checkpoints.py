@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -48,23 +48,27 @@ def _files(path: Path) -> list[Path]:
     return _shards(path) if path.suffix == ".json" else [path]
 
 
-def _shards(index: Path) -> list[Path]:
+def shard_names(index: Path) -> list[Path]:
     file = CheckpointFile(index)
     text = os.pread(file.descriptor, min(file.size, LONGEST_HEADER), 0)
     try:
         names = json.loads(text)["weight_map"].values()
-        shards = [index.parent / name for name in dict.fromkeys(names)]
+        return [Path(name) for name in dict.fromkeys(names)]
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise ValueError(f"{index} is not the index of a sharded checkpoint") from None
+
+
+def _shards(index: Path) -> list[Path]:
+    shards = [index.parent / name for name in shard_names(index)]
     for shard in shards:
         if not shard.exists():
             raise FileNotFoundError(errno.ENOENT, f"{index} names a missing shard", str(shard))
     return shards
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def entries_of(files: Iterable[Path]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for name in _files(path):
+    for name in files:
         for key, entry in read_header(CheckpointFile(name)).items():
             if key in entries:
                 raise ValueError(
@@ -74,24 +78,29 @@ def _entries(path: Path) -> dict[str, Entry]:
     return entries
 
 
-class _Checkpoint:
-    """Its entries, as a model's names find them."""
+class Keys:
+    """A checkpoint's keys, as a model's names find them."""
 
-    def __init__(self, model: nn.Module, path: Path) -> None:
-        self.entries = _entries(path)
-        renamed = zip(_current_names(model, self.entries), self.entries, strict=False)
-        self._keys = dict(renamed) | {key: key for key in self.entries}
+    def __init__(self, model: nn.Module, keys: Collection[str]) -> None:
+        renamed = zip(_current_names(model, keys), keys, strict=False)
+        self._keys = dict(renamed) | {key: key for key in keys}
         # transformers' checkpoints may have been saved with a head, or without one.
         self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        unused = sorted(self.entries.keys() - self.keys_of(_by_name(model)))
-        self._unused = {key.rpartition(".")[0]: key for key in unused}
-        self._same_values = functools.cache(_same_values)
 
     def keys_of(self, names: Iterable[str]) -> list[str]:
         """Those that it has."""
         forms = ((name, self._prefix + name, name.removeprefix(self._prefix)) for name in names)
         found = (next((form for form in some if form in self._keys), None) for some in forms)
         return [self._keys[form] for form in found if form is not None]
+
+
+class _Checkpoint(Keys):
+    def __init__(self, model: nn.Module, path: Path) -> None:
+        self.entries = entries_of(_files(path))
+        super().__init__(model, self.entries)
+        unused = sorted(self.entries.keys() - self.keys_of(_by_name(model)))
+        self._unused = {key.rpartition(".")[0]: key for key in unused}
+        self._same_values = functools.cache(_same_values)
 
     def conflict(self, names: list[str]) -> str | None:
         """Why the names cannot be one tensor."""

@@ -4,7 +4,9 @@ Files of every version must open forever. So the layout here is plain rows, and 
 are free to change.
 """
 
+import contextlib
 import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
+from remotetensor.weights.offloaded.safetensors_header import DTYPES
 from remotetensor.weights.quantized import packing
 from remotetensor.weights.quantized.formats import FORMATS, Format
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
@@ -70,19 +73,52 @@ def _encode(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     return entries
 
 
-def read(path: Path) -> Contents:
-    """Its quantized weights are on the CPU, and no tensor refers to the file."""
-    path.open("rb").close()  # For the usual errors, with the path in them.
-    try:
-        with safetensors.safe_open(path, "pt", backend="pread") as file:
-            if (text := (file.metadata() or {}).get(_KEY)) is None:
+class Reader:
+    """Reads one tensor at a time. Quantized ones are on the CPU, and none refers to the file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.open("rb").close()  # For the usual errors, with the path in them.
+        with self._explained():
+            self._file = safetensors.safe_open(path, "pt", backend="pread")
+            if (text := (self._file.metadata() or {}).get(_KEY)) is None:
                 raise Unreadable("it is a safetensors file, but rt.save did not write it")
-            return _read(file, Index.loads(text))
-    except safetensors.SafetensorError as error:
-        problem = f"it is truncated, damaged or not a safetensors file ({error})"
-    except Unreadable as error:
-        problem = str(error)
-    raise ValueError(f"cannot load {path}: {problem}")
+            self.index = Index.loads(text)
+            self._entries = _Entries(self._file, self.index.checksums)
+            self.names = _names(self.index, self._entries.keys)
+            """Of its tensors, without their ties."""
+
+    def read(self, name: str) -> Tensor:
+        with self._explained():
+            if described := self.index.quantized.get(name):
+                return _decode(self._entries, name, described, self.index.version)
+            return self._entries.take(name)
+
+    def blank(self, name: str) -> Tensor:
+        """A tensor of that one's shape and dtype, on the meta device."""
+        with self._explained():
+            if described := self.index.quantized.get(name):
+                return torch.empty(described.shape, dtype=described.dtype, device="meta")
+            entry = self._file.get_slice(name)
+            if (dtype := DTYPES.get(entry.get_dtype())) is None:
+                raise Unreadable(f"{name} is {entry.get_dtype()}, which torch cannot hold")
+            return torch.empty(entry.get_shape(), dtype=dtype, device="meta")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except safetensors.SafetensorError as error:
+            problem = f"it is truncated, damaged or not a safetensors file ({error})"
+            raise ValueError(f"cannot load {self._path}: {problem}") from None
+        except Unreadable as error:
+            raise ValueError(f"cannot load {self._path}: {error}") from None
+
+
+def read(path: Path) -> Contents:
+    file = Reader(path)
+    tensors = {name: file.read(name) for name in file.names}
+    return Contents(tensors, file.index.ties, file.index.transient)
 
 
 def dtype_kind(dtype: torch.dtype) -> tuple[bool, ...]:
@@ -111,17 +147,14 @@ def require_match(path: object, problems: list[str]) -> None:
 
 
 class _Entries:
-    """Each is read once, and checked."""
+    """Each is checked as it is read."""
 
     def __init__(self, file: Any, checksums: dict[str, int] | None) -> None:
-        self._file, self._checksums, self.unread = file, checksums, set(file.keys())
-        if checksums is not None and (odd := self.unread ^ checksums.keys()):
+        self._file, self._checksums, self.keys = file, checksums, set(file.keys())
+        if checksums is not None and (odd := self.keys ^ checksums.keys()):
             raise Unreadable(f"it is damaged: its entries and its index disagree about {min(odd)}")
 
     def take(self, name: str) -> Tensor:
-        if name not in self.unread:
-            raise Unreadable(f"it is damaged: it has no {name}")
-        self.unread.remove(name)
         tensor: Tensor = self._file.get_tensor(name)
         if self._checksums is not None and checksum(tensor) != self._checksums[name]:
             raise Unreadable(f"it is damaged: the checksum of {name} does not match its data")
@@ -158,11 +191,7 @@ def _empty(shape: tuple[int, ...]) -> Tensor:
 
 
 def _decode(entries: _Entries, name: str, described: Quantized, version: int) -> QuantizedWeight:
-    if (format := FORMATS.get(described.format)) is None:
-        raise Unreadable(
-            f"{name} has the format {reprlib.repr(described.format)}, which this release of "
-            "remotetensor does not know"
-        )
+    format = FORMATS[described.format]
     _, shape, dtype, transposed, reordered = described
     *experts, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
     blocks = (*experts, rows, -(-cols // _BLOCK))
@@ -184,18 +213,25 @@ def _decode(entries: _Entries, name: str, described: Quantized, version: int) ->
     return ReorderedWeight.of(weight, order)
 
 
-def _read(file: Any, index: Index) -> Contents:
-    entries = _Entries(file, index.checksums)
-    tensors: dict[str, Tensor] = {
-        name: _decode(entries, name, described, index.version)
-        for name, described in index.quantized.items()
-    }
-    if twice := entries.unread & tensors.keys():
+def _names(index: Index, keys: set[str]) -> list[str]:
+    parts = set()
+    for name, described in index.quantized.items():
+        if (format := FORMATS.get(described.format)) is None:
+            raise Unreadable(
+                f"{name} has the format {reprlib.repr(described.format)}, which this release of "
+                "remotetensor does not know"
+            )
+        suffixes = ["scales", _OFFSETS[format.offsets], "order" if described.reordered else None]
+        parts |= {f"{name}.{suffix}" for suffix in suffixes if suffix}
+        parts.add(f"{name}.codes" if index.version == 1 else name)
+    if absent := parts - keys:
+        raise Unreadable(f"it is damaged: it has no {min(absent)}")
+    if twice := (keys - parts) & index.quantized.keys():
         raise Unreadable(f"it is damaged: {min(twice)} is stored both quantized and not")
-    tensors |= {name: entries.take(name) for name in sorted(entries.unread)}
+    names = dict.fromkeys([*index.quantized, *sorted(keys - parts)])
     for name, first in index.ties.items():
-        if name in tensors or first not in tensors:
+        if name in names or first not in names:
             raise Unreadable(f"it is damaged: {name} cannot be tied to {first}")
-    if unknown := set(index.transient) - tensors.keys() - index.ties.keys():
+    if unknown := set(index.transient) - names.keys() - index.ties.keys():
         raise Unreadable(f"its index is damaged: there is no transient buffer {min(unknown)}")
-    return Contents(tensors, index.ties, index.transient)
+    return list(names)

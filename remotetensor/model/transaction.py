@@ -38,7 +38,7 @@ Undo = Callable[[Callable[[], object]], None]
 def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
     """Calls `prepare` with torch function disabled, and commits what it did."""
     require_module(model)
-    _uninterrupted(lambda: wrapped_weights(model))  # Those that were superseded change form.
+    uninterrupted(lambda: wrapped_weights(model))  # Those that were superseded change form.
     with disable_torch_function(), torch.inference_mode(False):
         transaction = Transaction(model)
         try:
@@ -46,9 +46,9 @@ def transact(model: Module, prepare: Callable[["Transaction"], None]) -> None:
             for old, new in transaction._replaced():  # The commit must not run out of memory.
                 copy_gradient(old, new)
                 swap_contents(Tensor(), Tensor())  # Nor find that torch lacks this.
-            _uninterrupted(transaction._commit)
+            uninterrupted(transaction._commit)
         except BaseException as error:
-            _uninterrupted(functools.partial(transaction._roll_back, error.__traceback__))
+            uninterrupted(functools.partial(transaction._roll_back, error.__traceback__))
             raise
 
 
@@ -172,7 +172,7 @@ class Transaction:
         set_hooks(self.model)
 
 
-def _uninterrupted(action: Callable[[], object]) -> None:
+def uninterrupted(action: Callable[[], object]) -> None:
     """Runs it on another thread. What a signal raises here meanwhile is raised when it ends."""
     unclaimed, raised, ended = [action], [], []
     running = _thread.allocate_lock()

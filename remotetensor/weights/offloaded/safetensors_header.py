@@ -13,7 +13,7 @@ from remotetensor.weights.offloaded.files import CheckpointFile
 LONGEST_HEADER = 100_000_000  # The library's limit.
 _MOST_DIMENSIONS = 64
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -29,7 +29,7 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-_BITS = {name: 8 * dtype.itemsize for name, dtype in _DTYPES.items()}
+_BITS = {name: 8 * dtype.itemsize for name, dtype in DTYPES.items()}
 _BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
@@ -89,7 +89,7 @@ def _entry(file: CheckpointFile, base: int, key: str, fields: Any) -> Entry:
         raise ValueError(f"{key} has an impossible shape")
     if name in _BITS and math.prod(shape) * _BITS[name] != 8 * (end - start):
         raise ValueError(f"{key} is {name} of the shape {tuple(shape)}, in {end - start} bytes")
-    dtype = _DTYPES.get(name)
+    dtype = DTYPES.get(name)
     if dtype == torch.float4_e2m1fn_x2:
         if shape[-1] % 2:
             dtype = None

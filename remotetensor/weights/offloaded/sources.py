@@ -33,6 +33,9 @@ class InMemory:
     def read_into(self, target: Tensor) -> None:
         _copy(target, self.data)
 
+    def read_ahead(self) -> None:
+        pass
+
     def part(self, start: int, size: int) -> "InMemory":
         return InMemory(self.data[start : start + size])
 
@@ -77,6 +80,14 @@ class InFile(NamedTuple):
             self.contents.read(self.offset + index * room, staged)
             _copy(piece, staged.view(stored))
 
+    def read_ahead(self) -> None:
+        self.contents.read_ahead(self.offset, self.size)
+
+    @property
+    def converted_size(self) -> int:
+        stored, wanted = self.conversion or (torch.uint8, torch.uint8)
+        return self.size // stored.itemsize * wanted.itemsize
+
     def part(self, start: int, size: int) -> "InFile":
         """The range is that of the converted bytes."""
         stored, wanted = (dtype.itemsize for dtype in self.conversion or (torch.uint8,) * 2)
@@ -98,4 +109,42 @@ class InFile(NamedTuple):
         return isinstance(self.contents, Spilled) and self.contents.is_shared
 
 
-Source = InMemory | InFile
+class InPieces(NamedTuple):
+    """Ranges of a checkpoint's files, one after another, such as a stack's experts."""
+
+    pieces: tuple[InFile, ...]
+
+    @property
+    def file(self) -> WeightFile:
+        return self.pieces[0].file
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return True
+
+    def read_into(self, target: Tensor) -> None:
+        sizes = [piece.converted_size for piece in self.pieces]
+        for piece, part in zip(self.pieces, target.split(sizes), strict=True):
+            piece.read_into(part)
+
+    def read_ahead(self) -> None:
+        for piece in self.pieces:
+            piece.read_ahead()
+
+    def part(self, start: int, size: int) -> "InPieces":
+        found = []
+        for piece in self.pieces:
+            first, end = max(start, 0), min(start + size, piece.converted_size)
+            if first < end:
+                found.append(piece.part(first, end - first))
+            start -= piece.converted_size
+        return InPieces(tuple(found))
+
+    def alias(self) -> None:
+        return None
+
+    def is_shared(self) -> bool:
+        return False
+
+
+Source = InMemory | InFile | InPieces

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ class Streamer:
         if stored.source.is_checkpoint:  # It is never written to.
             stored.source, stored.parts = self.keep(data), {}
         else:
-            stored.source.overwrite(data)
+            cast(InMemory | InFile, stored.source).overwrite(data)
 
     def share(self, stored: Stored) -> None:
         """Lets the processes that are forked from now on see each other's writes to a weight."""
@@ -86,7 +87,7 @@ class Streamer:
             self.drop_prefetched()
             if stored.source.is_checkpoint:
                 self.overwrite(stored, stored.read())
-            stored.source.share()
+            cast(InMemory | InFile, stored.source).share()
 
     def fetch(self, stored: Stored) -> Tensor:
         """The bytes on the device. Hold the lock until they are dropped."""
@@ -131,11 +132,9 @@ class Streamer:
         return successor() if successor else None
 
     def _prefetch(self, stored: Stored, room: int) -> None:
-        source = stored.source
         if not self.device.is_host and stored.size <= room:
             self._prefetched = (stored, self._send(stored))
-        if isinstance(source, InFile):
-            source.contents.read_ahead(source.offset, source.size)
+        stored.source.read_ahead()
 
 
 _streamers: weakref.WeakSet[Streamer] = weakref.WeakSet()

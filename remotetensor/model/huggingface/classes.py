@@ -1,0 +1,115 @@
+"""A checkpoint's config, and the class of model that is built from it."""
+
+import copy
+from typing import Any
+
+import torch
+
+from remotetensor.model.huggingface.repository import Repository
+
+# Options of `from_pretrained` that a config would take for its own attributes.
+_NOT_FOR_CONFIG = (
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+    "quantization_config",
+    "fusion_config",
+)
+
+
+def resolve(
+    repository: Repository, model_class: type | None, options: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The class, a config that is the caller's to change, and the options that it did not take."""
+    import transformers
+
+    options = dict(options)
+    given, gguf_file = options.pop("config", None), options.pop("gguf_file", None)
+    trusted = bool(options.pop("trust_remote_code", False))
+    code_revision = options.pop("code_revision", None)
+    kept = {name: options.pop(name) for name in _NOT_FOR_CONFIG if name in options}
+    is_concrete = isinstance(model_class, type) and issubclass(
+        model_class, transformers.PreTrainedModel
+    )
+    if not (model_class is None or is_concrete or hasattr(model_class, "from_config")):
+        raise TypeError(
+            "`model_class` is a transformers model class or an Auto class, such as "
+            f"transformers.AutoModel, and not {model_class!r}"
+        )
+    if isinstance(given, transformers.PreTrainedConfig):
+        config = copy.deepcopy(given)
+    else:
+        reader: Any = getattr(model_class, "config_class", None) if is_concrete else None
+        remote = {} if reader else {"trust_remote_code": trusted, "code_revision": code_revision}
+        config, options = (reader or transformers.AutoConfig).from_pretrained(
+            given or repository.name,
+            return_unused_kwargs=True,
+            **({"gguf_file": gguf_file} if gguf_file else {}),
+            **repository.options,
+            **remote,
+            **options,
+        )
+        for name in ("gguf_file", "name_or_path"):
+            options.pop(name, None)
+    if not is_concrete:
+        auto: Any = model_class
+        model_class = _remote_class(repository, config, auto, code_revision) if trusted else None
+        model_class = model_class or _local_class(repository, config, auto, bool(gguf_file))
+    return model_class, _config_for(model_class, config), options | kept
+
+
+def _remote_class(
+    repository: Repository, config: Any, auto: type | None, code_revision: str | None
+) -> Any:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    for auto_name, path in getattr(config, "auto_map", {}).items():
+        is_saved_class = str(path).rpartition(".")[2] in (config.architectures or ())
+        if auto_name == auto.__name__ if auto else is_saved_class:
+            found: Any = get_class_from_dynamic_module(
+                path, repository.name, code_revision=code_revision, **repository.options
+            )
+            found.register_for_auto_class(auto_name)
+            return add_generation_mixin_to_remote_model(found)
+    return None
+
+
+def _local_class(repository: Repository, config: Any, auto: Any, is_gguf: bool) -> Any:
+    import transformers
+
+    if auto is None and config.architectures:
+        name = config.architectures[0]
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+        is_remote = bool(getattr(config, "auto_map", None))
+        raise ValueError(
+            f"{repository.name} was saved from {name}, which is no model of transformers: give "
+            "`model_class`" + ", or `trust_remote_code=True` to run its own code" * is_remote
+        )
+    if auto is None and is_gguf:  # Those files do not name a class.
+        if config.is_encoder_decoder:
+            auto = transformers.AutoModelForSeq2SeqLM
+        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            auto = transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        auto = auto or transformers.AutoModel
+        return type(auto.from_config(copy.deepcopy(config), trust_remote_code=False))
+
+
+def _config_for(model_class: Any, config: Any) -> Any:
+    """A language model takes only its own part of a multimodal checkpoint's."""
+    text_class = config.sub_configs.get("text_config")
+    if text_class is None or model_class.config_class is not text_class:
+        return config
+    text = config.get_text_config()
+    if quantization := getattr(config, "quantization_config", None):
+        text.quantization_config = quantization
+    return text
+
+
+def skeleton(model_class: Any, config: Any) -> torch.nn.Module:
+    """The model on the meta device, for its names and shapes."""
+    with torch.device("meta"):
+        return model_class(copy.deepcopy(config))  # type: ignore[no-any-return]

@@ -1,0 +1,132 @@
+"""From a model's name to an accelerated model."""
+
+import inspect
+import json
+import os
+from typing import Any
+
+from remotetensor.backend import get_device
+from remotetensor.backend.sizes import parse_size
+from remotetensor.model.accelerate import accelerate
+from remotetensor.model.huggingface import classes, registration, saved_weights
+from remotetensor.model.huggingface.placing import device_in, place
+from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
+from remotetensor.weights.quantized.formats import check_format
+
+_OURS = [*inspect.signature(accelerate).parameters.keys() - {"model", "checkpoint"}]
+_Loaded = tuple[Any, dict[str, Any]]
+"""A model, and transformers' report on its keys."""
+
+
+def from_pretrained(
+    name: str | os.PathLike[str], *, model_class: type | None = None, **options: Any
+) -> Any:
+    """Loads a Hugging Face model, by its name on the Hub or from a folder, and accelerates it.
+
+    It takes `accelerate`'s options and those of transformers' `from_pretrained`, and gives what
+    those two calls would, but reads one weight at a time. Weights that are already quantized stay
+    as they are. The class is the one that was saved, unless `model_class` names another, such as
+    `transformers.AutoModel`.
+    """
+    ours = _accelerate_options(options)
+    hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
+    wants_report = options.pop("output_loading_info", False)
+    model, report = _load(Repository(os.fspath(name), hub), model_class, options)
+    place(model, ours)
+    return (model, report) if wants_report else model
+
+
+def _accelerate_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out. What can be checked is checked before a long download."""
+    ours = {key: options.pop(key) for key in _OURS if key in options}
+    mapped, folder = device_in(options.pop("device_map", None)), options.pop("offload_folder", None)
+    ours = {"device": mapped, "offload_dir": folder} | ours
+    get_device(ours["device"])
+    if ours.get("max_memory") is not None:
+        parse_size(ours["max_memory"], "max_memory")
+    if isinstance(ours.get("weights"), str):
+        check_format(ours["weights"])
+    for key in options.keys() & {"checkpoint", "state_dict"}:
+        raise TypeError(f"rt.from_pretrained reads the weights itself, and takes no `{key}`")
+    return ours
+
+
+def _load(repository: Repository, model_class: type | None, options: dict[str, Any]) -> _Loaded:
+    """Its weights are deferred."""
+    registration.register()
+    if options.get("gguf_file") or not (found := repository.find("adapter_config.json")):
+        return _load_whole(repository, model_class, options)
+    base = repository
+    if not repository.find("config.json"):
+        name = json.loads(found.read_text())["base_model_name_or_path"]
+        base = Repository(name, repository.options | {"revision": "main", "subfolder": ""})
+    adapter_name = options.pop("adapter_name", "default")
+    adapter_options = repository.options | (options.pop("adapter_kwargs", None) or {})
+    model, report = _load_whole(base, model_class, options)
+    if not getattr(model, "peft_config", None):
+        model.load_adapter(repository.name, adapter_name, adapter_kwargs=adapter_options)
+    return model, report
+
+
+def _load_whole(
+    repository: Repository, model_class: type | None, options: dict[str, Any]
+) -> _Loaded:
+    import transformers
+
+    trusted = bool(options.get("trust_remote_code"))
+    cls, config, options = classes.resolve(repository, model_class, options)
+    quantization = _quantization_in(config)
+    method = quantization.get("quant_method") if quantization else None
+    usual = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    is_special = cls.from_pretrained.__func__ is not usual or options.get("quantization_config")
+    if is_special or (quantization and method != saved_weights.METHOD):
+        _require_known(repository, quantization)
+        options |= repository.options | {"trust_remote_code": trusted, "output_loading_info": True}
+        return cls.from_pretrained(repository.name, config=config, **options)  # type: ignore[no-any-return]
+
+    variant, safe = options.pop("variant", None), options.pop("use_safetensors", None)
+    saved = None
+    if method == saved_weights.METHOD:
+        saved = saved_weights.SavedWeights(repository.require(saved_weights.FILE_NAME))
+        tensors = saved.state_dict()
+    else:
+        tensors = repository.tensors(config, variant, safe)
+    model, report = cls.from_pretrained(
+        None, config=config, state_dict=tensors, output_loading_info=True, **options
+    )
+    if saved:
+        saved.require_whole(model)
+        saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
+    _name_after(repository, model, options.get("generation_config"), trusted)
+    return model, report
+
+
+def _quantization_in(config: Any) -> dict[str, Any]:
+    configs = config, config.get_text_config(decoder=True)
+    found = next(filter(None, (getattr(x, "quantization_config", None) for x in configs)), {})
+    return found if isinstance(found, dict) else found.to_dict()
+
+
+def _require_known(repository: Repository, quantization: dict[str, Any]) -> None:
+    """transformers would skip an unknown method, and leave its layers random."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    if quantization and not AutoHfQuantizer.supports_quant_method(quantization):
+        raise ValueError(
+            f"{repository.name} was quantized by {quantization['quant_method']!r}, which neither "
+            "remotetensor nor transformers can load"
+        )
+
+
+def _name_after(repository: Repository, model: Any, generation_config: Any, trusted: bool) -> None:
+    """What transformers takes from a model's name, which it was not given."""
+    model.name_or_path = model.config.name_or_path = repository.name
+    if model.can_generate() and hasattr(model, "adjust_generation_fn"):
+        model.adjust_generation_fn(
+            generation_config,
+            False,
+            None,
+            repository.name,
+            **repository.options,
+            trust_remote_code=trusted,
+        )

@@ -1,0 +1,48 @@
+"""Takes a model that transformers has filled with deferred tensors to its device."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from remotetensor.backend import DeviceName, get_device, host, kind_of
+from remotetensor.backend.sizes import parse_size
+from remotetensor.model import parameters
+from remotetensor.model.accelerate import accelerate
+from remotetensor.model.huggingface.realizing import realize
+
+_CHOSEN_FOR_US = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def device_in(device_map: Any) -> DeviceName | None:
+    """transformers' option. We run on one device, and stream the weights that do not fit it."""
+    if isinstance(device_map, Mapping):
+        if len(devices := set(device_map.values())) != 1 or "disk" in devices:
+            raise ValueError(
+                "remotetensor runs a model on one device: in place of this `device_map`, give "
+                "`device` and `max_memory` to rt.from_pretrained"
+            )
+        device_map = devices.pop()
+    if device_map in _CHOSEN_FOR_US:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        return found if found and kind_of(found) else None
+    return torch.device(device_map) if isinstance(device_map, int) else device_map
+
+
+def place(model: nn.Module, options: dict[str, Any]) -> None:
+    """`options` are `accelerate`'s."""
+    room, folder = host().free_memory() // 2, options.get("offload_dir")
+    if options.get("max_memory") is not None and get_device(options.get("device")).is_host:
+        room = min(room, parse_size(options["max_memory"], "max_memory"))
+    quantizes = options.get("weights") is not None
+    realize(model, room, not quantizes, None if folder is None else Path(folder).resolve())
+    # Beside frozen weights, trainable ones would be taken for adapters and left float.
+    is_quantized = any(getattr(x, "format", None) for x in model.parameters())
+    floats = [x for x in model.parameters() if x.requires_grad and quantizes and is_quantized]
+    for parameter in floats:
+        parameter.requires_grad_(False)
+    accelerate(model, **options)
+    for parameter in floats:
+        parameters.set_trainable(parameter, True)

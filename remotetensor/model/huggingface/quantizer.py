@@ -1,0 +1,78 @@
+"""Lets transformers' own `from_pretrained` open a folder of `rt.save_pretrained`.
+
+Importing this module registers it. transformers loads the codes as it would any integers, from a
+mapping that it never touches, and then each is replaced with its weight.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from remotetensor._torch.modules import TRANSFORMERS_IGNORED_KEYS
+from remotetensor.model.huggingface.placing import device_in, place
+from remotetensor.model.huggingface.saved_weights import METHOD, REFUSAL, SavedWeights
+
+
+@register_quantization_config(METHOD)
+class RemoteTensorConfig(QuantizationConfigMixin):
+    def __init__(self, dtype: str | None = None, **_: Any) -> None:
+        self.quant_method, self.dtype = METHOD, dtype  # type: ignore[assignment]
+
+
+@register_quantizer(METHOD)
+class RemoteTensorQuantizer(HfQuantizer):
+    requires_calibration = True  # It only opens models. `rt.accelerate` quantizes them.
+    is_trainable = True
+    _saved: SavedWeights | None = None
+    """None under `rt.from_pretrained`, which gives deferred tensors and fills the model itself."""
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_device_map(self, device_map: Any) -> None:
+        self._device = device_in(device_map)
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The only hook that is given the config before its files are looked for."""
+        if getattr(config, "transformers_weights", None) == REFUSAL:
+            del config.transformers_weights
+        return config
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+        """The weights were saved as the model holds them, so at most their names have changed."""
+        from transformers.core_model_loading import WeightRenaming
+
+        return [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        if not (files := options.get("checkpoint_files")):
+            return
+        self._saved = saved = SavedWeights(Path(files[0]))
+        saved.require_whole(model)
+        self._keys = saved.keys_in(model)
+        tied = [name for name, key in self._keys.items() if key in saved.index.ties]
+        parts = [r"\.(scales|offsets|zeros|order)$"]
+        ignored = (_exactly(tied), parts + _exactly(saved.index.transient))
+        for attribute, patterns in zip(TRANSFORMERS_IGNORED_KEYS, ignored, strict=True):
+            setattr(model, attribute, {*(getattr(model, attribute) or ()), *patterns})
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """Exempts the codes from transformers' check of shapes."""
+        key = self._keys.get(param_name) if self._saved else None
+        return bool(self._saved and key and self._saved.is_quantized(key))
+
+    def postprocess_model(self, model: Any, **_: Any) -> Any:
+        """The result is an ordinary accelerated model, whose `save_pretrained` writes floats."""
+        self.remove_quantization_config(model)
+        if self._saved:
+            self._saved.fill(model, self._keys, self.quantization_config.dtype)  # type: ignore[attr-defined]
+            place(model, {"device": self._device})
+        return model
+
+
+def _exactly(names: list[str]) -> list[str]:
+    return [rf"(^|\.){re.escape(name)}$" for name in names]

@@ -1,0 +1,92 @@
+"""The weights in a folder of `rt.save_pretrained`, and how they fill a model."""
+
+import functools
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from remotetensor._torch.modules import TRANSFORMERS_DTYPE_PLAN, put_own_tensor
+from remotetensor.model import file_format
+from remotetensor.model.checkpoints import Keys
+from remotetensor.model.huggingface.deferred import deferred, evaluate
+from remotetensor.model.parameters import Slot, slots
+
+METHOD = "remotetensor"
+"""The `quant_method` in the folder's config."""
+FILE_NAME = "model.safetensors"
+REFUSAL = "import remotetensor before you open this model"
+"""The config's `transformers_weights`. Without our quantizer, transformers raises with these words.
+It would otherwise skip an unknown method, and `ignore_mismatched_sizes` would give random weights.
+"""
+
+
+class SavedWeights:
+    def __init__(self, path: Path) -> None:
+        self._path, file = path, file_format.Reader(path)
+        self.index, self._all = file.index, {}
+        for name in file.names:
+            blank, read = file.blank(name), functools.partial(file.read, name)
+            self._all[name] = deferred(blank.shape, blank.dtype, read, name in self.index.quantized)
+        self._all |= {name: self._all[first] for name, first in self.index.ties.items()}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        transient = set(self.index.transient)
+        return {name: x for name, x in self._all.items() if name not in transient}
+
+    def keys_in(self, model: nn.Module) -> dict[str, str]:
+        """By the name of each of the model's tensors that has the shape of an entry."""
+        keys = Keys(model, self._all)
+        found = ((slot, key) for slot in slots(model) for key in keys.keys_of([slot.name]))
+        return {slot.name: key for slot, key in found if slot.tensor.shape == self._all[key].shape}
+
+    def is_quantized(self, key: str) -> bool:
+        return self.index.ties.get(key, key) in self.index.quantized
+
+    def require_whole(self, model: nn.Module) -> None:
+        """Only another class than the saved one, such as one with a new head, may lack weights."""
+        keys = Keys(model, self._all)
+        held = [slot.name for slot in slots(model) if slot.is_persistent]
+        absent = [name for name in held if not keys.keys_of([name])]
+        if type(model).__name__ in (model.config.architectures or ()) or absent == held:  # type: ignore[union-attr, operator]
+            file_format.require_match(self._path, [f"the file has no {name}" for name in absent])
+
+    def fill(self, model: nn.Module, keys: dict[str, str], saved_dtype: str | None) -> None:
+        """With deferred tensors, after transformers has loaded it. `keys` is from `keys_in`."""
+        dtype: torch.dtype = model.config.dtype  # type: ignore[union-attr, assignment]
+        is_converted = dtype != getattr(torch, str(saved_dtype), None)
+        plan = getattr(model, TRANSFORMERS_DTYPE_PLAN)(dtype)
+        made: dict[tuple[int, int], Tensor] = {}
+        used = set()
+        for slot in slots(model):
+            if (key := keys.get(slot.name)) is None:
+                continue
+            old, source = slot.tensor, self._all[key]
+            if not slot.is_persistent:
+                new = old if is_converted else _as_saved(slot, source)
+            elif (new := made.get((id(old), id(source)))) is None:  # type: ignore[assignment]
+                wanted = source.dtype
+                if is_converted:
+                    wanted = _planned(slot, plan, dtype) if self.is_quantized(key) else old.dtype
+                new = source.to(wanted, copy=id(source) in used)  # The model decides what is tied.
+                if isinstance(old, nn.Parameter):
+                    new = nn.Parameter(new, new.is_floating_point())
+                made[id(old), id(source)] = new
+                used.add(id(source))
+            put_own_tensor(slot.module, slot.attribute, new)
+
+
+def _planned(slot: Slot, plan: dict[str, torch.dtype], dtype: torch.dtype) -> torch.dtype:
+    """transformers keeps some layers in float32 when the rest is 16 bits."""
+    patterns = (x for x in plan if re.search(x.replace("*", ".*"), slot.name))
+    return plan.get(next(patterns, ""), dtype)
+
+
+def _as_saved(slot: Slot, source: Tensor) -> Tensor:
+    """A buffer that the model computes, such as rotary frequencies, follows the config. But if
+    `Module.to` had rounded it, it is rounded again."""
+    if source.dtype == slot.tensor.dtype:
+        return slot.tensor
+    rounded = slot.tensor.to(source.dtype)
+    return rounded if torch.equal(rounded, evaluate(source)) else slot.tensor
