@@ -1,13 +1,14 @@
 """Lets transformers' own `from_pretrained` open a folder of `rt.save_pretrained`.
 
-Importing this module registers it. transformers loads the codes as it would any integers, from a
-mapping that it never touches, and then each is replaced with its weight.
+Importing this module registers it. transformers maps the codes without touching them, and is given
+a deferred tensor in place of each.
 """
 
 import re
 from pathlib import Path
 from typing import Any
 
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -44,9 +45,8 @@ class RemoteTensorQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         """The weights were saved as the model holds them, so at most their names have changed."""
-        from transformers.core_model_loading import WeightRenaming
-
-        return [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+        renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
+        return [*renamings, _codes_converter(self._saved, self._keys)] if self._saved else renamings
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if not (files := options.get("checkpoint_files")):
@@ -60,11 +60,6 @@ class RemoteTensorQuantizer(HfQuantizer):
         for attribute, patterns in zip(TRANSFORMERS_IGNORED_KEYS, ignored, strict=True):
             setattr(model, attribute, {*(getattr(model, attribute) or ()), *patterns})
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        """Exempts the codes from transformers' check of shapes."""
-        key = self._keys.get(param_name) if self._saved else None
-        return bool(self._saved and key and self._saved.is_quantized(key))
-
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         """The result is an ordinary accelerated model, whose `save_pretrained` writes floats."""
         self.remove_quantization_config(model)
@@ -72,6 +67,23 @@ class RemoteTensorQuantizer(HfQuantizer):
             self._saved.fill(model, self._keys, self.quantization_config.dtype)  # type: ignore[attr-defined]
             place(model, {"device": self._device})
         return model
+
+
+def _codes_converter(saved: SavedWeights, keys: dict[str, str]) -> WeightConverter:
+    """transformers copies it for each weight, so its classes hold what it knows."""
+    names = {*saved.index.quantized, *(name for name in keys if saved.is_quantized(keys[name]))}
+
+    class Defer(ConversionOps):
+        def convert(self, found: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
+            """Codes that fit no weight are left for transformers to report."""
+            name = context["full_layer_name"]
+            return {name: saved.tensors[keys[name]] if name in keys else found["codes"]}
+
+    class Codes(WeightConverter):
+        def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+            return source_key, "codes" if source_key in names else None
+
+    return Codes("codes", "codes", [Defer()])
 
 
 def _exactly(names: list[str]) -> list[str]:

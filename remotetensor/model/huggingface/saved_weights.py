@@ -25,28 +25,32 @@ It would otherwise skip an unknown method, and `ignore_mismatched_sizes` would g
 class SavedWeights:
     def __init__(self, path: Path) -> None:
         self._path, file = path, file_format.Reader(path)
-        self.index, self._all = file.index, {}
+        self.index, self.tensors = file.index, {}
         for name in file.names:
             blank, read = file.blank(name), functools.partial(file.read, name)
-            self._all[name] = deferred(blank.shape, blank.dtype, read, name in self.index.quantized)
-        self._all |= {name: self._all[first] for name, first in self.index.ties.items()}
+            self.tensors[name] = deferred(
+                blank.shape, blank.dtype, read, name in self.index.quantized
+            )
+        self.tensors |= {name: self.tensors[first] for name, first in self.index.ties.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         transient = set(self.index.transient)
-        return {name: x for name, x in self._all.items() if name not in transient}
+        return {name: x for name, x in self.tensors.items() if name not in transient}
 
     def keys_in(self, model: nn.Module) -> dict[str, str]:
         """By the name of each of the model's tensors that has the shape of an entry."""
-        keys = Keys(model, self._all)
+        keys = Keys(model, self.tensors)
         found = ((slot, key) for slot in slots(model) for key in keys.keys_of([slot.name]))
-        return {slot.name: key for slot, key in found if slot.tensor.shape == self._all[key].shape}
+        return {
+            slot.name: key for slot, key in found if slot.tensor.shape == self.tensors[key].shape
+        }
 
     def is_quantized(self, key: str) -> bool:
         return self.index.ties.get(key, key) in self.index.quantized
 
     def require_whole(self, model: nn.Module) -> None:
         """Only another class than the saved one, such as one with a new head, may lack weights."""
-        keys = Keys(model, self._all)
+        keys = Keys(model, self.tensors)
         held = [slot.name for slot in slots(model) if slot.is_persistent]
         absent = [name for name in held if not keys.keys_of([name])]
         if type(model).__name__ in (model.config.architectures or ()) or absent == held:  # type: ignore[union-attr, operator]
@@ -62,7 +66,7 @@ class SavedWeights:
         for slot in slots(model):
             if (key := keys.get(slot.name)) is None:
                 continue
-            old, source = slot.tensor, self._all[key]
+            old, source = slot.tensor, self.tensors[key]
             if not slot.is_persistent:
                 new = old if is_converted else _as_saved(slot, source)
             elif (new := made.get((id(old), id(source)))) is None:  # type: ignore[assignment]
