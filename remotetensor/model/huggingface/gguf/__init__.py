@@ -1,0 +1,1 @@
+"""GGUF files, whose quantized tensors stay in their blocks."""
