@@ -1,6 +1,7 @@
 """A checkpoint's config, and the class of model that is built from it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,13 +19,16 @@ _NOT_FOR_CONFIG = (
 
 
 def resolve(
-    repository: Repository, model_class: type | None, options: dict[str, Any]
+    repository: Repository,
+    model_class: type | None,
+    options: dict[str, Any],
+    gguf_config: Callable[..., tuple[Any, dict[str, Any]]] | None = None,
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The class, a config that is the caller's to change, and the options that it did not take."""
     import transformers
 
     options = dict(options)
-    given, gguf_file = options.pop("config", None), options.pop("gguf_file", None)
+    given = options.pop("config", None)
     trusted = bool(options.pop("trust_remote_code", False))
     code_revision = options.pop("code_revision", None)
     kept = {name: options.pop(name) for name in _NOT_FOR_CONFIG if name in options}
@@ -36,25 +40,25 @@ def resolve(
             "`model_class` is a transformers model class or an Auto class, such as "
             f"transformers.AutoModel, and not {model_class!r}"
         )
+    reader: Any = getattr(model_class, "config_class", None) if is_concrete else None
     if isinstance(given, transformers.PreTrainedConfig):
         config = copy.deepcopy(given)
+    elif gguf_config and not given:
+        config, options = gguf_config(reader, options)
     else:
-        reader: Any = getattr(model_class, "config_class", None) if is_concrete else None
         remote = {} if reader else {"trust_remote_code": trusted, "code_revision": code_revision}
         config, options = (reader or transformers.AutoConfig).from_pretrained(
             given or repository.name,
             return_unused_kwargs=True,
-            **({"gguf_file": gguf_file} if gguf_file else {}),
             **repository.options,
             **remote,
             **options,
         )
-        for name in ("gguf_file", "name_or_path"):
-            options.pop(name, None)
+        options.pop("name_or_path", None)
     if not is_concrete:
         auto: Any = model_class
         model_class = _remote_class(repository, config, auto, code_revision) if trusted else None
-        model_class = model_class or _local_class(repository, config, auto, bool(gguf_file))
+        model_class = model_class or _local_class(repository, config, auto, bool(gguf_config))
     return model_class, _config_for(model_class, config), options | kept
 
 

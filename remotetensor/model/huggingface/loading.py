@@ -3,12 +3,14 @@
 import inspect
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from remotetensor.backend import get_device
 from remotetensor.backend.sizes import parse_size
 from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface import classes, registration, saved_weights
+from remotetensor.model.huggingface.gguf.checkpoint import GgufCheckpoint
 from remotetensor.model.huggingface.placing import device_in, place
 from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
 from remotetensor.weights.quantized.formats import check_format
@@ -26,7 +28,7 @@ def from_pretrained(
     It takes `accelerate`'s options and those of transformers' `from_pretrained`, and gives what
     those two calls would, but reads one weight at a time. Weights that are already quantized stay
     as they are. The class is the one that was saved, unless `model_class` names another, such as
-    `transformers.AutoModel`.
+    `transformers.AutoModel`. A GGUF file is named by `gguf_file`, or by its path alone.
     """
     ours = _accelerate_options(options)
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
@@ -54,7 +56,13 @@ def _accelerate_options(options: dict[str, Any]) -> dict[str, Any]:
 def _load(repository: Repository, model_class: type | None, options: dict[str, Any]) -> _Loaded:
     """Its weights are deferred."""
     registration.register()
-    if options.get("gguf_file") or not (found := repository.find("adapter_config.json")):
+    if gguf_file := options.pop("gguf_file", None):
+        return _load_gguf(
+            repository, repository.require(os.fspath(gguf_file)), model_class, options
+        )
+    if repository.name.lower().endswith(".gguf") and not os.path.isdir(repository.name):
+        return _load_gguf(repository, Path(repository.name), model_class, options)
+    if not (found := repository.find("adapter_config.json")):
         return _load_whole(repository, model_class, options)
     base = repository
     if not repository.find("config.json"):
@@ -65,6 +73,21 @@ def _load(repository: Repository, model_class: type | None, options: dict[str, A
     model, report = _load_whole(base, model_class, options)
     if not getattr(model, "peft_config", None):
         model.load_adapter(repository.name, adapter_name, adapter_kwargs=adapter_options)
+    return model, report
+
+
+def _load_gguf(
+    repository: Repository, file: Path, model_class: type | None, options: dict[str, Any]
+) -> _Loaded:
+    if options.get("quantization_config"):
+        raise ValueError("a GGUF file runs as it is stored, and takes no `quantization_config`")
+    checkpoint = GgufCheckpoint(file)
+    cls, config, options = classes.resolve(repository, model_class, options, checkpoint.config)
+    tensors = checkpoint.state_dict(cls, config)
+    model, report = cls.from_pretrained(
+        None, config=config, state_dict=tensors, output_loading_info=True, **options
+    )
+    model.name_or_path = model.config.name_or_path = repository.name
     return model, report
 
 
