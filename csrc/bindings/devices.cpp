@@ -113,6 +113,13 @@ void define_devices(nb::module_& module) {
     const nb::object items = checked(PySequence_Tuple(objects.ptr()));
     return names_of(Placement::among(items_of(items.ptr())).devices());
   });
+  module.def("discrete_devices", [] {
+    std::vector<std::string_view> names;
+    for (const Device* device : registered_devices()) {
+      if (device->memory() == MemoryKind::Discrete) names.push_back(device->name());
+    }
+    return names;
+  });
   module.def("allocate", [](std::string_view device, int64_t bytes) {
     const DisableTorchFunction off;
     return to_python(Tensor::empty(device_named(device), {bytes}, DType::UInt8));

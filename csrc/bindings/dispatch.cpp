@@ -4,6 +4,7 @@
 
 #include "bindings/containers.h"
 #include "bindings/native_call.h"
+#include "bindings/observer.h"
 #include "bindings/placement.h"
 
 namespace rt::bindings {
@@ -13,14 +14,7 @@ namespace {
 struct Hooks {
   PyObject *name_of, *with_foreign_operands, *with_outputs, *beside_accelerator, *keep_on_device,
       *bring_to_device, *retry_on_device;
-  PyObject* observer = nullptr;  // Set only while a profile or strict() is open.
 } hooks;
-
-void tell_observer(nb::handle name, FallbackReason reason) {
-  const nb::object observer = nb::borrow(hooks.observer);  // It may be removed while it runs.
-  if (!observer) return;
-  call(observer, nb::make_tuple(name, reason ? nb::object(nb::str(reason)) : nb::none()).ptr());
-}
 
 bool holds(PyObject* container, PyObject* tensor) {
   return any_leaf(container, [&](PyObject* leaf) { return leaf == tensor; });
@@ -46,6 +40,28 @@ class Dispatch {
       nb::object result = call(handler, args_, kwargs_);
       if (result.ptr() != Py_NotImplemented) return result;
     }
+    return observation_.time([&] { return run_unhandled(may_move_operands); });
+  }
+
+  bool try_kernel() {
+    const auto try_it = [&] {
+      Attempt attempt;
+      try_native(*route_, args_, kwargs_, attempt);
+      if (attempt.launched) report(nullptr);
+      return std::move(attempt.result);
+    };
+    return observation_.time(try_it).is_valid();
+  }
+
+  template <class... More>
+  nb::object call_hook(PyObject* hook, const More&... more) const {
+    const nb::object kwargs = kwargs_ ? nb::borrow(kwargs_) : nb::dict();
+    return call(hook,
+                nb::make_tuple(nb::handle(function_), nb::handle(args_), kwargs, more...).ptr());
+  }
+
+ private:
+  nb::object run_unhandled(bool may_move_operands) {
     Attempt attempt;
     attempt.reason = "no native kernel";
     bool on_accelerator;
@@ -74,21 +90,6 @@ class Dispatch {
     return call_hook(hooks.beside_accelerator, proceed);
   }
 
-  bool try_kernel() {
-    Attempt attempt;
-    try_native(*route_, args_, kwargs_, attempt);
-    if (attempt.launched) report(nullptr);
-    return attempt.result.is_valid();
-  }
-
-  template <class... More>
-  nb::object call_hook(PyObject* hook, const More&... more) const {
-    const nb::object kwargs = kwargs_ ? nb::borrow(kwargs_) : nb::dict();
-    return call(hook,
-                nb::make_tuple(nb::handle(function_), nb::handle(args_), kwargs, more...).ptr());
-  }
-
- private:
   bool has_formula_for(const Attempt& attempt) const {
     return attempt.needs_gradient && route_->gradient;
   }
@@ -150,13 +151,15 @@ class Dispatch {
 
   void report(FallbackReason reason) {
     fell_back_ = reason;
-    if (!hooks.observer) return;
-    tell_observer(route_ ? route_->name : nb::handle(hooks.name_of)(nb::handle(function_)), reason);
+    if (!Observation::is_wanted()) return;
+    observation_.report(route_ ? route_->name : nb::handle(hooks.name_of)(nb::handle(function_)),
+                        reason);
   }
 
   PyTypeObject* const type_;
   PyObject *const function_, *const args_, *const kwargs_;
   const Route* const route_;
+  Observation observation_;
   bool fell_back_ = false;
 };
 
@@ -208,8 +211,6 @@ bool try_kernel(PyObject* function, PyObject* args) {
   return Dispatch(torch.remote_type, function, args, nullptr).try_kernel();
 }
 
-void report_native(const Route& route) { tell_observer(route.name, nullptr); }
-
 bool indexes_a_view(PyObject* index) {
   if (PyTuple_Check(index)) return !any_item(index, std::not_fn(indexes_a_view));
   return index == Py_None || index == Py_Ellipsis || PySlice_Check(index) ||
@@ -247,12 +248,6 @@ void define_dispatch(nb::module_& module) {
                         keep_on_device.release().ptr(), bring_to_device.release().ptr(),
                         retry_on_device.release().ptr()};
              });
-  module.def(
-      "set_observer",
-      [](nb::object observer) {
-        Py_XSETREF(hooks.observer, observer.is_none() ? nullptr : observer.release().ptr());
-      },
-      nb::arg().none());
 }
 
 }  // namespace rt::bindings

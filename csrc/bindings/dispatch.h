@@ -26,7 +26,4 @@ nb::object dispatch(PyObject* function, std::span<PyObject* const> args);
 // Whether a kernel took `function(*args)`, with torch functions disabled. If not, nothing happened.
 bool try_kernel(PyObject* function, PyObject* args);
 
-// Tells an open profile that a kernel ran.
-void report_native(const Route& route);
-
 }  // namespace rt::bindings

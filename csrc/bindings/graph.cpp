@@ -13,6 +13,7 @@
 #include "bindings/growing.h"
 #include "bindings/native_call.h"
 #include "bindings/signals.h"
+#include "bindings/step_log.h"
 #include "graph/executor.h"
 #include "graph/overloads.h"
 
@@ -79,16 +80,16 @@ nb::object view_within(nb::handle base, const std::byte* start, const Tensor& vi
 
 class Run final : public graph::Host {
  public:
-  Run(const PythonPlan& plan, nb::handle call_torch, bool observed)
+  Run(const PythonPlan& plan, nb::handle call_torch, nb::handle report_steps)
       : plan_(plan.plan),
         may_grow_(plan.may_grow),
         appends_(plan.appends),
         device_(*plan_.device),
         call_torch_(call_torch),
-        observed_(observed),
+        log_(report_steps),
         slots_(plan_.slot_count) {}
 
-  nb::tuple run(const nb::tuple& inputs) {
+  nb::list run(const nb::tuple& inputs) {
     require(std::ssize(items_of(inputs.ptr())) == plan_.input_count, "wrong number of inputs");
     const auto dtype =
         std::ranges::find(torch.dtypes, call_without_arguments(torch.default_dtype).ptr());
@@ -116,11 +117,13 @@ class Run final : public graph::Host {
     }
     if (thread_) enter_python();
     if (failure) std::rethrow_exception(failure);
-    return nb::make_tuple(to_objects(plan_.outputs), native_steps_);
+    log_.flush();
+    return to_objects(plan_.outputs);
   }
 
   Slot run(int step, std::span<Slot>) override {
     enter_python();
+    log_.flush();
     Slot slot;
     {
       const nb::object arguments = nb::make_tuple(step, to_objects(plan_.steps[step].reads));
@@ -132,15 +135,16 @@ class Run final : public graph::Host {
     return slot;
   }
 
-  void note_native(int step) override {
-    if (observed_) native_steps_.push_back(step);
-  }
+  bool watches_steps() const override { return log_.is_wanted(); }
+  void begin_step(int step) override { log_.begin(plan_.steps[step]); }
+  void end_step(int step, bool launched) override { log_.end(step, launched); }
 
-  bool wants_pause() override { return signal_timer_.is_due(); }
+  bool wants_pause() override { return reports_each_step_ || signal_timer_.is_due(); }
 
   // The launch stays open, or simulated times would depend on the host's speed.
   void pause() override {
     take_gil();
+    log_.flush();
     handle_signals();
     thread_ = PyEval_SaveThread();
   }
@@ -241,11 +245,12 @@ class Run final : public graph::Host {
   const bool appends_;
   Device& device_;
   const nb::handle call_torch_;
-  const bool observed_;
+  StepLog log_;
+  // Only Python reads a simulated device's clock.
+  const bool reports_each_step_ = log_.is_timing() && device_.memory() == MemoryKind::Mapped;
   PyThreadState* thread_ = nullptr;  // Set while the GIL is released.
   std::optional<SingleLaunch> launch_;
   SignalTimer signal_timer_;
-  std::vector<int> native_steps_;
   std::vector<nb::object> dropped_;
   std::vector<Slot> slots_;  // After `dropped_`, which it fills as it is destroyed.
 };
@@ -265,8 +270,11 @@ void define_graph(nb::module_& module) {
              for (int slot : growing) may_grow.at(slot) = true;
              new (self) PythonPlan{std::move(plan), steps, std::move(may_grow), !growing.empty()};
            })
-      .def("run", [](const PythonPlan& plan, nb::tuple inputs, nb::callable call_torch,
-                     bool observed) { return Run(plan, call_torch, observed).run(inputs); });
+      .def(
+          "run",
+          [](const PythonPlan& plan, nb::tuple inputs, nb::callable call_torch,
+             nb::handle report_steps) { return Run(plan, call_torch, report_steps).run(inputs); },
+          nb::arg(), nb::arg(), nb::arg().none());
   module.def("active_mode", []() -> std::optional<std::string> {
     const FallbackReason reason = active_mode();
     return reason ? std::optional<std::string>(reason) : std::nullopt;

@@ -4,6 +4,7 @@
 #include "bindings/graph.h"
 #include "bindings/growing.h"
 #include "bindings/guards.h"
+#include "bindings/observer.h"
 #include "bindings/quantized.h"
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
@@ -33,6 +34,7 @@ NB_MODULE(_native, module) {
   define_generators(module);
   define_routes(module);
   define_dispatch(module);
+  Observation::define(module);
   define_weights(module);
   define_graph_routes(module);
   define_graph(module);

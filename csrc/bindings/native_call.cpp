@@ -2,6 +2,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/torch_allocations.h"
+#include "bindings/torch_profiler.h"
 
 namespace rt::bindings {
 namespace {
@@ -97,6 +98,9 @@ FallbackReason run(const Route& route, const ops::Op& op, const Arguments& argum
 
   ops::Result result;
   try {
+    std::unique_ptr<TorchEventWithInputs> event;
+    if (torch_is_profiling()) [[unlikely]]
+      event = std::make_unique<TorchEventWithInputs>(op.name, arguments.objects);
     result =
         converter.elements < kFewElements || allocations ? op.run(call) : run_without_gil(op, call);
   } catch (const Error& error) {
@@ -121,7 +125,7 @@ FallbackReason run(const Route& route, const ops::Op& op, const Arguments& argum
 
 FallbackReason active_mode() {
   if (const FallbackReason reason = dispatcher_mode()) return reason;
-  PyObject* level = PyDict_GetItem(torch.forward_ad_state, torch.forward_ad_level_name);
+  PyObject* level = PyDict_GetItemWithError(torch.forward_ad_state, torch.forward_ad_level_name);
   return level && PyLong_AsLong(level) >= 0 ? "forward-mode AD is on" : nullptr;
 }
 

@@ -27,9 +27,14 @@ constexpr ThreadPool kTorchThreads{
 };
 
 template <class Function>
-void look_up(Function& function, void* library, const char* name) {
+bool find(Function& function, void* library, const char* name) {
   function = reinterpret_cast<Function>(dlsym(library, name));
-  if (!function)
+  return function;
+}
+
+template <class Function>
+void look_up(Function& function, void* library, const char* name) {
+  if (!find(function, library, name))
     unsupported("this torch has no ", name, ": remotetensor needs torch 2.11 or later");
 }
 
@@ -77,6 +82,9 @@ void connect_to_torch(nb::handle interface, nb::handle remote_type) {
   torch.forward_ad_state = get("forward_ad_state");
   torch.forward_ad_level_name = get("forward_ad_level_name");
   torch.increment_versions = get("increment_versions");
+  torch.profiler_state = get("profiler_state");
+  torch.profiler_flag_name = get("profiler_flag_name");
+  torch.profiler_event = get("profiler_event");
 
   // A lookup in torch's extension module also searches the libraries that it depends on.
   void* library =
@@ -85,6 +93,8 @@ void connect_to_torch(nb::handle interface, nb::handle remote_type) {
   look_up(torch_get_num_threads, library, "torch_get_num_threads");
   look_up(torch_parallel_for, library, "torch_parallel_for");
   look_up(torch.grad_enabled, library, "aoti_torch_grad_mode_is_enabled");
+  if (find(torch.end_event, library, "aoti_record_function_end"))
+    find(torch.start_event, library, "aoti_record_function_start");
   const char* keys = nb::cast<const char*>(nb::handle(get("dispatch_keys_symbol")));
   torch.find_thread_dispatch_keys = [library, keys]() -> const void* {
 #ifdef __linux__  // Elsewhere dlsym need not resolve a thread-local symbol for the calling thread.

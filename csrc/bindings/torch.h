@@ -35,6 +35,13 @@ struct Torch {
       *pre_dispatch_active;
   PyObject *forward_ad_state, *forward_ad_level_name;
 
+  // torch.profiler's: the flag that says one is on, a context manager for an event, and the same
+  // from C, which are null if torch lacks them.
+  PyObject *profiler_state, *profiler_flag_name, *profiler_event;
+  int32_t (*start_event)(const char* name, void* keywords, const void* inputs, uint64_t count,
+                         void** event);
+  int32_t (*end_event)(void* event);
+
   // Functions of a tensor.
   PyObject *requires_grad, *is_neg, *is_inference, *increment_versions;
 };

@@ -1,8 +1,8 @@
 #include "bindings/weights.h"
 
 #include "bindings/arguments.h"
-#include "bindings/dispatch.h"
 #include "bindings/native_call.h"
+#include "bindings/observer.h"
 #include "ops/matching.h"
 
 namespace rt::bindings {
@@ -95,10 +95,13 @@ nb::object try_packed(PyObject* function, PyObject* args, PyObject* kwargs) {
   const DisableTorchFunction off;
   const nb::object operands = packed_operands(route, args, kwargs);
   if (operands.is_none()) return {};
-  Attempt attempt;
-  try_native(form->is_lookup() ? lookup : linear, operands.ptr(), nullptr, attempt);
-  if (attempt.launched) report_native(*route);
-  return attempt.result;
+  Observation observation;
+  return observation.time([&] {
+    Attempt attempt;
+    try_native(form->is_lookup() ? lookup : linear, operands.ptr(), nullptr, attempt);
+    if (attempt.launched) observation.report(route->name, nullptr);
+    return std::move(attempt.result);
+  });
 }
 
 // (cls, func, types, args, kwargs=None)

@@ -172,13 +172,15 @@ class Execution {
   }
 
   Stop run_native_steps(Team* team) {
-    for (bool launched; !is_done();) {
+    while (!is_done()) {
       prefetch_after(plan_, index_, slots_);
       if (team) team->expect_read(step().fetches_end);
       Slot& out = slots_[step().result];
-      if (!run_native(step(), *plan_.device, slots_, default_float_, out, launched))
-        return Stop::HostStep;
-      if (launched) host_.note_native(index_);
+      if (is_watched_) host_.begin_step(index_);
+      bool launched = false;
+      const bool ran = run_native(step(), *plan_.device, slots_, default_float_, out, launched);
+      if (is_watched_) host_.end_step(index_, ran && launched);
+      if (!ran) return Stop::HostStep;
       advance();
       if (launched && host_.wants_pause()) return Stop::Pause;
     }
@@ -194,6 +196,7 @@ class Execution {
   const std::span<Slot> slots_;
   const DType default_float_;
   Host& host_;
+  const bool is_watched_ = host_.watches_steps();
   const int64_t prefetch_bytes_ = plan_.device->prefetch_bytes();
   const std::vector<Team::Read> reads_ = reads_of(plan_, slots_);
   int index_ = 0;

@@ -19,7 +19,11 @@ struct Slot {
 class Host {
  public:
   virtual Slot run(int step, std::span<Slot> slots) = 0;
-  virtual void note_native(int step) = 0;
+  // If it watches, it is told before and after a step is offered to the kernels, and whether one
+  // ran.
+  virtual bool watches_steps() const { return false; }
+  virtual void begin_step(int /*step*/) {}
+  virtual void end_step(int /*step*/, bool /*launched*/) {}
   // Between steps, the host may ask for a moment of its own, with the threads at rest.
   virtual bool wants_pause() { return false; }
   virtual void pause() {}

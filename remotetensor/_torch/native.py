@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import modes
+from remotetensor._torch import modes, profiling
 from remotetensor._torch.lookup import MissingInTorch, needed_for
 from remotetensor._torch.tensors import increment_versions
 
@@ -51,6 +51,9 @@ INTERFACE = types.SimpleNamespace(
     pre_dispatch_active=_pre_dispatch,
     forward_ad_state=_forward_ad,
     forward_ad_level_name=_LEVEL,
+    profiler_state=profiling.PROFILER_STATE,
+    profiler_flag_name=profiling.PROFILER_FLAG,
+    profiler_event=profiling.profiler_event,
     # Only a short cut: without it, the modes are asked about in every call.
     dispatch_keys_symbol="_ZN3c104impl26raw_local_dispatch_key_setE",
 )

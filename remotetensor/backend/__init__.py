@@ -22,6 +22,7 @@ from remotetensor.backend.registry import (
     kinds,
     mapped_device_of,
     register,
+    wait_for_queues,
 )
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "register",
     "reset_peak_memory",
     "synchronize",
+    "wait_for_queues",
 ]
 
 

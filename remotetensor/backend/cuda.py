@@ -78,6 +78,12 @@ class Cuda(Device):
     def pin(self, data: Tensor) -> Tensor:
         return data.pin_memory()
 
+    def wait_for_queue(self) -> None:
+        with torch.cuda.device(self.index):
+            # Waiting would spoil a capture. Other streams, such as a prefetch's, keep running.
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream().synchronize()
+
     @functools.cached_property
     def _copy_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.index)

@@ -172,3 +172,7 @@ class Device:
 
     def synchronize(self) -> None:
         native.synchronize(self.name)
+
+    def wait_for_queue(self) -> None:
+        """Waits for the calling thread's work, so that a clock on the host can time it."""
+        self.synchronize()

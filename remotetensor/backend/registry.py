@@ -84,6 +84,14 @@ def get_device(name: DeviceName | None) -> Device:
     raise ValueError(f"there is no device {str(name)!r}: use one of {known}")
 
 
+def wait_for_queues() -> bool:
+    """Waits for what the thread has sent to the devices in use. False if none has a queue."""
+    names = native.discrete_devices()
+    for name in names:
+        _named(name).wait_for_queue()
+    return bool(names)
+
+
 def devices_among(values: Sequence[object]) -> list[Device]:
     """Those, besides the host, that hold the tensors among some values: in order, each once.
 

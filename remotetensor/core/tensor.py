@@ -119,7 +119,8 @@ class RemoteTensor(torch.Tensor):
                 )
             source = backend.device_of(x)
             target = backend.get_device(source if device is None else device)
-            result = target.copy(storage.empty_like(x, target), x)
+            with profiler.timed("" if source is target else "transfer", "a copy between devices"):
+                result = target.copy(storage.empty_like(x, target), x)
             profiler.record_transfer(source, target, result.nbytes)
             if result.grad_fn and source is not target and (source.is_mapped or target.is_mapped):
                 result.grad_fn.register_hook(functools.partial(_send_gradients, source))

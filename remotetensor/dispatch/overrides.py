@@ -63,14 +63,15 @@ class _UserHandler(threading.local):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_running:
             return NotImplemented
-        try:
-            self.is_running = True
-            result = self._implementation(*args, **kwargs)
-        finally:
-            self.is_running = False
-        if result is NotImplemented:
-            return result
-        profiler.record_native(name_of(self._function))
+        with profiler.timed() as timer:
+            try:
+                self.is_running = True
+                result = self._implementation(*args, **kwargs)
+            finally:
+                self.is_running = False
+            if result is NotImplemented:
+                return result
+            profiler.record_native(name_of(self._function), timer)
         return place_results(result, tensors_in(args, kwargs), as_remote)
 
 

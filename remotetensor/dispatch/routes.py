@@ -109,12 +109,6 @@ _OTHER_VIEWS_AND_METADATA = """
     __len__ __bool__ __int__ __float__ __complex__ __index__ __dir__ __iter__
 """
 
-_REDISPATCHED = (
-    F.multi_head_attention_forward,
-    Tensor.backward,
-    torch.autograd.backward,
-)
-
 
 def _functions_named(name: str) -> Iterator[Function]:
     for namespace in NAMESPACES:
@@ -174,12 +168,14 @@ def install() -> None:
         for function in _functions_named(name):
             native.set_not_differentiable(function, name_of(function))
 
-    for function in _REDISPATCHED:
-        handle(function, redispatching(function))
-    handle(
-        torch.autograd.grad,
-        special_calls.giving_remote_gradients(redispatching(torch.autograd.grad)),
+    handle(F.multi_head_attention_forward, redispatching(F.multi_head_attention_forward))
+    handle(Tensor.backward, redispatching(Tensor.backward))  # It calls the next.
+    backward, grad = (
+        special_calls.timed_as_backward(redispatching(function))
+        for function in (torch.autograd.backward, torch.autograd.grad)
     )
+    handle(torch.autograd.backward, backward)
+    handle(torch.autograd.grad, special_calls.giving_remote_gradients(grad))
     handle(Tensor.cpu, special_calls.to_host)
     handle(Tensor.requires_grad_, special_calls.before_requires_grad)
     handle(Tensor.addbmm_, resizing.before_addbmm)

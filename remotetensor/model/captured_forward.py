@@ -15,6 +15,7 @@ from remotetensor import profiler
 from remotetensor._torch.compiler import hide_from_dynamo
 from remotetensor._torch.modes import function_mode_enabled
 from remotetensor._torch.modules import parameter_at
+from remotetensor._torch.profiling import torch_is_profiling
 from remotetensor.backend import native
 from remotetensor.graph.frontends.freezer import Freezer
 from remotetensor.graph.frontends.trace_cache import EAGER, Pace, TraceCache
@@ -317,8 +318,12 @@ class CapturedForward(ForwardWrapper):
         """A graph that is mostly calls of torch, or a single call, can lose to eager code."""
         replays = self.replays
         serves_most = 2 * runner.source.calls > replays
-        # Another device's time is not the host's.
-        if not (serves_most and runner.device.is_host) or profiler.is_open():
+        # Another device's time is not the host's, and a profiler's would tilt the trial.
+        if (
+            not (serves_most and runner.device.is_host)
+            or profiler.is_open()
+            or torch_is_profiling()
+        ):
             return False
         graph = eager = math.inf
         for _ in range(_TRIALS):

@@ -1,38 +1,62 @@
-"""Lays simulated events out in Chrome's trace format, which Perfetto opens."""
+"""Lays a profile's timelines out in Chrome's trace format, which Perfetto opens."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from remotetensor.profiler.usage import Event
+from remotetensor.profiler.usage import Event, Span
 
-_LANES = ("compute", "DMA", "host", "modules")
+# The two have different clocks, so each is a process of its own.
+_SIMULATED, _MEASURED = 1, 2
+_LANES = {
+    **dict.fromkeys(("compute", "DMA", "host", "modules"), _SIMULATED),
+    **dict.fromkeys(("measured modules", "measured operations"), _MEASURED),
+}
+_PLACES = {lane: {"pid": pid, "tid": tid} for tid, (lane, pid) in enumerate(_LANES.items(), 1)}
 
 _Record = dict[str, Any]
 
 
-def chrome_trace(events: Sequence[Event]) -> _Record:
-    # Whole nanoseconds, or rounding would make neighbours overlap.
-    seconds = itertools.accumulate((event.usage.seconds for event in events), initial=0.0)
-    times = [round(time * 1e9) for time in seconds]
-    records = [_label("process_name", 0, "NPU (simulated time)")]
-    records += [_label("thread_name", index, lane) for index, lane in enumerate(_LANES, 1)]
-    for event, (start, end) in zip(events, itertools.pairwise(times), strict=True):
-        records += _phases(event, start, end)
-        memory = {"bytes": event.usage.peak_memory}
-        records.append({"name": "memory", "ph": "C", "pid": 1, "ts": start / 1e3, "args": memory})
-    records += _module_spans(events, times)
+def chrome_trace(spans: Sequence[Span], events: Sequence[Event], dropped: int) -> _Record:
+    """`dropped` is the number of calls before these."""
+    title = "Measured time" + (f" (without the first {dropped} calls)" if dropped else "")
+    records = [*_labels(_MEASURED, title), *_measured(spans)]
+    if events:
+        records += [*_labels(_SIMULATED, "NPU (simulated time)"), *_simulated(events)]
     return {"traceEvents": records, "displayTimeUnit": "ns"}
 
 
-def _label(kind: str, lane: int, text: str) -> _Record:
-    return {"name": kind, "ph": "M", "pid": 1, "tid": lane, "args": {"name": text}}
+def _measured(spans: Sequence[Span]) -> Iterator[_Record]:
+    spans = sorted(spans, key=lambda span: span.start)  # A call is noted after those inside it.
+    times = [(span.start - spans[0].start, span.end - spans[0].start) for span in spans]
+    for (site, modules, *_), (start, end) in zip(spans, times, strict=True):
+        details = {"ran_in": site.ran_in, "line": site.line, "module": modules and modules[-1]}
+        given = {key: text for key, text in details.items() if text}
+        yield _span(site.operation, "measured operations", start, end, **given)
+    yield from _module_spans([span.modules for span in spans], times, "measured modules")
+
+
+def _simulated(events: Sequence[Event]) -> Iterator[_Record]:
+    # Whole nanoseconds, or rounding would make neighbours overlap.
+    seconds = itertools.accumulate((event.usage.seconds for event in events), initial=0.0)
+    times = list(itertools.pairwise(round(time * 1e9) for time in seconds))
+    for event, (start, end) in zip(events, times, strict=True):
+        yield from _phases(event, start, end)
+        memory = {"bytes": event.usage.peak_memory}
+        yield {"name": "memory", "ph": "C", "pid": _SIMULATED, "ts": start / 1e3, "args": memory}
+    yield from _module_spans([event.modules for event in events], times, "modules")
+
+
+def _labels(process: int, title: str) -> Iterator[_Record]:
+    yield {"name": "process_name", "ph": "M", "pid": process, "tid": 0, "args": {"name": title}}
+    for lane, place in _PLACES.items():
+        if place["pid"] == process:
+            yield {"name": "thread_name", "ph": "M", **place, "args": {"name": lane}}
 
 
 def _span(name: str, lane: str, start: int, end: int, **details: Any) -> _Record:
     times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
-    place = {"pid": 1, "tid": _LANES.index(lane) + 1}
-    return {"name": name, "cat": lane, "ph": "X", **place, **times, "args": details}
+    return {"name": name, "cat": lane, "ph": "X", **_PLACES[lane], **times, "args": details}
 
 
 def _phases(event: Event, start: int, end: int) -> Iterator[_Record]:
@@ -57,11 +81,14 @@ def _phases(event: Event, start: int, end: int) -> Iterator[_Record]:
         yield _span(name, "compute", begin, end, **where, multiply_adds=used.multiply_adds)
 
 
-def _module_spans(events: Sequence[Event], times: Sequence[int]) -> Iterator[_Record]:
-    for depth in range(1, max((len(event.modules) for event in events), default=0) + 1):
+def _module_spans(
+    stacks: Sequence[tuple[str, ...]], times: Sequence[tuple[int, int]], lane: str
+) -> Iterator[_Record]:
+    """A module's span lasts from the first to the last of a run of operations inside it."""
+    for depth in range(1, max(map(len, stacks), default=0) + 1):
         first = 0
-        for path, run in itertools.groupby(event.modules[:depth] for event in events):
+        for path, run in itertools.groupby(modules[:depth] for modules in stacks):
             last = first + len(list(run))
             if len(path) == depth:
-                yield _span(path[-1], "modules", times[first], times[last])
+                yield _span(path[-1], lane, times[first][0], times[last - 1][1])
             first = last

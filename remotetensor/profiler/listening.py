@@ -2,12 +2,16 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic_ns
 
-from remotetensor._torch.compiler import untraced
+from remotetensor._torch.compiler import hide_from_dynamo
 from remotetensor._torch.modes import fake_mode_active
-from remotetensor.backend import Device, kinds, native
+from remotetensor.backend import Device, kinds, native, wait_for_queues
+from remotetensor.profiler import timing
+from remotetensor.profiler.module_stack import Origin, frames, running_modules
 from remotetensor.profiler.report import Profile
+from remotetensor.profiler.timing import Timer
 
 
 class FallbackError(RuntimeError):
@@ -29,14 +33,20 @@ _listeners_anywhere = 0
 _lock = threading.Lock()
 
 
-@untraced
-def _notify(name: str, reason: str | None) -> None:
+def _notify(name: str, reason: str | None, timer: Timer | None) -> None:
+    start = monotonic_ns()
     if reason and fake_mode_active():  # A compiler is working out shapes: nothing runs.
         return
     for listener in _open.listeners:
         listener(name, reason)
     if reason is None:
         charge(name)
+    if timer:
+        timer.name(name, reason)
+        timing.thread.accounted += monotonic_ns() - start
+
+
+hide_from_dynamo(_notify)
 
 
 def charge(name: str) -> None:
@@ -47,8 +57,9 @@ def charge(name: str) -> None:
 
 def _charge(name: str) -> None:
     for used in filter(None, (kind.take_usage() for kind in kinds())):
+        running = running_modules(frames())
         for opened in _open.profiles:
-            opened.charge(name, used)
+            opened.charge(name, running, timing.thread.origin, used)
 
 
 @contextlib.contextmanager
@@ -56,7 +67,7 @@ def _listening(listener: _Listener) -> Iterator[None]:
     global _listeners_anywhere
     with _lock:
         _listeners_anywhere += 1
-        native.set_observer(_notify)
+        native.set_observer(_notify, timing.start_timer)
     listeners = _open.listeners
     listeners.append(listener)
     try:
@@ -66,22 +77,26 @@ def _listening(listener: _Listener) -> Iterator[None]:
         with _lock:
             _listeners_anywhere -= 1
             if not _listeners_anywhere:
-                native.set_observer(None)
+                native.remove_observer()
 
 
 @contextlib.contextmanager
 def profile() -> Iterator[Profile]:
-    """Counts the calls that run natively and that fall back, and what they cost on an NPU."""
+    """Counts and times the calls that run natively and that fall back, by operation and module."""
     result = Profile()
     _charge("other")
-    profiles = _open.profiles
-    profiles.append(result)
+    whole, lists = Timer(), (_open.profiles, timing.thread.profiles)
+    for profiles in lists:
+        profiles.append(result)
     try:
         with _listening(result.count_call):
             yield result
     finally:
         charge("other")
-        profiles[:] = [opened for opened in profiles if opened is not result]
+        for profiles in lists:
+            profiles[:] = [opened for opened in profiles if opened is not result]
+        wait_for_queues()
+        result.other_seconds = max(whole.lap(monotonic_ns()), 0) / 1e9
 
 
 def _refuse_fallback(name: str, reason: str | None) -> None:
@@ -100,10 +115,11 @@ def strict() -> Iterator[None]:
 def unobserved() -> Iterator[None]:
     """Hides calls that are no part of the user's computation, such as a compiler's."""
     listeners, _open.listeners = _open.listeners, []
+    timed, timing.thread.profiles = timing.thread.profiles, []
     try:
         yield
     finally:
-        _open.listeners = listeners
+        _open.listeners, timing.thread.profiles = listeners, timed
 
 
 def is_listening() -> bool:
@@ -114,9 +130,19 @@ def is_open() -> bool:
     return bool(_open.profiles)
 
 
-def record_native(name: str) -> None:
+def record_native(name: str, timer: Timer | None) -> None:
     """Counts a call that Python code carried out in place of a kernel."""
-    _notify(name, None)
+    _notify(name, None, timer)
+
+
+def record_steps(steps: Sequence[tuple[str, Origin, int, int]]) -> None:
+    """Counts those of a graph's steps that kernels have run, each with its start and its end."""
+    start = monotonic_ns()
+    for name, *_ in steps:
+        for listener in _open.listeners:
+            listener(name, None)
+    timing.measure_steps(steps)
+    timing.thread.accounted += monotonic_ns() - start
 
 
 def record_transfer(source: Device, target: Device, size: int, name: str = "transfer") -> None:
@@ -126,6 +152,9 @@ def record_transfer(source: Device, target: Device, size: int, name: str = "tran
     charge(name)
 
 
-def record_fallback(name: str, reason: str) -> None:
-    """Counts a call that Python code is about to hand to torch."""
-    _notify(name, reason)
+@contextlib.contextmanager
+def falling_back(name: str, reason: str) -> Iterator[None]:
+    """Counts and times a call that Python code hands to torch."""
+    with timing.timed() as timer:
+        _notify(name, reason, timer)
+        yield

@@ -1,39 +1,111 @@
-"""Finds the modules that the calling code runs inside.
+"""Finds the modules that the calling code runs inside, or that a graph's step was recorded in.
 
 It reads Python's stack. Hooks would change the model, or what torch.compile makes of it.
 """
 
-import inspect
+import sys
+import types
 import weakref
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-import torch
+from torch.nn import Module
 
 from remotetensor._torch.modules import MODULE_CALL
+from remotetensor._torch.profiling import uncompiled, uncompiled_name
+from remotetensor.profiler.source_lines import Line, telling_lines
+
+
+class Origin(NamedTuple):
+    """Where a graph's step was recorded. It says nothing of the code that called the graph."""
+
+    lines: tuple[Line, ...] = ()
+    modules: tuple[weakref.ref[Module], ...] = ()
+    paths: tuple[tuple[str, str], ...] = ()
+    """In place of `modules` where one graph serves many of a class: each one's path and class."""
+
+    @staticmethod
+    def here(boundary: types.CodeType) -> "Origin":
+        """Of the calling code, inside the latest call of `boundary`."""
+        stack = frames(boundary)
+        modules = tuple(map(weakref.ref, running_modules(stack)))
+        return Origin(telling_lines(map(line_of, stack)), modules)
+
+    def shared_with(self, others: Iterable["Origin"]) -> "Origin":
+        """For a step that does the work of them all: the modules that hold each."""
+        modules, paths = self.modules, self.paths
+        for other in others:
+            modules = tuple(x for x in modules if any(x is y for y in other.modules))
+            paths = tuple(x for x in paths if x in other.paths)
+        return Origin(self.lines, modules, paths)
+
+
+NOWHERE = Origin()
+
+
+def frames(boundary: types.CodeType | None = None) -> list[types.FrameType]:
+    """From the innermost, but not the caller's: in a cycle, they would keep their tensors alive."""
+    found, frame = [], sys._getframe(1).f_back
+    while frame and frame.f_code is not boundary:
+        found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def line_of(frame: types.FrameType) -> Line:
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def running_modules(stack: Iterable[types.FrameType]) -> list[Module]:
+    """From the outermost."""
+    modules, is_known = [], False
+    for frame in reversed([x for x in stack if x.f_code.co_name in ("forward", MODULE_CALL)]):
+        code = frame.f_code
+        # Reading a frame's variables keeps their values alive, and a `forward`'s are large.
+        if code.co_argcount and (code.co_name == MODULE_CALL or not is_known):
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(owner, Module):
+                modules.append(uncompiled(owner))
+        is_known = code.co_name == MODULE_CALL
+    return modules
+
+
+class _Names:
+    def __init__(self, root: Module) -> None:
+        self.by_id = {id(module): uncompiled_name(name) for name, module in root.named_modules()}
+        self.all = set(self.by_id.values())
 
 
 class ModuleStack:
+    """Names modules: the outermost by its class, and the rest as its `named_modules` does."""
+
     def __init__(self) -> None:
-        self._names: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._names: weakref.WeakKeyDictionary[Module, _Names] = weakref.WeakKeyDictionary()
 
     def current(self) -> tuple[str, ...]:
-        """The outermost module's class, and then its `named_modules` names of the rest."""
-        modules: dict[int, torch.nn.Module] = {}
-        frame = inspect.currentframe()
-        while frame:
-            if frame.f_code.co_name in ("forward", MODULE_CALL):
-                owner = frame.f_locals.get("self")
-                if isinstance(owner, torch.nn.Module):
-                    modules[id(owner)] = owner
-            frame = frame.f_back
+        return self.names(running_modules(frames()), NOWHERE)
+
+    def names(self, running: Sequence[Module], origin: Origin) -> tuple[str, ...]:
+        """Of the running modules, and then of those that a step was recorded in."""
+        modules = [*running, *(x for ref in origin.modules if (x := ref()) is not None)]
         if not modules:
-            return ()
-        root, *inner = reversed(modules.values())
-        if root not in self._names:
-            self._names[root] = {id(module): name for name, module in root.named_modules()}
-        names = self._names[root]
-        return (
-            type(root).__name__,
-            *(names[id(module)] for module in inner if id(module) in names),
-        )
+            return _from_paths(origin.paths) if origin.paths else ()
+        root = modules[0]
+        names = self._names.get(root) or self._names.setdefault(root, _Names(root))
+        found = [names.by_id.get(id(module)) for module in modules]
+        if origin.paths and found[-1] is not None and _lead_from(modules[-1], origin.paths):
+            inner = (f"{found[-1]}.{path}".strip(".") for path, _ in origin.paths)
+            found += [name for name in inner if name in names.all]
+        return (type(root).__name__, *dict.fromkeys(filter(None, found)))
+
+
+def _lead_from(module: Module, paths: Sequence[tuple[str, str]]) -> bool:
+    path, class_name = paths[0]
+    return bool(path) or class_name == type(module).__name__
+
+
+def _from_paths(paths: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    (start, class_name), *rest = paths
+    prefix = start and f"{start}."
+    inner = (path.removeprefix(prefix) for path, _ in rest if path.startswith(prefix))
+    return (class_name, *dict.fromkeys(filter(None, inner)))

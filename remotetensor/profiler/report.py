@@ -2,20 +2,27 @@
 
 import json
 import os
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from pathlib import Path
 
+from torch.nn import Module
+
 from remotetensor.backend.device import Usage
-from remotetensor.backend.sizes import format_size
+from remotetensor.profiler import tables
 from remotetensor.profiler.chrome_trace import chrome_trace
-from remotetensor.profiler.module_stack import ModuleStack
-from remotetensor.profiler.usage import Cost, Event
+from remotetensor.profiler.module_stack import ModuleStack, Origin
+from remotetensor.profiler.usage import Cost, Event, ModuleCost, Site, Span
+
+# Of each timeline, so that a profile can stay open for good. The sums lose nothing.
+_EVENTS_KEPT = 50_000
 
 
 class Profile(Cost):
     """What ran inside `profile()`. Views and metadata are not counted.
 
-    Times, bytes and memory are those of the simulated NPUs: other devices add nothing to them.
+    `seconds` are measured on this machine, for every device. `simulated_seconds`, the bytes and
+    the memory are those of the simulated NPUs: other devices add nothing to them.
     """
 
     def __init__(self) -> None:
@@ -27,14 +34,20 @@ class Profile(Cost):
         self.reasons: dict[str, dict[str, int]] = defaultdict(Counter)
         """For each operation in `fallback`, its calls by reason."""
         self.operations: dict[str, Cost] = {}
-        self.modules: dict[str, Cost] = {}
+        self.modules: dict[str, ModuleCost] = {}
         """Each includes its submodules. The outermost is named by its class."""
-        self._events: list[Event] = []
+        self.sites: dict[Site, Cost] = {}
+        """Measured time by operation, where it ran and, for a fallback, the line that called it."""
+        self.other_seconds = 0.0
+        """The rest of the block's time, once it has ended: Python, views and plain tensors."""
+        self._spans: deque[Span] = deque(maxlen=_EVENTS_KEPT)
+        self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self._stack = ModuleStack()
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the simulated timeline, for ui.perfetto.dev."""
-        Path(path).write_text(json.dumps(chrome_trace(self._events)))
+        """Writes the measured timeline, and any simulated one, for ui.perfetto.dev."""
+        trace = chrome_trace(list(self._spans), list(self._events), self.calls - len(self._spans))
+        Path(path).write_text(json.dumps(trace))
 
     def count_call(self, name: str, reason: str | None) -> None:
         if reason is None:
@@ -43,35 +56,41 @@ class Profile(Cost):
             self.fallback[name] += 1
             self.reasons[name][reason] += 1
 
-    def charge(self, name: str, usage: Usage) -> None:
-        modules = self._stack.current()
+    def measure(
+        self, site: Site, running: Sequence[Module], origin: Origin, start: int, end: int, own: int
+    ) -> None:
+        """The times are in nanoseconds."""
+        modules, seconds = self._stack.names(running, origin), own / 1e9
+        self._spans.append(Span(site, modules, start, end))
+        at_site = self.sites.get(site) or self.sites.setdefault(site, Cost())
+        for cost in (at_site, *self._sums_for(site.operation, modules)):
+            cost.calls += 1
+            cost.seconds += seconds
+        if modules:
+            self.modules[modules[-1]].own_seconds += seconds
+
+    def charge(self, name: str, running: Sequence[Module], origin: Origin, usage: Usage) -> None:
+        modules = self._stack.names(running, origin)
         self._events.append(Event(name, modules, usage))
-        self.add(usage)
-        self.operations.setdefault(name, Cost()).add(usage)
-        for module in modules:
-            self.modules.setdefault(module, Cost()).add(usage)
+        for cost in self._sums_for(name, modules):
+            cost.add(usage)
+
+    def _sums_for(self, name: str, modules: Sequence[str]) -> list[Cost]:
+        return [
+            self,
+            self.operations.get(name) or self.operations.setdefault(name, Cost()),
+            *[self.modules.get(x) or self.modules.setdefault(x, ModuleCost()) for x in modules],
+        ]
 
     def __str__(self) -> str:
-        rows = [(name, count, "native") for name, count in self.native.items()]
-        rows += [
-            (name, count, f"torch: {reason}")
-            for name, reasons in self.reasons.items()
-            for reason, count in reasons.items()
-        ]
-        rows.sort(key=lambda row: (row[2] != "native", -row[1], row[0]))
-        table = [("operation", "calls", "ran in"), *rows]
-        width = max(len(name) for name, _, _ in table)
-        lines = [f"{name:<{width}}  {count:>7}  {place}" for name, count, place in table]
-        lines.append(f"{sum(self.native.values())} native, {sum(self.fallback.values())} in torch")
+        lines = tables.site_table(self.sites, self.seconds)
+        counts = f"{sum(self.native.values())} native, {sum(self.fallback.values())} in torch"
+        lines.append(f"{counts}: {tables.milliseconds(self.seconds)}")
+        if self.other_seconds:
+            lines[-1] += f", and {tables.milliseconds(self.other_seconds)} between operations"
+        if self.modules:
+            lines += ["", *tables.module_table(self.modules, self.seconds)]
         if self._events:
-            lines += ["", *_cost_table({**self.operations, "total": self})]
+            note = "The times above are this machine's, running the simulator. The NPU would take:"
+            lines += ["", note, *tables.simulated_table(self.operations, self)]
         return "\n".join(lines)
-
-
-def _cost_table(costs: dict[str, Cost]) -> list[str]:
-    table = [["on the NPU", "simulated time", "to device", "to host", "peak memory"]]
-    for name, cost in sorted(costs.items(), key=lambda item: item[1].simulated_seconds):
-        sizes = map(format_size, (cost.bytes_to_device, cost.bytes_to_host, cost.peak_memory))
-        table.append([name, f"{cost.simulated_seconds * 1e3:.3f} ms", *sizes])
-    width = max(len(row[0]) for row in table)
-    return [row[0].ljust(width) + "".join(cell.rjust(16) for cell in row[1:]) for row in table]

@@ -1,12 +1,35 @@
-"""What a profile keeps of a simulated device's clock and counters."""
+"""What a profile keeps: measured times, and a simulated device's clock and counters."""
 
 import dataclasses
 from typing import NamedTuple
 
 from remotetensor.backend.device import Usage
 
+NATIVE = "native"
+
+
+class Site(NamedTuple):
+    """One row of a profile's table."""
+
+    operation: str
+    ran_in: str
+    """`native`, or `torch: ` and the reason for a fallback, or what else did the work."""
+    line: str
+    """For a fallback, the file and the line that called it."""
+
+
+class Span(NamedTuple):
+    """One call on the measured timeline, in nanoseconds."""
+
+    site: Site
+    modules: tuple[str, ...]
+    start: int
+    end: int
+
 
 class Event(NamedTuple):
+    """One on the simulated timeline."""
+
     name: str
     modules: tuple[str, ...]
     """Those that it ran inside, outermost first."""
@@ -15,8 +38,10 @@ class Event(NamedTuple):
 
 @dataclasses.dataclass
 class Cost:
-    """The sum over some operations on a simulated device."""
+    """The sum over some operations. The first two are measured, and the rest simulated."""
 
+    calls: int = 0
+    seconds: float = 0.0
     simulated_seconds: float = 0.0
     launches: int = 0
     multiply_adds: int = 0
@@ -39,3 +64,9 @@ class Cost:
         self.bytes_to_device += usage.bytes_to_device
         self.bytes_to_host += usage.bytes_to_host
         self.peak_memory = max(self.peak_memory, usage.peak_memory)
+
+
+@dataclasses.dataclass
+class ModuleCost(Cost):
+    own_seconds: float = 0.0
+    """The part of `seconds` that was in none of its submodules."""

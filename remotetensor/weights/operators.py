@@ -67,7 +67,15 @@ def _on_values(call: CallInfo[Tensor]) -> Any:
     written = weights_in(call.written)
     if written and torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"{func} cannot change the layout of a {type(first).__name__}")
-    profiler.record_fallback(call.name, first.whole().FALLBACK_REASON)
+    with profiler.falling_back(call.name, first.whole().FALLBACK_REASON):
+        return _compute(call, weights, written)
+
+
+def _compute(
+    call: CallInfo[Tensor], weights: dict[int, WrappedWeight], written: list[WrappedWeight]
+) -> Any:
+    func: Any = call.function
+    first = next(iter(weights.values()))
     is_computed = len(call.operands) > len(weights) and not (written or is_watched())
     if is_computed and profiler.is_open() and (device := device_of(first)).is_mapped:
         record_fallback(call, device, list(filter(mapped_device_of, call.operands)), 0)

@@ -28,7 +28,8 @@ struct CountingHost final : Host {
     taken.push_back(step);
     return {.value = Scalar(7), .object = nullptr};
   }
-  void note_native(int) override { ++native; }
+  bool watches_steps() const override { return true; }
+  void end_step(int, bool launched) override { native += launched; }
 
   std::vector<int> taken;
   int native = 0;

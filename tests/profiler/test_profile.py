@@ -1,5 +1,7 @@
 """profile and strict."""
 
+import inspect
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,17 +34,19 @@ def test_the_table_says_why_a_call_fell_back():
     x, needing_gradient = rt.ones(3), rt.ones(3, requires_grad=True)
     with rt.profile() as profile:
         x.tan(), needing_gradient.tan(), x.cummax(-1)
+    line = f"{__file__}:{inspect.currentframe().f_lineno - 1}"
     assert profile.reasons == {
         "tan": {"a gradient is needed": 1},
         "cummax": {"no native kernel": 1},
     }
-    assert [" ".join(line.split()) for line in str(profile).splitlines()] == [
-        "operation calls ran in",
-        "tan 1 native",
-        "cummax 1 torch: no native kernel",
-        "tan 1 torch: a gradient is needed",
-        "1 native, 2 in torch",
+    header, *rows, total = (re.split(r"\s{2,}", line) for line in str(profile).splitlines())
+    assert header == ["operation", "calls", "measured time", "share", "ran in"]
+    assert sorted((name, calls, place) for name, calls, _, _, place in rows) == [
+        ("cummax", "1", f"torch: no native kernel ({line})"),
+        ("tan", "1", "native"),
+        ("tan", "1", f"torch: a gradient is needed ({line})"),
     ]
+    assert total[0].startswith("1 native, 2 in torch: ")
 
 
 def test_profiles_nest():

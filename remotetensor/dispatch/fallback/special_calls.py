@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from remotetensor import profiler
 from remotetensor.backend import mapped_device_of
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, as_remote
 from remotetensor.dispatch.call_info import Function
@@ -42,6 +43,16 @@ def before_requires_grad(tensor: torch.Tensor, *_: Any, **__: Any) -> Any:
     """From now on it is the user who decides whether the tensor is trained."""
     vars(tensor).pop(TRAINABLE_FLAG, None)
     return NotImplemented
+
+
+def timed_as_backward(function: Function) -> Function:
+    """Torch's own gradient formulas reach no `__torch_function__`, so they are timed as one."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with profiler.timed("backward", "torch's autograd engine"):
+            return function(*args, **kwargs)
+
+    return run
 
 
 def giving_remote_gradients(grad: Function) -> Function:

@@ -117,7 +117,8 @@ class _Imported:
 
 
 def _run_module(module: torch.fx.GraphModule, is_ours: bool, reason: str, inputs: Any) -> Any:
-    if not is_ours:
-        profiler.record_fallback("graph", reason)
-    with enable_torch_function() if is_ours else disable_torch_function():
+    if is_ours:
+        with enable_torch_function():
+            return module(*inputs)
+    with profiler.falling_back("graph", reason), disable_torch_function():
         return module(*inputs)

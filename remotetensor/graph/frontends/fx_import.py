@@ -11,6 +11,7 @@ from torch import fx
 
 from remotetensor._torch.compiler import autocast_calls, grad_mode_calls, log_api_usage
 from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.profiling import lines_of, modules_of
 from remotetensor.dispatch.call_info import Function, instances_in, name_of, tensors_in
 from remotetensor.graph.frontends.record_call import Outcome, record
 from remotetensor.graph.ir import binding
@@ -18,6 +19,8 @@ from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo, describe, substitute
 from remotetensor.graph.passes.matching import is_tensor
+from remotetensor.profiler.module_stack import Origin
+from remotetensor.profiler.source_lines import telling_lines
 
 
 def import_graph(module: fx.GraphModule) -> Dag:
@@ -39,6 +42,7 @@ def import_graph(module: fx.GraphModule) -> Dag:
         else:
             function, args, kwargs = _as_dispatched(module, node, args, kwargs)
             operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+            dag.origin = Origin(telling_lines(lines_of(node)), paths=modules_of(node))
             values[node] = record(dag, function, args, kwargs, Outcome.of(example, operands))
             if any(map(_has_history, tensors_in(example))):
                 dag.fallback_reason = "a gradient is needed"

@@ -21,6 +21,7 @@ from remotetensor.graph.frontends.record_call import Outcome, record
 from remotetensor.graph.frontends.value_guards import ValueGuards
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
 from remotetensor.graph.ir.values import describe, substitute
+from remotetensor.profiler.module_stack import Origin
 from remotetensor.weights.base import WrappedWeight, is_foreign
 
 _READS_VALUES = {
@@ -196,6 +197,7 @@ class Recorder:
                     "the graph runs"
                 )
             return sizes.for_python(result)
+        self.dag.origin = Origin.here(GradientObserver.observe.__code__)
         node = record(self.dag, function, nodes[0], nodes[1], outcome)
         self.dag.nodes[-1].gradients = self.gradients.override()
         self.dag.nodes[-1].in_function = self.gradients.application is not None

@@ -11,6 +11,7 @@ from remotetensor.dispatch.call_info import CallInfo, Function
 from remotetensor.graph.ir.binding import IMPLEMENTED, UNMATCHED, bind
 from remotetensor.graph.ir.effects import Effect, effect_of
 from remotetensor.graph.ir.values import Info, Size, TensorInfo, Value, substitute
+from remotetensor.profiler.module_stack import NOWHERE
 
 
 class GraphError(RuntimeError):
@@ -50,6 +51,8 @@ class Node(Value):
         """Whether the code has put it there, though the graph's device is another."""
         self.fuses: tuple[str, ...] = ()
         """The operations that it stands for, if a pass has made it of several."""
+        self.origin = NOWHERE
+        """The modules and the line that a profile puts it down to."""
         self.value: torch.Tensor | None = None
         """A constant's tensor, or an example of an input that is a weight."""
         self.wrapper: Node | None = None
@@ -158,6 +161,8 @@ class Dag:
         """Why the graph can run only call by call."""
         self.lacks_gradients = False
         """Whether it went through a custom Function whose `apply` could not be recorded."""
+        self.origin = NOWHERE
+        """That of the calls that are added: set by a frontend, or to that of the node visited."""
         self._epoch = 0
 
     @property
@@ -176,6 +181,7 @@ class Dag:
     def add(self, info: Info, function: Function, /, *args: Any, **kwargs: Any) -> Node:
         """Appends a call. During a walk, it goes just before the node being visited."""
         node = Node(info)
+        node.origin = self.origin
         node.become(function, *args, **kwargs)
         node.is_constant = bool(node.operands) and all(x.is_constant for x in node.operands)
         self._append(node)
@@ -189,9 +195,10 @@ class Dag:
         pending, self.nodes, self._epoch = self.nodes, [], 0
         for node in pending:
             if not node.is_dead:
-                node.epoch = self._epoch
+                node.epoch, self.origin = self._epoch, node.origin
                 yield node
             self._append(node)
+        self.origin = NOWHERE
         self.drop_dead()
 
     def drop_dead(self) -> None:

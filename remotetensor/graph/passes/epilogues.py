@@ -20,7 +20,7 @@ def absorb(dag: Dag) -> None:
             if not matmul or (made.shape, made.dtype) != (wanted.shape, wanted.dtype):
                 continue
             if _extend(dag, matmul, producer, node):
-                node.fuses = names_of(producer, node)
+                node.fuses, node.origin = names_of(producer, node), producer.origin
                 matmul.store_in(node)
                 break
 

@@ -58,7 +58,7 @@ def _merge_gate(node: Node, gate: Any, up: Any) -> bool:
     matmul = FusedMatmul(gate["input"], gate["packed"])
     if not all(epilogues.add_activation(matmul, x.operands[0], x) for x in steps[:-1]):
         return False
-    node.fuses = names_of(gate, up, *steps)
+    node.fuses, node.origin = names_of(gate, up, *steps), gate.origin.shared_with([up.origin])
     options = {"activation": matmul.activation, "gated": True}
     node.become(operations.fused_quantized_linear, *_layers([gate, up]), **options)
     return True
@@ -114,6 +114,7 @@ def _wide_info(group: list[Node]) -> TensorInfo:
 
 def _share_out(wide: Node, group: list[Node]) -> None:
     wide.fuses = ("linear",) * len(group)
+    wide.origin = wide.origin.shared_with(node.origin for node in group)
     start = 0
     for node in group:
         stop = start + node.shape[-1]

@@ -111,5 +111,5 @@ def _recomputed(dag: Dag, group: dict[Node, list[Node]], cut: _Cut) -> Node:
         new = {x: x for x in node.operands} | {x: kept[x] for x in operands}
         args, kwargs = node.arguments_with(new.__getitem__)
         kept[node] = dag.add(cut.applied_to(node.tensor), node.call.function, *args, **kwargs)
-        kept[node].fuses = node.fuses
+        kept[node].fuses, kept[node].origin = node.fuses, node.origin
     return kept[node]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from remotetensor import profiler
 from remotetensor._torch.modes import function_mode_enabled
 from remotetensor.backend import native
 from remotetensor.graph.ir.dag import Dag, Node
@@ -30,7 +31,7 @@ def interpret(dag: Dag, inputs: Sequence[Any], place: Callable[[Any], Any] = lam
     values |= {node: place(node.value) for node in dag.constants if node.users}
     readers = {node: len(node.users) for node in dag.nodes}
     for node in dag.nodes:
-        with gradient_mode(node.gradients):
+        with gradient_mode(node.gradients), profiler.coming_from(node.origin):
             result = node.run(values.__getitem__)
         values[node] = result if node.operands else place(result)
         for operand in readers.keys() & node.operands:

@@ -126,10 +126,11 @@ class Executable:
             sources += tuple([getattr(sources[slot], part) for slot, part in self._wrappers])
         if self._written:
             _announce_writes([sources[slot] for slot in self._written])
-        observed = profiler.is_open()
-        results, native_steps = self._plan.run(sources, self._call_torch, observed)
-        if observed:
-            self._report(native_steps)
+        if profiler.is_open():
+            results = self._plan.run(sources, self._call_torch_from_origin, self._report)
+            profiler.charge("graph")
+        else:
+            results = self._plan.run(sources, self._call_torch, None)
 
         passed_through = {id(sources[slot]) for slot in self._returned}
         other_type = torch.Tensor if result_type is RemoteTensor else RemoteTensor
@@ -141,16 +142,21 @@ class Executable:
         by_node = dict(zip(self._dag.output.operands, results, strict=True))
         return self._dag.output.run(by_node.__getitem__)
 
+    def _call_torch_from_origin(self, index: int, values: list[Any]) -> Any:
+        with profiler.coming_from(self._dag.nodes[index].origin):
+            return self._call_torch(index, values)
+
     def _call_torch(self, index: int, values: list[Any]) -> Any:
         """Makes a step's call as eager code would: it is placed, reported or refused likewise."""
         node = self._dag.nodes[index]
         if node.op and node.op not in operations.BOOKKEEPING:
             self._declined.add(node)
+        call = self._calls.get(index) or self._calls.setdefault(index, _caller(node))
         if not (self._device.is_host and RemoteTensor in map(type, values)):
             by_node = dict(zip(node.operands, values, strict=True))
-            self._make_reportable(node, by_node)
+            if not self._make_reportable(node, by_node) and profiler.is_listening():
+                call = profiler.falling_back(node.call.name, "no native kernel")(call)
             values = list(by_node.values())
-        call = self._calls.get(index) or self._calls.setdefault(index, _caller(node))
         with enable_torch_function():
             result = call(values)
         is_placed = self._device.is_host or node.is_on_host
@@ -159,25 +165,32 @@ class Executable:
         stays = not node.info.ordinary or device_of(result) == self._device
         return result if stays else RemoteTensor.from_torch(result, self._device)
 
-    def _make_reportable(self, node: Node, values: dict[Node, Any]) -> None:
-        """A call that has no operand on the graph's device would go unnoticed."""
+    def _make_reportable(self, node: Node, values: dict[Node, Any]) -> bool:
+        """A call that has no operand on the graph's device would go unnoticed. False if it must."""
         tensors = [operand for operand, x in values.items() if isinstance(x, torch.Tensor)]
         remote = [x for x in values.values() if isinstance(x, RemoteTensor)]
         if not tensors or any(self._device in (host(), device_of(x)) for x in remote):
-            return
+            return True
         is_usual = node.binding is not UNMATCHED or node.call.is_known
         if self._device.is_host and is_usual and tensors[0].tensor.ordinary:
             with disable_torch_function():
                 values[tensors[0]] = values[tensors[0]].as_subclass(RemoteTensor)
-        else:
-            profiler.record_fallback(node.call.name, "no native kernel")
+            return True
+        return False
 
-    def _report(self, native_steps: list[int]) -> None:
-        profiler.charge("graph")
-        for index in native_steps:
-            binding = self._dag.nodes[index].binding
-            if binding.op not in operations.BOOKKEEPING:
-                profiler.record_native(binding.reported)
+    def _report(self, times: list[tuple[int, int, int]]) -> None:
+        """Takes the index, start and end of some steps. A simulated device's come one at a time."""
+        steps = [(self._dag.nodes[index], start, end) for index, start, end in times]
+        profiler.record_steps(
+            [
+                (node.binding.reported, node.origin, start, end)
+                for node, start, end in steps
+                if node.op not in operations.BOOKKEEPING
+            ]
+        )
+        last = steps[-1][0]
+        with profiler.coming_from(last.origin):
+            profiler.charge(last.binding.reported)
 
 
 def _announce_writes(tensors: list[torch.Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Embedding look-ups, which read only the rows of an offloaded table that are asked for."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -61,11 +62,12 @@ def _rows(input: Tensor, weight: Any) -> Tensor:
     wanted, places = (index // step).unique(return_inverse=True)
     layout = Layout((len(wanted) * step, cols), (cols, 1), 0, weight.dtype)
     table = weight.stored_as.decode(read_runs(weight, wanted.tolist()), layout)
+    reported: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if type(table) is Tensor and weight.streamer.device.is_host:
         wrap(table)
     elif type(table) is Tensor:
-        profiler.record_fallback("embedding", weight.FALLBACK_REASON)
-    with enable_torch_function():
+        reported = profiler.falling_back("embedding", weight.FALLBACK_REASON)
+    with reported, enable_torch_function():
         rows = F.embedding(places * step + index % step, table)
     device = device_for([input, weight])
     return rows if device.is_host else RemoteTensor.from_torch(rows, device)

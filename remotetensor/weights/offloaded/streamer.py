@@ -104,7 +104,12 @@ class Streamer:
     def _send(self, stored: Stored) -> Callable[[], Tensor]:
         """Starts a transfer. The result waits for it, and gives the bytes on the device."""
         buffer = storage.bytes_of(self.device.allocate(stored.size), 0, stored.size)
-        wait = self.device.prefetch(stored.size, lambda: stored.source.read_into(buffer))
+
+        def read() -> None:
+            with profiler.timed("stream", "a read of offloaded weights"):
+                stored.source.read_into(buffer)
+
+        wait = self.device.prefetch(stored.size, read)
 
         def arrive() -> Tensor:
             wait()
