@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 
 import torch
 from torch import Tensor
@@ -50,6 +50,8 @@ def plain_tensors(result: object) -> Iterator[Tensor]:
     elif isinstance(result, Mapping | list | tuple):
         for item in result.values() if isinstance(result, Mapping) else result:
             yield from plain_tensors(item)
+    elif is_dataclass(result):
+        yield from plain_tensors([getattr(result, field.name, None) for field in fields(result)])
 
 
 def mismatches(ours: Tensor, theirs: Tensor, tolerance: Tolerance = EQUAL) -> Tensor:
