@@ -10,7 +10,8 @@ from remotetensor import backend
 from remotetensor.cli import workload_options
 from remotetensor.cli.display import format_seconds, make_progress, print_facts
 from remotetensor.cli.usage import positive_float, positive_int
-from remotetensor.cli.workload import run_side_by_side
+from remotetensor.cli.workload import dtype_of, run_side_by_side
+from remotetensor.testing.checks.case import dtype_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,21 +55,24 @@ def run(options: argparse.Namespace) -> int:
         print(*measured.explanation.latest.values(), measured.explanation, sep="\n")
 
     verdict = "agrees with torch" if measured.agrees else "DIFFERS from torch"
-    verdict += " on the dequantized weights" if options.weights else ""
+    is_quantized = options.weights or workload.quantized is not None
+    verdict += " on the dequantized weights" if is_quantized else ""
+    dtype = dtype_name(dtype_of(workload.model))
     facts = workload_options.describe(options, workload) | {
-        "Setting": f"{options.dtype} on {device}, {backend.native.instruction_set()}, "
+        "Setting": f"{dtype} on {device}, {backend.native.instruction_set()}, "
         f"threads: {torch.get_num_threads()}",
         "Relative error": f"{measured.error:.1e}, {verdict} (limit {measured.tolerance:.1e})",
     }
-    if options.weights:
+    if is_quantized:
         before, after = measured.torch_bytes / 1e6, measured.our_bytes / 1e6
-        sizes = f"{after:.1f} MB as {options.weights}, from {before:.1f} MB"
+        sizes = f"{after:.1f} MB as {options.weights or 'stored'}, from {before:.1f} MB"
         facts["Activation rounding"] = (
             f"{measured.rounding_error:.1e} more, from 8-bit activations "
             f"(limit {measured.rounding_tolerance:.1e})"
         )
-        facts["Quantization error"] = f"{measured.error_from_float:.1e}, from the float model"
-        facts["Size"] = f"{sizes} ({before / after:.2f}x smaller)"
+        if workload.quantized is None:
+            facts["Quantization error"] = f"{measured.error_from_float:.1e}, from the float model"
+        facts["Size"] = f"{sizes} ({before / after:.2f}x smaller)" if after else sizes
     note = " (the simulator's own speed: see `profile`)" if device.is_simulated else ""
     facts |= {
         "Native calls": _describe_calls(measured.native),

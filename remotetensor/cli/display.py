@@ -1,6 +1,6 @@
 """Terminal output. Markup is off everywhere, so that a name with [brackets] stays as typed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -35,6 +35,11 @@ def print_facts(facts: Mapping[str, str]) -> None:
     for label, value in facts.items():
         table.add_row(label, value)
     make_console().print(table)
+
+
+def some_of(items: Sequence[str], shown: int = 5) -> str:
+    rest = f", and {len(items) - shown} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + rest
 
 
 def format_seconds(seconds: float) -> str:

@@ -30,7 +30,7 @@ def example_inputs(model: Any, batch: int, length: int | None = None) -> Inputs:
     if not inputs:
         raise UsageError(
             f"cannot make up the input {main_input!r} of {type(model).__name__}. Give a text, "
-            "image or audio model, or call `rt.accelerate` on this one with inputs of your own."
+            "image or audio model, or this one with inputs of your own as FILE.py:FUNCTION."
         )
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = _tokens(getattr(config, "decoder", config), batch, length)

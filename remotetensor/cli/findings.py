@@ -1,8 +1,9 @@
 """What `profile` finds on any device: does the model fit, what falls back, and what drifts."""
 
-import copy
+import inspect
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ import remotetensor as rt
 from remotetensor.backend import Device
 from remotetensor.backend.sizes import format_size
 from remotetensor.cli.usage import UsageError
-from remotetensor.cli.workload import Workload
+from remotetensor.cli.workload import Workload, arguments, infer
 
 _SHOWN = 4
 
@@ -18,11 +19,11 @@ _SHOWN = 4
 def measure(plain: Workload, device: Device, weights: str | None) -> tuple[rt.Profile, int, int]:
     """The profile of one call, the bytes of the weights, and the most bytes in use."""
     before = rt.memory_stats(device).allocated
-    model = rt.accelerate(copy.deepcopy(plain.model), device, weights=weights)
+    model = rt.accelerate(plain.copy_of_model(), device, weights=weights)
     resident = rt.memory_stats(device).allocated - before
     rt.reset_peak_memory(device)
-    with rt.profile() as profile, torch.inference_mode():
-        model(**plain.inputs)
+    with rt.profile() as profile:
+        infer(model, plain.inputs)
     return profile, resident, rt.memory_stats(device).peak - before
 
 
@@ -48,10 +49,22 @@ def fallbacks(profile: rt.Profile) -> str:
     return "\n".join(lines)
 
 
+class _Unpacking(torch.nn.Module):
+    """For inputs whose names `compare` would take for its own, such as `weights`."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return self.model(*args, **kwargs)
+
+
 def drift(plain: Workload, device: Device, weights: str | None) -> str:
-    found = rt.testing.compare(
-        plain.model, device=device, weights=weights, tolerance=None, **plain.inputs
-    )
+    model, (args, kwargs) = plain.model, arguments(plain.inputs)
+    if kwargs.keys() & inspect.signature(rt.testing.compare).parameters.keys():
+        model, args, kwargs = _Unpacking(model), [args, kwargs], {}
+    found = rt.testing.compare(model, *args, device=device, weights=weights, **kwargs)
     return f"The output's error is {found.output_error:.1e}; {found}."
 
 

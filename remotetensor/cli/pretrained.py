@@ -1,13 +1,15 @@
 """Loads a Hugging Face model by name or folder."""
 
-import itertools
 import os
 from types import ModuleType
 from typing import Any
 
 import torch
 
+import remotetensor as rt
+from remotetensor.cli.display import some_of
 from remotetensor.cli.usage import UsageError, first_line
+from remotetensor.cli.workload import make_plain
 
 
 def import_transformers() -> ModuleType:
@@ -24,36 +26,82 @@ def import_transformers() -> ModuleType:
 
 
 def load_pretrained(name: str, dtype: torch.dtype, class_name: str | None = None) -> Any:
-    """The model as transformers' `class_name`, by default the class that it was saved from."""
-    _check_path(name)
-    transformers = import_transformers()
-    # Readers of configs and weights share no error type, hence the broad handlers.
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise UsageError(_explain_config_error(name, error)) from error
-    class_name = class_name or (config.architectures or ["AutoModel"])[0]
-    try:
-        model = getattr(transformers, class_name, transformers.AutoModel).from_pretrained(
-            name, dtype=dtype, trust_remote_code=False
+    """In plain torch, as transformers' `class_name`: by default the class that it was saved from.
+
+    Another class may have layers that the checkpoint lacks.
+    """
+    if class_name is None:
+        model, _ = open_whole(name, dtype=dtype)
+    else:
+        model_class = getattr(import_transformers(), class_name)
+        model, _ = _open(name, model_class=model_class, dtype=dtype)
+    make_plain(model)
+    return model
+
+
+def open_whole(name: str, *, needs_head: bool = False, **options: Any) -> tuple[Any, list[str]]:
+    """`rt.from_pretrained`'s model, which has no random weight, and the keys that it left out.
+
+    For a class that transformers lacks it gives the model without a head, unless that is needed.
+    """
+    model_class = None
+    if unknown := _unknown_class(name):
+        if needs_head:
+            raise UsageError(
+                f"{name!r} was saved from {unknown}, which is no model of transformers. In Python, "
+                "give `model_class` or `trust_remote_code` to `rt.from_pretrained`."
+            )
+        model_class = import_transformers().AutoModel
+    model, report = _open(name, model_class=model_class, ignore_mismatched_sizes=True, **options)
+    problems = [
+        f"{key} is {list(found)} and should be {list(wanted)}"
+        for key, found, wanted in sorted(report["mismatched_keys"])
+    ]
+    problems += [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    if problems:
+        raise UsageError(
+            f"{name!r} does not have all the weights of its {type(model).__name__}, and the rest "
+            f"would be random: {some_of(problems)}. Check that its config.json is of this model."
         )
-    except Exception as error:
+    return model, sorted(report["unexpected_keys"])
+
+
+def _open(name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+    try:
+        return rt.from_pretrained(name, output_loading_info=True, **options)  # type: ignore[no-any-return]
+    except rt.BudgetError:
+        raise
+    except Exception as error:  # Readers of configs and weights share no error type.
         raise UsageError(
             f"cannot load the weights of {name!r} ({first_line(error)}). "
             "Check that they are complete and saved for PyTorch."
         ) from error
-    # Weights mapped from a file can be misaligned, which would slow torch and flatter us.
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        tensor.data = tensor.data.clone()
-    return model.eval()
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf") and os.path.isfile(name)
+
+
+def _unknown_class(name: str) -> str | None:
+    """The one that its config names, if transformers has no such class."""
+    _check_path(name)
+    transformers = import_transformers()
+    if is_gguf(name):
+        return None
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(_explain_config_error(name, error)) from error
+    saved = map(str, (config.architectures or [])[:1])
+    return next((x for x in saved if not hasattr(transformers, x)), None)
 
 
 def _check_path(name: str) -> None:
-    advice = "Give a folder written by `save_pretrained`, or a Hugging Face name."
+    advice = "Give a folder written by `save_pretrained`, a GGUF file or a Hugging Face name."
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise UsageError(f"the folder {name!r} has no config.json, so it is no model. {advice}")
-    elif os.path.exists(name):
+    elif os.path.exists(name) and not is_gguf(name):
         raise UsageError(f"{name!r} is a file. {advice}")
 
 

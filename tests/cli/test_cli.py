@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -63,19 +64,6 @@ TINY_MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def plain_wide_output(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "500")
-    monkeypatch.setenv("TTY_COMPATIBLE", "0")
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    module = pytest.importorskip("transformers")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    return module
-
-
 @pytest.fixture
 def save_model(transformers, tmp_path):
     def save(class_name="BertModel", folder="model"):
@@ -86,34 +74,6 @@ def save_model(transformers, tmp_path):
         return tmp_path / folder
 
     return save
-
-
-@pytest.fixture
-def report(capsys):
-    """Runs a command and returns the lines that it printed, by label."""
-
-    def run(*arguments, status=0):
-        assert main([str(argument) for argument in arguments]) == status
-        lines = capsys.readouterr().out.splitlines()
-        return dict(re.split(r" {2,}", line.strip(), maxsplit=1) for line in lines)
-
-    return run
-
-
-@pytest.fixture
-def complaint(capsys):
-    """Runs a command that must fail with one line on stderr, and returns that line."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        assert main([str(argument) for argument in arguments]) == 2
-        out, err = capsys.readouterr()
-        assert out == ""
-        (message,) = err.splitlines()
-        assert message.startswith("error: ")
-        return message
-
-    return run
 
 
 def test_info_describes_this_installation(report):
@@ -265,6 +225,47 @@ def test_damaged_model(complaint, save_model, file, content, expected):
     folder = save_model()
     (folder / file).write_text(content)
     assert expected in complaint("bench", folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"num_hidden_layers": 2}, "encoder.layer.1.attention.output.LayerNorm.bias is missing"),
+        ({"vocab_size": 60}, "word_embeddings.weight is [50, 16] and should be [60, 16]"),
+        ({"architectures": ["BertForSequenceClassification"]}, "classifier.weight is missing"),
+    ],
+)
+@pytest.mark.parametrize("command", ["bench", "profile"])
+def test_weights_that_would_be_random_are_named(complaint, save_model, command, settings, expected):
+    folder = save_model()
+    change_config(folder, settings)
+    assert expected in complaint(command, folder)
+
+
+def change_config(folder, settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def test_a_class_that_transformers_lacks_is_timed_without_its_head(report, save_model):
+    change_config(folder := save_model(), {"architectures": ["MyBert"]})
+    assert report("bench", folder, *QUICK)["Model"].endswith("(BertModel)")
+
+
+def test_a_file_of_rt_save_is_not_taken_for_floats(complaint, save_model):
+    folder = save_model()
+    rt.save(rt.from_pretrained(folder, weights="int8"), folder / "model.safetensors")
+    assert "key.weight" in complaint("bench", folder)
+
+
+def test_a_quantized_folder_is_timed_against_its_dequantized_floats(report, save_model, tmp_path):
+    model = rt.from_pretrained(save_model("LlamaForCausalLM"), weights="int8")
+    rt.save_pretrained(model, tmp_path / "small")
+    facts = report("bench", tmp_path / "small", *QUICK)
+    assert facts["Weights"] == "already quantized (int8); torch runs their dequantized floats"
+    assert "agrees with torch on the dequantized weights" in facts["Relative error"]
+    assert float(re.search(r"([\d.]+)x smaller", facts["Size"])[1]) > 1.5
+    assert "Quantization error" not in facts
 
 
 def test_length_beyond_the_models_limit(complaint, save_model):
