@@ -1,0 +1,1 @@
+"""Checkpoints that GPTQ, AWQ and compressed-tensors wrote, read without those libraries."""
