@@ -12,6 +12,7 @@ from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface import classes, registration, saved_weights
 from remotetensor.model.huggingface.gguf.checkpoint import GgufCheckpoint
 from remotetensor.model.huggingface.placing import device_in, place
+from remotetensor.model.huggingface.prequantized import methods
 from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
 from remotetensor.weights.quantized.formats import check_format
 
@@ -102,21 +103,23 @@ def _load_whole(
     method = quantization.get("quant_method") if quantization else None
     usual = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
     is_special = cls.from_pretrained.__func__ is not usual or options.get("quantization_config")
-    if is_special or (quantization and method != saved_weights.METHOD):
+    if is_special or (quantization and method not in (saved_weights.METHOD, *methods.METHODS)):
         _require_known(repository, quantization)
         options |= repository.options | {"trust_remote_code": trusted, "output_loading_info": True}
         return cls.from_pretrained(repository.name, config=config, **options)  # type: ignore[no-any-return]
 
     variant, safe = options.pop("variant", None), options.pop("use_safetensors", None)
-    saved = None
+    saved, was_quantized = None, False
     if method == saved_weights.METHOD:
         saved = saved_weights.SavedWeights(repository.require(saved_weights.FILE_NAME))
         tensors = saved.state_dict()
     else:
-        tensors = repository.tensors(config, variant, safe)
+        tensors, was_quantized = methods.read(repository, cls, config, quantization, variant, safe)
     model, report = cls.from_pretrained(
         None, config=config, state_dict=tensors, output_loading_info=True, **options
     )
+    if was_quantized:
+        methods.require_whole(model, report["missing_keys"])
     if saved:
         saved.require_whole(model)
         saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
