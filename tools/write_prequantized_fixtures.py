@@ -11,7 +11,8 @@ The tools want other versions of torch and transformers, so each goes in a folde
     compressed-tensors   compressed-tensors==0.21.0 loguru
     older-compressed     compressed-tensors==0.12.2 frozendict loguru, which still writes g_idx
 
-Their pipelines need a GPU or a data set, so this calls their quantizers and packers on each layer.
+This calls their quantizers and packers on each layer, and not their whole pipelines, which need
+more than a small machine has. It spells out the configs of AutoGPTQ and AutoAWQ itself.
 Beside a checkpoint, expected.json has the tool's version, the CRC-32 of each weight as the tool
 dequantizes it, and the logits that those weights give in float32.
 """
