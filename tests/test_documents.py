@@ -53,11 +53,22 @@ def python(tmp_path):
     return run
 
 
+def without_measured_times(text):
+    """A profile's times, and so the order of its rows, differ from run to run. So do its files."""
+
+    def steady(table):
+        lines = re.sub(r"[\d.]+( ms|%)| \(\S+:\d+\)", "", table[0]).splitlines()
+        return "".join(sorted(" ".join(line.split()) + "\n" for line in lines))
+
+    return re.sub(r"^ *(measured|own) time .*\n(.* ms.*\n)+", steady, text, flags=re.MULTILINE)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")])
 def test_a_page_prints_what_it_shows(page, python):
     if page == "docs/cuda.md" and "cuda:0" not in rt.devices():
         pytest.skip("needs a GPU")
-    assert python("-c", "\n".join(blocks(page, "python"))) == "".join(blocks(page, "text"))
+    printed = python("-c", "\n".join(blocks(page, "python")))
+    assert without_measured_times(printed) == without_measured_times("".join(blocks(page, "text")))
 
 
 def test_the_manuals_tests_pass(python, tmp_path):

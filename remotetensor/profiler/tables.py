@@ -21,29 +21,30 @@ def _text(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column goes to the left, and the numbers to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+def _aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """`sides` has a format's `<` or `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    specs = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return ["  ".join(map(format, row, specs)).rstrip() for row in rows]
 
 
 def site_table(sites: Mapping[Site, Cost], total: float) -> list[str]:
-    rows, places = [("operation", "calls", "measured time", "share")], ["ran in"]
+    rows = [("measured time", "share", "operation", "calls", "ran in")]
     for site, cost in sorted(sites.items(), key=lambda item: -item[1].seconds):
         times = milliseconds(cost.seconds), _share(cost.seconds, total)
-        rows.append((_text(site.operation), str(cost.calls), *times))
-        places.append(_text(f"{site.ran_in} ({site.line})" if site.line else site.ran_in))
-    return [f"{row}  {place}" for row, place in zip(_aligned(rows), places, strict=True)]
+        place = f"{site.ran_in} ({site.line})" if site.line else site.ran_in
+        rows.append((*times, _text(site.operation), str(cost.calls), _text(place)))
+    return _aligned(rows, ">><><")
 
 
 def module_table(modules: Mapping[str, ModuleCost], total: float) -> list[str]:
     ranked = sorted(modules.items(), key=lambda item: -item[1].own_seconds)
-    rows = [("module", "own time", "share", "with submodules")]
+    rows = [("own time", "share", "with submodules", "module")]
     for name, cost in ranked[:_MODULES_SHOWN]:
         own = milliseconds(cost.own_seconds), _share(cost.own_seconds, total)
-        rows.append((_text(name), *own, milliseconds(cost.seconds)))
+        rows.append((*own, milliseconds(cost.seconds), _text(name)))
     hidden = len(ranked) - _MODULES_SHOWN
-    return _aligned(rows) + ([f"and {hidden} more, in `profile.modules`"] if hidden > 0 else [])
+    return _aligned(rows, ">>><") + ([f"and {hidden} more modules"] if hidden > 0 else [])
 
 
 def simulated_table(operations: Mapping[str, Cost], total: Cost) -> list[str]:
@@ -57,4 +58,4 @@ def simulated_table(operations: Mapping[str, Cost], total: Cost) -> list[str]:
             rows.append(
                 (_text(name), milliseconds(cost.simulated_seconds), to_device, to_host, peak)
             )
-    return _aligned(rows)
+    return _aligned(rows, "<>>>>")

@@ -39,9 +39,9 @@ def test_the_table_says_why_a_call_fell_back():
         "tan": {"a gradient is needed": 1},
         "cummax": {"no native kernel": 1},
     }
-    header, *rows, total = (re.split(r"\s{2,}", line) for line in str(profile).splitlines())
-    assert header == ["operation", "calls", "measured time", "share", "ran in"]
-    assert sorted((name, calls, place) for name, calls, _, _, place in rows) == [
+    header, *rows, total = (re.split(r"\s{2,}", line.strip()) for line in str(profile).splitlines())
+    assert header == ["measured time", "share", "operation", "calls", "ran in"]
+    assert sorted(tuple(row[2:]) for row in rows) == [
         ("cummax", "1", f"torch: no native kernel ({line})"),
         ("tan", "1", "native"),
         ("tan", "1", f"torch: a gradient is needed ({line})"),

@@ -76,12 +76,12 @@ def test_a_call_is_timed_without_those_inside_it_and_the_costliest_come_first(sp
     assert (profile.seconds, profile.other_seconds) == (5, 7)
     operations, modules = (part.splitlines() for part in str(profile).split("\n\n"))
     assert [line.split()[:5] for line in operations[1:4]] == [
-        ["apply", "1", "3000.000", "ms", "60.0%"],
-        ["flip", "1", "2000.000", "ms", "40.0%"],
-        ["exp", "1", "0.000", "ms", "0.0%"],
+        ["3000.000", "ms", "60.0%", "apply", "1"],
+        ["2000.000", "ms", "40.0%", "flip", "1"],
+        ["0.000", "ms", "0.0%", "exp", "1"],
     ]
     assert operations[4].endswith("5000.000 ms, and 7000.000 ms between operations")
-    assert modules[1].split()[:2] == ["1", "5000.000"]
+    assert modules[1].split() == ["5000.000", "ms", "100.0%", "5000.000", "ms", "1"]
 
 
 def test_a_call_that_raises_is_timed_and_nested_profiles_agree(spend):
