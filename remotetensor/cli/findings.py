@@ -16,14 +16,24 @@ from remotetensor.cli.workload import Workload, arguments, infer
 _SHOWN = 4
 
 
-def measure(plain: Workload, device: Device, weights: str | None) -> tuple[rt.Profile, int, int]:
-    """The profile of one call, the bytes of the weights, and the most bytes in use."""
+def measure(
+    plain: Workload,
+    device: Device,
+    weights: str | None,
+    warm_up: int = 0,
+    calls: int = 1,
+    **graphs: Any,
+) -> tuple[rt.Profile, int, int]:
+    """The profile of some calls, the bytes of the weights, and the most bytes in use."""
     before = rt.memory_stats(device).allocated
-    model = rt.accelerate(plain.copy_of_model(), device, weights=weights)
+    model = rt.accelerate(plain.copy_of_model(), device, weights=weights, **graphs)
     resident = rt.memory_stats(device).allocated - before
+    for _ in range(warm_up):
+        infer(model, plain.inputs)
     rt.reset_peak_memory(device)
     with rt.profile() as profile:
-        infer(model, plain.inputs)
+        for _ in range(calls):
+            infer(model, plain.inputs)
     return profile, resident, rt.memory_stats(device).peak - before
 
 
