@@ -26,8 +26,8 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
         return fields.flatten(1)[:, :count]
     wide = F.pad(data, (0, 1)).short()
     pairs, starts = wide[:, :-1] | wide[:, 1:] << 8, torch.arange(count, device="cpu") * bits
-    fields = pairs[:, starts // 8] >> (starts % 8).short() & mask
-    return fields.byte()
+    shifted: Tensor = pairs[:, starts // 8] >> (starts % 8).short()
+    return (shifted & mask).byte()
 
 
 class Grid(NamedTuple):
