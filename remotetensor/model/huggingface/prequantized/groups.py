@@ -27,7 +27,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     wide = F.pad(data, (0, 1)).short()
     pairs, starts = wide[:, :-1] | wide[:, 1:] << 8, torch.arange(count, device="cpu") * bits
     shifted: Tensor = pairs[:, starts // 8] >> (starts % 8).short()
-    return (shifted & mask).byte()
+    return shifted.bitwise_and(mask).to(torch.uint8)
 
 
 class Grid(NamedTuple):
