@@ -19,6 +19,9 @@ _MOST_TRAFFIC = 1.25
 class BudgetError(torch.OutOfMemoryError, ValueError):
     """A device cannot hold the weights of even one operation."""
 
+    needed = 0
+    """The least budget that would do, in bytes."""
+
 
 class Item(NamedTuple):
     name: str
@@ -37,7 +40,9 @@ def plan(items: Sequence[Item], budget: int, device: str, prefetch: bool) -> tup
     if excess <= 0:
         return set(), 0
     if budget < least_budget(items):
-        raise BudgetError(_explain(items, budget, device))
+        error = BudgetError(_explain(items, budget, device))
+        error.needed = least_budget(items)
+        raise error
     movable = sorted((item for item in items if not item.must_stay), key=lambda item: -item.size)
     room = budget - sum(item.size for item in items if item.must_stay)
     streamed = prefetch and _least_streamed(movable, room, places=2)
