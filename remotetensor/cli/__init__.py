@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 
 import remotetensor as rt
-from remotetensor.cli import bench, check, info, profile
+from remotetensor.cli import bench, check, info, profile, quantize
 from remotetensor.cli.usage import Parser, exit_status
 
-SUBCOMMANDS = {"info": info, "bench": bench, "profile": profile, "check": check}
+SUBCOMMANDS = {
+    "info": info,
+    "bench": bench,
+    "profile": profile,
+    "quantize": quantize,
+    "check": check,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -43,9 +43,13 @@ def _pairs_text_with_images(config: Any) -> bool:
     return has_both and _setting(config, "image_token_id", "image_token_index") is None
 
 
-def _tokens(config: Any, batch: int, length: int | None) -> torch.Tensor:
+def token_limit(config: Any) -> int | None:
     limit = _setting(config, "max_target_positions", "max_position_embeddings")
-    if limit is not None and limit > 0:
+    return limit if limit is not None and limit > 0 else None
+
+
+def _tokens(config: Any, batch: int, length: int | None) -> torch.Tensor:
+    if limit := token_limit(config):
         if length is not None and length > limit:
             raise UsageError(f"this model takes at most {limit} tokens. Lower --length.")
         length = length or min(DEFAULT_LENGTH, limit)
