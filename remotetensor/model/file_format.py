@@ -5,6 +5,7 @@ are free to change.
 """
 
 import contextlib
+import math
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
+from remotetensor.weights.layout import dense_strides
 from remotetensor.weights.offloaded.safetensors_header import DTYPES
 from remotetensor.weights.quantized import packing
 from remotetensor.weights.quantized.formats import FORMATS, Format
@@ -187,7 +189,8 @@ def _codes_of_version_1(
 def _empty(shape: tuple[int, ...]) -> Tensor:
     """In the CPU device's own memory, where the weight can stay."""
     with inference_mode(False):
-        return storage.empty_like(torch.empty(shape, dtype=torch.uint8, device="meta"), host())
+        memory = host().allocate(math.prod(shape))
+        return storage.view_of(memory, torch.uint8, 0, shape, dense_strides(shape))
 
 
 def _decode(entries: _Entries, name: str, described: Quantized, version: int) -> QuantizedWeight:

@@ -12,6 +12,7 @@ from remotetensor.model import file_format
 from remotetensor.model.checkpoints import Keys
 from remotetensor.model.huggingface.deferred import deferred, evaluate
 from remotetensor.model.parameters import Slot, slots
+from remotetensor.weights.identity import standing_in
 
 METHOD = "remotetensor"
 """The `quant_method` in the folder's config."""
@@ -74,8 +75,7 @@ class SavedWeights:
                 if is_converted:
                     wanted = _planned(slot, plan, dtype) if self.is_quantized(key) else old.dtype
                 new = source.to(wanted, copy=id(source) in used)  # The model decides what is tied.
-                if isinstance(old, nn.Parameter):
-                    new = nn.Parameter(new, new.is_floating_point())
+                new = standing_in(new.detach(), old).requires_grad_(old.requires_grad)
                 made[id(old), id(source)] = new
                 used.add(id(source))
             put_own_tensor(slot.module, slot.attribute, new)
