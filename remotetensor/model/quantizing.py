@@ -124,7 +124,9 @@ def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str])
     if named:
         return rules[named[-1]]
     general = rules.get(whole)
-    return "int8" if general and use.label in sensitive else general
+    # More bits would not bring back what a 4-bit weight has lost.
+    is_rounded = getattr(use.weight, "format", None) == general
+    return "int8" if general and use.label in sensitive and not is_rounded else general
 
 
 def quantize_model(

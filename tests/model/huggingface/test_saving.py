@@ -112,6 +112,11 @@ def test_floats_beside_quantized_weights_can_be_quantized(tmp_path):
     assert rt.restore(model).lm_head.weight.requires_grad
 
 
+def test_int4_weights_are_not_rounded_a_second_time(tmp_path):
+    model = small(tmp_path, weights={"model": "int4", "lm_head": "int4"})
+    assert_same_model(rt.from_pretrained(tmp_path, weights="int4"), model)
+
+
 @pytest.mark.parametrize("damage", ["flipped", "truncated", "more layers", "another model"])
 def test_damage_raises(damage, load, tmp_path):
     model, weights = small(tmp_path), tmp_path / "model.safetensors"
