@@ -73,6 +73,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
     ]
     caption = (
         "float32 models with half-precision matmuls. Wall time is measured, and is the cost of "
-        "simulating. The simulated times are estimates that no hardware has validated."
+        "simulating. The simulated times are for these calls one by one, not for a compiled graph, "
+        "and no hardware has validated them."
     )
     return [Section("The simulated NPU", benchmarks, seconds=4, caption=caption)]

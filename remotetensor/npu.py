@@ -7,6 +7,8 @@ from remotetensor.backend import native
 from remotetensor.backend.npu import Npu
 from remotetensor.backend.npu.hardware import PRESETS, Hardware
 from remotetensor.backend.npu.settings import Settings, configure, settings
+from remotetensor.model.npu import estimate, estimate_token
+from remotetensor.profiler.npu import Estimate
 from remotetensor.testing.device_mode import mode
 
 # The CPU's native operations that the NPU lacks. It lacks all of them in float64.
@@ -15,10 +17,13 @@ OPERATIONS_ON_HOST = frozenset(op for op in native.operations() if not Npu(0).su
 __all__ = [
     "OPERATIONS_ON_HOST",
     "PRESETS",
+    "Estimate",
     "Hardware",
     "Settings",
     "configure",
     "device_mode",
+    "estimate",
+    "estimate_token",
     "settings",
 ]
 

@@ -19,11 +19,6 @@ double descriptors_for(const Hardware& hardware, double bytes) {
   return std::max(std::ceil(2 * bytes / hardware.on_chip_bytes), 1.0);
 }
 
-double dma_seconds_for(const Hardware& hardware, double bytes) {
-  return descriptors_for(hardware, bytes) * hardware.dram_latency_seconds +
-         bytes / std::min(hardware.dram_bytes_per_second, hardware.dma_bytes_per_second);
-}
-
 void note_memory() { usage.peak_memory = std::max(usage.peak_memory, Arena::bytes_in_use()); }
 
 void spend(double& part, double seconds) {
@@ -33,6 +28,11 @@ void spend(double& part, double seconds) {
 }
 
 }  // namespace
+
+double dma_seconds_for(const Hardware& hardware, double bytes) {
+  return descriptors_for(hardware, bytes) * hardware.dram_latency_seconds +
+         bytes / std::min(hardware.dram_bytes_per_second, hardware.dma_bytes_per_second);
+}
 
 Usage take_usage() { return std::exchange(usage, {}); }
 
@@ -80,12 +80,14 @@ void finish_prefetch(int64_t bytes) {
   spend(usage.to_device_seconds, std::exchange(prefetch_seconds_left, 0));
 }
 
+double host_seconds_for(const Hardware& hardware, int64_t bytes, int64_t multiply_adds) {
+  return hardware.launch_seconds + std::max(bytes / hardware.dram_bytes_per_second,
+                                            multiply_adds / hardware.host_macs_per_second);
+}
+
 void record_fallback(int64_t bytes, int64_t multiply_adds) {
-  const Hardware& hardware = settings().hardware;
   usage.host_multiply_adds += multiply_adds;
-  spend(usage.host_seconds,
-        hardware.launch_seconds + std::max(bytes / hardware.dram_bytes_per_second,
-                                           multiply_adds / hardware.host_macs_per_second));
+  spend(usage.host_seconds, host_seconds_for(settings().hardware, bytes, multiply_adds));
 }
 
 }  // namespace rt::npu

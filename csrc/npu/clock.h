@@ -15,6 +15,9 @@ struct Usage {
   int64_t peak_memory = 0;  // Of both arenas together.
 };
 
+double dma_seconds_for(const Hardware& hardware, double bytes);
+double host_seconds_for(const Hardware& hardware, int64_t bytes, int64_t multiply_adds);
+
 // What the calling thread has used since it last asked.
 Usage take_usage();
 

@@ -36,7 +36,6 @@ class SimulatedKernels final : public Kernels, public OnePassReductions {
 };
 
 // Vector operations for each element.
-inline constexpr int kSoftmaxCost = 8;
-int cost_of(const Program& program);
+int64_t cost_of(const Program& program);
 
 }  // namespace rt::npu

@@ -88,7 +88,7 @@ Work finish(const Tensor& result, const Epilogue& epilogue) {
     if (!values) return 0.0;
     return host.keep(out.rank() == 2 ? host(*values) : host(*values).unsqueeze(1).unsqueeze(2));
   };
-  int cost = 0;
+  int64_t cost = 0;
   const auto update = [&](ElementwiseOp op, std::initializer_list<Operand> inputs) {
     launch(ElementwiseTask{op, DType::Float32, out, inputs});
     ++cost;
@@ -105,7 +105,7 @@ Work finish(const Tensor& result, const Epilogue& epilogue) {
         out, {&out, 1}, {&input, 1}, *epilogue.activation, out.shape(), DType::Float32});
     cost += cost_of(*epilogue.activation);
   }
-  return vector_work(settings().hardware, out.numel() * cost, host.bytes);
+  return vector_work(settings().hardware, 1.0 * out.numel() * cost, host.bytes);
 }
 
 }  // namespace
@@ -143,11 +143,12 @@ void SimulatedKernels::run(const AttentionTask& task) const {
   launch(AttentionTask{rounded.sums(), rounded(task.query), rounded(task.key), rounded(task.value),
                        rounded.host(task.mask), task.scale, task.causal});
   rounded.store();
+  const Hardware& hardware = settings().hardware;
   const int64_t heads = task.query.size(0) * task.query.size(1);
   const int64_t queries = task.query.size(2), keys = task.key.size(2);
   record_task(work_of({heads, queries, keys, task.query.size(3), bytes_of(&task.query),
                        bytes_of(&task.key), 0}) +
-              vector_work(settings().hardware, 1.0 * heads * queries * keys * kSoftmaxCost,
+              vector_work(hardware, 1.0 * heads * queries * keys * hardware.softmax_cost,
                           bytes_of(task.mask)) +
               work_of({heads, queries, task.value.size(3), keys, 0, bytes_of(&task.value),
                        bytes_of(&task.out)}));

@@ -7,9 +7,7 @@
 namespace rt::npu {
 namespace {
 
-constexpr int kFunctionCost = 4, kNormCost = 4;
-
-int cost_of(ElementwiseOp op) { return is_costly(op) ? kFunctionCost : 1; }
+int64_t cost_of(ElementwiseOp op) { return is_costly(op) ? settings().hardware.function_cost : 1; }
 
 void charge(double operations, double bytes) {
   record_task(vector_work(settings().hardware, operations, bytes));
@@ -23,13 +21,13 @@ int64_t total_length(const std::vector<PoolWindow>& windows) {
 
 }  // namespace
 
-int cost_of(const Program& program) {
-  int cost = 0;
+int64_t cost_of(const Program& program) {
+  int64_t cost = 0;
   for (const Program::Step& step : program.steps) {
     const bool is_norm =
         step.action == Program::Action::LayerNorm || step.action == Program::Action::RmsNorm;
     cost += step.action == Program::Action::Elementwise ? cost_of(step.op)
-            : is_norm                                   ? kNormCost
+            : is_norm                                   ? settings().hardware.norm_cost
                                                         : 1;
   }
   return cost;
@@ -44,7 +42,7 @@ void SimulatedKernels::run(const CopyTask& task) const {
 void SimulatedKernels::run(const ElementwiseTask& task) const {
   OnHost host;
   launch(ElementwiseTask{task.op, task.compute, host(task.out), host.each(task.inputs)});
-  charge(task.out.numel() * cost_of(task.op), host.bytes);
+  charge(1.0 * task.out.numel() * cost_of(task.op), host.bytes);
 }
 
 void SimulatedKernels::run(const ReduceTask& task) const {
@@ -84,14 +82,14 @@ void SimulatedKernels::run(const ScanTask& task) const {
 void SimulatedKernels::run(const SoftmaxTask& task) const {
   OnHost host;
   launch(SoftmaxTask{host(task.out), host(task.input), task.logarithm});
-  charge(task.input.numel() * kSoftmaxCost, host.bytes);
+  charge(1.0 * task.input.numel() * settings().hardware.softmax_cost, host.bytes);
 }
 
 void SimulatedKernels::run(const NormTask& task) const {
   OnHost host;
   launch(NormTask{host(task.out), host(task.input), host(task.weight), host(task.bias),
                   task.epsilon, task.centered});
-  charge(task.input.numel() * kNormCost, host.bytes);
+  charge(1.0 * task.input.numel() * settings().hardware.norm_cost, host.bytes);
 }
 
 void SimulatedKernels::run(const PoolTask& task) const {
@@ -115,7 +113,7 @@ void SimulatedKernels::run(const RowProgramTask& task) const {
   OnHost host;
   const std::vector<Tensor> outputs = host.each(task.outputs), inputs = host.each(task.inputs);
   launch(RowProgramTask{outputs[0], outputs, inputs, task.program, task.shape, task.compute});
-  charge(task.shape.product() * cost_of(task.program), host.bytes);
+  charge(1.0 * task.shape.product() * cost_of(task.program), host.bytes);
 }
 
 }  // namespace rt::npu

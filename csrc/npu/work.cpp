@@ -30,7 +30,8 @@ Work matmul_work(const Hardware& hardware, const Matmul& matmul) {
   const double depth_per_cycle = 1.0 * rate / (hardware.array_rows * hardware.array_columns);
   const int64_t patches = matmul.batches * ceil_div(matmul.rows, hardware.array_rows) *
                           ceil_div(matmul.cols, hardware.array_columns);
-  return {ceil_div(patches, hardware.tiles) * std::ceil(matmul.depth / depth_per_cycle),
+  return {ceil_div(patches, hardware.tiles) * std::ceil(matmul.depth / depth_per_cycle) /
+              hardware.array_efficiency,
           least_traffic(hardware, matmul),
           matmul.batches * matmul.rows * matmul.cols * matmul.depth};
 }

@@ -7,11 +7,12 @@ import types
 _COUNTS = (1, 1 << 30)
 _RATES = (1, 1e18)
 _DELAYS = (0, 60)
+_SHARES = (0.001, 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """An NPU to simulate. The defaults are assumptions, which both presets share."""
+    """An NPU to simulate. Both presets share the defaults, which docs/npu.md sources."""
 
     tiles: int
     clock_hz: float
@@ -19,7 +20,7 @@ class Hardware:
     """In each tile."""
     dram_bytes_per_second: float
     dma_bytes_per_second: float
-    """Of all ports together."""
+    """What all ports together achieve."""
     dram_latency_seconds: float
     macs_per_cycle: int
     """Half-precision multiply-adds in each tile."""
@@ -27,9 +28,17 @@ class Hardware:
     array_rows: int = 4
     array_columns: int = 16
     """With `array_rows`, the patch of a matmul's result that a tile works on at once."""
-    vector_lanes: int = 64
-    """Elements that a tile's vector unit takes in a cycle."""
+    array_efficiency: float = 0.75
+    """The share of its cycles in which the array multiplies."""
+    vector_lanes: int = 16
+    """Elements that a tile's vector unit adds or multiplies in a cycle."""
+    function_cost: int = 13
+    norm_cost: int = 90
+    softmax_cost: int = 36
+    """How many times longer an element takes in an activation such as GELU, a norm or a softmax."""
     launch_seconds: float = 10e-6
+    layer_seconds: float = 2e-6
+    """Between the tasks of a compiled graph, for barriers and descriptors."""
     host_macs_per_second: float = 100e9
     """For the matmuls that fall back."""
 
@@ -41,6 +50,8 @@ class Hardware:
             if isinstance(value, bool) or not isinstance(value, int if whole else int | float):
                 raise TypeError(f"{field.name} must be {kind}, not {value!r}")
             low, high = _COUNTS if whole else _DELAYS if field.name.endswith("_seconds") else _RATES
+            if field.name == "array_efficiency":
+                low, high = _SHARES
             if not low <= value <= high:
                 raise ValueError(f"{field.name} must be from {low} to {high:.3g}, not {value!r}")
 
@@ -63,7 +74,7 @@ PRESETS = types.MappingProxyType(
             clock_hz=1.7e9,
             on_chip_bytes=1439 * 1024,
             dram_bytes_per_second=136e9,
-            dma_bytes_per_second=2 * 62e9,
+            dma_bytes_per_second=70e9,  # Fitted: its two ports are rated at 124e9.
             dram_latency_seconds=300e-9,
             macs_per_cycle=1024,
             int8_macs_per_cycle=2048,

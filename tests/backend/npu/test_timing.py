@@ -23,7 +23,7 @@ def cost(function, *shapes):
 
 def test_one_product_by_the_documented_formulas():
     profile, size = cost(torch.mm, (10, 100), (100, 40))
-    compute = math.ceil(3 * 3 / 2) * math.ceil(100 / 16) / 1.3e9
+    compute = math.ceil(3 * 3 / 2) * math.ceil(100 / 16) / 0.75 / 1.3e9
     dma = 956e-9 + size / 27e9
     assert profile.simulated_seconds == pytest.approx(10e-6 + compute + dma)
     assert (profile.multiply_adds, profile.dma_bytes, profile.launches) == (40_000, size, 1)
@@ -54,7 +54,7 @@ def test_no_estimate_beats_the_hardware(preset, function, shapes, multiply_adds)
 
 def test_dma_overlaps_with_compute():
     profile, _ = cost(torch.mm, (1024, 1024), (1024, 1024))
-    compute = 2**30 / (2048 * 1.3e9)
+    compute = 2**30 / (2048 * 0.75 * 1.3e9)
     dma = profile.dma_bytes / 27e9
     assert max(compute, dma) < profile.simulated_seconds < 0.8 * (compute + dma)
 
