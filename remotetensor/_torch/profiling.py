@@ -39,10 +39,10 @@ def uncompiled_name(name: str) -> str:
 def modules_of(node: Any) -> tuple[tuple[str, str], ...]:
     """For a node of Dynamo's: the path and the class of each module that was running.
 
-    A path leads from the variable that held the model, and is empty for that variable itself.
+    A path begins with whatever led to the model, such as `L['args'][0]`.
     """
     return tuple(
-        (uncompiled_name(re.sub(r"^\w+\['.*?'\]\.?", "", path)), getattr(cls, "__name__", str(cls)))
+        (uncompiled_name(path), getattr(cls, "__name__", str(cls)))
         for path, cls in node.meta.get("nn_module_stack", {}).values()
     )
 

@@ -27,9 +27,9 @@ def measure(
     """The profile of some calls, the bytes of the weights, and the most bytes in use."""
     before = rt.memory_stats(device).allocated
     model = rt.accelerate(plain.copy_of_model(), device, weights=weights, **graphs)
-    resident = rt.memory_stats(device).allocated - before
     for _ in range(warm_up):
         infer(model, plain.inputs)
+    resident = rt.memory_stats(device).allocated - before  # With a frozen graph's copies.
     rt.reset_peak_memory(device)
     with rt.profile() as profile:
         for _ in range(calls):

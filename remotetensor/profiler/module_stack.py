@@ -72,8 +72,20 @@ def running_modules(stack: Iterable[types.FrameType]) -> list[Module]:
 
 class _Names:
     def __init__(self, root: Module) -> None:
-        self.by_id = {id(module): uncompiled_name(name) for name, module in root.named_modules()}
-        self.all = set(self.by_id.values())
+        named = [(uncompiled_name(name), module) for name, module in root.named_modules()]
+        self.by_id = {id(module): name for name, module in named}
+        self._classes = {name: type(uncompiled(module)).__name__ for name, module in named}
+
+    def of_paths(self, outer: str, paths: Sequence[tuple[str, str]]) -> list[str]:
+        """For paths that pass through the module named `outer`, it is not known where."""
+        first, class_name = paths[0]
+        parts = first.split(".")
+        for count in range(1, len(parts) + 1):
+            start = ".".join(parts[:count])
+            found = [f"{outer}.{path}".strip(".") for path in _inside(start, paths)]
+            if self._classes.get(found[0]) == class_name:
+                return [name for name in found if name in self._classes]
+        return []
 
 
 class ModuleStack:
@@ -93,19 +105,16 @@ class ModuleStack:
         root = modules[0]
         names = self._names.get(root) or self._names.setdefault(root, _Names(root))
         found = [names.by_id.get(id(module)) for module in modules]
-        if origin.paths and found[-1] is not None and _lead_from(modules[-1], origin.paths):
-            inner = (f"{found[-1]}.{path}".strip(".") for path, _ in origin.paths)
-            found += [name for name in inner if name in names.all]
+        if origin.paths and found[-1] is not None:
+            found += names.of_paths(found[-1], origin.paths)
         return (type(root).__name__, *dict.fromkeys(filter(None, found)))
 
 
-def _lead_from(module: Module, paths: Sequence[tuple[str, str]]) -> bool:
-    path, class_name = paths[0]
-    return bool(path) or class_name == type(module).__name__
+def _inside(start: str, paths: Sequence[tuple[str, str]]) -> list[str]:
+    """What follows `start` in each path that begins with it."""
+    return [path[len(start) + 1 :] for path, _ in paths if f"{path}.".startswith(f"{start}.")]
 
 
 def _from_paths(paths: Sequence[tuple[str, str]]) -> tuple[str, ...]:
-    (start, class_name), *rest = paths
-    prefix = start and f"{start}."
-    inner = (path.removeprefix(prefix) for path, _ in rest if path.startswith(prefix))
-    return (class_name, *dict.fromkeys(filter(None, inner)))
+    start, class_name = paths[0]
+    return (class_name, *dict.fromkeys(filter(None, _inside(start, paths))))

@@ -70,6 +70,15 @@ def test_a_compiled_function_names_the_model_that_it_calls():
     assert calls_of(profiled(run, x).modules) == STEPS
 
 
+def test_a_compiled_model_keeps_its_names_behind_a_decorator():
+    def forward(*args):
+        return Network.forward(*args)
+
+    x = rt.ones(4, 32)
+    model = type("Network", (Network,), {"forward": forward})()
+    assert calls_of(profiled(warmed_up("torch.compile", model, x), x).modules) == STEPS
+
+
 def test_matmuls_that_are_merged_belong_to_the_module_that_holds_them():
     class Pair(nn.Module):
         def __init__(self):
