@@ -63,6 +63,7 @@ def test_one_layer_by_the_documented_formulas():
         (nn.Conv3d(2, 4, 2), (1, 2, 3, 3, 3), 8 * 4 * 16),
         (nn.ConvTranspose2d(4, 6, 2, 2, groups=2), (1, 4, 5, 5), 25 * 4 * 3 * 4),
         (nn.LSTM(8, 16, batch_first=True), (2, 5, 8), 10 * 64 * (8 + 16)),
+        (nn.GRU(8, 16), (5, 2, 8), 48 * (10 * 8 + 8 * 16)),  # Its first state is a constant.
         (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (1, 6, 16), 96 * (128 + 12)),
         (Calls(lambda _, x: torch.einsum("bij,bkj->bik", x, x)), (3, 4, 5), 3 * 4 * 4 * 5),
         (Calls(lambda _, x: x @ x[0]), (4, 5), 20),
@@ -149,6 +150,12 @@ def test_a_look_up_fetches_only_its_rows():
     assert estimate.dma_bytes == 2 * (2 + 128 + 128)
 
 
+def test_so_does_a_bag():
+    estimate = rt.npu.estimate(nn.EmbeddingBag(1000, 64), torch.tensor([[1, 2]]))
+    assert estimate.dma_bytes == pytest.approx(2 * (2 + 128 + 64), abs=4)
+    assert estimate.breaks == {}
+
+
 @pytest.mark.parametrize(("weights", "width", "rate"), [("int8", 1, 2), ("int4", 0.515625, 1)])
 def test_quantized_weights_are_smaller_and_only_int8_multiplies_faster(weights, width, rate):
     model, x = linears(2, 256), torch.ones(16, 256)
@@ -205,9 +212,15 @@ def through_a_custom_operator(x):
         (lambda x: x if x.sum() > 0 else -x, "item: Python reads a result at "),
         (lambda x: x * len(x.tolist()), "tolist: Python reads a result at "),
         (lambda x: x[x[:, 0] > 0], "index: its shape depends on values, at "),
-        (lambda x: torch.fft.rfft(x).abs(), "fft_r2c: the NPU has no kernel for it, at "),
-        (lambda x: torch.eye(4).to_sparse() @ x, "sparse mm: the NPU has no kernel for it, at "),
-        (through_a_custom_operator, "estimate_tests::fill: the NPU has no kernel for it, at "),
+        (lambda x: torch.fft.rfft(x).abs(), "fft_r2c: the simulator has no kernel for it, at "),
+        (
+            lambda x: torch.eye(4).to_sparse() @ x,
+            "sparse mm: the simulator has no kernel for it, at ",
+        ),
+        (
+            through_a_custom_operator,
+            "estimate_tests::fill: the simulator has no kernel for it, at ",
+        ),
     ],
 )
 def test_a_graph_that_breaks_says_where_and_why(function, reason):

@@ -15,6 +15,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+"""Those that their schemas do not declare."""
 FILLS = _names("""
     empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones
     new_full fill zero
@@ -48,7 +50,10 @@ _COPIES = _names("""
 """)
 _NORMS = _names("native_layer_norm native_group_norm _fused_rms_norm var std var_mean std_mean")
 _SOFTMAXES = _names("_softmax _safe_softmax _log_softmax logsumexp topk sort histc")
-_REDUCTIONS = _names("sum mean prod amax amin max min argmax argmin any all linalg_vector_norm")
+_REDUCTIONS = _names("""
+    sum nansum mean prod amax amin aminmax max min argmax argmin any all count_nonzero
+    linalg_vector_norm
+""")
 _POOLS = _names("max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d")
 _ADAPTIVE_POOLS = _names("_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d")
 
@@ -60,6 +65,16 @@ def multiplied(name: str, args: Sequence[Any]) -> Sequence[Tensor]:
     if name == "mkldnn_rnn_layer":
         return args[:3]
     return args[:2] if name in ("convolution", "_grouped_mm") else ()
+
+
+def shares_read(name: str, args: Sequence[Any]) -> dict[int, float]:
+    """By `id`, the operands that are read only in part."""
+    if name.startswith("_embedding_bag"):
+        return {id(args[0]): args[1].numel() / max(len(args[0]), 1)}
+    if name == "_grouped_mm" and (args[0].dim(), args[1].dim()) == (2, 3):
+        # The experts that the tokens are expected to choose, if each chooses at random.
+        return {id(args[1]): 1 - (1 - 1 / max(len(args[1]), 1)) ** len(args[0])}
+    return {}
 
 
 def work_in(name: str, operator: Any, args: Sequence[Any], result: Tensor) -> Work | None:
@@ -75,6 +90,8 @@ def work_in(name: str, operator: Any, args: Sequence[Any], result: Tensor) -> Wo
         return _attention(*args[:3])
     if name == "mkldnn_rnn_layer":
         return _recurrence(*args[:3])
+    if name.startswith("_embedding_bag"):
+        return Work(arithmetic=args[1].numel() * args[0].size(1), tasks=1)
     if name in _FUNCTIONS or (name == "pow" and not _is_small_power(args[1])):
         return Work(functions=size, tasks=1)
     if name in _NORMS or (name == "native_batch_norm" and args[5]):  # It takes statistics.

@@ -71,7 +71,7 @@ class Recorder:
             if args[0].dim() == 0:
                 self.add_constant(args[0], None)
             return operator(*args, **kwargs)
-        if operator.is_view or torch.Tag.inplace_view in operator.tags or name == "_unsafe_view":
+        if operator.is_view or torch.Tag.inplace_view in operator.tags or name in operators.VIEWS:
             return operator(*args, **kwargs)
 
         operands = tree_leaves((args, {key: x for key, x in kwargs.items() if key != "out"}))
@@ -114,7 +114,7 @@ class Recorder:
             written = result if name == "copy" else source
             self._write(result, self._parts(source), _distinct(written))
             return None
-        shares = {id(args[1]): _share_of_experts(*args[:2])} if name == "_grouped_mm" else {}
+        shares = operators.shares_read(name, args)
         reads = [part for x in tensors for part in self._parts(x, shares.get(id(x), 1.0))]
         if name in operators.FILLS or (_is_constant(reads) and name not in operators.RANDOM):
             format = next((part.value.format for part in reads if part.value.format), None)
@@ -126,7 +126,7 @@ class Recorder:
 
         needs_device = _needs_device(reads) or result.is_floating_point()
         work = operators.work_in(name, operator, args, result)
-        reason = None if work else f"the NPU has no kernel for it, at {_place()}"
+        reason = None if work else f"the simulator has no kernel for it, at {_place()}"
         if _has_data_dependent_shape(name, operator, tensors):
             work, reason = None, f"its shape depends on values, at {_place()}"
         if work is None and not needs_device:  # The host prepares it with the inputs.
@@ -239,13 +239,6 @@ def _keeps_order(tensor: Tensor) -> bool:
     sizes = zip(tensor.shape, tensor.stride(), strict=True)
     strides = [stride for size, stride in sizes if size > 1 and stride]
     return strides == sorted(strides, reverse=True)
-
-
-def _share_of_experts(tokens: Tensor, experts: Tensor) -> float:
-    """The share that the tokens are expected to choose, if each chooses at random."""
-    if tokens.dim() != 2 or experts.dim() != 3:
-        return 1.0
-    return 1 - (1 - 1 / max(len(experts), 1)) ** len(tokens)
 
 
 def _has_data_dependent_shape(name: str, operator: Any, tensors: list[Tensor]) -> bool:
