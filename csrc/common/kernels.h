@@ -210,6 +210,27 @@ struct FusedConvolutionTask;
 struct PackedMatmulTask;
 struct PackedConvolutionTask;
 
+// Defined in image_tasks.h, gradient_tasks.h and image_gradient_tasks.h.
+struct VolumeConvolutionTask;
+struct VolumePoolTask;
+struct InterpolateTask;
+struct PadTask;
+struct ActivationBackwardTask;
+struct NormBackwardTask;
+struct SoftmaxBackwardTask;
+struct CrossEntropyTask;
+struct CrossEntropyBackwardTask;
+struct DropoutTask;
+struct AttentionForwardTask;
+struct AttentionBackwardTask;
+struct BatchNormTask;
+struct BatchNormBackwardTask;
+struct GroupNormBackwardTask;
+struct PoolIndicesTask;
+struct PoolBackwardTask;
+struct ConvolutionBackwardTask;
+struct OptimizerStepTask;
+
 // A device overrides the tasks of the operations that it supports.
 class Kernels {
  public:
@@ -242,6 +263,25 @@ class Kernels {
   virtual void run(const FusedQuantizedMatmulTask&) const { missing(); }
   virtual void run(const PackedMatmulTask&) const { missing(); }
   virtual void run(const PackedConvolutionTask&) const { missing(); }
+  virtual void run(const VolumeConvolutionTask&) const { missing(); }
+  virtual void run(const VolumePoolTask&) const { missing(); }
+  virtual void run(const InterpolateTask&) const { missing(); }
+  virtual void run(const PadTask&) const { missing(); }
+  virtual void run(const ActivationBackwardTask&) const { missing(); }
+  virtual void run(const NormBackwardTask&) const { missing(); }
+  virtual void run(const SoftmaxBackwardTask&) const { missing(); }
+  virtual void run(const CrossEntropyTask&) const { missing(); }
+  virtual void run(const CrossEntropyBackwardTask&) const { missing(); }
+  virtual void run(const DropoutTask&) const { missing(); }
+  virtual void run(const AttentionForwardTask&) const { missing(); }
+  virtual void run(const AttentionBackwardTask&) const { missing(); }
+  virtual void run(const BatchNormTask&) const { missing(); }
+  virtual void run(const BatchNormBackwardTask&) const { missing(); }
+  virtual void run(const GroupNormBackwardTask&) const { missing(); }
+  virtual void run(const PoolIndicesTask&) const { missing(); }
+  virtual void run(const PoolBackwardTask&) const { missing(); }
+  virtual void run(const ConvolutionBackwardTask&) const { missing(); }
+  virtual void run(const OptimizerStepTask&) const { missing(); }
 
  protected:
   ~Kernels() = default;

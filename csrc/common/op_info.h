@@ -30,10 +30,15 @@ enum class OpFamily {
   Creation,
   Indexing,
   Selection,
-  // No torch function is routed to the rest: they are for graphs and for quantized weights.
+  Volume,
+  Resampling,
+  Padding,
+  // No torch function is routed to the rest: they are for graphs, quantized weights and training.
   Fused,
   Packed,
   Quantized,
+  Gradient,
+  Optimizer,
   Composite,
   Metadata,  // Views and sizes, which every device has.
 };

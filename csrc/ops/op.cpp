@@ -102,6 +102,15 @@ const OpList& op_table() {
     add_family(*all, OpFamily::Fused, fused_ops());
     add_family(*all, OpFamily::Packed, packed_ops());
     add_family(*all, OpFamily::Quantized, quantized_ops());
+    add_family(*all, OpFamily::Volume, volume_ops());
+    add_family(*all, OpFamily::Resampling, resampling_ops());
+    add_family(*all, OpFamily::Padding, padding_ops());
+    add_family(*all, OpFamily::Gradient, gradient_ops());
+    add_family(*all, OpFamily::Gradient, loss_ops());
+    add_family(*all, OpFamily::Gradient, attention_gradient_ops());
+    add_family(*all, OpFamily::Gradient, image_gradient_ops());
+    add_family(*all, OpFamily::Gradient, batch_norm_ops());
+    add_family(*all, OpFamily::Optimizer, optimizer_ops());
     return all;
   }();
   return *table;

@@ -109,5 +109,14 @@ OpList selection_ops();
 OpList quantized_ops();
 OpList fused_ops();
 OpList packed_ops();
+OpList volume_ops();
+OpList resampling_ops();
+OpList padding_ops();
+OpList gradient_ops();
+OpList loss_ops();
+OpList attention_gradient_ops();
+OpList image_gradient_ops();
+OpList batch_norm_ops();
+OpList optimizer_ops();
 
 }  // namespace rt::ops

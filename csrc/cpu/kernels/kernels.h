@@ -39,6 +39,25 @@ class VectorKernels final : public IsaKernels {
   void run(const FusedQuantizedMatmulTask&) const override;
   void run(const PackedMatmulTask&) const override;
   void run(const PackedConvolutionTask&) const override;
+  void run(const VolumeConvolutionTask&) const override;
+  void run(const VolumePoolTask&) const override;
+  void run(const InterpolateTask&) const override;
+  void run(const PadTask&) const override;
+  void run(const ActivationBackwardTask&) const override;
+  void run(const NormBackwardTask&) const override;
+  void run(const SoftmaxBackwardTask&) const override;
+  void run(const CrossEntropyTask&) const override;
+  void run(const CrossEntropyBackwardTask&) const override;
+  void run(const DropoutTask&) const override;
+  void run(const AttentionForwardTask&) const override;
+  void run(const AttentionBackwardTask&) const override;
+  void run(const BatchNormTask&) const override;
+  void run(const BatchNormBackwardTask&) const override;
+  void run(const GroupNormBackwardTask&) const override;
+  void run(const PoolIndicesTask&) const override;
+  void run(const PoolBackwardTask&) const override;
+  void run(const ConvolutionBackwardTask&) const override;
+  void run(const OptimizerStepTask&) const override;
   float burn(int64_t operations) const override;
 };
 
