@@ -32,12 +32,14 @@ NO_TORCH_FUNCTION = private("torch._C._disabled_torch_function_impl", "from_pret
 
 # Without it every pass counts as hooked, and so takes torch's own gradient formulas.
 _saved_tensors_hooks = private(
-    "torch._C._autograd._top_saved_tensors_default_hooks", "Native training", lambda _: ()
+    "torch._C._autograd._top_saved_tensors_default_hooks", "Native training", lambda _: (id, id)
 )
 
 
-def saved_tensors_are_hooked() -> bool:
-    return _saved_tensors_hooks(True) is not None
+def saved_tensors_hook() -> object:
+    """The function that packs the tensors which autograd saves, or None."""
+    hooks = _saved_tensors_hooks(True)
+    return hooks and hooks[0]
 
 
 def is_watched() -> bool:

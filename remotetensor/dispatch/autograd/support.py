@@ -1,18 +1,27 @@
 """What every gradient formula needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from remotetensor._torch.modes import saved_tensors_are_hooked
+from remotetensor._torch.modes import disable_torch_function, saved_tensors_hook
+from remotetensor.backend import native
+from remotetensor.dispatch.autograd import checkpointing
 
 
 def formulas_are_safe() -> bool:
-    # Checkpointing hooks the saved tensors and pairs those of two passes by position. Ours are
-    # not in torch's order, and one of the passes may run in torch.
-    return not (saved_tensors_are_hooked() or torch.is_inference_mode_enabled())
+    """Asked once before each formula, which must then save the same tensors for the same call."""
+    if torch.is_inference_mode_enabled():
+        return False
+    hook = saved_tensors_hook()
+    return hook is None or checkpointing.admits_formula(hook)
+
+
+def are_on_host(*values: object) -> bool:
+    """Only the CPU has the kernels of the backward pass."""
+    return not native.devices_among(values)
 
 
 def as_output(result: Tensor) -> Tensor:
@@ -20,11 +29,40 @@ def as_output(result: Tensor) -> Tensor:
     return result.detach()
 
 
-def without_autocast(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
     """The forward pass ran without it, and torch's own backward kernel would ignore it."""
 
-    def run(ctx: Any, grad: Tensor) -> Any:
+    def run(ctx: Any, *grads: Tensor) -> Any:
+        if not torch.is_autocast_enabled("cpu"):
+            return backward(ctx, *grads)
         with torch.autocast("cpu", enabled=False):
-            return backward(ctx, grad)
+            return backward(ctx, *grads)
 
     return run
+
+
+def gradients_in_torch(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grad: Tensor,
+) -> list[Tensor | None]:
+    """Has torch compute `function(*inputs)` again and differentiate it, as far as `needed` says.
+
+    For a backward kernel that declines, as all do when the gradient must be differentiable.
+    """
+    create_graph = torch.is_grad_enabled()
+    with disable_torch_function(), torch.inference_mode(False), torch.enable_grad():
+        # Views, because one input may also be another, or have been computed from it.
+        views: list[Any] = [
+            _trainable_view(x) if x is not None and wanted else x
+            for x, wanted in zip(inputs, needed, strict=True)
+        ]
+        leaves = [x for x, wanted in zip(views, needed, strict=True) if wanted]
+        found = iter(torch.autograd.grad(function(*views), leaves, grad, create_graph=create_graph))
+    return [next(found) if wanted else None for wanted in needed]
+
+
+def _trainable_view(tensor: Tensor) -> Tensor:
+    """A parameter may have been frozen since the forward pass."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.weights.quantized.kernels import kernel
+from remotetensor.dispatch.kernels import kernel
 
 
 def _natively(name: str, in_torch: Callable[..., Tensor]) -> Callable[..., Tensor]:

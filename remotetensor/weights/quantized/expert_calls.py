@@ -15,10 +15,10 @@ from remotetensor._torch.modes import enable_torch_function, jit_tracing
 from remotetensor._torch.tensors import grouped_mm, grouped_mm_function
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
+from remotetensor.dispatch.kernels import Kernel
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout, dense_strides
 from remotetensor.weights.quantized import expert_kernels
-from remotetensor.weights.quantized.kernels import Kernel
 
 aten = torch.ops.aten
 

@@ -14,10 +14,11 @@ from remotetensor._torch.modes import disable_torch_function, enable_torch_funct
 from remotetensor.backend import device_of
 from remotetensor.core import factories
 from remotetensor.core.tensor import as_remote, wrap
+from remotetensor.dispatch.kernels import kernel
 from remotetensor.weights.quantized import kernels
 
-_grouped_mm = kernels.kernel("quantized_experts", "grouped_mm")
-_bmm = kernels.kernel("quantized_experts", "bmm")
+_grouped_mm = kernel("quantized_experts", "grouped_mm")
+_bmm = kernel("quantized_experts", "bmm")
 
 
 def multiply(

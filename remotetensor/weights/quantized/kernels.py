@@ -1,6 +1,5 @@
 """The native operations on packed matrices: directly, and as operators that tracers can record."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,29 +13,15 @@ from remotetensor._torch.modes import (
     inference_mode,
     modes_off,
 )
-from remotetensor.backend import mapped_device_of, native
+from remotetensor.backend import mapped_device_of
 from remotetensor.core.tensor import RemoteTensor
+from remotetensor.dispatch.kernels import Kernel, kernel
 from remotetensor.weights.quantized import packing, signature
 from remotetensor.weights.quantized.formats import FORMATS
 from remotetensor.weights.quantized.moments import Objective, objective_of
 
-Kernel = Callable[..., Any]
-
 # The span of a block must be a float32 too.
 _LARGEST = 1e37
-
-
-def kernel(op: str, reported_as: str, gradient: Kernel | None = None) -> Kernel:
-    """An operation of the native table. It gives NotImplemented for an unsupported call."""
-
-    def unsupported(*_: Any) -> Any:
-        return NotImplemented
-
-    native.route_to_op(unsupported, op, reported_as, False, False, None)
-    if gradient:
-        native.set_gradient(unsupported, reported_as, untraced(gradient))
-    call = native.torch_function
-    return lambda *args: call(RemoteTensor, unsupported, (), args)
 
 
 quantize_rows = kernel("quantize_rows", "quantize")

@@ -21,10 +21,10 @@ from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast
 from remotetensor.dispatch.call_info import Function
+from remotetensor.dispatch.kernels import Kernel, kernel
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import kernels
-from remotetensor.weights.quantized.kernels import Kernel
 from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS
 
 aten = torch.ops.aten
@@ -90,7 +90,7 @@ def _matmul_kernel(name: str) -> Kernel:
             return result
         return _QuantizedMatmul.apply(lambda: result, input, packed, format, bias)
 
-    run = kernels.kernel("quantized_linear", name, with_gradient)
+    run = kernel("quantized_linear", name, with_gradient)
     return run
 
 

@@ -21,6 +21,7 @@ from remotetensor._torch.tensors import to_copy
 from remotetensor.backend import device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
+from remotetensor.dispatch.kernels import Kernel
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import expert_calls, expert_views, kernels, packed_calls
@@ -63,7 +64,7 @@ def _embedding(cls: Any, input: Any, weight: Any, **options: Any) -> Any:
         return F.embedding(input, stored, **options).index_select(-1, weight.order.argsort())
 
 
-def _matmuls(first: list[Any], second: list[Any]) -> dict[Any, kernels.Kernel]:
+def _matmuls(first: list[Any], second: list[Any]) -> dict[Any, Kernel]:
     return {f: partial(_matmul, f, at) for at, some in enumerate([first, second]) for f in some}
 
 

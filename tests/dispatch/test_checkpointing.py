@@ -1,0 +1,105 @@
+"""`torch.utils.checkpoint` keeps the native kernels, and gives torch's gradients."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import remotetensor as rt
+
+
+def block():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3), nn.Tanh(), nn.Linear(8, 8), nn.GELU())
+
+
+def gradients(model, run):
+    torch.manual_seed(1)
+    x = torch.randn(8, 8, requires_grad=True)
+    run(model, x)
+    return [x.grad, *(p.grad for p in model.parameters())]
+
+
+def profile_beside_torch(run):
+    plain = block()
+    ours = rt.accelerate(copy.deepcopy(plain))
+    with rt.profile() as profile:
+        actual = gradients(ours, run)
+    torch.testing.assert_close(actual, gradients(plain, run))
+    return profile
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "early_stop": False},
+    ],
+)
+def test_both_passes_are_native(options):
+    profile = profile_beside_torch(lambda m, x: checkpoint(m, x, **options).sum().backward())
+    assert profile.native["linear"] == 4
+    assert profile.native["matmul"] == 4
+    assert "linear" not in profile.fallback
+
+
+def test_a_retained_graph_is_recomputed_natively_each_time():
+    def run(model, x):
+        loss = checkpoint(model, x, use_reentrant=False).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert profile_beside_torch(run).native["linear"] == 6
+
+
+def nested(model, x):
+    def outer(x):
+        return model[3:](checkpoint(model[:3], x, use_reentrant=False))
+
+    checkpoint(outer, x, use_reentrant=False).sum().backward()
+
+
+def with_a_gradient_inside(model, x):
+    def penalized(x):
+        y = model(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return model(y + slope)
+
+    checkpoint(penalized, x, use_reentrant=False).sum().backward()
+
+
+def backward_with_dispatch_off(model, x):
+    loss = checkpoint(model, x, use_reentrant=False).sum()
+    with torch._C.DisableTorchFunctionSubclass():
+        loss.backward()
+
+
+@pytest.mark.parametrize("run", [nested, with_a_gradient_inside, backward_with_dispatch_off])
+def test_unusual_checkpoints(run):
+    assert profile_beside_torch(run).native["linear"] >= 2
+
+
+def test_a_second_pass_that_cannot_be_native_raises():
+    x = rt.randn(4, 4).requires_grad_()
+    loss = checkpoint(lambda x: x @ x, x, use_reentrant=False).sum()
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="both passes"):
+        loss.backward()
+
+
+def test_the_input_is_freed_without_a_collection():
+    model = rt.accelerate(block())
+    x = rt.randn(8, 8).requires_grad_() * 2
+    watch = weakref.ref(x)
+    gc.disable()
+    try:
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        del x
+        assert watch() is None
+    finally:
+        gc.enable()
