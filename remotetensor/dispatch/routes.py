@@ -8,7 +8,7 @@ from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
 from remotetensor.backend import empty_cache, native, reset_peak_memory
-from remotetensor.dispatch import autograd, imitations
+from remotetensor.dispatch import autograd, imitations, optimizers
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
 from remotetensor.dispatch.fallback import discrete, mapped, resizing, special_calls
 from remotetensor.dispatch.overrides import handle, redispatching
@@ -145,7 +145,7 @@ def _on_call(hook: Function) -> Function:
 
 
 def install() -> None:
-    """Fills the native module's routing table. Nothing in torch is changed."""
+    """Fills the native module's routing table. Torch only gains a hook for its optimizers."""
     native.set_hooks(
         untraced(name_of),
         untraced(special_calls.with_foreign_operands),
@@ -190,6 +190,7 @@ def install() -> None:
         for function in _functions_for_op(op):
             native.set_gradient(function, op, untraced(formula))
 
+    optimizers.install()
     imitations.withdraw_those_that_differ()
     empty_cache()  # The user's statistics start from nothing.
     reset_peak_memory()
