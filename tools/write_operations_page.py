@@ -34,7 +34,7 @@ those, bool, int16, int8 and uint8.
 """
 
 REST = """
-`rsub` and `rdiv` are `number - tensor` and `number / tensor`. `batch_norm` and `dropout` are native
+`rsub` and `rdiv` are `number - tensor` and `number / tensor`. `batch_norm` is native
 in inference. `mean`, `softmax` and `log_softmax` take integers and bool with `dtype=`.
 `clamp` and `pow` take bool beside an operand of another dtype.
 `multi_head_attention_forward` runs as the native calls inside it. On a processor with bfloat16
@@ -52,6 +52,8 @@ same state. That depends on how torch was built, so these four are compared with
 one that differs is left to it. So are a stable sort, over 64 rows of up to 16 elements, several
 samples with replacement or of over a 64th of the categories, and a large `isin` among more than 16
 floats, or integers that lie far apart.
+
+The training kernels run on the CPU only, from the sizes that [Training](training.md) gives.
 
 `rt.functional` adds two operations that torch lacks:
 
@@ -77,7 +79,7 @@ A native operation still goes to torch in these cases:
 | A dtype or option has no kernel | complex, integer matmuls, `return_indices`, `max_norm` |
 | A shape has no kernel | more than 8 dimensions, an empty reduction |
 | The output is awkward | an `out=` that must be resized, or that overlaps an input |
-| A gradient has no formula here | see [Training](getting-started.md#training) |
+| A gradient has no formula here | see [Training](training.md) |
 | A mode acts inside torch | autocast, `torch.func`, forward AD, tracing, a `TorchDispatchMode` |
 | An operand is special | sparse, lazily negated, another tensor subclass |
 

@@ -6,6 +6,7 @@
 #include "bindings/native_call.h"
 #include "bindings/observer.h"
 #include "bindings/placement.h"
+#include "ops/dropout.h"
 
 namespace rt::bindings {
 namespace {
@@ -91,7 +92,8 @@ class Dispatch {
   }
 
   bool has_formula_for(const Attempt& attempt) const {
-    return attempt.needs_gradient && route_->gradient;
+    return route_ && route_->gradient &&
+           (attempt.needs_gradient || attempt.message == ops::kDrawsRandomNumbers);
   }
 
   nb::object run_without_kernel(const Attempt& attempt) {

@@ -79,7 +79,7 @@ FallbackReason run(const Route& route, const ops::Op& op, const Arguments& argum
   }
   PyObject* const destination = arguments.destination;
   if (converter.needs_gradient) {
-    attempt.needs_gradient = !destination;
+    attempt.needs_gradient = !destination || arguments.in_place;
     return "a gradient is needed";
   }
   if (destination && ask(torch.is_inference, destination) && !ask(torch.inference_mode_enabled)) {

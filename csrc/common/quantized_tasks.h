@@ -49,6 +49,8 @@ struct QuantizedMatmulTask {
   const Tensor& input;
   PackedMatrix weight;
   const Tensor* bias;
+  // Only on the CPU: out[m, cols] = input[m, rows] @ weight, with no bias and no rounding.
+  bool backward = false;
 };
 
 // A weight with `width` rows, and null or a vector to add.

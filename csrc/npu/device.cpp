@@ -21,11 +21,14 @@ FallbackReason why_unsupported(const OpInfo& op) {
     case OpFamily::Conversion: return is("double") ? "the device has no float64" : nullptr;
     case OpFamily::Matmul: return is("grouped_mm") ? kNoKernel : nullptr;
     case OpFamily::Quantized:
-      return is("quantize_rows") || is("fused_quantized_linear") ? kNoKernel : nullptr;
+      return is("quantize_rows") || is("fused_quantized_linear") || is("quantized_linear_backward")
+                 ? kNoKernel
+                 : nullptr;
     case OpFamily::TransposedConvolution:
     case OpFamily::Recurrent:
     case OpFamily::Bag:
     case OpFamily::Selection:
+    case OpFamily::Gradient:
     case OpFamily::Packed: return kNoKernel;
     default: return nullptr;
   }

@@ -1,6 +1,8 @@
+#include "ops/attention.h"
+
 #include <cmath>
 
-#include "ops/op.h"
+#include "ops/dropout.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
@@ -28,10 +30,26 @@ Tensor as_heads(const Tensor& tensor, Dims leading, const Dims& matrix) {
 }
 
 Result attention(const Call& call, bool skips_hidden) {
+  require_supported(call.real(4) == 0, kDrawsRandomNumbers);
+  const Heads heads(call);
+  const Tensor& query = call.tensor(0);
+  const Dims& shape = heads.result_shape;
+  const bool like_query = keeps_query_layout(query, call.tensor(1), call.tensor(2),
+                                             call.get_if<Tensor>(3), call.flag(7));
+  Tensor out =
+      Tensor::empty(query.device(), shape,
+                    like_query ? strides_like(query) : contiguous_strides(shape), query.dtype());
+  launch(AttentionTask{heads.like_query(out), heads.query, heads.key, heads.value,
+                       heads.mask_or_null(), heads.scale, heads.causal, skips_hidden});
+  return out;
+}
+
+}  // namespace
+
+Heads::Heads(const Call& call) : causal(call.flag(5)) {
   const Tensor &query = call.tensor(0), &key = call.tensor(1), &value = call.tensor(2);
   const Tensor* mask = call.get_if<Tensor>(3);
-  const bool causal = call.flag(5), grouped = call.flag(7);
-  require_supported(call.real(4) == 0, "random numbers come from torch");
+  const bool grouped = call.flag(7);
   require_same_dtype({&query, &key, &value});
   require(is_float(query.dtype()), "attention needs a float dtype");
   require_supported(query.numel() > 0 && key.numel() > 0 && value.numel() > 0, "an input is empty");
@@ -41,11 +59,11 @@ Result attention(const Call& call, bool skips_hidden) {
                     "the mask is not valid");
   const int64_t queries = query.size(-2), keys = key.size(-2), features = query.size(-1);
   require(key.size(-1) == features && value.size(-2) == keys, "the shapes do not match");
-  const double scale = call.has(6) ? call.real(6) : 1 / std::sqrt(features);
+  scale = call.has(6) ? call.real(6) : 1 / std::sqrt(features);
   require_supported(scale > 1e-30 && scale < 1e30, "the scale is not an ordinary positive number");
 
-  const Dims leading = query.shape().slice(0, query.rank() - 2);
-  Dims key_leading = leading;
+  leading = query.shape().slice(0, query.rank() - 2);
+  key_leading = leading;
   if (grouped) {
     require(query.size(-3) % key.size(-3) == 0 && key.size(-3) == value.size(-3),
             "the heads do not match");
@@ -55,22 +73,17 @@ Result attention(const Call& call, bool skips_hidden) {
     const Dims own = tensor->shape().slice(0, tensor->rank() - 2);
     require_supported(broadcast_shapes(own, key_leading) == key_leading, "the query is broadcast");
   }
-  Dims shape = query.shape();
-  shape.back() = value.size(-1);
-  const bool like_query = keeps_query_layout(query, key, value, mask, grouped);
-  Tensor out =
-      Tensor::empty(query.device(), shape,
-                    like_query ? strides_like(query) : contiguous_strides(shape), query.dtype());
-  const Tensor masks = mask ? as_heads(*mask, leading, {queries, keys}) : Tensor();
-  launch(AttentionTask{as_heads(out, leading, {queries, value.size(-1)}),
-                       as_heads(query, leading, {queries, features}),
-                       as_heads(key, key_leading, {keys, features}),
-                       as_heads(value, key_leading, {keys, value.size(-1)}),
-                       mask ? &masks : nullptr, scale, causal, skips_hidden});
-  return out;
+  result_shape = query.shape();
+  result_shape.back() = value.size(-1);
+  this->query = like_query(query);
+  this->key = as_heads(key, key_leading, {keys, features});
+  this->value = as_heads(value, key_leading, {keys, value.size(-1)});
+  if (mask) this->mask = as_heads(*mask, leading, {queries, keys});
 }
 
-}  // namespace
+Tensor Heads::like_query(const Tensor& tensor) const {
+  return as_heads(tensor, leading, {tensor.size(-2), tensor.size(-1)});
+}
 
 Op attention_op(const char* name, bool skips_hidden) {
   return {name, kFloats | only(DType::Bool),

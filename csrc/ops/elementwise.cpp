@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "common/elementwise_rows.h"
+#include "ops/dropout.h"
 #include "ops/elementwise_plan.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
@@ -219,8 +220,7 @@ Result logical_not(const Call& call) { return apply(call, E::bitwise_not, {call.
 // Outside training it gives its input back.
 Result dropout(const Call& call) {
   const double rate = call.real(1);
-  require_supported(rate >= 0 && rate <= 1 && (rate == 0 || !call.flag(2)),
-                    "random numbers come from torch");
+  require_supported(rate >= 0 && rate <= 1 && (rate == 0 || !call.flag(2)), kDrawsRandomNumbers);
   return {};
 }
 

@@ -112,6 +112,22 @@ Result quantized_linear(const Call& call) {
   return out;
 }
 
+// The gradient of its input.
+Result quantized_linear_backward(const Call& call) {
+  const Tensor& grad = call.tensor(0);
+  require(grad.rank() > 0, "a matmul of 0-d tensors");
+  const int64_t rows = grad.size(-1), cols = call.integer(3);
+  const PackedMatrix weight = checked_matrix(call.tensor(1), call.integer(2), rows, cols);
+  Dims shape = grad.shape();
+  shape.back() = cols;
+  Tensor out = Tensor::empty(weight.packed->device(), shape, checked_float(grad.dtype()));
+  const int64_t count = grad.numel() / rows;
+  if (count == 0) return out;
+  launch(QuantizedMatmulTask{out.view({count, cols}), reshape(grad, {count, rows}), weight, nullptr,
+                             true});
+  return out;
+}
+
 // Packed matrices of one shape, stacked along a first dimension.
 class Experts {
  public:
@@ -232,6 +248,7 @@ OpList quantized_ops() {
     {"dequantize_rows", kAnyDType, "packed: tensor, format: int, rows: int, cols: int, dtype: dtype", dequantize_rows},
     {"quantized_embedding", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, cols: int, dtype: dtype", quantized_embedding},
     {"quantized_linear", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, bias: tensor|none = None, cols: int|none = None, dtype: dtype|none = None", quantized_linear},
+    {"quantized_linear_backward", kAnyDType, "grad: tensor, packed: tensor, format: int, cols: int", quantized_linear_backward},
     {"quantized_experts", kAnyDType, "input: tensor, packed: tensor, format: int, rows: int, offs: tensor|none, chosen: tensor|none", quantized_experts},
     {"fused_quantized_linear", kAnyDType, "input: tensor, packed: tensors, formats: ints, rows: ints, biases: tensors|none = None, residual: tensor|none = None, activation: str|none = None, gated: bool = False", fused_quantized_linear},
   };

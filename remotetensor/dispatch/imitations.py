@@ -14,7 +14,8 @@ from remotetensor._torch.generators import ADDRESS_ATTRIBUTE
 from remotetensor._torch.lookup import MissingInTorch
 from remotetensor._torch.modes import is_watched
 from remotetensor.backend import native
-from remotetensor.core.tensor import as_remote
+from remotetensor.core.tensor import RemoteTensor, as_remote
+from remotetensor.dispatch.autograd.dropout import draw_and_drop
 
 _SEED = 20_011
 
@@ -51,11 +52,23 @@ def _multinomial(x: Tensor) -> list[Tensor]:
     return [*drawn, generator.get_state()]
 
 
+def _dropout(x: Tensor) -> list[Tensor]:
+    """`F.dropout` takes no generator, and the default one is the user's."""
+    generator = _generator()
+    if isinstance(x, RemoteTensor):
+        kept = draw_and_drop(x, 0.25, generator)[1]
+    else:
+        kept = torch.empty_like(x).bernoulli_(0.75, generator=generator).bool()
+    return [kept, generator.get_state()]
+
+
 _PROBES: dict[str, Callable[[Tensor], list[Tensor]]] = {
     "sort": _sort,
     "argsort": _argsort,
     "topk": _topk,
     "multinomial": _multinomial,
+    "dropout_forward": _dropout,
+    "attention_forward": _dropout,
 }
 
 

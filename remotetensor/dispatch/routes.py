@@ -158,6 +158,7 @@ def install() -> None:
     for op in native.operations():
         _route_operation(op)
     native.route_to_op(torch.linalg.norm, "linalg_norm", "norm", False, False, None)
+    native.route_to_op(F.cross_entropy, "cross_entropy", "cross_entropy", False, False, None)
     native.route_to_op(Tensor.where, "where", "where", False, True, None)
 
     _set_reported(_CONVERSIONS, native.Reported.UNLESS_UNCHANGED)

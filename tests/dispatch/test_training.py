@@ -66,9 +66,7 @@ CASES = PRODUCTS | NETWORKS
 @pytest.fixture(autouse=True)
 def formulas_at_small_sizes(monkeypatch):
     monkeypatch.setattr("remotetensor.dispatch.autograd.convolution.FEWEST_FILTERS", 3)
-    monkeypatch.setattr(
-        "remotetensor.dispatch.autograd.attention.SCORES_WORTH_IT", range(1, 1 << 21)
-    )
+    monkeypatch.setattr("remotetensor.dispatch.autograd.attention.FEWEST_SCORES", 1)
 
 
 def operands(shapes, dtype=torch.float32):

@@ -1,7 +1,7 @@
 #include "common/quantized_tasks.h"
 #include "core/parallel.h"
 #include "cpu/kernels/tile.h"
-#include "cpu/quantized/panel.h"
+#include "cpu/quantized/decode.h"
 #include "cpu/scratch.h"
 
 namespace rt::cpu::RT_ISA {
@@ -9,23 +9,6 @@ namespace {
 
 using namespace quantized;
 using V = Vec<float>;
-
-template <int Bits>
-void decode_block(float (&values)[kBlockCols][kPanelRows], const Block& block, float limit) {
-  // With float32 scales, a zero point that had become an offset would have been rounded.
-  Format stored = block.format;
-  const bool subtracts = stored.offsets == Offsets::ZeroPoints;
-  if (subtracts) stored.offsets = Offsets::Added;
-  for (int row = 0; row < kPanelRows; row += V::kLanes) {
-    const Factors factors = load_factors<Bits>(block.words, stored, row);
-    const Factors first = subtracts ? Factors{1, -factors.offsets} : factors;
-    const V then = subtracts ? factors.scales : V(1);
-    for (int col = 0; col < kBlockCols; ++col) {
-      const V value = load_weights<Bits>(block.words, first, row, col) * then;
-      max(V(-limit), min(V(limit), value)).store(&values[col][row]);
-    }
-  }
-}
 
 template <int Bits>
 void decode_matrix(const DequantizeTask& task) {
@@ -37,7 +20,7 @@ void decode_matrix(const DequantizeTask& task) {
     for (int64_t at = begin; at < end; ++at) {
       const int64_t row = at / blocks * kPanelRows, col = at % blocks * kBlockCols;
       float values[kBlockCols][kPanelRows];
-      decode_block<Bits>(values, matrix.block(0, at), largest_finite(out.dtype));
+      decode_block<Bits>(values[0], kPanelRows, matrix.block(0, at), largest_finite(out.dtype));
       copy_tile(out.at(row, col), Tile::of(values[0], 1, kPanelRows),
                 std::min<int64_t>(kPanelRows, rows - row),
                 std::min<int64_t>(kBlockCols, cols - col));

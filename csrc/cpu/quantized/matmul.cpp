@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "cpu/caches.h"
 #include "cpu/fusion/epilogue.h"
+#include "cpu/quantized/backward.h"
 #include "cpu/quantized/output.h"
 #include "cpu/quantized/rounded_input.h"
 #include "cpu/simd/instructions.h"
@@ -301,6 +302,7 @@ class Matmul {
 void VectorKernels::run(const FusedQuantizedMatmulTask& task) const { Matmul(task).run(); }
 
 void VectorKernels::run(const QuantizedMatmulTask& task) const {
+  if (task.backward) return multiply_backward(task);
   const QuantizedLayer layer{task.weight, task.bias, task.out.size(1)};
   run(FusedQuantizedMatmulTask{task.out, task.input, {&layer, 1}, nullptr, nullptr});
 }

@@ -1,13 +1,23 @@
 """Gradient formulas, for the operations whose kernels should run in training too.
 
 A formula takes the torch function's arguments, and may decline with NotImplemented. Any other
-operation that needs a gradient falls back to torch. Backward passes are written in torch functions
-on RemoteTensors, so they run natively, and are themselves differentiable.
+operation that needs a gradient falls back to torch. A backward pass is written in torch functions
+on RemoteTensors, which run natively and are differentiable, or has a kernel of its own and such
+functions to fall back on.
 """
 
 from typing import Any
 
-from remotetensor.dispatch.autograd import attention, convolution, embedding, matmul
+from remotetensor.dispatch.autograd import (
+    activations,
+    attention,
+    convolution,
+    dropout,
+    embedding,
+    losses,
+    matmul,
+    norms,
+)
 from remotetensor.dispatch.autograd.support import formulas_are_safe
 from remotetensor.dispatch.call_info import Function
 
@@ -21,6 +31,11 @@ _BY_OPERATION: dict[str, Function] = {
     "conv2d": convolution.conv2d,
     "embedding": embedding.embedding,
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
+    "layer_norm": norms.layer_norm,
+    "rms_norm": norms.rms_norm,
+    "dropout": dropout.dropout,
+    "cross_entropy": losses.cross_entropy,
+    **activations.FORMULAS,
 }
 
 

@@ -1,6 +1,7 @@
 """The gradient of attention. The weights are not kept: the backward pass works them out again."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.core.tensor import as_remote
-from remotetensor.dispatch.autograd.support import as_output, without_autocast
+from remotetensor.dispatch.autograd.dropout import dropped
+from remotetensor.dispatch.autograd.support import (
+    are_on_host,
+    as_output,
+    runs_kernels,
+    without_autocast,
+)
+from remotetensor.dispatch.kernels import kernel
 
-# Where this beats torch. With fewer scores Python's cost decides; more leave the cache.
-SCORES_WORTH_IT = range(1 << 19, 1 << 21)
+# With fewer, Python costs more than torch's fused kernel. That takes no dropout.
+FEWEST_SCORES = 1 << 13
+# Another device composes the backward pass, and holds all the scores several times over.
+SCORES_OFF_HOST = range(1 << 19, 1 << 21)
+
+_forward = kernel("attention_forward", "scaled_dot_product_attention")
+_backward = kernel("attention_backward", "scaled_dot_product_attention_backward")
 
 
 def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -27,6 +40,25 @@ def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scal
     return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
 
 
+def _composed_gradients(grad: Tensor, saved: Any, rate: float, causal: bool, scale: float) -> Any:
+    """Differentiable, and for any device."""
+    query, key, value, mask, kept = saved
+    group = query.size(-3) // key.size(-3)
+    if group > 1:
+        key, value = key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
+    weights = _weights(as_remote(query), key, mask, causal, scale)
+    used = weights if kept is None else dropped(weights, kept, rate)
+    weighted = grad.matmul(value.transpose(-1, -2)) * used
+    grad_scores = weighted.addcmul(weights, weighted.sum(-1, keepdim=True), value=-1)
+    shared = [
+        grad_scores.transpose(-1, -2).matmul(query) * scale,
+        used.transpose(-1, -2).matmul(grad),
+    ]
+    if group > 1:
+        shared = [x.view(*x.shape[:-3], -1, group, *x.shape[-2:]).sum(-3) for x in shared]
+    return grad_scores.matmul(key) * scale, *shared, grad_scores
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -35,31 +67,26 @@ class _Attention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         mask: Tensor | None,
-        causal: bool,
-        scale: float,
-    ) -> Tensor:
-        ctx.save_for_backward(query, key, value, mask)
-        ctx.causal, ctx.scale = causal, scale
-        return as_output(
-            F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale)
-        )
+        results: Callable[[], Any],
+        options: tuple[Any, ...],
+    ) -> Any:
+        result, kept, *_ = *results(), None
+        ctx.save_for_backward(query, key, value, mask, kept)
+        ctx.options = options
+        return as_output(result)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, mask = ctx.saved_tensors
-        grad = as_remote(grad)
-        weights = _weights(as_remote(query), key, mask, ctx.causal, ctx.scale)
-        weighted = grad.matmul(value.transpose(-1, -2)) * weights
-        grad_scores = weighted.addcmul(weights, weighted.sum(-1, keepdim=True), value=-1)
-        return (
-            grad_scores.matmul(key) * ctx.scale,
-            grad_scores.transpose(-1, -2).matmul(query) * ctx.scale,
-            weights.transpose(-1, -2).matmul(grad),
-            None,
-            None,
-            None,
-        )
+        *operands, kept = saved = ctx.saved_tensors
+        needs_mask = ctx.needs_input_grad[3]
+        found = NotImplemented
+        if runs_kernels() and are_on_host(grad, *operands):
+            found = _backward(*operands, *ctx.options, grad, kept, needs_mask)
+        if found is NotImplemented:
+            found = _composed_gradients(as_remote(grad), saved, *ctx.options[:3])
+        # Autograd sums over the dimensions in which the mask was broadcast.
+        return *found[:3], found[3] if needs_mask else None, None, None
 
 
 def scaled_dot_product_attention(
@@ -73,18 +100,41 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """With dropout, it also gets the calls that need no gradient."""
     suits = (
-        dropout_p == 0
-        and query.dtype in (torch.float32, torch.float64)
+        query.dtype in (torch.float32, torch.float64)
         and query.dim() == key.dim() >= 3
-        and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-        and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
-        and query.size(-1) > 0
-        and query.shape[:-1].numel() * key.size(-2) in SCORES_WORTH_IT
+        and query.shape[:-3] == key.shape[:-3]
+        and key.shape[:-2] == value.shape[:-2]
+        and (enable_gqa or query.size(-3) == key.size(-3))
+        and (attn_mask is None or not is_causal)
+        and query.numel() > 0
+        and key.numel() > 0
+        and 0 <= dropout_p < 1
     )
     if not suits:
         return NotImplemented
+    trains_mask = attn_mask is not None and attn_mask.requires_grad
+    # Torch then takes its slow, unfused way, whose result is contiguous.
+    unfused = dropout_p > 0 or trains_mask
+    scores = query.shape[:-1].numel() * key.size(-2)
+    if are_on_host(query, key, value, attn_mask):
+        if not unfused and scores < FEWEST_SCORES:
+            return NotImplemented
+    elif unfused or scores not in SCORES_OFF_HOST:
+        return NotImplemented
+
     scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = attn_mask.clone()  # torch saves a copy too, so callers reuse theirs.
-    return _Attention.apply(query, key, value, attn_mask, is_causal, scale)
+    operands = query, key, value, attn_mask
+    options = dropout_p, is_causal, scale, enable_gqa
+    with torch.no_grad():
+        if unfused:
+            results = _forward(*operands, *options)
+        else:
+            attend = F.scaled_dot_product_attention
+            results = (attend(*operands, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa),)
+    if results is NotImplemented:
+        return results
+    if attn_mask is not None and (attn_mask.dtype == torch.bool or (dropout_p and not trains_mask)):
+        attn_mask = attn_mask.clone()  # torch does not keep this one, so callers reuse theirs.
+    return _Attention.apply(query, key, value, attn_mask, lambda: results, options)

@@ -24,6 +24,22 @@ def are_on_host(*values: object) -> bool:
     return not native.devices_among(values)
 
 
+def is_worth_a_kernel(
+    input: Tensor, fewest_elements: int, *others: object, in_half: bool = False
+) -> bool:
+    """Widening a half type costs most kernels what they gain."""
+    return (
+        input.numel() >= fewest_elements
+        and (in_half or input.dtype in (torch.float32, torch.float64))
+        and are_on_host(input, *others)
+    )
+
+
+def runs_kernels() -> bool:
+    """In a backward pass: not if it is to be differentiated, which a kernel cannot be."""
+    return not torch.is_grad_enabled()
+
+
 def as_output(result: Tensor) -> Tensor:
     """A fallback may give a view, and a Function's output must not be one to be writable."""
     return result.detach()
@@ -49,7 +65,7 @@ def gradients_in_torch(
 ) -> list[Tensor | None]:
     """Has torch compute `function(*inputs)` again and differentiate it, as far as `needed` says.
 
-    For a backward kernel that declines, as all do when the gradient must be differentiable.
+    For a backward pass that runs no kernels, or whose kernel declines.
     """
     create_graph = torch.is_grad_enabled()
     with disable_torch_function(), torch.inference_mode(False), torch.enable_grad():

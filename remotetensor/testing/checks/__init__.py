@@ -11,9 +11,10 @@ from remotetensor.testing.checks import (
     networks,
     reductions,
     selection,
+    training,
 )
 from remotetensor.testing.checks.case import Case
 
-_MODULES = (elementwise, reductions, matmul, networks, layers, movement, selection)
+_MODULES = (elementwise, reductions, matmul, networks, layers, movement, selection, training)
 FAMILIES: dict[str, list[Case]] = {k: v for module in _MODULES for k, v in module.FAMILIES.items()}
 CASES = [case for cases in FAMILIES.values() for case in cases]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from remotetensor.backend import Device, native
 from remotetensor.dispatch.imitations import withdrawn
-from remotetensor.testing.checks import CASES
+from remotetensor.testing.checks import CASES, training
 from remotetensor.testing.checks.case import ALL_DTYPES, NARROW_FLOATS, Case, DTypes
 
 
@@ -48,6 +48,7 @@ _KINDS: dict[str, tuple[DTypes, set[str], list[Case]]] = {
 def cases_for(device: Device) -> list[Case]:
     dtypes, declined, own = _KINDS.get(device.kind, (ALL_DTYPES, set(), []))
     lacking = declined | withdrawn | {op for op in native.operations() if not device.supports(op)}
+    lacking |= set() if device.is_host else training.OPERATIONS
     common = (case for case in CASES if case.operation not in lacking)
     narrowed = (
         replace(c, dtypes=tuple(d for d in c.dtypes if d in dtypes)) for c in (*common, *own)

@@ -19,7 +19,12 @@ from remotetensor._torch.tensors import to_copy
 from remotetensor.backend import device_for, native
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
-from remotetensor.dispatch.autograd.support import formulas_are_safe, without_autocast
+from remotetensor.dispatch.autograd.support import (
+    are_on_host,
+    formulas_are_safe,
+    runs_kernels,
+    without_autocast,
+)
 from remotetensor.dispatch.call_info import Function
 from remotetensor.dispatch.kernels import Kernel, kernel
 from remotetensor.weights.base import WrappedWeight
@@ -38,8 +43,10 @@ PLAIN_LOOKUP = {
     "sparse": False,
 }
 _INDICES = (torch.int64, torch.int32)
-# The backward pass dequantizes this many weights at a time.
+# Without its kernel, the backward pass dequantizes this many weights at a time.
 _SLAB_WEIGHTS = 1 << 22
+
+_backward = kernel("quantized_linear_backward", "linear_backward")
 
 
 class _QuantizedMatmul(torch.autograd.Function):
@@ -62,20 +69,31 @@ class _QuantizedMatmul(torch.autograd.Function):
     @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (packed,) = ctx.saved_tensors
-        flat = as_remote(grad).reshape(grad.shape[:-1].numel(), grad.size(-1))
-        grad_input = None
+        grad_input = grad_bias = None
         if ctx.needs_input_grad[1]:
-            panels = max(1, _SLAB_WEIGHTS // (PANEL_ROWS * ctx.cols))
-            slabs = zip(packed.split(panels), flat.split(panels * PANEL_ROWS, 1), strict=True)
-            total: Any = None
-            for slab, columns in slabs:
-                weight = kernels.dequantize_operator(
-                    slab, ctx.format, columns.size(1), ctx.cols, grad.dtype
-                )
-                part = columns.mm(weight)
-                total = part if total is None else total.float() + part
-            grad_input = total.to(grad.dtype).view(*grad.shape[:-1], ctx.cols)
-        return None, grad_input, None, None, flat.sum(0) if ctx.needs_input_grad[4] else None
+            grad_input = _input_gradient(grad, packed, ctx.format, ctx.cols)
+        if ctx.needs_input_grad[4]:
+            grad_bias = _as_rows(grad).sum(0)
+        return None, grad_input, None, None, grad_bias
+
+
+def _as_rows(grad: Tensor) -> Tensor:
+    return as_remote(grad).reshape(grad.shape[:-1].numel(), grad.size(-1))
+
+
+def _input_gradient(grad: Tensor, packed: Tensor, format: int, cols: int) -> Any:
+    if runs_kernels() and are_on_host(grad, packed):
+        found = _backward(grad, packed, format, cols)
+        if found is not NotImplemented:
+            return found
+    panels = max(1, _SLAB_WEIGHTS // (PANEL_ROWS * cols))
+    slabs = zip(packed.split(panels), _as_rows(grad).split(panels * PANEL_ROWS, 1), strict=True)
+    total: Any = None
+    for slab, columns in slabs:
+        weight = kernels.dequantize_operator(slab, format, columns.size(1), cols, grad.dtype)
+        part = columns.mm(weight)
+        total = part if total is None else total.float() + part
+    return total.to(grad.dtype).view(*grad.shape[:-1], cols)
 
 
 def _matmul_kernel(name: str) -> Kernel:

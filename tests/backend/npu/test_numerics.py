@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import remotetensor as rt
 from remotetensor.cli import main
-from remotetensor.testing.checks import CASES
+from remotetensor.testing.checks import CASES, training
 
 from .support import on_npu
 
@@ -99,7 +99,8 @@ def test_the_rest_falls_back(call, name, reason):
 
 def test_every_listed_kernel_agrees_with_torch(capsys):
     assert main(["check", "--device", "npu"]) == 0
-    operations = len({case.operation for case in CASES} - rt.npu.OPERATIONS_ON_HOST)
+    on_host = rt.npu.OPERATIONS_ON_HOST | training.OPERATIONS
+    operations = len({case.operation for case in CASES} - on_host)
     assert f" {operations} " in capsys.readouterr().out.replace("\n", " ")
 
 

@@ -55,9 +55,7 @@ def test_a_strided_input_can_be_overwritten(product):
 
 
 def test_a_mask_can_be_overwritten(monkeypatch):
-    monkeypatch.setattr(
-        "remotetensor.dispatch.autograd.attention.SCORES_WORTH_IT", range(1, 1 << 21)
-    )
+    monkeypatch.setattr("remotetensor.dispatch.autograd.attention.FEWEST_SCORES", 1)
 
     def run(x):
         mask = torch.ones(5, 5, dtype=torch.bool).tril()

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import remotetensor as rt
 from remotetensor.weights.quantized import packed_calls
+from remotetensor.weights.quantized.formats import FORMATS
 from weights.quantized.support import (
     TOKENS,
     assert_near,
@@ -17,6 +18,8 @@ from weights.quantized.support import (
     formats,
     network,
     quantized,
+    random_blocks,
+    weight_of,
 )
 
 
@@ -38,6 +41,33 @@ def test_first_and_second_derivatives(format, slab, monkeypatch):
     assert not {"linear", "mm"} & set(profile.fallback)
     for actual, expected in zip(ours, derivatives(weight.to_torch()), strict=True):
         assert_near(actual, expected)
+
+
+def assert_backward_kernel_is_exact(weight, grad):
+    x = grad.new_zeros(*grad.shape[:-1], weight.size(1)).requires_grad_()
+    result = F.linear(x, weight)
+    with rt.profile() as profile:
+        (actual,) = torch.autograd.grad(result, x, grad)
+    assert profile.native == {"linear_backward": 1}
+    expected = grad.double() @ weight.to_torch().double()
+    assert actual.dtype == grad.dtype
+    assert relative_error(actual, expected) < 8 * torch.finfo(grad.dtype).eps
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_backward_kernel_reads_each_format(on_each_instruction_set, format):
+    weight = weight_of(random_blocks(FORMATS[format], 301, 70))
+    assert_backward_kernel_is_exact(weight, randn(2, 35, 301))
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 5, 3), (3, 530, 833), (401, 33, 420)])
+def test_the_backward_kernel_at_any_size(keeps_thread_count, threads, tokens, rows, cols):
+    torch.set_num_threads(threads)
+    for dtype in (torch.float32, torch.bfloat16):
+        weight = rt.quantize(randn(rows, cols).to(dtype), "int8")
+        for grad in (randn(rows, tokens).to(dtype).T, torch.ones(1, dtype=dtype)):
+            assert_backward_kernel_is_exact(weight, grad.expand(tokens, rows))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
