@@ -26,10 +26,11 @@ class ModelBenchmark:
     name: str
     build: Callable[[], Workload]
     floor: float | None = 0.95  # No model may be noticeably slower than in torch.
+    weights: str | None = None
 
     def measure(self, seconds: float) -> Row:
         workload = self.build()
-        result = run_side_by_side(workload, seconds)
+        result = run_side_by_side(workload, seconds, weights=self.weights)
         cells = timing_cells(result.torch_seconds, result.our_seconds) | {
             "Floor": f"{self.floor}x" if self.floor else "",
             "Error": f"{result.error:.0e}",
