@@ -70,8 +70,8 @@ class _Attention(torch.autograd.Function):
         results: Callable[[], Any],
         options: tuple[Any, ...],
     ) -> Any:
-        result, kept, *_ = *results(), None
-        ctx.save_for_backward(query, key, value, mask, kept)
+        result, *kept = results()
+        ctx.save_for_backward(query, key, value, mask, kept[0] if kept else None)
         ctx.options = options
         return as_output(result)
 
@@ -80,7 +80,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *operands, kept = saved = ctx.saved_tensors
         needs_mask = ctx.needs_input_grad[3]
-        found = NotImplemented
+        found: Any = NotImplemented
         if runs_kernels() and are_on_host(grad, *operands):
             found = _backward(*operands, *ctx.options, grad, kept, needs_mask)
         if found is NotImplemented:

@@ -47,7 +47,7 @@ class _Norm(torch.autograd.Function):
         input, weight, _ = saved = ctx.saved_tensors
         name, shape, eps = ctx.options
         needed = ctx.needs_input_grad[:3]
-        found = NotImplemented
+        found: Any = NotImplemented
         if runs_kernels():
             centered, parameters = name == "layer_norm", needed[1] or needed[2]
             found = _backward[name](grad, input, shape, weight, eps, centered, parameters)
