@@ -23,6 +23,7 @@ from benchmarks import (
     quality,
     quantization,
     training,
+    vision,
 )
 from benchmarks.peers import generation
 from benchmarks.running import add_run_options, run_sections
@@ -32,6 +33,7 @@ SUITES = {
     "models": models,
     "capture": capture,
     "families": families,
+    "vision": vision,
     "training": training,
     "quantization": quantization,
     "npu": npu,

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "bindings/generators.h"
+#include "ops/reals.h"
 
 namespace rt::bindings {
 namespace {
@@ -60,9 +61,10 @@ bool accepts(unsigned kinds, PyObject* object) {
   if (is_sequence(object)) {
     if (kinds & kTensors) return std::ranges::all_of(items_of(object), is_tensor);
     const auto suits = [&](PyObject* item) {
-      return item == Py_None ? kinds & kGaps : is_int(item);
+      if (kinds & kReals) return PyFloat_Check(item) || is_int(item);
+      return item == Py_None ? bool(kinds & kGaps) : is_int(item);
     };
-    return kinds & kInts && items_of(object).size() <= kMaxRank &&
+    return kinds & (kInts | kReals) && items_of(object).size() <= kMaxRank &&
            std::ranges::all_of(items_of(object), suits);
   }
   if (is_numpy_int(object)) return kinds & (kInt | kInts);
@@ -141,7 +143,8 @@ FallbackReason Converter::convert(const Arguments& arguments, Call& call) {
                    convert(arguments.objects[i], parameters[i].kinds, call.values[i])) {
       return reason;
     }
-    if (const Dims* sizes = call.get_if<Dims>(i); sizes && !(parameters[i].kinds & kGaps))
+    if (const Dims* sizes = call.get_if<Dims>(i);
+        sizes && !(parameters[i].kinds & (kGaps | kReals)))
       elements += sizes->product();
   }
   call.in_place = arguments.in_place;
@@ -182,6 +185,10 @@ FallbackReason Converter::convert(PyObject* object, unsigned kinds, Value& value
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (const FallbackReason reason = convert(items_of(object)[i], tensors[i])) return reason;
     }
+  } else if (kinds & kReals) {
+    Dims& reals = value.emplace<Dims>();
+    for (PyObject* item : items_of(object))
+      reals.push_back(pack_real(PyFloat_Check(item) ? PyFloat_AS_DOUBLE(item) : integer(item)));
   } else if (is_sequence(object)) {
     Dims& dims = value.emplace<Dims>();
     for (PyObject* item : items_of(object)) dims.push_back(item == Py_None ? kGap : integer(item));

@@ -9,6 +9,9 @@
 
 namespace rt {
 
+// The transform mixes a filter's taps, so one that is huge or not finite would spoil the others.
+inline constexpr double kLargestWinogradTap = 1 << 15;
+
 template <int Outputs>
 struct Winograd;
 

@@ -33,6 +33,7 @@ Support supports_some_calls(const OpInfo& op) {
       if (is_one_of(op, {"grouped_mm"})) return kNoKernel;
       return is_one_of(op, {"linear"}) ? Support{} : kLeftToCublas;
     case OpFamily::Conversion:
+    case OpFamily::Padding:
     case OpFamily::Creation: return {Support::TorchIsFaster, "copies and fills are left to torch"};
     default: return kNoKernel;
   }

@@ -61,31 +61,6 @@ Result index(const Call& call) {
   return picked.view(spliced(shape, first, last, flat.shape()));
 }
 
-Result repeat(const Call& call) {
-  const Dims& repeats = call.get<Dims>(1);
-  const Tensor& input = call.tensor(0);
-  require(repeats.size() >= input.rank(), "there are too few repeats");
-  const int added = repeats.size() - input.rank();
-  Dims shape, tiled, strides;  // The last two have a dimension of its own for each repeat.
-  const auto add = [&](int64_t size, int64_t stride) {
-    if (size == 1) return;
-    require_supported(tiled.size() < kMaxRank, "there are too many dimensions");
-    tiled.push_back(size);
-    strides.push_back(stride);
-  };
-  for (int i = 0; i < repeats.size(); ++i) {
-    const int64_t size = i < added ? 1 : input.size(i - added);
-    require_supported(repeats[i] > 0 && repeats[i] <= INT32_MAX && size > 0 && size <= INT32_MAX,
-                      "the result is empty or huge");
-    shape.push_back(repeats[i] * size);
-    add(repeats[i], 0);
-    add(size, i < added ? 0 : input.stride(i - added));
-  }
-  const Tensor out = Tensor::empty(input.device(), shape, input.dtype());
-  launch(CopyTask{out.view(tiled), input.as_strided(tiled, strides)});
-  return out;
-}
-
 Result repeat_interleave(const Call& call) {
   const Tensor& input = call.tensor(0);
   const int64_t repeats = call.integer(1);
@@ -128,7 +103,6 @@ OpList composite_ops() {
     {"row_program", kAnyDType, "inputs: tensors, program: str, dtype: dtype, per_row: bool", row_program},
     {"laid_out", kAnyDType, "input: tensor, order: ints", laid_out},
     {"index", kAnyDType, "input: tensor, dim: int, indices: tensors", index},
-    {"repeat", kAnyDType, "input: tensor, repeats: *ints", repeat},
     {"repeat_interleave", kAnyDType, "input: tensor, repeats: int, dim: int", repeat_interleave},
     {"roll", kAnyDType, "input: tensor, shifts: int, dims: int", roll},
     {"append", kAnyDType, "input: tensor, rows: tensor, dim: int", append},

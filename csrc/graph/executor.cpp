@@ -1,6 +1,7 @@
 #include "graph/executor.h"
 
 #include "core/team.h"
+#include "ops/reals.h"
 #include "ops/strides.h"
 
 namespace rt::graph {
@@ -23,7 +24,9 @@ void fill_in(const Binding& binding, const Value& given, const ops::Op& op, ops:
     std::get<std::vector<Tensor>>(value).push_back(*tensor);
   } else {
     require_supported(number, "an item is neither a tensor nor a number");
-    std::get<Dims>(value)[binding.item] = number->as<int64_t>();
+    const bool is_real = op.signature.parameters[binding.parameter].kinds & ops::kReals;
+    std::get<Dims>(value)[binding.item] =
+        is_real ? ops::pack_real(number->as<double>()) : number->as<int64_t>();
   }
 }
 

@@ -24,6 +24,10 @@ FallbackReason why_unsupported(const OpInfo& op) {
       return is("quantize_rows") || is("fused_quantized_linear") || is("quantized_linear_backward")
                  ? kNoKernel
                  : nullptr;
+    case OpFamily::Pooling:
+    case OpFamily::Fused: return std::string_view(op.name).ends_with("3d") ? kNoKernel : nullptr;
+    case OpFamily::Volume:
+    case OpFamily::Resampling:
     case OpFamily::TransposedConvolution:
     case OpFamily::Recurrent:
     case OpFamily::Bag:

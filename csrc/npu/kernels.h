@@ -20,6 +20,7 @@ class SimulatedKernels final : public Kernels, public OnePassReductions {
   void run(const SoftmaxTask&) const override;
   void run(const NormTask&) const override;
   void run(const PoolTask&) const override;
+  void run(const PadTask&) const override;
   void run(const DequantizeTask&) const override;
   void run(const RowProgramTask&) const override;
   void find_extremes(ReduceOp op, const Tensor& values, const Tensor& indices,

@@ -1,4 +1,5 @@
 // The tasks that keep their dtype.
+#include "common/image_tasks.h"
 #include "common/quantized_tasks.h"
 #include "npu/clock.h"
 #include "npu/kernels.h"
@@ -36,6 +37,12 @@ int64_t cost_of(const Program& program) {
 void SimulatedKernels::run(const CopyTask& task) const {
   OnHost host;
   launch(CopyTask{host(task.out), host(task.source)});
+  charge(0, host.bytes);
+}
+
+void SimulatedKernels::run(const PadTask& task) const {
+  OnHost host;
+  launch(PadTask{host(task.out), host(task.input), task.before, task.mode, task.value});
   charge(0, host.bytes);
 }
 

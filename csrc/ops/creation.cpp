@@ -1,4 +1,4 @@
-// Tensors that hold one value or none yet, and borders of one value.
+// Tensors that hold one value or none yet.
 #include "ops/op.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
@@ -22,27 +22,6 @@ Result fill(const Call& call) {
 }
 
 Result zero(const Call& call) { return filled(call.tensor(0), 0); }
-
-Result pad(const Call& call) {
-  const Tensor& input = call.tensor(0);
-  const Dims& widths = call.get<Dims>(1);
-  require_supported(
-      call.get<std::string_view>(2) == "constant" && widths.size() % 2 == 0 &&
-          widths.size() <= 2 * input.rank() && input.numel() > 0 &&
-          std::ranges::all_of(widths, [](int64_t n) { return n >= 0 && n <= INT32_MAX; }),
-      "only constant padding that adds elements is native");
-  Dims shape = input.shape();
-  for (int i = 0; i < widths.size(); ++i) shape[input.rank() - 1 - i / 2] += widths[i];
-  if (shape == input.shape()) return copy_of(input, strides_like(input), input.dtype());
-  const Tensor out = Tensor::empty(input.device(), shape,
-                                   format_strides(shape, suggested_format(input)), input.dtype());
-  // One pass over everything is faster than strided ones over the borders.
-  Tensor middle = filled(out, call.has(3) ? call.real(3) : 0.0);
-  for (int i = 0; i < widths.size(); i += 2)
-    middle = middle.narrow(-1 - i / 2, widths[i], input.size(-1 - i / 2));
-  launch(CopyTask{middle, input});
-  return out;
-}
 
 // The signatures end in dtype, device, memory_format.
 Tensor made_like(const Call& call, std::optional<Scalar> value) {
@@ -68,7 +47,6 @@ OpList creation_ops() {
   return {
     {"fill_", kAnyDType, "input: tensor, value: operand", fill},
     {"zero_", kAnyDType, "input: tensor", zero},
-    {"pad", kAnyDType, "input: tensor, pad: ints, mode: str = 'constant', value: number|none = None", pad},
     {"empty_like", kAnyDType, kLike, [](const Call& call) { return made_like(call, {}); }},
     {"zeros_like", kAnyDType, kLike, [](const Call& call) { return made_like(call, 0); }},
     {"ones_like", kAnyDType, kLike, [](const Call& call) { return made_like(call, 1); }},

@@ -4,6 +4,7 @@
 #include "ops/primitives.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
+#include "ops/volumes.h"
 
 namespace rt::ops {
 namespace {
@@ -110,10 +111,12 @@ Result fused_conv2d(const Call& call) {
 
 OpList fused_ops() {
   // clang-format off
+  constexpr const char* kConvolution = "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None, stride: ints = 1, padding: ints = 0, dilation: ints = 1, groups: int = 1, inner_bias: tensor|none = None";
   return {
     {"fused_rows", kAnyDType, "inputs: tensors, program: str, more_outputs: tensors|none = None", fused_rows},
     {"fused_linear", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None, inner_bias: tensor|none = None", fused_linear},
-    {"fused_conv2d", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None, scale: tensor|none = None, residual: tensor|none = None, activation: str|none = None, stride: ints = 1, padding: ints = 0, dilation: ints = 1, groups: int = 1, inner_bias: tensor|none = None", fused_conv2d},
+    {"fused_conv2d", kFloats, kConvolution, fused_conv2d},
+    {"fused_conv3d", kFloats, kConvolution, fused_conv3d},
   };
   // clang-format on
 }

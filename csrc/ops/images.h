@@ -1,4 +1,5 @@
-// What convolution and pooling share: every input is seen as [batch, channels, height, width].
+// What convolution and pooling share: every input is seen as [batch, channels, height, width],
+// or with a depth before the height if it has three axes.
 #pragma once
 
 #include "common/kernels.h"
@@ -6,7 +7,7 @@
 
 namespace rt::ops {
 
-// `tensor` has `axes` spatial dimensions, 1 or 2, and perhaps no batch.
+// `tensor` has `axes` spatial dimensions, 1 to 3, and perhaps no batch.
 inline Tensor as_images(const Tensor& tensor, int axes) {
   require(tensor.rank() == axes + 1 || tensor.rank() == axes + 2, "the input has the wrong rank");
   require_supported(tensor.numel() > 0, "the input is empty");
@@ -28,14 +29,22 @@ inline MemoryFormat convolved_format(const Tensor& input, const Tensor& weight, 
   return is_copied || format == MemoryFormat::ChannelsLast ? format : suggested_format(input);
 }
 
-// One value for every axis, or one for all. With one axis, the height gets `least`.
-inline AxisPair axis_pair(const Dims& values, int axes, int64_t least) {
+// One value for every axis, or one for all. The first axes, if absent, get `least`.
+template <int Count>
+std::array<int64_t, Count> per_axis(const Dims& values, int axes, int64_t least) {
   require(values.size() == 1 || values.size() == axes, "a list has the wrong length");
-  for (int64_t value : values) {
+  std::array<int64_t, Count> all;
+  all.fill(least);
+  for (int axis = 0; axis < axes; ++axis) {
+    const int64_t value = all[Count - axes + axis] = values[values.size() == 1 ? 0 : axis];
     require(value >= least, "a size is out of range");
     require_supported(value < (1 << 30), "a size is 2^30 or more");
   }
-  return {axes == 1 ? least : values[0], values[values.size() - 1]};
+  return all;
+}
+
+inline AxisPair axis_pair(const Dims& values, int axes, int64_t least) {
+  return per_axis<2>(values, axes, least);
 }
 
 }  // namespace rt::ops

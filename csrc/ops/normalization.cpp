@@ -135,13 +135,11 @@ Result batch_norm(const Call& call) {
                     call.flag(5), call.real(7));
 }
 
-Result group_norm(const Call& call) {
-  const Tensor& input = call.tensor(0);
-  const int64_t groups = call.integer(1);
+Tensor normalize_groups(const Tensor& input, int64_t groups, const Tensor* weight,
+                        const Tensor* bias, double epsilon) {
   require(input.rank() >= 2 && groups > 0 && input.size(1) % groups == 0,
           "the groups do not suit the input");
   require_supported(input.numel() > input.size(0) * groups, "a group has under two elements");
-  const Tensor *weight = call.get_if<Tensor>(2), *bias = call.get_if<Tensor>(3);
   check_parameters(input, {input.size(1)}, {weight, bias});
 
   const auto by_group = [&](const Tensor* vector) {
@@ -162,8 +160,42 @@ Result group_norm(const Call& call) {
   const Tensor out = Tensor::empty(input.device(), input.shape(),
                                    format_strides(input.shape(), format), input.dtype());
   launch(NormTask{as_stored(out), as_stored(as_contiguous(input, format)),
-                  weight ? &weights : nullptr, bias ? &biases : nullptr, call.real(4), true});
+                  weight ? &weights : nullptr, bias ? &biases : nullptr, epsilon, true});
   return as_contiguous(out, wanted);
+}
+
+Result group_norm(const Call& call) {
+  return normalize_groups(call.tensor(0), call.integer(1), call.get_if<Tensor>(2),
+                          call.get_if<Tensor>(3), call.real(4));
+}
+
+// Each channel is a group. The arguments are numbered as for batch_norm.
+template <int Statistics, int Parameters>
+Result instance_norm(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  const Tensor *weight = call.get_if<Tensor>(Parameters),
+               *bias = call.get_if<Tensor>(Parameters + 1);
+  require_supported(input.rank() >= 3 && input.numel() > 0, "the input is empty, or has no extent");
+  require_supported(!call.flag(5) || !(call.has(Statistics) || call.has(Statistics + 1)),
+                    "training updates the statistics in torch");
+  const Tensor planar = as_contiguous(input);
+  if (!call.flag(5)) {
+    return batch_norm(planar, call.tensor(Statistics), call.tensor(Statistics + 1), weight, bias,
+                      false, call.real(7));
+  }
+  return normalize_groups(planar, input.size(1), weight, bias, call.real(7));
+}
+
+Result prelu(const Call& call) {
+  const Tensor &input = call.tensor(0), &weight = call.tensor(1);
+  require_same_dtype({&input, &weight});
+  require_supported(input.numel() > 0, "the input is empty");
+  const int64_t slopes = weight.numel();
+  require(weight.rank() <= 1 && (slopes == 1 || (input.rank() > 1 && input.size(1) == slopes)),
+          "the weight does not have one value, or one for each channel");
+  Dims shape = Dims::filled(input.rank(), 1);
+  if (input.rank() > 1) shape[1] = slopes;
+  return apply(E::leaky_relu, {input, weight.view(shape)});
 }
 
 }  // namespace
@@ -181,6 +213,9 @@ OpList normalization_ops() {
     {"group_norm", kFloats, "input: tensor, num_groups: int, weight: tensor|none = None, bias: tensor|none = None, eps: number = 1e-5, cudnn_enabled: bool = True", group_norm},
     {"batch_norm", kFloats, "input: tensor, running_mean: tensor, running_var: tensor, *, weight: tensor|none, bias: tensor|none, training: bool, momentum: number, eps: number", batch_norm<1, 3>},
     {"batch_norm", kFloats, "input: tensor, weight: tensor|none, bias: tensor|none, running_mean: tensor, running_var: tensor, training: bool, momentum: number, eps: number, cudnn_enabled: bool", batch_norm<3, 1>},
+    {"instance_norm", kFloats, "input: tensor, *, running_mean: tensor|none, running_var: tensor|none, weight: tensor|none, bias: tensor|none, use_input_stats: bool, momentum: number, eps: number", instance_norm<1, 3>},
+    {"instance_norm", kFloats, "input: tensor, weight: tensor|none, bias: tensor|none, running_mean: tensor|none, running_var: tensor|none, use_input_stats: bool, momentum: number, eps: number, cudnn_enabled: bool", instance_norm<3, 1>},
+    {"prelu", kFloats, "input: tensor, weight: tensor", prelu},
   };
   // clang-format on
 }

@@ -95,10 +95,9 @@ Tensor transform_filters(const Tensor& weight) {
   return packed;
 }
 
-// The transform mixes a filter's taps, so one that is huge or not finite would spoil the others.
 bool can_be_transformed(const Tensor& weight) {
-  constexpr double kLargestTap = 1 << 15;
-  return all_true(apply(ElementwiseOp::lt, {apply(ElementwiseOp::abs, {weight}), kLargestTap}));
+  return all_true(
+      apply(ElementwiseOp::lt, {apply(ElementwiseOp::abs, {weight}), kLargestWinogradTap}));
 }
 
 Result pack_conv2d(const Call& call) {

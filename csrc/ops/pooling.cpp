@@ -1,3 +1,4 @@
+#include "common/image_tasks.h"
 #include "ops/images.h"
 #include "ops/op.h"
 #include "ops/primitives.h"
@@ -6,29 +7,56 @@
 namespace rt::ops {
 namespace {
 
-using Windows = std::array<std::vector<PoolWindow>, 2>;
+// Along the depth, the height and the width. An axis that the input lacks has one window.
+using Windows = std::array<std::vector<PoolWindow>, 3>;
 
-Tensor pool(ReduceOp op, const Tensor& input, Windows windows, AxisPair dilation = {1, 1}) {
-  const MemoryFormat format =
-      input.rank() == 4 ? suggested_format(input) : MemoryFormat::Contiguous;
-  const Tensor images = as_contiguous(as_images(input, 2), format);
-  const Dims shape{images.size(0), images.size(1), std::ssize(windows[0]), std::ssize(windows[1])};
-  const Tensor out =
-      Tensor::empty(input.device(), shape, format_strides(shape, format), input.dtype());
-  launch(PoolTask{op, out, images, std::move(windows), dilation});
-  return like_original(out, input, 2);
-}
+// The input of a call, with a batch and at least two axes.
+struct Pooled {
+  Pooled(const Call& call, int axes)
+      : original(call.tensor(0)),
+        axes(axes),
+        images(as_images(original, axes)),
+        format(original.rank() == axes + 2 ? suggested_format(images) : MemoryFormat::Contiguous) {}
+
+  int64_t size(int axis) const { return axis + axes < 3 ? 1 : images.size(axis - 3); }
+
+  Tensor empty(const AxisTriple& sizes) const {
+    Dims shape = images.shape();
+    std::copy(sizes.end() - (shape.size() - 2), sizes.end(), shape.begin() + 2);
+    return Tensor::empty(images.device(), shape, format_strides(shape, format), images.dtype());
+  }
+
+  // Some of torch's functions give a contiguous result whatever the input's layout.
+  Tensor pool(ReduceOp op, Windows windows, bool keeps_layout,
+              AxisTriple dilation = {1, 1, 1}) const {
+    auto& [zs, ys, xs] = windows;
+    const Tensor input = as_contiguous(images, format);
+    const Tensor out = empty({std::ssize(zs), std::ssize(ys), std::ssize(xs)});
+    if (axes == 3) {
+      launch(VolumePoolTask{op, out, input, std::move(windows), dilation});
+    } else {
+      launch(PoolTask{op, out, input, {std::move(ys), std::move(xs)}, {dilation[1], dilation[2]}});
+    }
+    return like_original(keeps_layout ? out : as_contiguous(out), original, axes);
+  }
+
+  const Tensor& original;
+  const int axes;
+  const Tensor images;
+  MemoryFormat format;
+};
 
 // For calls that begin with input, kernel_size, stride, padding. A divisor counts the padding.
-Windows sliding_windows(const Call& call, AxisPair dilation, bool ceil_mode) {
-  const Tensor images = as_images(call.tensor(0), 2);
-  const AxisPair kernel = axis_pair(call.get<Dims>(1), 2, 1);
+Windows sliding_windows(const Call& call, const Pooled& input, AxisTriple dilation,
+                        bool ceil_mode) {
+  const AxisTriple kernel = per_axis<3>(call.get<Dims>(1), input.axes, 1);
   const Dims given_stride = call.get_or(2, Dims{});
-  const AxisPair stride = given_stride.empty() ? kernel : axis_pair(given_stride, 2, 1);
-  const AxisPair padding = axis_pair(call.get<Dims>(3), 2, 0);
+  const AxisTriple stride =
+      given_stride.empty() ? kernel : per_axis<3>(given_stride, input.axes, 1);
+  const AxisTriple padding = per_axis<3>(call.get<Dims>(3), input.axes, 0);
   Windows windows;
-  for (int axis : {0, 1}) {
-    const int64_t size = images.size(2 + axis), pad = padding[axis], step = dilation[axis];
+  for (int axis : {0, 1, 2}) {
+    const int64_t size = input.size(axis), pad = padding[axis], step = dilation[axis];
     const int64_t slack = size + 2 * pad - step * (kernel[axis] - 1) - 1;
     const int64_t reach = ceil_mode ? slack + stride[axis] - 1 : slack;
     require(2 * pad <= kernel[axis] && reach >= 0, "the window does not suit the input");
@@ -45,72 +73,96 @@ Windows sliding_windows(const Call& call, AxisPair dilation, bool ceil_mode) {
   return windows;
 }
 
-Result max_pool2d(const Call& call) {
+template <int Axes>
+Result max_pool(const Call& call) {
   require_supported(!call.flag(6), "indices are wanted");
-  const AxisPair dilation = axis_pair(call.get<Dims>(4), 2, 1);
-  return pool(ReduceOp::Max, call.tensor(0), sliding_windows(call, dilation, call.flag(5)),
-              dilation);
+  Pooled input(call, Axes);
+  const Tensor& images = input.images;
+  if (Axes == 3 && input.original.rank() == 4 && !images.is_contiguous() &&
+      images.permute({0, 2, 3, 4, 1}).is_contiguous()) {
+    input.format = MemoryFormat::ChannelsLast3d;
+  }
+  require(Axes < 3 || suggested_format(input.original) != MemoryFormat::ChannelsLast,
+          "the memory format is that of images");
+  const AxisTriple dilation = per_axis<3>(call.get<Dims>(4), Axes, 1);
+  return input.pool(ReduceOp::Max, sliding_windows(call, input, dilation, call.flag(5)), Axes > 1,
+                    dilation);
 }
 
-Result avg_pool2d(const Call& call) {
-  Windows windows = sliding_windows(call, {1, 1}, call.flag(4));
-  require(!call.has(6) || call.integer(6) != 0, "the divisor is zero");
-  for (int axis : {0, 1}) {
+template <int Axes>
+Result avg_pool(const Call& call) {
+  const Pooled input(call, Axes);
+  Windows windows = sliding_windows(call, input, {1, 1, 1}, call.flag(4));
+  const AxisTriple kernel = per_axis<3>(call.get<Dims>(1), Axes, 1);
+  const bool overrides = Axes > 1 && call.has(6);
+  require(!overrides || call.integer(6) != 0, "the divisor is zero");
+  for (int axis : {0, 1, 2}) {
+    require(Axes < 3 || kernel[axis] <= input.size(axis), "the window is larger than the input");
     for (PoolWindow& window : windows[axis]) {
       if (!call.flag(5)) window.divisor = window.count;
-      if (call.has(6)) window.divisor = axis == 0 ? call.integer(6) : 1;
+      if (overrides) window.divisor = axis == 1 ? call.integer(6) : 1;
     }
   }
-  return pool(ReduceOp::Sum, call.tensor(0), std::move(windows));
+  return input.pool(ReduceOp::Sum, std::move(windows), Axes < 3);
 }
 
-Result adaptive_avg_pool2d(const Call& call) {
-  const Tensor& input = call.tensor(0);
-  const Tensor images = as_images(input, 2);
+template <ReduceOp Op, int Axes>
+Result adaptive_pool(const Call& call) {
+  require_supported(Op == ReduceOp::Sum || !call.flag(2), "indices are wanted");
+  Pooled input(call, Axes);
   const Dims* sizes = call.get_if<Dims>(1);
-  require(!sizes || sizes->size() == 2, "a list has the wrong length");
-  Dims wanted = sizes ? *sizes : Dims::filled(2, call.integer(1));
-  for (int axis : {0, 1}) {
-    if (sizes && wanted[axis] == kGap) wanted[axis] = images.size(2 + axis);
+  require(!sizes || sizes->size() == Axes, "a list has the wrong length");
+  Dims wanted = sizes ? *sizes : Dims::filled(Axes, call.integer(1));
+  for (int i = 0; sizes && Axes > 1 && i < Axes; ++i) {
+    if (wanted[i] == kGap) wanted[i] = input.size(3 - Axes + i);
   }
-  const AxisPair counts = axis_pair(wanted, 2, 1);
-  if (counts == AxisPair{1, 1}) {
-    const Dims shape{images.size(0), images.size(1), 1, 1};
-    const MemoryFormat format =
-        input.rank() == 4 ? suggested_format(input) : MemoryFormat::Contiguous;
-    const Tensor out =
-        Tensor::empty(input.device(), shape, format_strides(shape, format), input.dtype());
-    const double area = images.size(2) * images.size(3);
-    launch(ReduceTask{ReduceOp::Sum, widened(input.dtype()), out, images, nullptr, area});
-    return like_original(out, input, 2);
+  const AxisTriple counts = per_axis<3>(wanted, Axes, 1);
+  if (counts == AxisTriple{1, 1, 1}) {
+    if (Op == ReduceOp::Max && Axes == 3) input.format = MemoryFormat::Contiguous;
+    const Tensor out = input.empty(counts);
+    const double divisor = Op == ReduceOp::Sum ? input.images.numel() / out.numel() : 1;
+    launch(ReduceTask{Op, widened(out.dtype()), out, input.images, nullptr, divisor});
+    return like_original(out, input.original, Axes);
   }
   Windows windows;
-  for (int axis : {0, 1}) {
-    const int64_t size = images.size(2 + axis), count = counts[axis];
+  for (int axis : {0, 1, 2}) {
+    const int64_t size = input.size(axis), count = counts[axis];
     for (int64_t i = 0; i < count; ++i) {
       const int64_t first = i * size / count, length = ceil_div((i + 1) * size, count) - first;
       windows[axis].push_back({first, length, length});
     }
   }
-  return pool(ReduceOp::Sum, input, std::move(windows));
+  return input.pool(Op, std::move(windows), Axes < 3);
 }
 
 }  // namespace
 
 OpList pooling_ops() {
-  return {
-      {"max_pool2d", kFloats,
-       "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, "
-       "dilation: ints = 1, ceil_mode: bool = False, return_indices: bool = False",
-       max_pool2d},
-      {"avg_pool2d", kFloats,
-       "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, "
-       "ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int|none = None",
-       avg_pool2d},
-      {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: int", adaptive_avg_pool2d},
-      {"adaptive_avg_pool2d", kFloats, "input: tensor, output_size: ints|gaps",
-       adaptive_avg_pool2d},
+  using enum ReduceOp;
+  // clang-format off
+  constexpr const char* kMax = "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, dilation: ints = 1, ceil_mode: bool = False, return_indices: bool = False";
+  constexpr const char* kAverage = "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int|none = None";
+  OpList ops = {
+    {"max_pool1d", kFloats, kMax, max_pool<1>},
+    {"max_pool2d", kFloats, kMax, max_pool<2>},
+    {"max_pool3d", kFloats, kMax, max_pool<3>},
+    {"avg_pool1d", kFloats, "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, ceil_mode: bool = False, count_include_pad: bool = True", avg_pool<1>},
+    {"avg_pool2d", kFloats, kAverage, avg_pool<2>},
+    {"avg_pool3d", only(DType::Float32) | only(DType::Float64), kAverage, avg_pool<3>},
   };
+  for (const char* signature : {"input: tensor, output_size: int", "input: tensor, output_size: ints|gaps"}) {
+    ops.emplace_back("adaptive_avg_pool1d", kFloats, signature, adaptive_pool<Sum, 1>);
+    ops.emplace_back("adaptive_avg_pool2d", kFloats, signature, adaptive_pool<Sum, 2>);
+    ops.emplace_back("adaptive_avg_pool3d", kFloats, signature, adaptive_pool<Sum, 3>);
+  }
+  // torch's functions of these names that have no `return_indices` always return them.
+  for (const char* signature : {"input: tensor, output_size: int, return_indices: bool", "input: tensor, output_size: ints|gaps, return_indices: bool"}) {
+    ops.emplace_back("adaptive_max_pool1d", kFloats, signature, adaptive_pool<Max, 1>);
+    ops.emplace_back("adaptive_max_pool2d", kFloats, signature, adaptive_pool<Max, 2>);
+    ops.emplace_back("adaptive_max_pool3d", kFloats, signature, adaptive_pool<Max, 3>);
+  }
+  // clang-format on
+  return ops;
 }
 
 }  // namespace rt::ops

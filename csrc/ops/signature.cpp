@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "ops/reals.h"
+
 namespace rt::ops {
 namespace {
 
@@ -20,6 +22,7 @@ unsigned parse_kinds(std::string_view text) {
       {"ints", kInts},     {"tensors", kTensors}, {"*ints", kInts | kVariadic},
       {"str", kText},      {"dtype", kDType},     {"format", kFormat},
       {"device", kDevice}, {"gaps", kGaps},       {"generator", kGenerator},
+      {"reals", kReals},
   };
   unsigned kinds = 0;
   while (!text.empty()) kinds |= kNames.at(cut(text, "|"));

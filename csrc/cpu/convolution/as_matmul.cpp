@@ -1,5 +1,6 @@
 #include "core/parallel.h"
 #include "cpu/convolution/algorithms.h"
+#include "cpu/convolution/patches.h"
 #include "cpu/convolution/tap_planes.h"
 #include "cpu/gemm/gemm.h"
 #include "cpu/simd/instructions.h"
@@ -13,31 +14,27 @@ class PatchGemm final : public Gemm<T> {
   using V = Vec<T>;
 
  public:
-  PatchGemm(const MatmulShape& shape, const ConvolutionTask& task, const T* bias,
-            const Epilogue& epilogue, const TapPlanes& layout, const T* planes, int64_t first_image)
-      : Gemm<T>(shape),
-        task_(task),
-        bias_(bias),
-        epilogue_(epilogue),
-        layout_(layout),
-        planes_(planes),
-        first_image_(first_image) {}
+  explicit PatchGemm(const PatchProduct<T>& task)
+      : Gemm<T>({task.images * task.groups, task.out.size(1) / task.groups,
+                 task.out.size(2) * task.out.size(3), std::ssize(task.patches.offsets)}),
+        task_(task) {}
 
   typename Gemm<T>::Matrices matrices(int64_t batch) const override {
     const int64_t filter = batch % task_.groups * this->shape.rows;
     const Tensor& out = task_.out;
-    const int64_t image_offset = (first_image_ + batch / task_.groups) * out.stride(0);
+    const int64_t image_offset = (task_.first_image + batch / task_.groups) * out.stride(0);
     const int64_t position_stride = out.stride(out.size(3) > 1 ? 3 : 2);
     return {Tile::of(task_.weight, 0, this->shape.depth, 1).at(filter, 0),
             Tile::of(out, image_offset, out.stride(1), position_stride).at(filter, 0),
-            Addend<T>{bias_, 1, true}.at(filter, 0)};
+            Addend<T>{task_.bias, 1, true}.at(filter, 0)};
   }
 
   void pack(T* panels, int64_t batch, int64_t first_k, int64_t depth, int64_t first_col,
             int64_t cols) const override {
     const int64_t out_width = task_.out.size(3);
-    const T* const group = planes_ + batch * task_.weight.size(1) * layout_.channel_elements;
-    const std::span offsets(layout_.offsets.data() + first_k, depth);
+    const Patches<T>& patches = task_.patches;
+    const T* const group = patches.planes + batch * task_.weight.size(1) * patches.channel_elements;
+    const std::span offsets = patches.offsets.subspan(first_k, depth);
     for (int64_t col = 0; col < cols; col += kPanelCols<T>) {
       // A panel's row is put together from whole vectors. One starts wherever an output row does,
       // and overwrites what the vector before it carried too far.
@@ -46,7 +43,7 @@ class PatchGemm final : public Gemm<T> {
       const int64_t width = panel_width<T>(cols - col), used = std::min(width, cols - col);
       int64_t y = (first_col + col) / out_width, x = (first_col + col) % out_width;
       for (int64_t filled = 0; filled < used;) {
-        moves[count++] = {filled, y * layout_.pitch + x};
+        moves[count++] = {filled, patches.line_starts[y] + x};
         const int64_t length = std::min<int64_t>(V::kLanes, out_width - x);
         filled += length;
         if ((x += length) == out_width) x = 0, ++y;
@@ -67,7 +64,7 @@ class PatchGemm final : public Gemm<T> {
 
   void finish(int64_t batch, int64_t first_row, int64_t rows, int64_t first_col,
               int64_t cols) const override {
-    finish_block(epilogue_, task_.out, first_image_ + batch / task_.groups,
+    finish_block(task_.epilogue, task_.out, task_.first_image + batch / task_.groups,
                  {first_col, cols, batch % task_.groups * this->shape.rows + first_row, rows});
   }
 
@@ -96,15 +93,15 @@ class PatchGemm final : public Gemm<T> {
     std::copy_n(last_row, width, end);
   }
 
-  const ConvolutionTask& task_;
-  const T* const bias_;
-  const Epilogue& epilogue_;
-  const TapPlanes& layout_;
-  const T* const planes_;
-  const int64_t first_image_;
+  const PatchProduct<T>& task_;
 };
 
 }  // namespace
+
+template <class T>
+void multiply_patches(const PatchProduct<T>& product) {
+  PatchGemm<T>(product).run();
+}
 
 template <class T>
 void convolve_as_matmul(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue) {
@@ -113,13 +110,17 @@ void convolve_as_matmul(const ConvolutionTask& task, const T* bias, const Epilog
   const int64_t images = task.input.size(0), channels = task.input.size(1);
   const int64_t image_elements = channels * layout.channel_elements;
   const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce / image_elements, 1, images);
-  MatmulShape shape{images * task.groups, task.out.size(1) / task.groups,
-                    task.out.size(2) * task.out.size(3), task.weight.numel() / task.weight.size(0)};
+  const MatmulShape shape{images * task.groups, task.out.size(1) / task.groups,
+                          task.out.size(2) * task.out.size(3),
+                          task.weight.numel() / task.weight.size(0)};
   leave_to_bfloat16_hardware(task.out.dtype(), shape);
 
   const Tensor storage =
       Tensor::empty(task.out.device(), {at_once * image_elements + Vec<T>::kLanes}, dtype_of<T>);
   T* const planes = storage.data<T>();
+  std::vector<int64_t> line_starts(task.out.size(2));
+  for (int64_t y = 0; y < task.out.size(2); ++y) line_starts[y] = y * layout.pitch;
+  const Patches<T> patches{planes, layout.channel_elements, layout.offsets, line_starts};
   for (int64_t first = 0; first < images; first += at_once) {
     const int64_t count = std::min(at_once, images - first);
     Vec<T>(0).store(planes + count * image_elements);
@@ -130,11 +131,13 @@ void convolve_as_matmul(const ConvolutionTask& task, const T* bias, const Epilog
                                  first + i / channels, i % channels, 0);
                    }
                  });
-    shape.batches = count * task.groups;
-    PatchGemm<T>(shape, task, bias, epilogue, layout, planes, first).run();
+    multiply_patches<T>(
+        {task.out, task.weight, task.groups, bias, epilogue, patches, first, count});
   }
 }
 
+template void multiply_patches(const PatchProduct<float>&);
+template void multiply_patches(const PatchProduct<double>&);
 template void convolve_as_matmul(const ConvolutionTask&, const float*, const Epilogue&);
 template void convolve_as_matmul(const ConvolutionTask&, const double*, const Epilogue&);
 

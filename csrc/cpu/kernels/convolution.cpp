@@ -1,7 +1,7 @@
 // Chooses a convolution's algorithm, and gives it the layout that it wants.
 #include "core/parallel.h"
 #include "cpu/caches.h"
-#include "cpu/convolution/algorithms.h"
+#include "cpu/convolution/volumes.h"
 #include "cpu/kernels/staging.h"
 
 namespace rt::cpu::RT_ISA {
@@ -73,6 +73,9 @@ bool suits_vectors_of_channels(const ConvolutionTask& task) {
 template <class T>
 void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
   const BiasArray<T> bias(task.bias);
+  if constexpr (std::is_same_v<T, float>) {
+    if (convolve_images_by_winograd(task, bias.data(), epilogue)) return;
+  }
   const Tensor& input = task.input;
   const int64_t filters = task.out.size(1) / task.groups;
   const bool channels_last = !task.out.is_contiguous();

@@ -30,6 +30,7 @@ _MATMULS = {
     "addmm",
     "conv1d",
     "conv2d",
+    "conv3d",
     "scaled_dot_product_attention",
 }
 

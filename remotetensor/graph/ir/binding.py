@@ -99,7 +99,7 @@ def bind(call: CallInfo[Any], fallback_reason: str | None) -> Binding:
         fallback_reason = "an operand is not an ordinary tensor"
     elif not all(x.dtype in dtypes for x in tensors):
         fallback_reason = "no kernel for this dtype"
-    elif op == "batch_norm" and given["training"]:
+    elif (op == "batch_norm" and given["training"]) or (op == "instance_norm" and call.written):
         fallback_reason = "training updates the statistics in torch"
     elif drops:
         fallback_reason = "random numbers come from torch"

@@ -24,7 +24,7 @@ class Effect(enum.Enum):
 # Deterministic, though no operator's tags say so.
 _DETERMINISTIC = {
     *(getattr, operator.getitem, torch.Tensor.__getitem__, torch.tensor, torch.as_tensor),
-    *(F.pad, F.interpolate, torch.einsum, torch.split, torch.Tensor.split),
+    *(F.pad, F.interpolate, F.grid_sample, torch.einsum, torch.split, torch.Tensor.split),
 }
 
 

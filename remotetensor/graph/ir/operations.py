@@ -37,7 +37,7 @@ _SIZE_ARITHMETIC: dict[Function, str] = {
 # Neither a profile nor a printed graph shows these.
 BOOKKEEPING = VIEWS | {"size", "numel", "item", *_SIZE_ARITHMETIC.values()}
 
-_ONLY_IN_GRAPHS = "size numel item histc repeat repeat_interleave roll"
+_ONLY_IN_GRAPHS = "size numel item histc repeat_interleave roll"
 for _name in (*_TORCH_VIEWS.split(), *_ONLY_IN_GRAPHS.split()):
     for _function in filter(None, (getattr(home, _name, None) for home in (torch, Tensor))):
         native.route_in_graphs(_function, _name, _name)
@@ -119,6 +119,20 @@ def fused_linear(input: Tensor, weight: Tensor, **epilogue: Any) -> Tensor:
 def fused_conv2d(input: Tensor, weight: Tensor, **given: Any) -> Tensor:
     geometry = {name: given.pop(name) for name in GEOMETRY}
     return _finish(F.conv2d(input, weight, **geometry), [-1, 1, 1], **given)
+
+
+@routed("fused_conv3d", "conv3d")
+def fused_conv3d(input: Tensor, weight: Tensor, **given: Any) -> Tensor:
+    geometry = {name: given.pop(name) for name in GEOMETRY}
+    return _finish(F.conv3d(input, weight, **geometry), [-1, 1, 1, 1], **given)
+
+
+@routed("group_norm", "instance_norm")
+def normalized_channels(
+    input: Tensor, channels: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Instance norm, whose kernel keeps the input's layout."""
+    return F.instance_norm(input, weight=weight, bias=bias, eps=eps)
 
 
 @routed("quantized_linear", "linear")

@@ -70,7 +70,7 @@ def add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
 
 
 def _is_per_channel(value: Node, matmul: FusedMatmul) -> bool:
-    wanted = (*matmul.channels, 1, 1) if matmul.geometry else matmul.channels
+    wanted = matmul.channels + (1,) * (matmul.weight.rank - 2 if matmul.geometry else 0)
     shape = value.shape
     is_float = value.dtype.is_floating_point
     return is_float and shape == (1,) * (len(shape) - len(wanted)) + wanted

@@ -14,6 +14,12 @@ from remotetensor.graph.passes.matching import is_op
 
 _EPILOGUE = ("bias", "scale", "residual", "activation", "inner_bias")
 _LARGEST_FOLDED_SCALE = 2.0**15
+_WEIGHT_RANKS = {
+    f"{prefix}{name}": rank
+    for name, rank in {"linear": 2, "conv2d": 4, "conv3d": 5}.items()
+    for prefix in ("", "fused_")
+}
+_FUSED = {2: operations.fused_linear, 4: operations.fused_conv2d, 5: operations.fused_conv3d}
 
 
 def can_be_folded(scale: Node) -> bool:
@@ -61,15 +67,15 @@ class FusedMatmul:
             return FusedMatmul(
                 x, packed, bias, None, residual, activation, rows=rows, format=format
             )
-        if not is_op(node, "linear", "conv2d", "fused_linear", "fused_conv2d"):
+        if not is_op(node, *_WEIGHT_RANKS):
             return None
         given = dict(node.binding.arguments)
         geometry = {key: given.pop(key) for key in operations.GEOMETRY if key in given}
         matmul = FusedMatmul(**given, geometry=geometry)
 
         is_usual = (
-            matmul.weight.rank == (4 if geometry else 2)
-            and (matmul.input.rank == 4 or not geometry)
+            matmul.weight.rank == _WEIGHT_RANKS[node.op]
+            and (matmul.input.rank == matmul.weight.rank or not geometry)
             and (matmul.bias is None or matmul.bias.shape == matmul.channels)
             and 0 not in matmul.input.shape + matmul.weight.shape
             and not isinstance(geometry.get("padding"), str)
@@ -82,6 +88,6 @@ class FusedMatmul:
             epilogue = {"residual": self.residual, "activation": self.activation}
             node.become(operations.fused_quantized_linear, self.input, *layers, **epilogue)
             return
-        function = operations.fused_conv2d if self.geometry else operations.fused_linear
+        function = _FUSED[self.weight.rank]
         epilogue = {name: getattr(self, name) for name in _EPILOGUE}
         node.become(function, self.input, self.weight, **epilogue, **self.geometry)

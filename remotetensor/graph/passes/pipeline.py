@@ -11,6 +11,7 @@ from remotetensor.graph.passes import (
     gelu,
     grouped_heads,
     host_moves,
+    images,
     in_place,
     layouts,
     positions,
@@ -43,6 +44,8 @@ def optimize(
     else:
         host_moves.leave_results_on_host(dag)
     layouts.correct_predictions(dag)
+    if frozen.device.is_host:
+        images.respell(dag)
     in_place.remove_local_writes(dag)
     folding.fold_quantized_views(dag, frozen)
     spelling.spell_as_linear(dag)

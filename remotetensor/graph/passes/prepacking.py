@@ -15,7 +15,7 @@ _MIN_FILTERS = 8
 def pack_weights(dag: Dag) -> None:
     for node in dag.walk():
         matmul = None if node.is_constant or node.inherits_layout else FusedMatmul.of(node)
-        if not matmul or not matmul.weight.is_constant:
+        if not matmul or not matmul.weight.is_constant or matmul.weight.rank == 5:
             continue
         tensors = [x.tensor for x in node.operands if x.info not in (int, float)]
         channels = matmul.weight.shape[0]

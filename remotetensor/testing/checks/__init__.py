@@ -5,6 +5,7 @@ It drives `python -m remotetensor check`, the kernels' tests and the support tab
 
 from remotetensor.testing.checks import (
     elementwise,
+    images,
     layers,
     matmul,
     movement,
@@ -15,6 +16,6 @@ from remotetensor.testing.checks import (
 )
 from remotetensor.testing.checks.case import Case
 
-_MODULES = (elementwise, reductions, matmul, networks, layers, movement, selection, training)
+_MODULES = (elementwise, reductions, matmul, networks, images, layers, movement, selection, training)
 FAMILIES: dict[str, list[Case]] = {k: v for module in _MODULES for k, v in module.FAMILIES.items()}
 CASES = [case for cases in FAMILIES.values() for case in cases]

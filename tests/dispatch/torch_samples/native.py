@@ -14,6 +14,7 @@ _OTHER_NAMES = """
 _FLOATS_ONLY = """
     addmm addmv addbmm baddbmm addr dot mv mm bmm matmul __rmatmul__ linear conv1d conv2d
     avg_pool2d max_pool2d addcmul hardtanh conv_transpose1d conv_transpose2d
+    conv3d avg_pool1d avg_pool3d max_pool1d max_pool3d interpolate conv_transpose3d
 """
 
 # Variants that are another computation, and operators that run no kernel on these samples.
@@ -22,7 +23,6 @@ _WITHOUT_KERNELS = (
     "nn.functional.dropout",
     "contiguous",
     "multinomial",
-    *(f"nn.functional.pad.{mode}" for mode in ("reflect", "replicate", "circular")),
 )
 
 # Why some samples of an operator go to torch. Every sample of the others must be native.
@@ -33,16 +33,22 @@ PARTLY_NATIVE = {
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d"], "dilation, and gaps between taps"),
     **dict.fromkeys(["sort", "argsort", "topk"], "stable sorts, short rows and 0-d inputs"),
     **dict.fromkeys(["scatter", "take_along_dim"], "0-d inputs, and empty or int32 indices"),
+    **dict.fromkeys(["repeat", "pixel_shuffle", "pixel_unshuffle"], "empty inputs and results"),
+    **{f"{x}avg_pool{n}d": "empty inputs" for x in ("", "adaptive_") for n in (1, 3)},
+    **{f"{x}max_pool{n}d": "return_indices" for x in ("", "adaptive_") for n in (1, 2, 3)},
     "add": "bools scaled by alpha",
     "addbmm": "in place, an input that torch resizes",
     "addr": "an alpha of zero",
     "batch_norm": "training",
     "embedding": "max_norm",
     "embedding_bag": "max_norm",
+    "conv_transpose3d": "filters that do not tile the result",
+    "grid_sample": "volumes, reflection, and modes other than bilinear",
+    "instance_norm": "training",
     "linalg_norm": "matrix norms",
-    "max_pool2d": "return_indices",
     "multi_head_attention_forward": "dropout and padding",
-    "pad": "negative widths",
+    "pad": "widths that cut off everything, and negative circular ones",
+    "prelu": "empty inputs",
     "prod": "empty inputs and 8-bit results",
     "round": "empty inputs with decimals, and torch.special.round, which rejects integers",
     "scaled_dot_product_attention": "dropout, and a query that is broadcast",
@@ -58,7 +64,7 @@ def has_kernel(op, dtype):
     name = short_name(op)
     if op.full_name.startswith(_WITHOUT_KERNELS):
         return False
-    if name in ("sort", "argsort", "topk"):
+    if name in ("sort", "argsort", "topk", "grid_sample"):
         return dtype in backend.native.operations()[name]
     if name.startswith("logical_"):
         return dtype == torch.bool

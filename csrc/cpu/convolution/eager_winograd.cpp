@@ -1,0 +1,205 @@
+// Winograd's method on filters that were not packed beforehand. A large input uses each weight so
+// often that transforming them in every call pays.
+//
+// In a volume it runs across the height and the width. With the slices of a pixel next to each
+// other, the taps along the depth are further channels, and each output slice is an image.
+#include "common/winograd.h"
+#include "core/parallel.h"
+#include "cpu/convolution/volumes.h"
+#include "cpu/kernels/staging.h"
+#include "cpu/simd/instructions.h"
+
+namespace rt::cpu::RT_ISA {
+namespace {
+
+using V = Vec<float>;
+
+bool suits(const VolumeConvolutionTask& task) {
+  const Dims& shape = task.weight.shape();
+  return task.out.dtype() == DType::Float32 && task.input.dtype() == DType::Float32 && task.groups == 1 && shape[3] == 3 && shape[4] == 3 &&
+         task.dilation == AxisTriple{1, 1, 1} && task.stride[0] <= shape[2] &&
+         task.stride[1] == 1 && task.stride[2] == 1 && shape[0] % kPackedCols == 0 &&
+         shape[1] * shape[2] % kPackedCols == 0;
+}
+
+// The side of the cheapest squares, or 1 for the direct way.
+int cheapest_square(const Dims& out, int64_t channels) {
+  // In multiply-adds: writing a weight and reading it back, transforming a value, changing its
+  // layout, and a multiply-add of these thin matmuls.
+  constexpr double kWeightCost = 40, kTransformCost = 12, kLayoutCost = 20, kProductCost = 1.2;
+  constexpr double kMargin = 0.85;  // The direct way rounds less.
+  const double positions = 1.0 * out[2] * out[3] * out[4], values = 1.0 / channels + 1.0 / out[1];
+  const auto cost = [&](int side) {
+    if (side == 1) return 9 * positions * kMargin;
+    const double squares = 1.0 * out[2] * ceil_div(out[3], side) * ceil_div(out[4], side);
+    const int points = (side + 2) * (side + 2);
+    return points * squares * (kProductCost + kTransformCost * values) +
+           (points + 9) * kWeightCost + positions * kLayoutCost * values;
+  };
+  return std::min({1, 2, 4}, [&](int a, int b) { return cost(a) < cost(b); });
+}
+
+template <int Outputs>
+RT_INLINE std::array<V, Outputs + 2> transform_taps(V a, V b, V c) {
+  static constexpr auto kFactors = [] {
+    std::array<std::array<float, 3>, Outputs + 2> factors{};
+    for (int i = 0; i < 3 * (Outputs + 2); ++i)
+      factors[i / 3][i % 3] = winograd_tap_factor<Outputs>(i / 3, i % 3);
+    return factors;
+  }();
+  std::array<V, Outputs + 2> points;
+#pragma GCC unroll 6
+  for (int i = 0; i < Outputs + 2; ++i)
+    points[i] = fma(a, kFactors[i][0], fma(b, kFactors[i][1], c * kFactors[i][2]));
+  return points;
+}
+
+// As PackedConvolutionTask takes them. Undefined if a tap is so large that it would spoil others,
+// or if all are whole numbers: such filters count things, and their sums are expected to be exact.
+template <int Outputs>
+Tensor transform_filters(const Tensor& weight) {
+  constexpr int kSide = Outputs + 2, kPoints = kSide * kSide;
+  const Dims &shape = weight.shape(), &strides = weight.strides();
+  const int64_t panels = shape[0] / kPackedCols, channels = shape[2] * shape[1];
+  const int64_t depth = 9 * channels, panel_elements = channels * kPackedCols;
+  const Tensor packed =
+      Tensor::empty(weight.device(), {kPoints + 9, panels, channels, kPackedCols}, DType::Float32);
+  const int64_t plane = panels * panel_elements;
+  std::atomic<bool> is_tame = true, has_fractions = false;
+  parallel_for(
+      panels, ceil_div(kElementGrain, depth * kPackedCols), [&](int64_t panel, int64_t end) {
+        const Scratch<float> taps(depth * kPackedCols);
+        typename V::Mask wild{}, fractional{};
+        for (; panel < end; ++panel) {
+          copy_tile(Tile::of(taps.data(), kPackedCols),
+                    Tile::of(weight, panel * kPackedCols * depth, 1, depth), depth, kPackedCols);
+          float* const points = packed.data<float>() + panel * panel_elements;
+          float* const plain = packed.data<float>() + kPoints * plane + panel * 9 * panel_elements;
+          for (int64_t at = 0; at < panel_elements; at += V::kLanes) {
+            const int64_t channel = at / kPackedCols;
+            const int64_t k = channel / shape[1] * strides[2] + channel % shape[1] * strides[1];
+            std::array<V, kSide> rows[3];
+            for (int y = 0; y < 3; ++y) {
+              V row[3];
+              for (int x = 0; x < 3; ++x) {
+                const int64_t tap = k + y * strides[3] + x * strides[4];
+                row[x] = V::load(&taps[tap * kPackedCols + at % kPackedCols]);
+                row[x].store(plain + (y * 3 + x) * panel_elements + at);
+                wild = wild | !(abs(row[x]) < kLargestWinogradTap);
+fractional = fractional | (rint(row[x]) != row[x]);
+              }
+              rows[y] = transform_taps<Outputs>(row[0], row[1], row[2]);
+            }
+            for (int x = 0; x < kSide; ++x) {
+              const auto column = transform_taps<Outputs>(rows[0][x], rows[1][x], rows[2][x]);
+              for (int y = 0; y < kSide; ++y)
+                column[y].store(points + (y * kSide + x) * plane + at);
+            }
+          }
+        }
+        if (any(wild)) is_tame = false;
+if (any(fractional)) has_fractions = true;
+      });
+  return is_tame && has_fractions ? packed : Tensor();
+}
+
+// What `count` output slices read of [channels, depth, height, width], from `first` on, as
+// overlapping channels-last images.
+Tensor stack_slices(const VolumeConvolutionTask& task, const Tensor& input, int64_t first,
+                    int64_t count) {
+  const Dims& in = input.shape();
+  const int64_t taps = task.weight.size(2), step = task.stride[0];
+  const int64_t origin = first * step - task.padding[0], slices = (count - 1) * step + taps;
+  const int64_t begin = std::clamp<int64_t>(-origin, 0, slices);
+  const int64_t end = std::clamp<int64_t>(in[1] - origin, begin, slices);
+  if (taps == 1 && end - begin == slices && input.stride(0) == 1)
+    return input.narrow(1, origin, slices).transpose(0, 1);
+
+  const Dims shape{in[0], slices, in[2], in[3]};
+  const Dims strides = dense_strides(shape, taps == 1 ? Dims{0, 3, 2, 1} : Dims{0, 1, 3, 2});
+  const Tensor stack = Tensor::empty(input.device(), shape, strides, DType::Float32);
+  launch(CopyTask{stack.narrow(1, 0, begin), 0.0});
+  launch(CopyTask{stack.narrow(1, end, slices - end), 0.0});
+  if (end > begin) {
+    launch(CopyTask{stack.narrow(1, begin, end - begin),
+                    input.narrow(1, origin + begin, end - begin)});
+  }
+  return stack.as_strided({count, taps * in[0], in[2], in[3]},
+                          {step * strides[1], 1, strides[2], strides[3]});
+}
+
+struct Part {
+  int64_t volume, first_slice, slices, first_row, rows;
+
+  // As images.
+  Tensor of(const Tensor& volumes) const {
+    return volumes.select(0, volume).narrow(1, first_slice, slices).narrow(2, first_row, rows).transpose(0, 1);
+  }
+};
+
+void convolve_part(const VolumeConvolutionTask& task, const Part& part, const Tensor& packed,
+                   const float* bias) {
+  const int64_t origin = part.first_row - task.padding[1], height = task.input.size(3);
+  const int64_t top = std::clamp<int64_t>(origin, 0, height - 1);
+  const int64_t bottom = std::clamp<int64_t>(origin + part.rows + 2, top + 1, height);
+  const Tensor input = task.input.select(0, part.volume).narrow(2, top, bottom - top);
+  const Tensor out = part.of(task.out);
+  const bool in_place = out.stride(1) == 1 && out.stride(3) == out.size(1) &&
+                        out.stride(2) == out.size(3) * out.size(1);
+  const Tensor sums = in_place ? out
+                               : Tensor::empty(out.device(), out.shape(),
+                                               channels_last_strides(out.shape()), DType::Float32);
+  const Tensor images = stack_slices(task, input, part.first_slice, part.slices);
+  convolve_by_winograd({sums, images, packed, {1, 1}, {top - origin, task.padding[2]}, {1, 1}, {}}, bias);
+  if (!in_place) launch(CopyTask{out, sums});
+  const Tensor* residual = task.epilogue.residual;
+  finish_images(task.epilogue, out, residual ? part.of(*residual) : Tensor());
+}
+
+}  // namespace
+
+bool convolve_volume_by_winograd(const VolumeConvolutionTask& task, const float* bias) {
+  if (!suits(task)) return false;
+  const Dims& shape = task.out.shape();
+  const int side = cheapest_square(shape, task.weight.size(1) * task.weight.size(2));
+  if (side == 1) return false;
+  const Tensor packed = (side == 2 ? transform_filters<2> : transform_filters<4>)(task.weight);
+  if (!packed.defined()) return false;
+
+  // The copies of a part stay in the cache, but each part copies its neighbours' edges again.
+  constexpr int64_t kPartElements = 1 << 20, kFewestRows = 16;
+  const int64_t line = std::max(shape[1], task.input.size(1)) * shape[4];
+  const int64_t fewest_slices = task.weight.size(2) > 1 ? 4 : 1;
+  const int64_t rounds =
+      ceil_div(shape[2], std::max(kPartElements / (line * shape[3]), fewest_slices));
+  const int64_t slices = ceil_div(shape[2], rounds);
+  const int64_t bands = ceil_div(shape[3], std::max(kPartElements / (line * slices), kFewestRows));
+  const int64_t rows = round_up(ceil_div(shape[3], bands), side);
+  for (int64_t volume = 0; volume < shape[0]; ++volume) {
+    for (int64_t z = 0; z < shape[2]; z += slices) {
+      for (int64_t y = 0; y < shape[3]; y += rows) {
+        const Part part{volume, z, std::min(slices, shape[2] - z), y, std::min(rows, shape[3] - y)};
+        convolve_part(task, part, packed, bias);
+      }
+    }
+  }
+  return true;
+}
+
+bool convolve_images_by_winograd(const ConvolutionTask& task, const float* bias,
+                                 Epilogue epilogue) {
+  if (task.weight.size(2) != 3 || task.weight.size(3) != 3) return false;
+  const auto as_slices = [](const Tensor& images) { return images.transpose(0, 1).unsqueeze(0); };
+  const auto with_depth = [](int64_t depth, AxisPair axes) {
+    return AxisTriple{depth, axes[0], axes[1]};
+  };
+  const Tensor residual = epilogue.residual ? as_slices(*epilogue.residual) : Tensor();
+  if (epilogue.residual) epilogue.residual = &residual;
+  return convolve_volume_by_winograd(
+      {as_slices(task.out), as_slices(task.input), task.weight.unsqueeze(2), nullptr,
+       with_depth(1, task.stride), with_depth(0, task.padding), with_depth(1, task.dilation),
+       task.groups, epilogue},
+      bias);
+}
+
+}  // namespace rt::cpu::RT_ISA

@@ -1,0 +1,16 @@
+// A parameter of the kind `reals` takes a list of numbers. Its value is Dims of their doubles'
+// bits.
+#pragma once
+
+#include <bit>
+
+#include "ops/signature.h"
+
+namespace rt::ops {
+
+inline constexpr unsigned kReals = kGenerator << 1;
+
+inline int64_t pack_real(double real) { return std::bit_cast<int64_t>(real); }
+inline double unpack_real(int64_t bits) { return std::bit_cast<double>(bits); }
+
+}  // namespace rt::ops
