@@ -43,8 +43,26 @@ instructions, bfloat16 matmuls of over 2^24 multiply-adds go to torch, which use
 Layers run natively on the CPU only. `rnn_tanh`, `rnn_relu`, `gru` and `lstm` are what `nn.RNN`,
 `nn.GRU` and `nn.LSTM` call, `grouped_mm` is a mixture of experts' matmul of rows by a stack of
 matrices, and a transposed convolution must not be dilated or have a stride larger than its filter.
-`pad` is native in constant mode, without negative widths. `linalg_norm` is `torch.linalg.norm` for
-vector norms and Frobenius's.
+`linalg_norm` is `torch.linalg.norm` for vector norms and Frobenius's.
+
+Some operations on images and volumes are native only in part:
+
+| Operation | Left to torch |
+|---|---|
+| `conv3d` | Depthwise filters on small slices |
+| `conv3d`, channels-last | Half types, and large calls but for Winograd's, 1x1x1 or few filters |
+| `conv_transpose3d` | Channels-last, and filters that overlap or leave gaps |
+| `interpolate` | Antialiasing, and a few very long lines |
+| `grid_sample` | Volumes, reflection, other modes than bilinear, few channels and sparse grids |
+| `pad` | Negative circular widths |
+| `pixel_shuffle` | Large channels-last inputs, by a factor of 2 |
+| `instance_norm` | Calls that update running statistics |
+| Max pools | Calls that return indices |
+| 1-d pools | A few long signals, and small windows of maxima over long ones |
+
+In float32, a convolution with 3x3 filters and a stride of 1 uses
+[Winograd's method](graphs.md#what-is-fused) where the input is large enough to pay for
+transforming the filters. Filters of whole numbers are summed directly, so counts stay exact.
 
 Selection, `scatter` and `take_along_dim` run natively on the CPU only. `sort`, `argsort` and `topk`
 leave ties where torch does, and `multinomial` gives torch's samples and leaves its generator in the

@@ -1,5 +1,5 @@
-// `interpolate` and `grid_sample`. Which inputs an output reads depends on how its position is rounded, so that is
-// worked out here in torch's precision and order.
+// `interpolate` and `grid_sample`. Which inputs an output reads depends on how its position is
+// rounded, so that is worked out here in torch's precision and order.
 #include <cmath>
 
 #include "common/image_tasks.h"

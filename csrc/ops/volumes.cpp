@@ -110,8 +110,9 @@ Result conv_transpose3d(const Call& call) {
   launch(MatmulTask{tiles, reshape(weight, {in[1], rows}).transpose(0, 1),
                     reshape(input, {in[0], in[1], tiles.size(2)}), bias ? &biases : nullptr});
   const Tensor out = empty({in[0], filters, in[2] * taps[0], in[3] * taps[1], in[4] * taps[2]});
-  const Tensor spread = tiles.view({in[0] * filters, taps[0], taps[1], taps[2], in[2], in[3], in[4]})
-                            .permute({0, 4, 1, 5, 2, 6, 3});
+  const Tensor spread =
+      tiles.view({in[0] * filters, taps[0], taps[1], taps[2], in[2], in[3], in[4]})
+          .permute({0, 4, 1, 5, 2, 6, 3});
   launch(CopyTask{out.view(spread.shape()), spread});
   return like_original(out, call.tensor(0), 3);
 }

@@ -14,51 +14,47 @@ namespace {
 
 using V = Vec<float>;
 
+// Smaller squares save too little to pay for the filters' transform.
+constexpr int kOutputs = 4, kSide = kOutputs + 2, kPoints = kSide * kSide;
+
 bool suits(const VolumeConvolutionTask& task) {
   const Dims& shape = task.weight.shape();
-  return task.out.dtype() == DType::Float32 && task.input.dtype() == DType::Float32 && task.groups == 1 && shape[3] == 3 && shape[4] == 3 &&
+  return task.out.dtype() == DType::Float32 && task.input.dtype() == DType::Float32 &&
+         task.groups == 1 && shape[3] == 3 && shape[4] == 3 &&
          task.dilation == AxisTriple{1, 1, 1} && task.stride[0] <= shape[2] &&
          task.stride[1] == 1 && task.stride[2] == 1 && shape[0] % kPackedCols == 0 &&
          shape[1] * shape[2] % kPackedCols == 0;
 }
 
-// The side of the cheapest squares, or 1 for the direct way.
-int cheapest_square(const Dims& out, int64_t channels) {
+bool is_cheaper(const Dims& out, int64_t channels) {
   // In multiply-adds: writing a weight and reading it back, transforming a value, changing its
   // layout, and a multiply-add of these thin matmuls.
   constexpr double kWeightCost = 40, kTransformCost = 12, kLayoutCost = 20, kProductCost = 1.2;
   constexpr double kMargin = 0.85;  // The direct way rounds less.
   const double positions = 1.0 * out[2] * out[3] * out[4], values = 1.0 / channels + 1.0 / out[1];
-  const auto cost = [&](int side) {
-    if (side == 1) return 9 * positions * kMargin;
-    const double squares = 1.0 * out[2] * ceil_div(out[3], side) * ceil_div(out[4], side);
-    const int points = (side + 2) * (side + 2);
-    return points * squares * (kProductCost + kTransformCost * values) +
-           (points + 9) * kWeightCost + positions * kLayoutCost * values;
-  };
-  return std::min({1, 2, 4}, [&](int a, int b) { return cost(a) < cost(b); });
+  const double squares = 1.0 * out[2] * ceil_div(out[3], kOutputs) * ceil_div(out[4], kOutputs);
+  const double cost = kPoints * squares * (kProductCost + kTransformCost * values) +
+                      (kPoints + 9) * kWeightCost + positions * kLayoutCost * values;
+  return cost < 9 * positions * kMargin;
 }
 
-template <int Outputs>
-RT_INLINE std::array<V, Outputs + 2> transform_taps(V a, V b, V c) {
+RT_INLINE std::array<V, kSide> transform_taps(V a, V b, V c) {
   static constexpr auto kFactors = [] {
-    std::array<std::array<float, 3>, Outputs + 2> factors{};
-    for (int i = 0; i < 3 * (Outputs + 2); ++i)
-      factors[i / 3][i % 3] = winograd_tap_factor<Outputs>(i / 3, i % 3);
+    std::array<std::array<float, 3>, kSide> factors{};
+    for (int i = 0; i < 3 * kSide; ++i)
+      factors[i / 3][i % 3] = winograd_tap_factor<kOutputs>(i / 3, i % 3);
     return factors;
   }();
-  std::array<V, Outputs + 2> points;
+  std::array<V, kSide> points;
 #pragma GCC unroll 6
-  for (int i = 0; i < Outputs + 2; ++i)
+  for (int i = 0; i < kSide; ++i)
     points[i] = fma(a, kFactors[i][0], fma(b, kFactors[i][1], c * kFactors[i][2]));
   return points;
 }
 
 // As PackedConvolutionTask takes them. Undefined if a tap is so large that it would spoil others,
 // or if all are whole numbers: such filters count things, and their sums are expected to be exact.
-template <int Outputs>
 Tensor transform_filters(const Tensor& weight) {
-  constexpr int kSide = Outputs + 2, kPoints = kSide * kSide;
   const Dims &shape = weight.shape(), &strides = weight.strides();
   const int64_t panels = shape[0] / kPackedCols, channels = shape[2] * shape[1];
   const int64_t depth = 9 * channels, panel_elements = channels * kPackedCols;
@@ -86,19 +82,19 @@ Tensor transform_filters(const Tensor& weight) {
                 row[x] = V::load(&taps[tap * kPackedCols + at % kPackedCols]);
                 row[x].store(plain + (y * 3 + x) * panel_elements + at);
                 wild = wild | !(abs(row[x]) < kLargestWinogradTap);
-fractional = fractional | (rint(row[x]) != row[x]);
+                fractional = fractional | (rint(row[x]) != row[x]);
               }
-              rows[y] = transform_taps<Outputs>(row[0], row[1], row[2]);
+              rows[y] = transform_taps(row[0], row[1], row[2]);
             }
             for (int x = 0; x < kSide; ++x) {
-              const auto column = transform_taps<Outputs>(rows[0][x], rows[1][x], rows[2][x]);
+              const auto column = transform_taps(rows[0][x], rows[1][x], rows[2][x]);
               for (int y = 0; y < kSide; ++y)
                 column[y].store(points + (y * kSide + x) * plane + at);
             }
           }
         }
         if (any(wild)) is_tame = false;
-if (any(fractional)) has_fractions = true;
+        if (any(fractional)) has_fractions = true;
       });
   return is_tame && has_fractions ? packed : Tensor();
 }
@@ -133,7 +129,10 @@ struct Part {
 
   // As images.
   Tensor of(const Tensor& volumes) const {
-    return volumes.select(0, volume).narrow(1, first_slice, slices).narrow(2, first_row, rows).transpose(0, 1);
+    return volumes.select(0, volume)
+        .narrow(1, first_slice, slices)
+        .narrow(2, first_row, rows)
+        .transpose(0, 1);
   }
 };
 
@@ -150,7 +149,8 @@ void convolve_part(const VolumeConvolutionTask& task, const Part& part, const Te
                                : Tensor::empty(out.device(), out.shape(),
                                                channels_last_strides(out.shape()), DType::Float32);
   const Tensor images = stack_slices(task, input, part.first_slice, part.slices);
-  convolve_by_winograd({sums, images, packed, {1, 1}, {top - origin, task.padding[2]}, {1, 1}, {}}, bias);
+  convolve_by_winograd({sums, images, packed, {1, 1}, {top - origin, task.padding[2]}, {1, 1}, {}},
+                       bias);
   if (!in_place) launch(CopyTask{out, sums});
   const Tensor* residual = task.epilogue.residual;
   finish_images(task.epilogue, out, residual ? part.of(*residual) : Tensor());
@@ -161,9 +161,8 @@ void convolve_part(const VolumeConvolutionTask& task, const Part& part, const Te
 bool convolve_volume_by_winograd(const VolumeConvolutionTask& task, const float* bias) {
   if (!suits(task)) return false;
   const Dims& shape = task.out.shape();
-  const int side = cheapest_square(shape, task.weight.size(1) * task.weight.size(2));
-  if (side == 1) return false;
-  const Tensor packed = (side == 2 ? transform_filters<2> : transform_filters<4>)(task.weight);
+  if (!is_cheaper(shape, task.weight.size(1) * task.weight.size(2))) return false;
+  const Tensor packed = transform_filters(task.weight);
   if (!packed.defined()) return false;
 
   // The copies of a part stay in the cache, but each part copies its neighbours' edges again.
@@ -174,7 +173,7 @@ bool convolve_volume_by_winograd(const VolumeConvolutionTask& task, const float*
       ceil_div(shape[2], std::max(kPartElements / (line * shape[3]), fewest_slices));
   const int64_t slices = ceil_div(shape[2], rounds);
   const int64_t bands = ceil_div(shape[3], std::max(kPartElements / (line * slices), kFewestRows));
-  const int64_t rows = round_up(ceil_div(shape[3], bands), side);
+  const int64_t rows = round_up(ceil_div(shape[3], bands), kOutputs);
   for (int64_t volume = 0; volume < shape[0]; ++volume) {
     for (int64_t z = 0; z < shape[2]; z += slices) {
       for (int64_t y = 0; y < shape[3]; y += rows) {

@@ -112,8 +112,9 @@ void convolve_volume_patches(const VolumeConvolutionTask& task, const T* bias) {
   const int64_t positions = lines * out.size(3), depth = task.weight.numel() / filters;
   leave_to_bfloat16_hardware(out.dtype(), {1, filters, volumes * positions, depth});
   const bool direct = filters / task.groups <= kFewFilters;
-  require_worthwhile(out.numel() * depth < (1 << 22) || !suits_torch(task, direct),
-                     "torch has a kernel across the channels for this layout");
+  require_worthwhile(
+      out.numel() * depth < (direct ? 1 << 21 : 1 << 25) || !suits_torch(task, direct),
+      "torch has a kernel across the channels for this layout");
   VolumePlanes layout(task);
   // Small volumes make one matmul between them, which reads the filters once.
   const bool joined = !direct && volumes > 1 && positions < kFewPositions;
@@ -135,7 +136,8 @@ void convolve_volume_patches(const VolumeConvolutionTask& task, const T* bias) {
     const Patches<T> patches{planes, layout.channel_elements, layout.offsets, starts};
 
     const Tensor part = out.narrow(0, first, count);
-    if (task.epilogue.residual) residual = as_lines(*task.epilogue.residual).narrow(0, first, count);
+    if (task.epilogue.residual)
+      residual = as_lines(*task.epilogue.residual).narrow(0, first, count);
     const Dims shape = joined ? Dims{1, filters, count * lines, out.size(3)} : part.shape();
     const Tensor sums = in_place ? part : Tensor::empty(out.device(), shape, out.dtype());
     const PatchProduct<T> product{sums, task.weight, task.groups, bias, epilogue, patches};

@@ -40,7 +40,8 @@ void sample(const InterpolateTask& task) {
   const Dims& shape = task.input.shape();
   const int64_t channels = shape[1], height = shape[2], width = shape[3];
   const int64_t points = grid.points.size(1), blocks = ceil_div(points, kPoints);
-  const bool is_ready = channels == 1 || task.input.stride(1) == 1;
+  const bool is_ready = task.input.stride(1) == 1;
+  require_worthwhile(channels >= 8 || shape[0] * points <= 1024, "there are too few channels");
   require_worthwhile(is_ready || height * width <= 12 * points + 1024,
                      "the grid reads few of the pixels");
   const Tensor input =
@@ -71,10 +72,6 @@ void sample(const InterpolateTask& task) {
           return load(a) * (up * left) + load(b) * (up * right) + load(c) * (down * left) +
                  load(d) * (down * right);
         };
-        if (channels == 1) {
-          results[i] = blend([](const T* at) { return *at; });
-          continue;
-        }
         for (int64_t k = 0; k < channels; k += V::kLanes) {
           const int64_t rest = channels - k;
           (rest >= V::kLanes ? blend([&](const T* at) { return V::load(at + k); })
@@ -83,7 +80,7 @@ void sample(const InterpolateTask& task) {
         }
       }
       copy_tile(Tile::of(task.out, image * channels * points + first, 1, points),
-                Tile::of(results.data(), channels == 1 ? 1 : pitch), count, channels);
+                Tile::of(results.data(), pitch), count, channels);
     }
   });
 }

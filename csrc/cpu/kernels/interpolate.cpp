@@ -11,7 +11,8 @@
 namespace rt::cpu::RT_ISA {
 namespace {
 
-// How many vectors of a line one vector of outputs may be picked from. Narrow ones are not worth it.
+// How many vectors of a line one vector of outputs may be picked from. Narrow ones are not worth
+// it.
 template <class T>
 constexpr int kMostSources = Vec<T>::kLanes >= 8 ? 4 : 1;
 
@@ -158,7 +159,8 @@ void interpolate(const InterpolateTask& task) {
   const int64_t grain = ceil_div(kElementGrain, std::max<int64_t>(length, 64));
   parallel_for(out[0] * out[1] * out[2], grain, [&](int64_t begin, int64_t end) {
     const Scratch<T> kept(count * pitch), staging(in_length + kOverrun), result(pitch);
-    for (int i = 1; i <= count; ++i) std::fill(&kept[(i - 1) * pitch + length], &kept[i * pitch], 0);
+    for (int i = 1; i <= count; ++i)
+      std::fill(&kept[(i - 1) * pitch + length], &kept[i * pitch], 0);
     std::fill_n(staging.data() + in_length, kOverrun, 0);
     int64_t held[kMostLines] = {-1, -1, -1, -1};
     const auto stretch_into = [&](T* to, int64_t line) {

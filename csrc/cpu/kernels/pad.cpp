@@ -73,7 +73,8 @@ void pad(const PadTask& task, const std::byte* element) {
     const int64_t before = task.before[last], above = task.before[last - 1];
     const int64_t first = std::max<int64_t>(before, 0), stop = std::min(before + size, width);
     Appender<T> appender{output + line * length, output + end * length, input + in.product()};
-    const auto border = [&](const T* from, int64_t x, int64_t until) __attribute__((always_inline)) {
+    const auto border = [&](const T* from, int64_t x,
+                            int64_t until) __attribute__((always_inline)) {
       if (mode == PadMode::Constant) return appender.fill(value, (until - x) * inner);
       for (; x < until; ++x) {
         const T* const source = from + source_of(x - before, size, mode) * inner;
@@ -106,7 +107,11 @@ void pad(const PadTask& task, const std::byte* element) {
 
 void VectorKernels::run(const PadTask& task) const {
   if (task.out.rank() == 1) {
-    return run(PadTask{task.out.unsqueeze(0), task.input.unsqueeze(0), {0, task.before[0]}, task.mode, task.value});
+    return run(PadTask{task.out.unsqueeze(0),
+                       task.input.unsqueeze(0),
+                       {0, task.before[0]},
+                       task.mode,
+                       task.value});
   }
   alignas(8) std::byte element[8];
   with_type(task.out.dtype(), [&]<class T> { new (element) T(task.value.as<T>()); });

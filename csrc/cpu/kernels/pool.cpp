@@ -88,10 +88,6 @@ void pool_planes(const PoolTask& task) {
   const int64_t planes = task.input.size(0) * task.input.size(1);
   const int64_t height = task.input.size(2), width = task.input.size(3);
   const int64_t out_height = task.out.size(2), out_width = task.out.size(3);
-  // A single line is a signal, for whose maxima torch has a vectorized loop.
-  const bool is_narrow_max = Op == ReduceOp::Max && width > 64 && task.windows[1].back().count < 8;
-  require_worthwhile(height > 1 || planes * width <= kElementGrain || (planes >= 12 && !is_narrow_max),
-                     "the signals are few, or long beside their windows");
   const int64_t lines_in_cache = caches().l1_bytes / 2 / (width * kVectorBytes);
   const int64_t band =
       std::min(std::max<int64_t>(lines_in_cache * out_height / height, 2), out_height);

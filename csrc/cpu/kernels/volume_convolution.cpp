@@ -57,7 +57,8 @@ void finish_images(Epilogue epilogue, const Tensor& out, const Tensor& residual)
   parallel_for(out.size(0) * across, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t first = i % across * most;
-      finish_block(epilogue, out, i / across, {first, std::min(most, area - first), 0, out.size(1)});
+      finish_block(epilogue, out, i / across,
+                   {first, std::min(most, area - first), 0, out.size(1)});
     }
   });
 }

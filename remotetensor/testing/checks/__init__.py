@@ -16,6 +16,16 @@ from remotetensor.testing.checks import (
 )
 from remotetensor.testing.checks.case import Case
 
-_MODULES = (elementwise, reductions, matmul, networks, images, layers, movement, selection, training)
+_MODULES = (
+    elementwise,
+    reductions,
+    matmul,
+    networks,
+    images,
+    layers,
+    movement,
+    selection,
+    training,
+)
 FAMILIES: dict[str, list[Case]] = {k: v for module in _MODULES for k, v in module.FAMILIES.items()}
 CASES = [case for cases in FAMILIES.values() for case in cases]

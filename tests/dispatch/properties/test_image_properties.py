@@ -52,10 +52,10 @@ def test_conv3d(draw):
 
 @examples(12)
 def test_conv3d_by_winograd(draw):
-    depth = draw.integer(1, 3)
-    shape = [draw.integer(1, 2), 16, draw.integer(6, 9), *each_axis(draw, 2, 11, 18)]
+    depth = draw.integer(2, 3)
+    shape = [draw.integer(1, 2), 16, draw.integer(6, 9), *each_axis(draw, 2, 14, 18)]
     x = images(draw, shape, torch.float32)
-    weight = images(draw, [48, 16, depth, 3, 3], torch.float32)
+    weight = images(draw, [32, 16, depth, 3, 3], torch.float32)
     stride, padding = (draw.integer(1, depth), 1, 1), each_axis(draw, 3, 0, 2)
     assert_as_torch(F.conv3d, [x, weight, None, stride, padding], SUMMED)
 

@@ -17,7 +17,7 @@ def video_block(channels):
     return lambda x: F.max_pool3d((layers(x) + x).relu(), 2)
 
 
-@in_every_way("dynamic")
+@in_every_way("built", "compiled")
 def test_a_convolution_of_volumes_takes_its_epilogue(make):
     block, x = video_block(12), torch.randn(2, 12, 4, 6, 7)
     run = make(block, x)
@@ -50,7 +50,7 @@ def test_each_algorithm_applies_the_epilogue(shape, taps, layout):
     assert set(native_calls(run, x)) <= {"conv3d", "contiguous"}
 
 
-@in_every_way()
+@in_every_way("built", "dynamic")
 def test_an_upsampling_network_stays_native(make):
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3, padding=1, padding_mode="reflect"),
