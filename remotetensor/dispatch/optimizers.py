@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from remotetensor._torch.compiler import untraced
+from remotetensor._torch.distributed import is_dtensor, local_of
 from remotetensor._torch.modes import disable_torch_function, function_mode_enabled
 from remotetensor._torch.optimizers import Gather, Group, home_of_step, intercepting
 from remotetensor._torch.tensors import increment_versions
@@ -29,12 +30,19 @@ _adamw_step = kernel("adam_step", "adamw")
 _DTYPES = (torch.float32, torch.float64)
 
 
+def _shard_of(tensor: Any) -> Any:
+    """This rank's part of a DTensor. One that has yet to be summed stays, for torch."""
+    is_settled = is_dtensor(tensor) and not any(x.is_partial() for x in tensor.placements)
+    return local_of(tensor) if is_settled else tensor
+
+
 def _run(
     step: Kernel, group: Group, parameters: list[Tensor], state: list[Any], *options: Any
 ) -> list[Tensor]:
     common = (float(group["lr"]), group["weight_decay"], bool(group["maximize"]))
     gradients = [parameter.grad for parameter in parameters]
-    if not parameters or step(parameters, gradients, state, *common, *options) is NotImplemented:
+    shards = (list(map(_shard_of, tensors)) for tensors in (parameters, gradients, state))
+    if not parameters or step(*shards, *common, *options) is NotImplemented:
         return []
     increment_versions(parameters + state)
     return parameters
@@ -81,10 +89,15 @@ def _has_usual_options(group: Group) -> bool:
     return not isinstance(lr, Tensor) or (lr.is_cpu and lr.numel() == 1 and not group["foreach"])
 
 
-def _suits_kernels(parameter: Tensor) -> bool:
+def _suits_kernels(parameter: Any) -> bool:
+    gradient = parameter.grad
+    if is_dtensor(parameter):
+        if not is_dtensor(gradient) or gradient.placements != parameter.placements:
+            return False
+        parameter, gradient = _shard_of(parameter), _shard_of(gradient)
     return (
         type(parameter) is RemoteTensor
-        and type(gradient := parameter.grad) in ORDINARY_TYPES
+        and type(gradient) in ORDINARY_TYPES
         and gradient is not None
         and gradient.layout is torch.strided
         and parameter.dtype in _DTYPES
@@ -110,7 +123,8 @@ def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, An
     rule = _RULES.get(home_of_step(optimizer))
     if rule is None or args[0] is not optimizer:
         return None
-    if not any(RemoteTensor in map(type, group["params"]) for group in optimizer.param_groups):
+    shards = (_shard_of(x) for group in optimizer.param_groups for x in group["params"])
+    if RemoteTensor not in map(type, shards):
         return None
     take = untraced(lambda group, make_state: _update_group(rule, optimizer, group, make_state))
     return (intercepting(optimizer, take), *args[1:]), kwargs

@@ -14,6 +14,7 @@ from remotetensor.model import (
     capture,
     checkpoints,
     encoder_masks,
+    leftovers,
     offloading,
     parameters,
     pipelines,
@@ -22,6 +23,8 @@ from remotetensor.model.calibration.examples import Calibration, collect
 from remotetensor.model.destination import Destination, is_plain_and_movable
 from remotetensor.model.parameters import is_trainable, wrapped_weights
 from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
+from remotetensor.model.sharding import layers, shards
+from remotetensor.model.sharding.calibrating import OnTwin
 from remotetensor.model.transaction import Transaction, transact
 
 _Model = TypeVar("_Model", bound=torch.nn.Module | Callable[..., object])
@@ -43,8 +46,9 @@ def accelerate(
     """Makes a model's parameters and buffers RemoteTensors, in place, and returns the model.
 
     It takes plain inputs as before, and gives RemoteTensors. Calling this again picks up tensors
-    added since, or moves the model if it names another device. Sparse, lazy and other subclasses'
-    tensors stay as they are.
+    added since, or moves the model if it names another device. It warns of the weights that it has
+    to leave to torch, such as sparse, lazy and other subclasses' tensors. The model may be sharded
+    by FSDP2 or by tensor parallelism, before or afterwards.
 
     `weights` quantizes linear layers, embeddings and experts: "int8", "int4", or a mapping from
     patterns of module names to one of those or to None, such as
@@ -68,11 +72,13 @@ def accelerate(
     """
     module = pipelines.as_module(model)
     is_pipeline = module is not model
+    twin, calibration = calibration if isinstance(calibration, OnTwin) else (None, calibration)
 
     def prepare(transaction: Transaction) -> None:
         transaction.on_commit.callback(pipelines.follow_model, model)
         capture.start_afresh(transaction, freeze if compile or freeze else None)
         destination = Destination(module, device, max_memory, offload_dir)
+        shards.require_supported(module, sharded, destination.device, options)
         formats = None if weights is None else parse_config(module, weights)
         fill = pipelines.fill if is_pipeline else checkpoints.fill
         fill(transaction, checkpoint, destination.folder)
@@ -83,17 +89,28 @@ def accelerate(
             elif is_pipeline:
                 examples = pipelines.collect(transaction, model, calibration)
             else:
-                examples = collect(transaction, calibration)
+                examples = collect(
+                    transaction if twin is None else transaction.on(twin), calibration
+                )
             # On the host: only then is it known what fits.
-            quantize_model(transaction, formats, examples, destination)
+            quantize_model(transaction, formats, examples, destination, sharded, twin)
         destination.apply(transaction)
+        leftovers.warn(module, sharded, compile or freeze)
+        transaction.on_commit.callback(layers.take, module, sharded)
 
     for name, value in (("compile", compile), ("freeze", freeze)):
         if not isinstance(value, bool):
             raise TypeError(f"`{name}` must be True or False, not {value!r}")
     if calibration is not None and weights is None:
         raise ValueError('`calibration` is for quantizing: give `weights` too, such as "int4"')
-    with capture.paused(module):
+    options = {
+        "weights": weights,
+        "calibration": calibration if twin is None else None,
+        "max_memory": max_memory,
+        "checkpoint": checkpoint,
+        "compile": compile or freeze,
+    }
+    with capture.paused(module), shards.unwrapped(module) as sharded:
         transact(module, prepare)
     return model
 
@@ -106,7 +123,7 @@ def restore(model: _Model) -> _Model:
         transaction.on_commit.callback(pipelines.follow_model, model)
         _make_plain(transaction)
 
-    with capture.paused(module):
+    with capture.paused(module), shards.unwrapped(module):
         transact(module, prepare)
     return model
 
@@ -128,6 +145,7 @@ def _make_plain(transaction: Transaction) -> None:
         transaction.move(remote, None)
     transaction.on_commit.callback(encoder_masks.leave_to_torch, model)
     transaction.on_commit.callback(capture.remove, model)
+    transaction.on_commit.callback(layers.give_back, model)
 
 
 def _require_values(model: torch.nn.Module) -> None:

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -58,6 +59,8 @@ _DISAGREES = "its graph did not give the eager call's result"
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
+_roots = weakref.WeakSet[nn.Module]()
+
 
 class _TooSmall(GraphError):
     pass
@@ -85,6 +88,8 @@ class CapturedForward(ForwardWrapper):
     def __init__(self, module: nn.Module, own: Any, shared: Shared, is_root: bool) -> None:
         super().__init__(module, own)
         self.shared, self.is_root, self.is_active = shared, is_root, True
+        if is_root:
+            _roots.add(module)
         self._cache = TraceCache(self.wrapped, shared.freezer, _PATIENCE, shared.pace)
         self._schedule = Schedule(shared.progress)
         self._declined: set[Hashable] = set()
@@ -353,6 +358,11 @@ def _seconds(run: Callable[..., Any], call: Call) -> float:
 
 transparent_code.add(CapturedForward.__call__.__code__)
 hide_from_dynamo(CapturedForward._serve)
+
+
+def is_inside_a_captured_model(module: nn.Module) -> bool:
+    models = (root for root in list(_roots) if CapturedForward.of(root))
+    return any(module is inner for model in models for inner in model.modules())
 
 
 def wrap(module: nn.Module, shared: Shared, is_root: bool = False) -> None:

@@ -12,6 +12,7 @@ from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
 from remotetensor.model import checkpoints, encoder_masks, offloading
 from remotetensor.model.parameters import named_tensors, wrapped_weights
+from remotetensor.model.sharding import afterwards
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.offloaded.folders import require_folder
 
@@ -37,6 +38,7 @@ class Destination:
         self.max_memory, self.folder = budget, folder
 
     def apply(self, transaction: Transaction) -> None:
+        afterwards.watch()
         transaction.evict_replaced(self.device)
         offloading.arrange_weights(transaction, self.device, self.max_memory, self.folder)
         transaction.evict_replaced(self.device)

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import torch
+from torch import nn
 
 from remotetensor.backend import host
 from remotetensor.model.calibration import moments
@@ -15,6 +17,8 @@ from remotetensor.model.heap import Trimmer
 from remotetensor.model.offloading import streamer_of
 from remotetensor.model.parameters import ties_in
 from remotetensor.model.progress import Progress
+from remotetensor.model.sharding.calibrating import for_shard
+from remotetensor.model.sharding.shards import Sharded
 from remotetensor.model.transaction import Transaction
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
@@ -31,8 +35,13 @@ def quantize_layers(
     layers: Mapping[str, Layer],
     examples: Sequence[Example] | None,
     destination: Destination,
+    sharded: Sharded,
+    twin: nn.Module | None,
 ) -> dict[str, WrappedWeight]:
-    """By name, on the host or in a file. The model does not change, so passes see its floats."""
+    """By name, on the host or in a file. The model does not change, so passes see its floats.
+
+    They run on its `twin`, if it has one. A sharded model without one has no pass.
+    """
     if not layers:  # A ScriptModule has none, and a pass could change its state.
         return {}
     # The largest floats are read while there is least else in memory.
@@ -42,7 +51,16 @@ def quantize_layers(
     quantized: dict[str, WrappedWeight] = {}
     trimmer = Trimmer()
     with contextlib.closing(Progress()) as progress, torch.no_grad():
-        for name, known in _moments(transaction, layers, examples, destination, progress):
+        if twin is not None:
+            whole = {name: x._replace(weight=attrgetter(name)(twin)) for name, x in layers.items()}
+            each = _moments(transaction.on(twin), whole, examples, destination, progress)
+        elif sharded:
+            each = ((name, None) for name in layers)
+        else:
+            each = _moments(transaction, layers, examples, destination, progress)
+        for name, known in each:
+            if name in sharded:
+                known = for_shard(known, sharded[name], layers[name].transposed)
             progress.show("Quantizing", done / total)
             quantized[name] = _quantized(name, layers[name], known, streamer)
             done += layers[name].weight.numel()

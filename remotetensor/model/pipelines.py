@@ -1,6 +1,5 @@
 """What `accelerate`'s arguments mean for a pipeline of transformers or diffusers."""
 
-import copy
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -60,10 +59,8 @@ def fill(
     components = components_of(transaction.model)
     empty = {name: x for name, x in components.items() if any(p.is_meta for p in x.parameters())}
     for name, component in empty.items() or components.items():
-        narrowed = copy.copy(transaction)  # It shares what is to be undone and committed.
-        narrowed.model = component
         path = None if checkpoint is None else _own_folder(Path(checkpoint), name)
-        checkpoints.fill(narrowed, path, folder and _own_folder(folder, name))
+        checkpoints.fill(transaction.on(component), path, folder and _own_folder(folder, name))
 
 
 def _own_folder(path: Path, name: str) -> Path:

@@ -1,6 +1,5 @@
 """Decides which of a model's weights are quantized, and how finely."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -21,7 +20,9 @@ from remotetensor.model.parameters import (
     slots,
     ties_in,
 )
+from remotetensor.model.sharding.shards import Sharded
 from remotetensor.model.transaction import Transaction
+from remotetensor.model.warning import warn_at_caller
 from remotetensor.weights.base import is_foreign
 from remotetensor.weights.quantized.formats import check_format
 from remotetensor.weights.quantized.quantized_weight import why_not_quantizable
@@ -34,7 +35,6 @@ _EVERYTHING = "*"
 _WEIGHTS = {"weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
 # The share of the linear layers' weights that "int4" may keep at 8 bits.
 _FINE_SHARE = 0.1
-_CALLER = 5  # The stack level of `accelerate`'s caller.
 
 
 class _Use(NamedTuple):
@@ -45,9 +45,11 @@ class _Use(NamedTuple):
     transposed: bool
     is_table: bool
     component: str
+    shape: torch.Size
+    """That of the whole weight, if this is a shard, so that all ranks decide alike."""
 
 
-def _uses(model: nn.Module, experts: Experts) -> Iterator[_Use]:
+def _uses(model: nn.Module, experts: Experts, sharded: Sharded) -> Iterator[_Use]:
     for label, module, attribute, weight in slots(model):
         # With max_norm, every look-up writes to the table.
         is_table = isinstance(module, nn.Embedding) and module.max_norm is None
@@ -58,7 +60,8 @@ def _uses(model: nn.Module, experts: Experts) -> Iterator[_Use]:
         if id(weight) in experts.transposed:
             is_weight, transposed = True, experts.transposed[id(weight)]
         if is_weight and not is_foreign(weight) and not why_not_quantizable(weight):
-            yield _Use(label, weight, transposed, is_table, component_name(model, label))
+            shape = sharded.get(label, weight).shape
+            yield _Use(label, weight, transposed, is_table, component_name(model, label), shape)
 
 
 def _covers(pattern: str, module_name: str) -> bool:
@@ -93,26 +96,23 @@ def _in_full(pattern: str, model: nn.Module, names: list[str]) -> list[str]:
 def _sensitive(groups: list[list[_Use]], routers: set[int]) -> set[str]:
     """The labels of the weights that stay at 8 bits when a whole model is made "int4"."""
     # An error in a table, or in the head that mirrors it, is not averaged with any other.
-    tables = {use.weight.shape for uses in groups for use in uses if use.is_table}
-    layers = [x for x, *_ in groups if x.weight.shape not in tables and x.weight.dim() == 2]
+    tables = {use.shape for uses in groups for use in uses if use.is_table}
+    layers = [x for x, *_ in groups if x.shape not in tables and x.weight.dim() == 2]
     # Layers that narrow their input have the least redundancy. They are kept by shape, the smallest
     # first, as far as the share goes.
     narrowing: dict[torch.Size, int] = {}
     for use in layers:
-        outputs, inputs = reversed(use.weight.shape) if use.transposed else use.weight.shape
+        outputs, inputs = reversed(use.shape) if use.transposed else use.shape
         if outputs < inputs:
-            narrowing[use.weight.shape] = narrowing.get(use.weight.shape, 0) + use.weight.numel()
-    budget = _FINE_SHARE * sum(use.weight.numel() for use in layers)
+            narrowing[use.shape] = narrowing.get(use.shape, 0) + use.shape.numel()
+    budget = _FINE_SHARE * sum(use.shape.numel() for use in layers)
     kept = set(tables)
     for shape in sorted(narrowing, key=torch.Size.numel):
         if (budget := budget - narrowing[shape]) >= 0:
             kept.add(shape)
     # A router's error sends a token to another expert.
     fine = (
-        use
-        for uses in groups
-        for use in uses
-        if use.weight.shape in kept or id(use.weight) in routers
+        use for uses in groups for use in uses if use.shape in kept or id(use.weight) in routers
     )
     return {use.label for use in fine}
 
@@ -134,6 +134,8 @@ def quantize_model(
     rules: Mapping[str, str | None],
     examples: Sequence[Example] | None,
     destination: Destination,
+    sharded: Sharded,
+    twin: nn.Module | None,
 ) -> None:
     """Onto the CPU."""
     model = transaction.model
@@ -141,7 +143,7 @@ def quantize_model(
     first_names = {id(tensor): name for name, tensors in ties.items() for tensor in tensors}
     groups: dict[str, list[_Use]] = {}
     experts = find_experts(model)
-    for use in _uses(model, experts):
+    for use in _uses(model, experts, sharded):
         groups.setdefault(first_names[id(use.weight)], []).append(use)
     sensitive: set[str] = set()
     for component in components_of(model):
@@ -165,28 +167,26 @@ def quantize_model(
         layers[use.label] = Layer(use.weight, format, use.transposed, is_table)
 
     replacements = []
-    for label, new in quantize_layers(transaction, layers, examples, destination).items():
+    quantized = quantize_layers(transaction, layers, examples, destination, sharded, twin)
+    for label, new in quantized.items():
         tied = ties[first_names[id(layers[label].weight)]]
         new.was_trainable = any(map(is_trainable, tied))
         replacements += [(tensor, new) for tensor in tied]
     transaction.replace(replacements)
 
     if kept_float:
-        warnings.warn(
+        warn_at_caller(
             f"{', '.join(kept_float)}: not quantized, since a buffer, an attribute or a weight in "
             "another layout shares the memory, and the tie would be lost. Clone one of them to "
-            "untie it, or give its module None in `weights`",
-            stacklevel=_CALLER,
+            "untie it, or give its module None in `weights`"
         )
     elif any(rules.values()) and not any(getattr(x.tensor, "format", None) for x in slots(model)):
-        warnings.warn(
+        warn_at_caller(
             "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
-            "layers, embeddings and experts are, and in a partly frozen model only the frozen ones",
-            stacklevel=_CALLER,
+            "layers, embeddings and experts are, and in a partly frozen model only the frozen ones"
         )
     elif examples and not layers:
-        warnings.warn(
+        warn_at_caller(
             "`calibration` had no effect, since no weight was left to quantize. It needs the "
-            "float weights: load them again",
-            stacklevel=_CALLER,
+            "float weights: load them again"
         )

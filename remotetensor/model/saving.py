@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from remotetensor import backend
+from remotetensor._torch.distributed import is_dtensor
 from remotetensor.backend.sizes import Size
 from remotetensor.core import storage
 from remotetensor.model import file_format, parameters
@@ -102,6 +103,8 @@ def _fill(transaction: Transaction, path: Path) -> None:
 
 def _slots(model: nn.Module) -> list[Slot]:
     wrapped_weights(model)  # They catch up with their updates.
+    if any(map(is_dtensor, model.parameters())):
+        raise ValueError("a sharded model is saved and loaded with torch.distributed.checkpoint")
     for prefix, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise ValueError(

@@ -7,6 +7,7 @@ one. It is no context manager, because a KeyboardInterrupt can skip an `__exit__
 
 import _thread
 import contextlib
+import copy
 import functools
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -68,6 +69,12 @@ class Transaction:
         self._originals = slots(model)
         self._unfinished: Callable[[], None] | None = None
         self._temporary: list[Callable[[], object]] = []
+
+    def on(self, model: Module) -> "Transaction":
+        """For a part, or another model. It shares what is to be undone and committed."""
+        other = copy.copy(self)
+        other.model = model
+        return other
 
     def temporarily(self, action: Callable[[Undo], _Result]) -> _Result:
         """Runs an action, and undoes its steps. If that is cut short, the rollback finishes it."""

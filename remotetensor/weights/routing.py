@@ -21,7 +21,7 @@ from remotetensor.backend import device_of, get_device, native
 from remotetensor.core.tensor import ORDINARY_TYPES, PLAIN_TYPES, RemoteTensor, TracedAsPython, wrap
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback import discrete
-from remotetensor.dispatch.overrides import run_handlers
+from remotetensor.dispatch.overrides import handle, run_handlers
 from remotetensor.dispatch.placement import place_results, require_one_device
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
@@ -106,6 +106,18 @@ def _by_element(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _refuse_export(weight: WrappedWeight, **_: Any) -> None:
     raise BufferError(f"a {type(weight).__name__} has no memory to share: use `weight.to_torch()`")
+
+
+def _scatter(tensor: Tensor, scatter_list: Any = None, **options: Any) -> Any:
+    """Its operator has the parts in a list of lists, where torch looks for no subclass."""
+    if not weights_in(scatter_list or []):
+        return NotImplemented
+    parts = tree_map_only(WrappedWeight, WrappedWeight.copy_of_values, scatter_list)
+    return torch.distributed.scatter(tensor, parts, **options)
+
+
+if torch.distributed.is_available():
+    handle(torch.distributed.scatter, _scatter)
 
 
 # These reach for the storage, or mean something else here, without calling an operator.

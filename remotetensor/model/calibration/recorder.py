@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from remotetensor._torch.distributed import collectives_refused
 from remotetensor.backend import host, native
 from remotetensor.core import storage
 from remotetensor.model.calibration.copier import Copier
@@ -24,6 +26,8 @@ from remotetensor.weights.identity import standing_in
 
 _LARGEST_COPY = 1 << 16  # In elements. A larger matrix gets a stand-in, as parameters do.
 _SMALLEST_VOCABULARY = 1 << 14  # Of those whose logits are worth saving.
+# A pass may end early or be repeated on one rank alone, and the others would hang.
+_COMMUNICATES = "it communicates with other ranks, so quantize it before it is split between them"
 
 
 class Layer(NamedTuple):
@@ -76,7 +80,9 @@ class Recorder:
         def call_each() -> None:
             for module, *arguments in examples:
                 self.last_uses.append({})
-                self._call(Example(module, *Copier(_host_copy).copy(arguments)))
+                module = module.module if isinstance(module, DistributedDataParallel) else module
+                with collectives_refused(_COMMUNICATES):
+                    self._call(Example(module, *Copier(_host_copy).copy(arguments)))
 
         try:
             run_in_sandbox(self._transaction, self._stand_in, call_each)

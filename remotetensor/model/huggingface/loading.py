@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from remotetensor.backend.sizes import parse_size
 from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface import classes, registration, saved_weights
 from remotetensor.model.huggingface.gguf.checkpoint import GgufCheckpoint
-from remotetensor.model.huggingface.placing import device_in, place
+from remotetensor.model.huggingface.placing import device_in, place, streamed
 from remotetensor.model.huggingface.prequantized import methods
 from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
+from remotetensor.model.sharding.calibrating import OnTwin
 from remotetensor.weights.quantized.formats import check_format
 
 _OURS = [*inspect.signature(accelerate).parameters.keys() - {"model", "checkpoint"}]
+_SHARDING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
 _Loaded = tuple[Any, dict[str, Any]]
 """A model, and transformers' report on its keys."""
 
@@ -34,9 +37,20 @@ def from_pretrained(
     ours = _accelerate_options(options)
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
     wants_report = options.pop("output_loading_info", False)
-    model, report = _load(Repository(os.fspath(name), hub), model_class, options)
+    repository = Repository(os.fspath(name), hub)
+    model, report = _load(repository, model_class, dict(options))
+    if _is_calibrated(ours) and any(options.get(key) for key in _SHARDING):
+        alone = {key: value for key, value in options.items() if key not in _SHARDING}
+        twin = streamed(_load(repository, model_class, alone)[0], ours.get("offload_dir"))
+        ours["calibration"] = OnTwin(twin, ours.get("calibration"))
     place(model, ours)
     return (model, report) if wants_report else model
+
+
+def _is_calibrated(ours: dict[str, Any]) -> bool:
+    weights = ours.get("weights")
+    formats = weights.values() if isinstance(weights, Mapping) else [weights]
+    return "int4" in formats or ours.get("calibration") is not None
 
 
 def _accelerate_options(options: dict[str, Any]) -> dict[str, Any]:

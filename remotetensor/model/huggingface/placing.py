@@ -1,5 +1,6 @@
 """Takes a model that transformers has filled with deferred tensors to its device."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from remotetensor._torch.distributed import is_dtensor, local_of
 from remotetensor.backend import DeviceName, get_device, host, kind_of
 from remotetensor.backend.sizes import parse_size
 from remotetensor.model import parameters
 from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface.realizing import realize
+from remotetensor.model.sharding import shards
 
 _CHOSEN_FOR_US = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -33,16 +36,31 @@ def device_in(device_map: Any) -> DeviceName | None:
 
 def place(model: nn.Module, options: dict[str, Any]) -> None:
     """`options` are `accelerate`'s."""
-    room, folder = host().free_memory() // 2, options.get("offload_dir")
+    room, folder = host().free_memory() // 2, _resolved(options.get("offload_dir"))
     if options.get("max_memory") is not None and get_device(options.get("device")).is_host:
         room = min(room, parse_size(options["max_memory"], "max_memory"))
     quantizes = options.get("weights") is not None
-    realize(model, room, not quantizes, None if folder is None else Path(folder).resolve())
+    with shards.unwrapped(model):
+        realize(model, room, not quantizes, folder)
     # Beside frozen weights, trainable ones would be taken for adapters and left float.
-    is_quantized = any(getattr(x, "format", None) for x in model.parameters())
+    held = (local_of(x) if is_dtensor(x) else x for x in model.parameters())
+    is_quantized = any(getattr(x, "format", None) for x in held)
     floats = [x for x in model.parameters() if x.requires_grad and quantizes and is_quantized]
     for parameter in floats:
         parameter.requires_grad_(False)
     accelerate(model, **options)
-    for parameter in floats:
-        parameters.set_trainable(parameter, True)
+    with shards.unwrapped(model):
+        for parameter in floats:
+            parameters.set_trainable(
+                local_of(parameter) if is_dtensor(parameter) else parameter, True
+            )
+
+
+def streamed(model: nn.Module, folder: str | os.PathLike[str] | None) -> nn.Module:
+    """With none of its matrices in memory."""
+    realize(model, 0, False, _resolved(folder))
+    return model
+
+
+def _resolved(folder: str | os.PathLike[str] | None) -> Path | None:
+    return None if folder is None else Path(folder).resolve()

@@ -51,6 +51,11 @@ class RemoteTensorQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if not (files := options.get("checkpoint_files")):
             return
+        sharding = getattr(model.config, "distributed_config", None)
+        if any(getattr(sharding, size, 1) > 1 for size in ("tp_size", "fsdp_size")):
+            raise ValueError(
+                "to shard a folder of quantized weights, open it with rt.from_pretrained"
+            )
         self._saved = saved = SavedWeights(Path(files[0]))
         saved.require_whole(model)
         self._keys = saved.keys_in(model)

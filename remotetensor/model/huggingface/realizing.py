@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from remotetensor._torch.distributed import is_dtensor, local_of, set_local
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.modules import put_own_tensor
 from remotetensor.backend import host, native
@@ -36,6 +37,8 @@ def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None
     for slot in parameters.slots(model):
         if isinstance(slot.tensor, DeferredTensor):
             holders.setdefault(slot.tensor.node, []).append(slot)
+        elif is_dtensor(slot.tensor) and isinstance(local := local_of(slot.tensor), DeferredTensor):
+            set_local(slot.tensor, _floats(local.node))  # FSDP2 takes only these.
     streamer, untrimmed = Streamer(host(), None, folder), 0
     done, total = 0, sum(node.blank.numel() for node in holders)
     with contextlib.closing(Progress()) as progress, torch.no_grad():

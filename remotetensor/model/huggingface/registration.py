@@ -1,13 +1,8 @@
-"""Registers our quantizer with transformers, once the program imports that part of it.
-
-Importing it with remotetensor would cost every program seconds.
-"""
+"""Registers our quantizer with transformers, once the program imports that part of it."""
 
 import importlib
-import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+from remotetensor.model.imports import when_imported
 
 _REGISTRY = "transformers.quantizers.auto"
 _QUANTIZER = f"{__package__}.quantizer"
@@ -18,24 +13,4 @@ def register() -> None:
 
 
 def register_when_imported() -> None:
-    if _REGISTRY in sys.modules:
-        register()
-    else:
-        sys.meta_path.insert(0, _Watcher())
-
-
-class _Watcher:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _REGISTRY:
-            return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Watcher))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                register()
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
+    when_imported(_REGISTRY, register)

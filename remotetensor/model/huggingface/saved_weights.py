@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from remotetensor._torch.distributed import is_dtensor
 from remotetensor._torch.modules import TRANSFORMERS_DTYPE_PLAN, put_own_tensor
 from remotetensor.model import file_format
 from remotetensor.model.checkpoints import Keys
@@ -65,7 +66,8 @@ class SavedWeights:
         made: dict[tuple[int, int], Tensor] = {}
         used = set()
         for slot in slots(model):
-            if (key := keys.get(slot.name)) is None:
+            # transformers has cut a shard out of its deferred tensor.
+            if (key := keys.get(slot.name)) is None or is_dtensor(slot.tensor):
                 continue
             old, source = slot.tensor, self.tensors[key]
             if not slot.is_persistent:

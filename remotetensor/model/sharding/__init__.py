@@ -1,0 +1,1 @@
+"""Models that torch.distributed has sharded, or will. Nothing here communicates."""
