@@ -22,6 +22,7 @@ from benchmarks import (
     published,
     quality,
     quantization,
+    sharded,
     training,
     vision,
 )
@@ -35,6 +36,7 @@ SUITES = {
     "families": families,
     "vision": vision,
     "training": training,
+    "sharded": sharded,
     "quantization": quantization,
     "npu": npu,
     "npu-published": published,
