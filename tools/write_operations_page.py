@@ -34,9 +34,9 @@ those, bool, int16, int8 and uint8.
 """
 
 REST = """
-`rsub` and `rdiv` are `number - tensor` and `number / tensor`. `batch_norm` is native
-in inference. `mean`, `softmax` and `log_softmax` take integers and bool with `dtype=`.
-`clamp` and `pow` take bool beside an operand of another dtype.
+`rsub` and `rdiv` are `number - tensor` and `number / tensor`. `batch_norm` in training is native
+on the CPU, in float32 and float64. `mean`, `softmax` and `log_softmax` take integers and bool with
+`dtype=`. `clamp` and `pow` take bool beside an operand of another dtype.
 `multi_head_attention_forward` runs as the native calls inside it. On a processor with bfloat16
 instructions, bfloat16 matmuls of over 2^24 multiply-adds go to torch, which uses them.
 

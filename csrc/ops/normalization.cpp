@@ -1,5 +1,6 @@
 #include <limits>
 
+#include "ops/batch_norm.h"
 #include "ops/op.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
@@ -99,20 +100,9 @@ Tensor per_channel(const Tensor& vector, const Tensor& input) {
   return vector.view(shape);
 }
 
-MemoryFormat actual_or_suggested_format(const Tensor& input) {
-  using enum MemoryFormat;
-  if (input.is_contiguous()) return Contiguous;
-  if (input.rank() != 4 && input.rank() != 5) return Contiguous;
-  const MemoryFormat last = input.rank() == 4 ? ChannelsLast : ChannelsLast3d;
-  return strides_match(input.shape(), input.strides(), format_strides(input.shape(), last))
-             ? last
-             : suggested_format(input);
-}
-
 // The scale and shift are worked out on every call, so they are never stale.
 Tensor batch_norm(const Tensor& input, const Tensor& mean, const Tensor& variance,
-                  const Tensor* weight, const Tensor* bias, bool training, double epsilon) {
-  require_supported(!training, "training updates the statistics in torch");
+                  const Tensor* weight, const Tensor* bias, double epsilon) {
   require_supported(input.rank() >= 2 && input.numel() > 0 && epsilon > 0,
                     "the input or eps is not valid");
   check_parameters(input, {input.size(1)}, {&mean, &variance, weight, bias});
@@ -121,7 +111,7 @@ Tensor batch_norm(const Tensor& input, const Tensor& mean, const Tensor& varianc
   const Tensor shift = Tensor::empty(input.device(), mean.shape(), widened(input.dtype()));
   apply_into(scale, E::norm_scale, {weight ? Operand(*weight) : 1.0, variance, epsilon});
   apply_into(shift, E::addcmul, {bias ? Operand(*bias) : 0.0, mean, scale, -1.0});
-  const Dims strides = strides_like(input, actual_or_suggested_format(input));
+  const Dims strides = strides_like(input, batch_norm_format(input));
   Tensor out = Tensor::empty(input.device(), input.shape(), strides, input.dtype());
   apply_into(out, E::scale_shift, {input, per_channel(scale, input), per_channel(shift, input)});
   return out;
@@ -130,9 +120,14 @@ Tensor batch_norm(const Tensor& input, const Tensor& mean, const Tensor& varianc
 // torch.batch_norm takes the parameters before the statistics, and F.batch_norm after them.
 template <int Statistics, int Parameters>
 Result batch_norm(const Call& call) {
-  return batch_norm(call.tensor(0), call.tensor(Statistics), call.tensor(Statistics + 1),
-                    call.get_if<Tensor>(Parameters), call.get_if<Tensor>(Parameters + 1),
-                    call.flag(5), call.real(7));
+  const Tensor *weight = call.get_if<Tensor>(Parameters),
+               *bias = call.get_if<Tensor>(Parameters + 1);
+  if (call.flag(5)) {
+    return batch_norm_in_training(call.tensor(0), weight, bias, call.get_if<Tensor>(Statistics),
+                                  call.get_if<Tensor>(Statistics + 1), call.real(6), call.real(7));
+  }
+  return batch_norm(call.tensor(0), call.tensor(Statistics), call.tensor(Statistics + 1), weight,
+                    bias, call.real(7));
 }
 
 Tensor normalize_groups(const Tensor& input, int64_t groups, const Tensor* weight,
@@ -181,7 +176,7 @@ Result instance_norm(const Call& call) {
   const Tensor planar = as_contiguous(input);
   if (!call.flag(5)) {
     return batch_norm(planar, call.tensor(Statistics), call.tensor(Statistics + 1), weight, bias,
-                      false, call.real(7));
+                      call.real(7));
   }
   return normalize_groups(planar, input.size(1), weight, bias, call.real(7));
 }
@@ -211,8 +206,8 @@ OpList normalization_ops() {
     {"rms_norm", kFloats, "input: tensor, normalized_shape: int, *, weight: tensor|none, eps: number|none", reject_int_shape},
     {"rms_norm", kFloats, "input: tensor, normalized_shape: ints, weight: tensor|none = None, eps: number|none = None", rms_norm},
     {"group_norm", kFloats, "input: tensor, num_groups: int, weight: tensor|none = None, bias: tensor|none = None, eps: number = 1e-5, cudnn_enabled: bool = True", group_norm},
-    {"batch_norm", kFloats, "input: tensor, running_mean: tensor, running_var: tensor, *, weight: tensor|none, bias: tensor|none, training: bool, momentum: number, eps: number", batch_norm<1, 3>},
-    {"batch_norm", kFloats, "input: tensor, weight: tensor|none, bias: tensor|none, running_mean: tensor, running_var: tensor, training: bool, momentum: number, eps: number, cudnn_enabled: bool", batch_norm<3, 1>},
+    {"batch_norm", kFloats, "input: tensor, running_mean: tensor|none, running_var: tensor|none, *, weight: tensor|none, bias: tensor|none, training: bool, momentum: number, eps: number", batch_norm<1, 3>},
+    {"batch_norm", kFloats, "input: tensor, weight: tensor|none, bias: tensor|none, running_mean: tensor|none, running_var: tensor|none, training: bool, momentum: number, eps: number, cudnn_enabled: bool", batch_norm<3, 1>},
     {"instance_norm", kFloats, "input: tensor, *, running_mean: tensor|none, running_var: tensor|none, weight: tensor|none, bias: tensor|none, use_input_stats: bool, momentum: number, eps: number", instance_norm<1, 3>},
     {"instance_norm", kFloats, "input: tensor, weight: tensor|none, bias: tensor|none, running_mean: tensor|none, running_var: tensor|none, use_input_stats: bool, momentum: number, eps: number, cudnn_enabled: bool", instance_norm<3, 1>},
     {"prelu", kFloats, "input: tensor, weight: tensor", prelu},

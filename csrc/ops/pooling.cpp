@@ -1,52 +1,47 @@
-#include "common/image_tasks.h"
-#include "ops/images.h"
-#include "ops/op.h"
-#include "ops/primitives.h"
-#include "ops/strides.h"
+#include "ops/pooling.h"
 
 namespace rt::ops {
 namespace {
 
-// Along the depth, the height and the width. An axis that the input lacks has one window.
-using Windows = std::array<std::vector<PoolWindow>, 3>;
-
-// The input of a call, with a batch and at least two axes.
-struct Pooled {
-  Pooled(const Call& call, int axes)
-      : original(call.tensor(0)),
-        axes(axes),
-        images(as_images(original, axes)),
-        format(original.rank() == axes + 2 ? suggested_format(images) : MemoryFormat::Contiguous) {}
-
-  int64_t size(int axis) const { return axis + axes < 3 ? 1 : images.size(axis - 3); }
-
-  Tensor empty(const AxisTriple& sizes) const {
-    Dims shape = images.shape();
-    std::copy(sizes.end() - (shape.size() - 2), sizes.end(), shape.begin() + 2);
-    return Tensor::empty(images.device(), shape, format_strides(shape, format), images.dtype());
+template <int Axes>
+Result max_pool(const Call& call) {
+  require_supported(!call.flag(6), "indices are wanted");
+  Pooled input(call, Axes);
+  const Tensor& images = input.images;
+  if (Axes == 3 && input.original.rank() == 4 && !images.is_contiguous() &&
+      images.permute({0, 2, 3, 4, 1}).is_contiguous()) {
+    input.format = MemoryFormat::ChannelsLast3d;
   }
+  require(Axes < 3 || suggested_format(input.original) != MemoryFormat::ChannelsLast,
+          "the memory format is that of images");
+  const AxisTriple dilation = per_axis<3>(call.get<Dims>(4), Axes, 1);
+  return input.pool(ReduceOp::Max, sliding_windows(call, input, dilation, call.flag(5)), Axes > 1,
+                    dilation);
+}
 
-  // Some of torch's functions give a contiguous result whatever the input's layout.
-  Tensor pool(ReduceOp op, Windows windows, bool keeps_layout,
-              AxisTriple dilation = {1, 1, 1}) const {
-    auto& [zs, ys, xs] = windows;
-    const Tensor input = as_contiguous(images, format);
-    const Tensor out = empty({std::ssize(zs), std::ssize(ys), std::ssize(xs)});
-    if (axes == 3) {
-      launch(VolumePoolTask{op, out, input, std::move(windows), dilation});
-    } else {
-      launch(PoolTask{op, out, input, {std::move(ys), std::move(xs)}, {dilation[1], dilation[2]}});
-    }
-    return like_original(keeps_layout ? out : as_contiguous(out), original, axes);
+template <int Axes>
+Result avg_pool(const Call& call) {
+  const Pooled input(call, Axes);
+  return input.pool(ReduceOp::Sum, averaging_windows(call, input), Axes < 3);
+}
+
+template <ReduceOp Op, int Axes>
+Result adaptive_pool(const Call& call) {
+  require_supported(Op == ReduceOp::Sum || !call.flag(2), "indices are wanted");
+  Pooled input(call, Axes);
+  const AxisTriple counts = adaptive_counts(call, input);
+  if (counts == AxisTriple{1, 1, 1}) {
+    if (Op == ReduceOp::Max && Axes == 3) input.format = MemoryFormat::Contiguous;
+    const Tensor out = input.empty(counts);
+    const double divisor = Op == ReduceOp::Sum ? input.images.numel() / out.numel() : 1;
+    launch(ReduceTask{Op, widened(out.dtype()), out, input.images, nullptr, divisor});
+    return like_original(out, input.original, Axes);
   }
+  return input.pool(Op, adaptive_windows(input, counts), Axes < 3);
+}
 
-  const Tensor& original;
-  const int axes;
-  const Tensor images;
-  MemoryFormat format;
-};
+}  // namespace
 
-// For calls that begin with input, kernel_size, stride, padding. A divisor counts the padding.
 Windows sliding_windows(const Call& call, const Pooled& input, AxisTriple dilation,
                         bool ceil_mode) {
   const AxisTriple kernel = per_axis<3>(call.get<Dims>(1), input.axes, 1);
@@ -73,57 +68,33 @@ Windows sliding_windows(const Call& call, const Pooled& input, AxisTriple dilati
   return windows;
 }
 
-template <int Axes>
-Result max_pool(const Call& call) {
-  require_supported(!call.flag(6), "indices are wanted");
-  Pooled input(call, Axes);
-  const Tensor& images = input.images;
-  if (Axes == 3 && input.original.rank() == 4 && !images.is_contiguous() &&
-      images.permute({0, 2, 3, 4, 1}).is_contiguous()) {
-    input.format = MemoryFormat::ChannelsLast3d;
-  }
-  require(Axes < 3 || suggested_format(input.original) != MemoryFormat::ChannelsLast,
-          "the memory format is that of images");
-  const AxisTriple dilation = per_axis<3>(call.get<Dims>(4), Axes, 1);
-  return input.pool(ReduceOp::Max, sliding_windows(call, input, dilation, call.flag(5)), Axes > 1,
-                    dilation);
-}
-
-template <int Axes>
-Result avg_pool(const Call& call) {
-  const Pooled input(call, Axes);
+Windows averaging_windows(const Call& call, const Pooled& input) {
   Windows windows = sliding_windows(call, input, {1, 1, 1}, call.flag(4));
-  const AxisTriple kernel = per_axis<3>(call.get<Dims>(1), Axes, 1);
-  const bool overrides = Axes > 1 && call.has(6);
+  const AxisTriple kernel = per_axis<3>(call.get<Dims>(1), input.axes, 1);
+  const bool overrides = input.axes > 1 && call.has(6);
   require(!overrides || call.integer(6) != 0, "the divisor is zero");
   for (int axis : {0, 1, 2}) {
-    require(Axes < 3 || kernel[axis] <= input.size(axis), "the window is larger than the input");
+    require(input.axes < 3 || kernel[axis] <= input.size(axis),
+            "the window is larger than the input");
     for (PoolWindow& window : windows[axis]) {
       if (!call.flag(5)) window.divisor = window.count;
       if (overrides) window.divisor = axis == 1 ? call.integer(6) : 1;
     }
   }
-  return input.pool(ReduceOp::Sum, std::move(windows), Axes < 3);
+  return windows;
 }
 
-template <ReduceOp Op, int Axes>
-Result adaptive_pool(const Call& call) {
-  require_supported(Op == ReduceOp::Sum || !call.flag(2), "indices are wanted");
-  Pooled input(call, Axes);
+AxisTriple adaptive_counts(const Call& call, const Pooled& input) {
   const Dims* sizes = call.get_if<Dims>(1);
-  require(!sizes || sizes->size() == Axes, "a list has the wrong length");
-  Dims wanted = sizes ? *sizes : Dims::filled(Axes, call.integer(1));
-  for (int i = 0; sizes && Axes > 1 && i < Axes; ++i) {
-    if (wanted[i] == kGap) wanted[i] = input.size(3 - Axes + i);
+  require(!sizes || sizes->size() == input.axes, "a list has the wrong length");
+  Dims wanted = sizes ? *sizes : Dims::filled(input.axes, call.integer(1));
+  for (int i = 0; sizes && input.axes > 1 && i < input.axes; ++i) {
+    if (wanted[i] == kGap) wanted[i] = input.size(3 - input.axes + i);
   }
-  const AxisTriple counts = per_axis<3>(wanted, Axes, 1);
-  if (counts == AxisTriple{1, 1, 1}) {
-    if (Op == ReduceOp::Max && Axes == 3) input.format = MemoryFormat::Contiguous;
-    const Tensor out = input.empty(counts);
-    const double divisor = Op == ReduceOp::Sum ? input.images.numel() / out.numel() : 1;
-    launch(ReduceTask{Op, widened(out.dtype()), out, input.images, nullptr, divisor});
-    return like_original(out, input.original, Axes);
-  }
+  return per_axis<3>(wanted, input.axes, 1);
+}
+
+Windows adaptive_windows(const Pooled& input, const AxisTriple& counts) {
   Windows windows;
   for (int axis : {0, 1, 2}) {
     const int64_t size = input.size(axis), count = counts[axis];
@@ -132,10 +103,8 @@ Result adaptive_pool(const Call& call) {
       windows[axis].push_back({first, length, length});
     }
   }
-  return input.pool(Op, std::move(windows), Axes < 3);
+  return windows;
 }
-
-}  // namespace
 
 OpList pooling_ops() {
   using enum ReduceOp;

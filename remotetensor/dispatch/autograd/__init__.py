@@ -11,12 +11,14 @@ from typing import Any
 from remotetensor.dispatch.autograd import (
     activations,
     attention,
+    channel_norms,
     convolution,
     dropout,
     embedding,
     losses,
     matmul,
     norms,
+    pooling,
 )
 from remotetensor.dispatch.autograd.support import formulas_are_safe
 from remotetensor.dispatch.call_info import Function
@@ -29,6 +31,11 @@ _BY_OPERATION: dict[str, Function] = {
     "addmm": matmul.addmm,
     "conv1d": convolution.conv1d,
     "conv2d": convolution.conv2d,
+    "conv3d": convolution.conv3d,
+    "batch_norm": channel_norms.batch_norm,
+    "group_norm": channel_norms.group_norm,
+    "instance_norm": channel_norms.instance_norm,
+    **pooling.FORMULAS,
     "embedding": embedding.embedding,
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
     "layer_norm": norms.layer_norm,

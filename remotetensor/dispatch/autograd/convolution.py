@@ -1,4 +1,8 @@
-"""Gradients of convolution, each by whichever of our kernels and torch's is faster."""
+"""Gradients of convolution.
+
+On the CPU, float32 has a kernel for them. Otherwise they are made of other operations, which every
+device has and which can be differentiated, or are left to torch where that is faster.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +14,8 @@ from torch import Tensor
 from remotetensor._torch.tensors import is_legacy_batched
 from remotetensor.backend import device_of
 from remotetensor.core.tensor import as_remote
-from remotetensor.dispatch.autograd.support import as_output, without_autocast
+from remotetensor.dispatch.autograd.support import are_on_host, as_output, without_autocast
+from remotetensor.dispatch.kernels import kernel
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.
 _MOST_PATCH_ELEMENTS = 1 << 23
@@ -18,6 +23,22 @@ _MOST_PATCH_ELEMENTS = 1 << 23
 FEWEST_FILTERS = 128
 
 _Sizes = int | Sequence[int]
+
+_backward = kernel("convolution_backward", "convolution_backward")
+
+
+def _has_kernel(input: Tensor, weight: Tensor) -> bool:
+    return input.dtype is torch.float32 and are_on_host(input, weight)
+
+
+def _is_torchs_best_case(input: Tensor, weight: Tensor, groups: int) -> bool:
+    """Few channels in a group leave our tiles narrow, where torch has kernels made for them."""
+    channels, taps = weight.size(1), weight.shape[2:].numel()
+    multiply_adds = input.numel() * (len(weight) // max(groups, 1)) * taps
+    if min(channels, len(weight) // max(groups, 1)) >= 32 or multiply_adds < 1 << 22:
+        return False
+    is_channels_last = weight.dim() > 3 and not (input.is_contiguous() and weight.is_contiguous())
+    return taps <= 9 if is_channels_last else groups > 1 and channels >= 8
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, ctx: Any) -> Tensor | None:
@@ -56,6 +77,29 @@ def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> T
     return result.clone(memory_format=torch.contiguous_format)
 
 
+def _composed(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> list[Tensor | None]:
+    needs_input, needs_weight = ctx.needs_input_grad[:2]
+    grad_input = grad_weight = None
+    if ctx.groups == 1 and weight.dim() < 5:
+        grad_input = _input_gradient(grad, weight, ctx) if needs_input else None
+        grad_weight = _weight_gradient(grad, input, weight, ctx) if needs_weight else None
+    left = [needs_input and grad_input is None, needs_weight and grad_weight is None, False]
+    if not any(left):
+        return [grad_input, grad_weight]
+    geometry = (ctx.stride, ctx.padding, ctx.dilation, False, [0] * len(ctx.stride), ctx.groups)
+    rest = torch.ops.aten.convolution_backward(grad, input, weight, None, *geometry, left)
+    return [rest[0] if left[0] else grad_input, rest[1] if left[1] else grad_weight]
+
+
+def _gradients(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> list[Tensor | None]:
+    needed = ctx.needs_input_grad[:2]
+    if any(needed) and not torch.is_grad_enabled() and _has_kernel(input, weight):
+        geometry = (ctx.stride, ctx.padding, ctx.dilation, ctx.groups)
+        if (found := _backward(grad, input, weight, *geometry, *needed)) is not NotImplemented:
+            return [found[0] if needed[0] else None, found[-1] if needed[1] else None]
+    return _composed(grad, input, weight, ctx)
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -68,7 +112,7 @@ class _Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(input, weight)
         ctx.convolve = convolve
-        ctx.stride, ctx.padding, ctx.dilation = geometry
+        ctx.stride, ctx.padding, ctx.dilation, ctx.groups = geometry
         return as_output(convolve(input, weight, bias, *geometry))
 
     @staticmethod
@@ -76,22 +120,24 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         grad = as_remote(grad)
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad_input = _input_gradient(grad, weight, ctx) if needs_input else None
-        grad_bias = grad.sum([0, *range(2, grad.dim())]) if needs_bias else None
-        grad_weight = _weight_gradient(grad, input, weight, ctx) if needs_weight else None
-        left = [needs_input and grad_input is None, needs_weight and grad_weight is None, False]
-        if any(left):
-            geometry = (ctx.stride, ctx.padding, ctx.dilation, False, [0] * len(ctx.stride), 1)
-            rest = torch.ops.aten.convolution_backward(grad, input, weight, None, *geometry, left)
-            grad_input = rest[0] if left[0] else grad_input
-            grad_weight = rest[1] if left[1] else grad_weight
-        return grad_input, grad_weight, grad_bias, None, None
+        grad_bias = grad.sum([0, *range(2, grad.dim())]) if ctx.needs_input_grad[2] else None
+        return (*_gradients(grad, input, weight, ctx), grad_bias, None, None)
+
+
+def _even_padding(
+    mode: str, taps: Sequence[int], stride: list[int], dilation: list[int]
+) -> list[int] | None:
+    """What a named padding puts on either side. None if the sides differ, or if it is invalid."""
+    if mode == "valid":
+        return [0] * len(taps)
+    reaches = [step * (count - 1) for count, step in zip(taps, dilation, strict=False)]
+    is_even = mode == "same" and set(stride) == {1} and not any(reach % 2 for reach in reaches)
+    return [reach // 2 for reach in reaches] if is_even else None
 
 
 def _formula(convolve: Callable[..., Tensor], axes: int) -> Callable[..., Any]:
     def per_axis(sizes: _Sizes) -> list[int]:
-        values = [sizes] if isinstance(sizes, int) else list(sizes)
+        values: list[Any] = list(sizes) if isinstance(sizes, list | tuple) else [sizes]
         return values * axes if len(values) == 1 else values
 
     def formula(
@@ -103,10 +149,21 @@ def _formula(convolve: Callable[..., Tensor], axes: int) -> Callable[..., Any]:
         dilation: _Sizes = 1,
         groups: int = 1,
     ) -> Any:
-        # With groups, torch is the faster over both passes.
-        if groups != 1 or isinstance(padding, str) or input.dim() != axes + 2 or not input.numel():
+        if not input.dim() == weight.dim() == axes + 2 or not input.numel():
             return NotImplemented
-        geometry = (per_axis(stride), per_axis(padding), per_axis(dilation))
+        if _has_kernel(input, weight):
+            if _is_torchs_best_case(input, weight, groups):
+                return NotImplemented
+        elif groups != 1 or axes == 3:
+            return NotImplemented
+        stride, dilation = per_axis(stride), per_axis(dilation)
+        if isinstance(padding, str):
+            margins = _even_padding(padding, weight.shape[2:], stride, dilation)
+        else:
+            margins = per_axis(padding)
+        if margins is None:
+            return NotImplemented
+        geometry = (stride, margins, dilation, groups)
         return _Convolution.apply(input, weight, bias, convolve, geometry)
 
     return formula
@@ -114,3 +171,4 @@ def _formula(convolve: Callable[..., Tensor], axes: int) -> Callable[..., Any]:
 
 conv1d = _formula(F.conv1d, 1)
 conv2d = _formula(F.conv2d, 2)
+conv3d = _formula(F.conv3d, 3)

@@ -76,6 +76,37 @@ def _attention(
     return _case("scaled_dot_product_attention", variant, function, arguments, trained)
 
 
+def _layer(
+    operation: str,
+    variant: str,
+    function: Callable[..., Tensor],
+    *shapes: tuple[int, ...],
+    channels_last: bool = False,
+) -> Case:
+    """The shapes are those of the input, of its parameters and of the result."""
+
+    def arguments(r: Random) -> Any:
+        return [(r.channels_last if channels_last and len(x) == 4 else r)(*x) for x in shapes]
+
+    return _case(operation, variant, function, arguments, len(shapes) - 1, _SINGLE)
+
+
+def _batch_norm(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.batch_norm(input, None, None, weight, bias, training=True)
+
+
+def _optimizer(name: str, variant: str, **options: Any) -> Case:
+    def steps(parameter: Tensor, *gradients: Tensor) -> Tensor:
+        optimizer = getattr(torch.optim, name)([parameter], lr=0.1, **options)
+        for parameter.grad in gradients:
+            optimizer.step()
+        return parameter
+
+    return Case(
+        name.lower(), variant, steps, lambda r: [r(20011) for _ in range(3)], _WIDE, _TOLERANCE
+    )
+
+
 # The largest cases are in float32 alone, to be quick.
 # fmt: off
 FAMILIES = {
@@ -106,6 +137,23 @@ FAMILIES = {
         _attention("split heads, wide values", (1, 1), 391, 35, (7, 83), scale=0.3),
         _attention("bool mask", (3, 3), 37, 43, mask=lambda r: r.mask(2, 1, 37, 43)),
         _attention("trained mask", (3, 3), 37, 41, mask=lambda r: r(3, 37, 41), trained=4),
+        _layer("batch_norm", "planes", _batch_norm, (3, 5, 47, 49), (5,), (5,), (3, 5, 47, 49)),
+        _layer("batch_norm", "short planes", _batch_norm, (70, 69, 7), (69,), (69,), (70, 69, 7)),
+        _layer("batch_norm", "channels last", _batch_norm, (5, 37, 39, 37), (37,), (37,), (5, 37, 39, 37), channels_last=True),
+        _layer("group_norm", "planes", lambda x, w: F.group_norm(x, 3, w), (5, 39, 1351), (39,), (5, 39, 1351)),
+        _layer("instance_norm", "planes", F.instance_norm, (3, 5, 47, 49), (3, 5, 47, 49)),
+        _layer("max_pool2d", "overlapping", partial(F.max_pool2d, kernel_size=3, stride=2), (2, 19, 23, 21), (2, 19, 11, 10)),
+        _layer("max_pool2d", "channels last", partial(F.max_pool2d, kernel_size=3), (4, 35, 63, 60), (4, 35, 21, 20), channels_last=True),
+        _layer("avg_pool2d", "overlapping", partial(F.avg_pool2d, kernel_size=3, stride=2), (2, 19, 23, 21), (2, 19, 11, 10)),
+        _layer("adaptive_avg_pool2d", "uneven", partial(F.adaptive_avg_pool2d, output_size=5), (2, 19, 23, 21), (2, 19, 5, 5)),
+        _layer("convolution", "strided", partial(F.conv2d, stride=2, padding=1), (2, 19, 9, 8), (70, 19, 3, 3), (2, 70, 5, 4)),
+        _layer("convolution", "by Winograd", F.conv2d, (2, 32, 23, 22), (48, 32, 3, 3), (2, 48, 21, 20)),
+        _layer("convolution", "1x1", F.conv2d, (2, 17, 12, 11), (9, 17, 1, 1), (2, 9, 12, 11)),
+        _layer("convolution", "groups", partial(F.conv1d, groups=2, dilation=2), (2, 6, 31), (10, 3, 3), (2, 10, 27)),
+        _layer("convolution", "depthwise", partial(F.conv2d, groups=19, padding=1), (2, 19, 5, 7), (19, 1, 3, 3), (2, 19, 5, 7)),
+        _optimizer("SGD", "nesterov", momentum=0.9, nesterov=True, weight_decay=0.1),
+        _optimizer("Adam", "amsgrad", amsgrad=True, maximize=True),
+        _optimizer("AdamW", "defaults"),
     ],
 }
 # fmt: on
