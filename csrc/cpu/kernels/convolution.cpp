@@ -70,12 +70,36 @@ bool suits_vectors_of_channels(const ConvolutionTask& task) {
   return task.groups >= Vec<T>::kLanes && 4 * filter_lines <= caches().l2_bytes / line_bytes;
 }
 
+// Images too small to fill a tile make one matmul between them, as small volumes do.
+template <class T>
+bool run_as_volumes(const ConvolutionTask& task, const T* bias, const Epilogue& epilogue) {
+  constexpr int64_t kMostPositions = 32;
+  const Dims& shape = task.out.shape();
+  if (shape[0] == 1 || shape[2] * shape[3] > kMostPositions || task.groups > 1 ||
+      is_better_direct(task) || has_work(epilogue)) {
+    return false;
+  }
+  const bool in_place = task.out.is_contiguous();
+  const Tensor out =
+      in_place ? task.out : Tensor::empty(task.out.device(), shape, task.out.dtype());
+  const auto with_depth = [](int64_t depth, AxisPair axes) {
+    return AxisTriple{depth, axes[0], axes[1]};
+  };
+  convolve_volume_patches<T>(
+      {out.unsqueeze(2), task.input.unsqueeze(2), task.weight.unsqueeze(2), nullptr,
+       with_depth(1, task.stride), with_depth(0, task.padding), with_depth(1, task.dilation), 1},
+      bias);
+  if (!in_place) launch(CopyTask{task.out, out});
+  return true;
+}
+
 template <class T>
 void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
   const BiasArray<T> bias(task.bias);
   if constexpr (std::is_same_v<T, float>) {
     if (convolve_images_by_winograd(task, bias.data(), epilogue)) return;
   }
+  if (run_as_volumes(task, bias.data(), epilogue)) return;
   const Tensor& input = task.input;
   const int64_t filters = task.out.size(1) / task.groups;
   const bool channels_last = !task.out.is_contiguous();

@@ -94,6 +94,7 @@ FAMILIES = {
         *_conv("as a matmul", (2, 9, 13, 21), (20, 9, 3, 3), padding=1),
         *_conv("as a matmul, narrow", (2, 9, 23, 3), (20, 9, 3, 3), padding=(1, 0)),
         *_conv("as a matmul, split depth", (1, 240, 5, 5), (12, 240, 3, 3), padding=1),
+        *_conv("small images", (5, 19, 3, 4), (21, 19, 3, 3), padding=1, stride=(1, 2)),
         *_conv("Winograd", (2, 32, 23, 24), (48, 32, 3, 3), padding=1),
         *_conv("strided and dilated", (2, 3, 23, 29), (12, 3, 3, 5), stride=(2, 3), dilation=2),
         *_conv("groups", (2, 6, 9, 11), (30, 2, 3, 3), padding=2, groups=3),
