@@ -33,6 +33,7 @@ FallbackReason why_unsupported(const OpInfo& op) {
     case OpFamily::Bag:
     case OpFamily::Selection:
     case OpFamily::Gradient:
+    case OpFamily::Optimizer:
     case OpFamily::Packed: return kNoKernel;
     default: return nullptr;
   }

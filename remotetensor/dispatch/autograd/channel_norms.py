@@ -34,7 +34,7 @@ def _in_torch(
     kind, groups, eps = settings
     if kind == "group":
         return lambda input, weight, bias: torch.group_norm(input, groups, weight, bias, eps)
-    function = torch.batch_norm if kind == "batch" else torch.instance_norm
+    function: Any = torch.batch_norm if kind == "batch" else torch.instance_norm
     mean, variance = running or (None, None)
     return lambda *operands: function(*operands, mean, variance, not running, 0.0, eps, False)
 

@@ -39,7 +39,7 @@ PARTLY_NATIVE = {
     "add": "bools scaled by alpha",
     "addbmm": "in place, an input that torch resizes",
     "addr": "an alpha of zero",
-    "batch_norm": "training",
+    "batch_norm": "empty inputs, and training in half types",
     "embedding": "max_norm",
     "embedding_bag": "max_norm",
     "conv_transpose3d": "filters that do not tile the result",
