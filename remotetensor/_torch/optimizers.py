@@ -17,7 +17,10 @@ def home_of_step(optimizer: Optimizer) -> str | None:
     step: Any = type(optimizer).step
     while hasattr(step, "__wrapped__") and _home(step).startswith("torch.optim."):
         step = step.__wrapped__
-    gather = getattr(optimizer, _GATHER, None)
+    gather: Any = getattr(optimizer, _GATHER, None)
+    # The first torch.compile wraps it for good.
+    while hasattr(gather, "__wrapped__") and _home(gather).startswith("torch._dynamo."):
+        gather = gather.__wrapped__
     return _home(step) if _home(step) == _home(gather) else None
 
 

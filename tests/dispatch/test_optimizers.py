@@ -255,3 +255,10 @@ def test_a_compiled_step_gives_torchs_weights(kind, options):
             give_gradients(model, seed)
             step()
     torch.testing.assert_close(list(models[1]), list(models[0]))
+
+
+def test_a_step_stays_native_once_anything_has_been_compiled():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    with rt.profile() as profile:
+        train(AdamW(pair()[1].parameters()), steps=1)
+    assert profile.native["adamw"] == 1
