@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import remotetensor as rt
 from benchmarks.suite import Row, Section, below_floor, timing_cells
@@ -30,8 +31,12 @@ def _llama(width: int, layers: int) -> Any:
     import transformers
 
     torch.manual_seed(0)
-    heads = {"num_attention_heads": width // 64, "num_key_value_heads": 4}
-    sizes = {"hidden_size": width, "intermediate_size": width // 3 * 8, "num_hidden_layers": layers}
+    heads: Any = {"num_attention_heads": width // 64, "num_key_value_heads": 4}
+    sizes: Any = {
+        "hidden_size": width,
+        "intermediate_size": width // 3 * 8,
+        "num_hidden_layers": layers,
+    }
     config = transformers.LlamaConfig(vocab_size=_VOCABULARY, **sizes, **heads)
     return transformers.LlamaForCausalLM(config)
 
@@ -45,7 +50,7 @@ def _training(model: Any) -> _Step:
     from torch.distributed.fsdp import fully_shard
 
     for part in (*model.model.layers, model):
-        fully_shard(part, mesh=dist.init_device_mesh("cpu", (_RANKS,)))
+        fully_shard(part, mesh=init_device_mesh("cpu", (_RANKS,)))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     tokens = _tokens(4, 64, seed=dist.get_rank())
 
@@ -75,7 +80,7 @@ def _split(model: Any) -> None:
         **{f"model.layers.*.{name}": RowwiseParallel() for name in second},
         "lm_head": ColwiseParallel(output_layouts=Replicate()),
     }
-    parallelize_module(model.eval(), dist.init_device_mesh("cpu", (_RANKS,)), plan)
+    parallelize_module(model.eval(), init_device_mesh("cpu", (_RANKS,)), plan)
 
 
 def _prompt(model: Any) -> _Step:

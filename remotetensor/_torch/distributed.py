@@ -56,7 +56,7 @@ def collectives_refused(reason: str) -> contextlib.AbstractContextManager[Any]:
                 raise RuntimeError(reason)
             return func(*args, **(kwargs or {}))
 
-    return Refusing()  # type: ignore[no-untyped-call]
+    return Refusing()
 
 
 @needed_for(_SHARDING)

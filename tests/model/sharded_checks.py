@@ -379,13 +379,15 @@ def other_layers_dtensors_are_reported():
     assert profile.native["linear"] == 1
 
 
-def save_llamas():
+def save_models():
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 64}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(0)
     model = LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=True, **sizes, **heads))
     model.save_pretrained(folder("llama"))
     rt.save_pretrained(rt.accelerate(model, weights="int4"), folder("int4"))
+    config = transformers.MixtralConfig(num_local_experts=4, **sizes, **heads)
+    transformers.MixtralForCausalLM(config).save_pretrained(folder("mixtral"))
 
 
 def split(**sizes):
@@ -447,6 +449,19 @@ def from_pretrained_calibrates_shards_on_examples():
     assert relative_error(fitted[name], alone[name]) < relative_error(usual[name], alone[name]) / 8
 
 
+@check()
+def experts_are_divided_and_quantized():
+    alone, model = (
+        rt.from_pretrained(folder("mixtral"), weights="int4", **x)
+        for x in ({}, split(tp_size=2, ep_size=2))
+    )
+    assert bytes_held(model) < 0.55 * bytes_held(alone)
+    with torch.no_grad(), rt.profile() as profile:
+        logits = model(TOKENS).logits + 0
+    assert profile.native["grouped_mm"] == 2
+    assert relative_error(logits, alone(TOKENS).logits) < 0.02
+
+
 def on_rank(rank, path, *words):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{path}/store", timeout, 2, rank)
@@ -463,7 +478,7 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    save_llamas()
+    save_models()
     # Forked ranks share the seconds that the imports took.
     torch.multiprocessing.start_processes(on_rank, tuple(sys.argv[1:]), 2, start_method="fork")
     print("all passed")

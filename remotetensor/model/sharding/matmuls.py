@@ -91,7 +91,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if placements is None or native.active_mode():
         return F.linear(input, weight, bias)
     if torch.is_grad_enabled():
-        return _Linear.apply(input, weight, bias, placements)  # type: ignore[no-untyped-call, no-any-return]
+        return _Linear.apply(input, weight, bias, placements)  # type: ignore[no-any-return]
     return _local_linear(input, weight, bias, placements)
 
 
@@ -110,5 +110,5 @@ def forward(module: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **
         return own(*args, **kwargs)  # transformers' then computes on the shards by itself.
     if torch.compiler.is_compiling():
         return own(*args, **kwargs)
-    with _OnShards():  # type: ignore[no-untyped-call]
+    with _OnShards():
         return own(*args, **kwargs)
