@@ -14,6 +14,8 @@ import remotetensor as rt
 from remotetensor.dispatch.autograd import channel_norms, pooling
 from remotetensor.testing.checks.case import copy_with_layout, remote_with_layout
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* has no parameters or buffers")
+
 
 @pytest.fixture(autouse=True)
 def kernels_at_small_sizes(monkeypatch):

@@ -162,6 +162,7 @@ def test_a_subclass_is_served_unless_it_has_its_own_step(kind, count):
         ({}, torch.complex64),
     ],
 )
+@pytest.mark.filterwarnings("ignore:remotetensor leaves these weights")
 def test_the_rest_is_left_to_torch(options, dtype):
     models = pair(dtype=dtype)
     assert passes(compare(lambda x: train(AdamW(x.parameters(), **options)), models)) == 0

@@ -114,6 +114,9 @@ def _average_formula(name: str, axes: int) -> Function:
         return _Pool.apply(input, (out,), pool, lambda x, grad: backward(x, *options, grad))
 
     def adaptive(input: Tensor, output_size: _Sizes, out: None = None) -> Any:
+        is_mean = output_size in (1, (1,) * axes, [1] * axes)  # Which torch does vectorize.
+        if is_mean and input.numel() < FEWEST_ELEMENTS["others"]:
+            return NotImplemented
         return pooled(input, output_size)
 
     def sliding(
