@@ -55,7 +55,7 @@ Some operations on images and volumes are native only in part:
 | `interpolate` | Antialiasing, and a few very long lines |
 | `grid_sample` | Volumes, reflection, other modes than bilinear, few channels and sparse grids |
 | `pad` | Negative circular widths |
-| `pixel_shuffle` | Large channels-last inputs, by a factor of 2 |
+| `pixel_shuffle` | Large channels-last inputs, by a factor of 2 or 3 |
 | `instance_norm` | Calls that update running statistics |
 | Max pools | Calls that return indices |
 | 1-d pools | A few long signals, and small windows of maxima over long ones |

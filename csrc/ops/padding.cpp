@@ -86,7 +86,7 @@ Result shuffle_pixels(const Call& call) {
   const int64_t channels = input.size(-3), height = input.size(-2), width = input.size(-1);
   require(Spreads ? channels % (side * side) == 0 : height % side == 0 && width % side == 0,
           "the factor does not divide the input");
-  require_worthwhile(!Spreads || side > 2 || format == MemoryFormat::Contiguous || channels < 64 ||
+  require_worthwhile(!Spreads || side > 3 || format == MemoryFormat::Contiguous || channels < 64 ||
                          input.numel() < 65536,
                      "torch has a loop for spreading many channels that lie together");
 
@@ -102,7 +102,13 @@ Result shuffle_pixels(const Call& call) {
       reshape(deep, {images, wide.size(-3), side, side, deep.size(-2), deep.size(-1)})
           .permute({0, 1, 4, 2, 5, 3});
   const Tensor pixels = reshape(wide, squares.shape());
-  launch(Spreads ? CopyTask{pixels, squares} : CopyTask{squares, pixels});
+  const Tensor &to = Spreads ? pixels : squares, &from = Spreads ? squares : pixels;
+  if (format == MemoryFormat::Contiguous && wide.size(-1) < 64) {
+    // All at once, a tile of the copy would be one short line.
+    for (int64_t x = 0; x < side; ++x) launch(CopyTask{to.select(-1, x), from.select(-1, x)});
+  } else {
+    launch(CopyTask{to, from});
+  }
   return out;
 }
 

@@ -113,7 +113,9 @@ Result conv_transpose3d(const Call& call) {
   const Tensor spread =
       tiles.view({in[0] * filters, taps[0], taps[1], taps[2], in[2], in[3], in[4]})
           .permute({0, 4, 1, 5, 2, 6, 3});
-  launch(CopyTask{out.view(spread.shape()), spread});
+  // All at once, the copy's innermost loop would be a few taps long.
+  for (int64_t x = 0; x < taps[2]; ++x)
+    launch(CopyTask{out.view(spread.shape()).select(-1, x), spread.select(-1, x)});
   return like_original(out, call.tensor(0), 3);
 }
 

@@ -89,6 +89,7 @@ FAMILIES = {
         *_layer("pad", "replicate", _VOLUME, BIT_EXACT, _NUMBERS, pad=(2, 3, 1, 0, 9, -1), mode="replicate"),
         *_layer("pad", "circular", _LINE, BIT_EXACT, ALL_DTYPES, pad=(41, 3), mode="circular"),
         *_layer("pixel_shuffle", "by 2", (2, 20, 5, 9), BIT_EXACT, ALL_DTYPES, upscale_factor=2),
+        *_layer("pixel_shuffle", "wide", (1, 8, 3, 37), BIT_EXACT, ALL_DTYPES, upscale_factor=2),
         *_layer("pixel_unshuffle", "by 3", _IMAGE, BIT_EXACT, ALL_DTYPES, downscale_factor=3),
         Case("repeat", "with a new dimension", lambda x: x.repeat(2, 3, 1), lambda r: [r(21, 5).T], ALL_DTYPES, BIT_EXACT),
         Case("instance_norm", "affine", _instance_norm, lambda r: (r(*_IMAGE), r(19), r(19))),
