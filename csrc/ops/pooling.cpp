@@ -3,6 +3,13 @@
 namespace rt::ops {
 namespace {
 
+// The kernel's vectors run across signals, and it transposes them to get there.
+void leave_signals_to_torch(const Pooled& input, bool is_slower_anyway = false) {
+  const int64_t elements = input.images.numel(), signals = elements / input.size(2);
+  require_worthwhile(input.axes > 1 || elements <= 4096 || (signals >= 12 && !is_slower_anyway),
+                     "the signals are few, or long beside their windows");
+}
+
 template <int Axes>
 Result max_pool(const Call& call) {
   require_supported(!call.flag(6), "indices are wanted");
@@ -14,6 +21,9 @@ Result max_pool(const Call& call) {
   }
   require(Axes < 3 || suggested_format(input.original) != MemoryFormat::ChannelsLast,
           "the memory format is that of images");
+  // torch's vectors run along a contiguous signal, once for each tap.
+  leave_signals_to_torch(input, images.is_contiguous() && input.size(2) > 64 &&
+                                    per_axis<3>(call.get<Dims>(1), Axes, 1)[2] < 8);
   const AxisTriple dilation = per_axis<3>(call.get<Dims>(4), Axes, 1);
   return input.pool(ReduceOp::Max, sliding_windows(call, input, dilation, call.flag(5)), Axes > 1,
                     dilation);
@@ -22,6 +32,7 @@ Result max_pool(const Call& call) {
 template <int Axes>
 Result avg_pool(const Call& call) {
   const Pooled input(call, Axes);
+  leave_signals_to_torch(input);
   return input.pool(ReduceOp::Sum, averaging_windows(call, input), Axes < 3);
 }
 
@@ -37,6 +48,7 @@ Result adaptive_pool(const Call& call) {
     launch(ReduceTask{Op, widened(out.dtype()), out, input.images, nullptr, divisor});
     return like_original(out, input.original, Axes);
   }
+  leave_signals_to_torch(input);
   return input.pool(Op, adaptive_windows(input, counts), Axes < 3);
 }
 

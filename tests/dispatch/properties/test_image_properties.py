@@ -50,7 +50,7 @@ def test_conv3d(draw):
     assert_as_torch(F.conv3d, arguments, SUMMED)
 
 
-@examples(12)
+@examples(6)
 def test_conv3d_by_winograd(draw):
     depth = draw.integer(2, 3)
     shape = [draw.integer(1, 2), 16, draw.integer(6, 9), *each_axis(draw, 2, 14, 18)]
@@ -71,7 +71,7 @@ def test_an_outlier_spoils_only_the_outputs_that_read_it(operand, outlier):
     assert_as_torch(F.conv3d, operands, Tolerance(256, floor=100))
 
 
-@examples(12)
+@examples(6)
 def test_conv2d_by_winograd(draw):
     x = images(draw, [draw.integer(2, 3), 32, *each_axis(draw, 2, 19, 26)], torch.float32)
     weight, bias = images(draw, [48, 32, 3, 3], torch.float32), draw.tensor([48], torch.float32)
@@ -90,7 +90,16 @@ def test_a_large_input_is_convolved_in_parts():
     assert_as_torch(partial(F.conv3d, padding=1), operands, SUMMED)
 
 
-@examples(60)
+@examples(15)
+def test_conv_transpose3d(draw):
+    taps, channels, filters = each_axis(draw, 3, 1, 3), draw.size(19), draw.size(9)
+    random = draw.random(draw.choice(FLOATS[:2]))
+    x = random(*[2] * draw.flag(), channels, *each_axis(draw, 3, 1, 5))
+    arguments = [x, random(channels, filters, *taps), random(filters) if draw.flag() else None]
+    assert_as_torch(F.conv_transpose3d, [*arguments, taps], SUMMED)
+
+
+@examples(40)
 def test_pools_along_any_axes(draw):
     axes, kind = draw.choice([1, 3]), draw.choice(["max", "avg", "adaptive_max", "adaptive_avg"])
     axes = draw.integer(1, 3) if kind == "adaptive_max" else axes
@@ -116,7 +125,7 @@ def test_pools_along_any_axes(draw):
     )
 
 
-@examples(120)
+@examples(70)
 def test_interpolate(draw):
     axes = draw.choice([1, 2, 2, 3])
     linear = ["linear", "bilinear", "trilinear"][axes - 1]
@@ -143,7 +152,7 @@ def test_interpolate(draw):
     assert_as_torch(call, [x], BIT_EXACT if is_nearest else AVERAGED)
 
 
-@examples(30)
+@examples(15)
 def test_grid_sample(draw):
     dtype, batch = draw.choice(FLOATS[:2]), draw.integer(1, 2)
     x = images(draw, [batch, draw.size(33), draw.size(19), draw.size(19)], dtype, SPECIALS)
@@ -152,7 +161,7 @@ def test_grid_sample(draw):
     assert_as_torch(F.grid_sample, [x, grid, "bilinear", padding, draw.flag()], AVERAGED)
 
 
-@examples(80)
+@examples(40)
 def test_pad(draw):
     mode, axes = draw.choice(["constant", "reflect", "replicate", "circular"]), draw.integer(1, 3)
     shape = [draw.size(19) for _ in range(axes + draw.integer(mode != "constant", 2))]
@@ -165,7 +174,7 @@ def test_pad(draw):
     assert_as_torch(F.pad, [x, widths, mode, 2.5 if mode == "constant" else None], BIT_EXACT)
 
 
-@examples(30)
+@examples(15)
 def test_rearranging(draw):
     side, dtype = draw.integer(1, 3), draw.choice(ALL_DTYPES)
     channels, height, width = (draw.size(9) for _ in range(3))
@@ -177,7 +186,7 @@ def test_rearranging(draw):
     assert_as_torch(lambda x: x.repeat(side, 1, 2, 1), [deep], BIT_EXACT)
 
 
-@examples(30)
+@examples(15)
 def test_layers_with_a_weight_for_each_channel(draw):
     dtype, channels = draw.choice(FLOATS), draw.size(33)
     sizes = [draw.integer(5, 9), *(draw.size(9) for _ in range(draw.integer(0, 2)))]

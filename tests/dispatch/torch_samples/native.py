@@ -14,13 +14,14 @@ _OTHER_NAMES = """
 _FLOATS_ONLY = """
     addmm addmv addbmm baddbmm addr dot mv mm bmm matmul __rmatmul__ linear conv1d conv2d
     avg_pool2d max_pool2d addcmul hardtanh conv_transpose1d conv_transpose2d
-    conv3d avg_pool1d avg_pool3d max_pool1d max_pool3d interpolate conv_transpose3d
+    conv3d avg_pool1d avg_pool3d max_pool1d max_pool3d interpolate
 """
 
 # Variants that are another computation, and operators that run no kernel on these samples.
 _WITHOUT_KERNELS = (
     "norm.nuc",
     "nn.functional.dropout",
+    "nn.functional.conv_transpose3d",
     "contiguous",
     "multinomial",
 )
@@ -42,7 +43,6 @@ PARTLY_NATIVE = {
     "batch_norm": "empty inputs, and training in half types",
     "embedding": "max_norm",
     "embedding_bag": "max_norm",
-    "conv_transpose3d": "filters that do not tile the result",
     "grid_sample": "volumes, reflection, and modes other than bilinear",
     "instance_norm": "training",
     "linalg_norm": "matrix norms",

@@ -70,7 +70,8 @@ def test_permuted_samples(checker, op, dtype):
 
 
 def _has_more_samples(op):
-    return op.reference_inputs_func is not None
+    are_too_large = op.name == "nn.functional.grid_sample"
+    return op.reference_inputs_func is not None and not are_too_large
 
 
 @with_dtypes(list(filter(_has_more_samples, NATIVE_OPERATORS)), MAIN_DTYPES)

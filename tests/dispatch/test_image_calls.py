@@ -1,0 +1,62 @@
+"""Calls on images and volumes that the kernels must refuse, or leave to torch."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import remotetensor as rt
+
+WRONG = {
+    "sizes": lambda x: F.interpolate(x, size=[5]),
+    "factors": lambda x: F.interpolate(x, scale_factor=[2.0]),
+    "size and factor": lambda x: F.interpolate(x, 4, 2.0),
+    "NaN factor": lambda x: F.interpolate(x, scale_factor=math.nan),
+    "no result": lambda x: F.interpolate(x, scale_factor=0.01),
+    "corners": lambda x: F.interpolate(x, 4, align_corners=False),
+    "mode": lambda x: F.interpolate(x, 4, mode="trilinear"),
+    "reflection": lambda x: F.pad(x, (6, 0, 0, 0), "reflect"),
+    "wrapping": lambda x: F.pad(x, (7, 0, 0, 0), "circular"),
+    "padded axes": lambda x: F.pad(x, (1, 1), "replicate"),
+    "padding value": lambda x: F.pad(x, (1, 1, 1, 1), "reflect", 2.0),
+    "cutting": lambda x: F.pad(x, (-7, 0)),
+    "shuffle": lambda x: F.pixel_shuffle(x, 3),
+    "unshuffle": lambda x: F.pixel_unshuffle(x, 0),
+    "slopes": lambda x: F.prelu(x, torch.ones(3)),
+    "one position": lambda x: F.instance_norm(x[..., :1, :1]),
+    "no statistics": lambda x: F.instance_norm(x, use_input_stats=False),
+    "filter": lambda x: F.conv3d(x, torch.ones(1, 2, 5, 1, 1)),
+    "window": lambda x: F.avg_pool3d(x, 5, padding=1),
+    "grid": lambda x: F.grid_sample(x, torch.ones(2, 3, 3, 3), align_corners=True),
+    "repeats": lambda x: x.repeat(2),
+}
+
+SLOWER_OR_UNUSUAL = {
+    "one long signal": lambda x: F.avg_pool1d(x.view(1, 1, -1).repeat(1, 1, 20), 2),
+    "one long line": lambda x: F.interpolate(x.view(1, 1, -1), 5000, mode="linear"),
+    "antialiasing": lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
+    "infinite grid": lambda x: F.grid_sample(x, x[..., :2] / 0, align_corners=True),
+    "indices": lambda x: torch.adaptive_max_pool1d(x[0], 2)[1],
+}
+
+
+def images():
+    return torch.arange(240.0).view(2, 4, 5, 6).cos()
+
+
+@pytest.mark.parametrize("call", WRONG.values(), ids=WRONG)
+def test_a_wrong_call_raises_torchs_error(call):
+    with pytest.raises((RuntimeError, ValueError)) as expected:
+        call(images())
+    with pytest.raises(expected.type) as actual:
+        call(rt.RemoteTensor.from_torch(images()))
+    assert str(actual.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("call", SLOWER_OR_UNUSUAL.values(), ids=SLOWER_OR_UNUSUAL)
+def test_a_call_that_is_left_to_torch(call):
+    with rt.profile() as profile:
+        actual = call(rt.RemoteTensor.from_torch(images()))
+    assert sum(profile.fallback.values()) == 1
+    torch.testing.assert_close(actual.to_torch(), call(images()), rtol=0, atol=0, equal_nan=True)
