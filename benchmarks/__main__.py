@@ -11,6 +11,7 @@ from benchmarks import (
     ceilings,
     csv_files,
     families,
+    gguf_files,
     hub,
     kernels,
     models,
@@ -45,9 +46,11 @@ SUITES = {
     "peers": peers,
     "generation": generation,
     "quality": quality,
+    "gguf": gguf_files,
 }
 # The peers need packages of their own.
-DEFAULT_SUITES = [name for name in SUITES if name not in ("peers", "generation", "quality")]
+WITH_PEERS = ("peers", "generation", "quality", "gguf")
+DEFAULT_SUITES = [name for name in SUITES if name not in WITH_PEERS]
 
 
 def parse_options() -> argparse.Namespace:
@@ -56,7 +59,7 @@ def parse_options() -> argparse.Namespace:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all but peers, generation and quality)",
+        help=f"any of {', '.join(SUITES)} (default: all but {', '.join(WITH_PEERS)})",
     )
     add_run_options(parser)
     parser.add_argument("--threads", type=positive_int, help="for both sides (default: torch's)")

@@ -57,13 +57,13 @@ class Generation:
         return Row(cells, _joined(below_floor(theirs / own, self.floor), slow))
 
 
-def _cold_copies(weight: Any) -> Iterator[torch.Tensor]:
+def cold_copies(weight: Any) -> Iterator[torch.Tensor]:
     """Copies without end, each of which has left the caches when its turn comes again."""
     count = max(2, math.ceil(ceilings.cold_bytes() / weight.packed.nbytes))
     return itertools.cycle([copy.deepcopy(weight) for _ in range(count)])
 
 
-def _linear_timer(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Timer:
+def linear_timer(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Timer:
     return Timer("F.linear(x, next(weights))", globals={"F": F, "x": x, "weights": weights})
 
 
@@ -84,7 +84,7 @@ class OneRow:
         size, cold = weight.packed.nbytes, ceilings.cold_bytes()
         # The ceiling is taken in turns with the kernel, because it drifts with the machine's load.
         data = rt.ones(cold // 4)
-        contenders = [Timer(data.sum), _linear_timer(x, _cold_copies(weight))]
+        contenders = [Timer(data.sum), linear_timer(x, cold_copies(weight))]
         reading, own = median_seconds(contenders, seconds)
         share = (size / own) / (cold / reading)
         cells = {
@@ -114,8 +114,8 @@ class FewRows:
             error = max(
                 relative_error(F.linear(x, weight), F.linear(x, weight.to_torch())) for x in inputs
             )
-        weights = _cold_copies(weight)
-        one, *several = median_seconds([_linear_timer(x, weights) for x in inputs], seconds)
+        weights = cold_copies(weight)
+        one, *several = median_seconds([linear_timer(x, weights) for x in inputs], seconds)
         costs = zip(BATCHES, several, strict=True)
         cells = {"1 row": format_seconds(one)} | {f"{n} rows": f"{t / one:.2f}x" for n, t in costs}
         return Row(cells, "", error < MATMUL_TOLERANCE)

@@ -11,12 +11,11 @@ import numpy
 import torch
 
 from benchmarks import ceilings
-from benchmarks.peers.gguf_file import write_quantized
+from benchmarks.peers.gguf_file import exported
 from benchmarks.peers.ours import continuation, judged, models
 from benchmarks.peers.turns import import_peer, median_seconds_apart, medians_apart, seconds_of
 from benchmarks.suite import Row
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, story_tokens
-from remotetensor.cli.pretrained import load_pretrained
 from remotetensor.cli.workload import weight_bytes
 
 LONG_PROMPT_TOKENS, READ_PROMPT_TOKENS = 2048, 512
@@ -102,11 +101,7 @@ class ShortPrompt:
         return judged(cells, peer / own, self.floor, same)
 
     def _file(self) -> Path:
-        format = PEER_FORMATS[self.weights]
-        file = self.exports / f"{Path(self.model).name}-{format}.gguf"
-        if not file.exists():
-            write_quantized(load_pretrained(self.model, torch.float32), format, file)
-        return file
+        return exported(self.model, PEER_FORMATS[self.weights], self.exports)
 
     def _bytes_per_token(self, model: Any) -> int:
         """The embedding counts whole, since it is the head too."""

@@ -8,6 +8,15 @@ from typing import Any
 import torch
 
 from benchmarks.peers.turns import import_peer
+from remotetensor.cli.pretrained import load_pretrained
+
+
+def exported(name: str, format: str, folder: Path) -> Path:
+    """A pretrained model's file, which is written once."""
+    file = folder / f"{Path(name).name}-{format}.gguf"
+    if not file.exists():
+        write_quantized(load_pretrained(name, torch.float32), format, file)
+    return file
 
 
 def write_quantized(model: Any, format: str, file: Path) -> float:
