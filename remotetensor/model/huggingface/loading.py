@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import get_device
 from remotetensor.backend.sizes import parse_size
 from remotetensor.model.accelerate import accelerate
@@ -34,8 +35,9 @@ def from_pretrained(
     ours = _accelerate_options(options)
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
     wants_report = options.pop("output_loading_info", False)
-    model, report = _load(Repository(os.fspath(name), hub), model_class, options)
-    place(model, ours)
+    with inference_mode(False):  # There, torch cannot make a parameter of a deferred tensor.
+        model, report = _load(Repository(os.fspath(name), hub), model_class, options)
+        place(model, ours)
     return (model, report) if wants_report else model
 
 
@@ -83,7 +85,7 @@ def _load_gguf(
     if options.get("quantization_config"):
         raise ValueError("a GGUF file runs as it is stored, and takes no `quantization_config`")
     checkpoint = GgufCheckpoint(file)
-    cls, config, options = classes.resolve(repository, model_class, options, checkpoint.config)
+    cls, config, options = checkpoint.resolve(repository, model_class, options)
     tensors = checkpoint.state_dict(cls, config)
     model, report = cls.from_pretrained(
         None, config=config, state_dict=tensors, output_loading_info=True, **options

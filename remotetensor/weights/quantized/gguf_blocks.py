@@ -4,6 +4,7 @@ A type with one scale for 32 weights is held exactly. Most of those with one for
 int8. The functions here take uint8 [blocks, bytes], in ggml's blocks of 32 to 256 weights.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import host
+from remotetensor.core import storage
+from remotetensor.core.tensor import wrap
 from remotetensor.weights.quantized import kernels, packing
 from remotetensor.weights.quantized.formats import FORMATS
 from remotetensor.weights.quantized.packing import BLOCK_COLS, PANEL_ROWS, Blocks
@@ -180,10 +184,18 @@ def _pack(kind: str, data: Tensor, label: str) -> Tensor:
 def weight_from_blocks(kind: str, data: Tensor, dtype: torch.dtype, label: str) -> QuantizedWeight:
     """On the host, from the uint8 rows of a matrix or a stack. Errors call it `label`."""
     *experts, rows, row_bytes = data.shape
-    step = PANEL_ROWS * max(1, _CHUNK_BYTES // (PANEL_ROWS * row_bytes))
-    chunks = (x for matrix in data.view(-1, rows, row_bytes) for x in matrix.split(step))
-    panels = torch.cat([_pack(kind, chunk, label) for chunk in chunks])
     name = _DECODERS[kind][0] if kind in _DECODERS else "int8"
-    shape = (*experts, rows, panels.size(1) * BLOCK_COLS)
-    packed = panels.unflatten(0, (*experts, -1))
-    return QuantizedWeight.of_packed(packed, name, shape, dtype, False, host())
+    step = max(1, _CHUNK_BYTES // (PANEL_ROWS * row_bytes))
+    matrices = data.view(-1, rows, row_bytes)
+    chunks = (_pack(kind, x, label) for matrix in matrices for x in matrix.split(step * PANEL_ROWS))
+    first = next(chunks)
+    size = (*experts, -(-rows // PANEL_ROWS), *first.shape[1:])
+    with inference_mode(False):
+        packed = storage.empty_like(torch.empty(size, dtype=torch.uint8, device="meta"), host())
+    places = (
+        x for matrix in packed.view(len(matrices), -1, *first.shape[1:]) for x in matrix.split(step)
+    )
+    for place, chunk in zip(places, itertools.chain([first], chunks), strict=True):
+        place.copy_(chunk)
+    shape = (*experts, rows, first.size(1) * BLOCK_COLS)
+    return QuantizedWeight.of_packed(wrap(packed), name, shape, dtype, False, host())

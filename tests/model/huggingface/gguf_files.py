@@ -109,6 +109,7 @@ class Layout:
 
 LAYOUTS = {
     "llama": Layout([LLAMA, LLAMA], NORM | HEAD),
+    "mistral": Layout([LLAMA, LLAMA], NORM | HEAD, architecture="llama"),
     "qwen2": Layout([LLAMA | QKV_BIASES], NORM),
     "qwen3": Layout([LLAMA | QK_NORMS], NORM, options={"head_dim": 16}),
     "qwen2moe": Layout(

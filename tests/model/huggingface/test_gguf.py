@@ -48,7 +48,7 @@ def assert_same_model(model, expected):
     assert "dequantize" not in profile.native
 
 
-@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"gpt-oss"}))
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"gpt-oss", "mistral"}))
 def test_each_architecture(name, tmp_path):
     layout = LAYOUTS[name]
     # transformers' newer path cannot join experts of two types.
@@ -67,6 +67,13 @@ def test_each_architecture(name, tmp_path):
     assert settings[0] == settings[1]
     held = sum(x.numel() for x in model.parameters() if isinstance(x, rt.QuantizedWeight))
     assert held == sum(x.n_elements for x in stored.values() if x.tensor_type.name in kinds)
+
+
+def test_mistral_is_stored_as_llama(tmp_path):
+    """transformers reads its config, but then has no names for its tensors."""
+    model, llama = (load(write(tmp_path / f"{x}.gguf", x)) for x in ("mistral", "llama"))
+    assert type(model) is transformers.MistralForCausalLM
+    assert_equal(outputs(model), outputs(llama))
 
 
 def test_an_architecture_that_transformers_would_leave_random_is_refused(tmp_path):
@@ -140,6 +147,15 @@ def test_it_streams_and_is_saved_in_its_blocks(tmp_path):
     assert_equal(outputs(again), outputs(model))
 
 
+def test_stored_blocks_are_not_rounded_again(tmp_path):
+    file = write(tmp_path / "model.gguf", "llama", ("Q8_0", "Q5_1", "F16"))
+    stored = formats(load(file))
+    with torch.inference_mode():
+        found = formats(load(file, weights="int8"))
+    assert stored.items() < found.items()
+    assert {found[name] for name in found.keys() - stored.keys()} == {"int8"}
+
+
 def test_a_tensor_that_the_model_has_no_place_for_is_reported(tmp_path):
     file = write(tmp_path / "model.gguf", "llama", shapes={"blk.0.attn_q.bias": (WIDTH,)})
     assert load(file, output_loading_info=True)[1]["unexpected_keys"] == {"blk.0.attn_q.bias"}
@@ -158,7 +174,9 @@ def test_a_tensor_that_the_model_has_no_place_for_is_reported(tmp_path):
         ("llama", {"settings": {"block_count": 3}}, "missing: model.layers.2"),
         ("llama", {"settings": {"embedding_length": 1 << 30}}, "embedding_length is 1073741824"),
         ("llama", {"settings": {"embedding_length": "wide"}}, "embedding_length is 'wide'"),
+        ("llama", {"settings": {"rope.freq_base": float("nan")}}, "freq_base is nan"),
         ("llama", {"settings": {"attention.head_count": 0}}, "makes no model"),
+        ("llama", {"settings": {"attention.head_count_kv": 0}}, "makes no model"),
         ("qwen35", {"settings": {"ssm.inner_size": 1 << 30}}, "inner_size is 1073741824"),
         ("llama", {"settings": {"general.alignment": 48}}, "no power of two"),
         ("llama", {"settings": {"split.count": 3}}, "one of 3 parts"),

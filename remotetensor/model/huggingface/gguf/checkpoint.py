@@ -16,6 +16,7 @@ from remotetensor.model.huggingface.deferred import deferred, evaluate, from_ent
 from remotetensor.model.huggingface.gguf.converters import converted
 from remotetensor.model.huggingface.gguf.header import Header, Kind, Skipped, TensorInfo
 from remotetensor.model.huggingface.gguf.processors import processed
+from remotetensor.model.huggingface.repository import Repository
 from remotetensor.weights.offloaded.files import CheckpointFile
 from remotetensor.weights.offloaded.safetensors_header import DTYPES, Entry
 from remotetensor.weights.quantized import gguf_blocks
@@ -33,18 +34,15 @@ class GgufCheckpoint:
         with self._refusing():
             self._header = Header(self._file, kinds)
             self._architecture = _architecture_of(self._header)
-            _check_sizes(self._header, self._architecture)
+            _check_settings(self._header, self._architecture)
             self._config = _config_of(self._header)
 
-    def config(self, config_class: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """And the options that it did not take. The class is by default the file's own."""
-        from transformers import CONFIG_MAPPING
-
-        with self._refusing():
-            if config_class is None:
-                config_class = CONFIG_MAPPING[self._config["model_type"]]
-            settings = self._config | {"dtype": self._dtype()}
-            return config_class.from_dict(settings, return_unused_kwargs=True, **options)  # type: ignore[no-any-return]
+    def resolve(
+        self, repository: Repository, model_class: type | None, options: dict[str, Any]
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """As `classes.resolve`, with the file's config."""
+        with self._refusing(but=TypeError):
+            return classes.resolve(repository, model_class, options, self._make_config)
 
     def state_dict(self, model_class: Any, config: Any) -> dict[str, Tensor]:
         """It has all of the model's weights, in their shapes."""
@@ -58,8 +56,15 @@ class GgufCheckpoint:
             _check_whole(tensors, skeleton)
         return tensors
 
+    def _make_config(self, config_class: Any, options: dict[str, Any]) -> Any:
+        from transformers import CONFIG_MAPPING
+
+        config_class = config_class or CONFIG_MAPPING[self._config["model_type"]]
+        settings = self._config | {"dtype": self._dtype()}
+        return config_class.from_dict(settings, return_unused_kwargs=True, **options)
+
     def _has_converters(self) -> bool:
-        from transformers.integrations.gguf import is_gguf_arch_supported
+        from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
         return bool(is_gguf_arch_supported(self._architecture))
 
@@ -68,7 +73,8 @@ class GgufCheckpoint:
         kinds = {tensor.kind.name for tensor in self._header.tensors.values()}
         if not (self._has_converters() and kinds.issubset(_FLOAT_KINDS)):
             return torch.float32
-        return DTYPES[max(kinds, key=_FLOAT_KINDS.index)]
+        dtype: torch.dtype = DTYPES[max(kinds, key=_FLOAT_KINDS.index)]
+        return dtype
 
     def _tensor(self, name: str, info: TensorInfo) -> Tensor:
         kind, place = info.kind.name, (self._file, self._header.data_start + info.offset, info.size)
@@ -90,10 +96,10 @@ class GgufCheckpoint:
         return deferred(info.shape, torch.float32, read, quantized=len(rows) in (1, 2))
 
     @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _refusing(self, but: type[Exception] = OSError) -> Iterator[None]:
         try:
             yield
-        except (ImportError, MemoryError, OSError):
+        except (ImportError, MemoryError, OSError, but):
             raise
         except ValueError as error:
             raise ValueError(f"cannot load {self._file.path}: {error}") from None
@@ -122,13 +128,17 @@ def _architecture_of(header: Header) -> str:
     return architecture
 
 
-def _check_sizes(header: Header, architecture: str) -> None:
+def _check_settings(header: Header, architecture: str) -> None:
     """Before anything builds that many layers, or a table of that size."""
     if not header.tensors:
         raise ValueError("it holds no tensors")
     largest = max(math.prod(tensor.shape) for tensor in header.tensors.values())
     for key, value in header.metadata.items():
-        if key.startswith(f"{architecture}.") and _SIZE.search(key):
+        if not key.startswith(f"{architecture}."):
+            continue
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"{key} is {value}")
+        if _SIZE.search(key):
             most = len(header.tensors) if key.endswith("block_count") else largest
             for size in value if isinstance(value, tuple) else (value,):
                 if not isinstance(size, int | float) or not 0 <= size <= most:
@@ -159,5 +169,6 @@ def _check_whole(tensors: dict[str, Tensor], skeleton: Any) -> None:
         if name in tensors and tensors[name].shape != blank.shape:
             raise ValueError(
                 f"its tensor for {name} has the shape {tuple(tensors[name].shape)}, but the config "
-                f"that transformers reads from it needs {tuple(blank.shape)}"
+                f"that transformers reads from it needs {tuple(blank.shape)}. If the file is "
+                "sound, give the setting that differs, such as `head_dim`, as an option"
             )

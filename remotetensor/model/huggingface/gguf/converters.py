@@ -10,7 +10,7 @@ from torch import Tensor
 def converted(tensors: Mapping[str, Tensor], architecture: str, skeleton: Any) -> dict[str, Tensor]:
     """By the model's names."""
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-    from transformers.integrations.gguf import get_gguf_conversion_mapping
+    from transformers.integrations.gguf.utils import get_gguf_conversion_mapping
 
     mapping = get_gguf_conversion_mapping(architecture, skeleton.config)
     renamings = [x for x in mapping if isinstance(x, WeightRenaming)]

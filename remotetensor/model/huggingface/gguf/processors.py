@@ -29,7 +29,7 @@ def processed(
     from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
     processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config=config)
-    names, rows = _model_names(skeleton, processor, tensors), _Rows(tensors)
+    names, rows = _model_names(skeleton, architecture, processor, tensors), _Rows(tensors)
     joined: dict[str, Tensor] = {}  # What processors store themselves.
     context = {"tensor_key_mapping": names, "parsed_parameters": {"tensors": joined}}
 
@@ -110,19 +110,22 @@ class _Rows:
         return whole if whole.shape == shape else whole.view(shape)
 
 
-def _model_names(skeleton: Any, processor: Any, stored: Container[str]) -> dict[str, str]:
+def _model_names(
+    skeleton: Any, architecture: str, processor: Any, stored: Container[str]
+) -> dict[str, str]:
     """By the file's. transformers would build its table again for each module, which takes seconds.
 
-    A module is only asked if it holds a tensor that has not been found.
+    Only modules outside the layers are asked, and only if they hold a tensor not yet found.
     """
     from transformers.modeling_gguf_pytorch_utils import get_gguf_hf_weights_map
 
-    model = skeleton.config.model_type, skeleton.config.num_hidden_layers
+    model = architecture, skeleton.config.num_hidden_layers
     names: dict[str, str] = {}
     found: set[str] = set()
     for path, module in skeleton.named_modules():
         prefix = f"{path}." if path else ""
-        if not found.issuperset(module.state_dict(prefix=prefix)):
+        is_in_layer = any(map(str.isdigit, path.split(".")))
+        if not is_in_layer and not found.issuperset(module.state_dict(prefix=prefix)):
             childless = SimpleNamespace(state_dict=module.state_dict, named_children=tuple)
             names = get_gguf_hf_weights_map(childless, processor, *model, prefix) | names
             found = {
