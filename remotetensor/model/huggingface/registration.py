@@ -3,7 +3,9 @@
 Importing it with remotetensor would cost every program seconds.
 """
 
+import contextlib
 import importlib
+import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -14,28 +16,54 @@ _QUANTIZER = f"{__package__}.quantizer"
 
 
 def register() -> None:
-    importlib.import_module(_QUANTIZER)
+    try:
+        importlib.import_module(_QUANTIZER)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs a recent transformers: `pip install --upgrade transformers` ({error})"
+        ) from error
 
 
 def register_when_imported() -> None:
     if _REGISTRY in sys.modules:
-        register()
+        _register_if_possible()
     else:
         sys.meta_path.insert(0, _Watcher())
 
 
+def _register_if_possible() -> None:
+    """A transformers that does not suit us still has to work. `rt.from_pretrained` says why."""
+    with contextlib.suppress(Exception):
+        register()
+
+
 class _Watcher:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _REGISTRY:
+    _is_asking = False
+    """Other hooks ask every finder too. Python runs one finder at a time."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != _REGISTRY or self._is_asking or name in sys.modules:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Watcher))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                register()
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+        self._is_asking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking = False
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
+
+
+class _Loader:
+    """The real one may load other modules too, as that of a zip file does, so it is not changed."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = module.__spec__.loader = self._real  # type: ignore[union-attr]
+        self._real.exec_module(module)
+        _register_if_possible()
