@@ -11,11 +11,24 @@ from remotetensor.cli.usage import UsageError, first_line
 from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
 
 # With none of these, transformers makes up an empty tokenizer.
-_TOKENIZER = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
-_TOKENIZER += ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_TOKENIZER = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
 # These are copied, since loading a processor can need packages that quantizing does not.
-_COPIED = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_COPIED += ("chat_template.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_COPIED = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 _STAGES = "modules.json"  # sentence-transformers' list of those after the model.
 _STAGE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
@@ -40,7 +53,7 @@ def gather(name: str, folder: Path) -> Companions:
     folder.mkdir()
     try:
         if is_gguf(name):
-            tokenizer = _tokenizer(str(Path(name).parent), gguf_file=Path(name).name)
+            tokenizer = _gguf_tokenizer(Path(name))
         else:
             repository = Repository(name, HUB_OPTIONS)
             tokenizer = _tokenizer(name) if any(map(repository.find, _TOKENIZER)) else None
@@ -57,6 +70,17 @@ def gather(name: str, folder: Path) -> Companions:
 def _tokenizer(name: str, **options: str) -> Any:
     tokenizers = import_transformers().AutoTokenizer
     return tokenizers.from_pretrained(name, trust_remote_code=False, **options)
+
+
+def _gguf_tokenizer(file: Path) -> Any:
+    try:
+        return _tokenizer(str(file.parent), gguf_file=file.name)
+    except ValueError:
+        import gguf  # Its reader is slow, so it is asked only now whether there is a vocabulary.
+
+        if gguf.GGUFReader(file).get_field("tokenizer.ggml.tokens"):
+            raise
+        return None
 
 
 def _copy_files(repository: Repository, folder: Path) -> None:

@@ -75,7 +75,8 @@ def drift(plain: Workload, device: Device, weights: str | None) -> str:
     if kwargs.keys() & inspect.signature(rt.testing.compare).parameters.keys():
         model, args, kwargs = _Unpacking(model), [args, kwargs], {}
     found = rt.testing.compare(model, *args, device=device, weights=weights, **kwargs)
-    return f"The output's error is {found.output_error:.1e}; {found}."
+    start = "The" if plain.quantized is None else "With dequantized weights, the"
+    return f"{start} output's error is {found.output_error:.1e}; {found}."
 
 
 def write_trace(export: Callable[[str], object], path: str) -> None:

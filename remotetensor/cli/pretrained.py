@@ -1,6 +1,7 @@
 """Loads a Hugging Face model by name or folder."""
 
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -15,13 +16,19 @@ from remotetensor.cli.workload import make_plain
 def import_transformers() -> ModuleType:
     try:
         import transformers
+        from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
     except ImportError as error:
         raise UsageError(
             "Hugging Face models need the `hf` extra. "
             'In the remotetensor checkout, run: pip install ".[hf]"'
         ) from error
     transformers.logging.set_verbosity_error()
+    # A download can take minutes. While a spinner has taken stderr over, its bar would be garbled.
+    shows_downloads = sys.stderr.isatty() and sys.stderr is sys.__stderr__
+    shows_downloads = shows_downloads and not are_progress_bars_disabled()
     transformers.logging.disable_progress_bar()
+    if shows_downloads:
+        enable_progress_bars()
     return transformers
 
 

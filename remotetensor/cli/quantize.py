@@ -3,6 +3,7 @@
 import argparse
 import gc
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from remotetensor.testing.checks.case import dtype_name
 from remotetensor.weights.quantized.formats import FAMILIES
 
 _STEPS = ["Opening", "Quantizing", "Writing", "Measuring the error"]
+_Loaded = tuple[Any, list[str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,14 +50,11 @@ def run(options: argparse.Namespace) -> int:
     out, dtype = Path(options.out), getattr(torch, options.dtype) if options.dtype else "auto"
     output_folder.require_writable(out)
 
-    def load(**more: Any) -> tuple[Any, list[str]]:
+    def load(**more: Any) -> _Loaded:
         return open_whole(options.model, needs_head=True, dtype=dtype, **more)
 
     _announce("Opening")
-    try:
-        original, left_out = load(max_memory=(least := 1))
-    except rt.BudgetError as error:
-        original, left_out = load(max_memory=(least := error.needed))
+    least, (original, left_out) = _within_least_budget(load)
     facts = {"Model": f"{options.model} ({type(original).__name__})"}
     with tempfile.TemporaryDirectory() as folder:
         extras = companions.gather(options.model, Path(folder, "companions"))
@@ -96,6 +95,18 @@ def run(options: argparse.Namespace) -> int:
     _announce("Measuring the error")
     print_facts(facts | quality.compare(model, load(max_memory=least)[0], extras.tokenizer))
     return 0
+
+
+def _within_least_budget(load: Callable[..., _Loaded]) -> tuple[int, _Loaded]:
+    """That budget, and the model. What it needs is known only once it has been built."""
+    budget = 1
+    while True:
+        try:
+            return budget, load(max_memory=budget)
+        except rt.BudgetError as error:
+            if error.needed <= budget:
+                raise UsageError(f"too little memory is free: {first_line(error)}.") from error
+            budget = error.needed
 
 
 def _announce(step: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,6 +100,7 @@ def test_the_float_model_is_never_whole(report, source, out, monkeypatch):
     assert max(shares) < 0.1
 
 
+@pytest.mark.slow
 def test_a_text_lowers_the_error(report, source, out, tmp_path):
     folder, text = source(), tmp_path / "text.txt"
     text.write_text("The x y of z q is a w v u in t s the r p o statement and n m " * 20)
@@ -126,6 +128,7 @@ def test_another_model_gets_a_relative_error_and_keeps_its_processor(report, sou
     assert main(["quantize", str(folder), str(out)]) == 2
 
 
+@pytest.mark.slow
 def test_a_budget_does_not_change_the_weights(report, refusal, source, out):
     folder = source()
     assert "Raise --max-memory" in refusal(folder, out, "--max-memory", "1KiB")
@@ -176,3 +179,14 @@ def test_a_text_that_cannot_be_used_is_refused(refusal, source, out, tmp_path, t
     if text:
         (tmp_path / "text").write_bytes(text)
     assert expected in refusal(source(tokenizer=False), out, "--calibration", tmp_path / "text")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("transformers")
+@pytest.mark.parametrize("name", ["llama-Q4_K_M.gguf", "prequantized/gptq-conv1d"])
+def test_a_checkpoint_of_another_tool_is_timed_and_converted(report, out, name):
+    path = Path(__file__).parents[1] / "fixtures" / name
+    facts = report("bench", path, "--seconds", 0.01, "--length", 4)
+    assert facts["Weights"].startswith("already quantized")
+    assert "agrees with torch" in facts["Relative error"]
+    assert float(report("quantize", path, out)["KL divergence"]) < 1e-2
