@@ -18,6 +18,9 @@ TRANSFORMERS_PROCESSORS = "_get_logits_processor"
 TRANSFORMERS_DTYPE_PLAN = "_get_dtype_plan"
 """The method that gives, by pattern, the weights that loading keeps in another dtype."""
 
+TRANSFORMERS_CONVERSIONS = "_weight_conversions"
+"""The attribute with the conversions that `save_pretrained` undoes. None stands for the usual."""
+
 TRANSFORMERS_IGNORED_KEYS = "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"
 """The attributes with the patterns of keys that loading does not report."""
 

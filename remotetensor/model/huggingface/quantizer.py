@@ -8,12 +8,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.core_model_loading import (
+    ConversionOps,
+    WeightConverter,
+    WeightRenaming,
+    apply_renamings,
+)
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from remotetensor._torch.modules import TRANSFORMERS_IGNORED_KEYS
+from remotetensor._torch.modules import TRANSFORMERS_CONVERSIONS, TRANSFORMERS_IGNORED_KEYS
 from remotetensor.model.huggingface.placing import device_in, place
 from remotetensor.model.huggingface.saved_weights import METHOD, REFUSAL, SavedWeights
 
@@ -43,10 +48,10 @@ class RemoteTensorQuantizer(HfQuantizer):
             del config.transformers_weights
         return config
 
-    def update_weight_conversions(self, conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[Any], model: Any) -> list[Any]:
         """The weights were saved as the model holds them, so at most their names have changed."""
-        renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
-        return [*renamings, _codes_converter(self._saved, self._keys)] if self._saved else renamings
+        renaming = _renaming(model, [x for x in conversions if isinstance(x, WeightRenaming)])
+        return [renaming, _codes_converter(self._saved, self._keys)] if self._saved else [renaming]
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if not (files := options.get("checkpoint_files")):
@@ -63,10 +68,25 @@ class RemoteTensorQuantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         """The result is an ordinary accelerated model, whose `save_pretrained` writes floats."""
         self.remove_quantization_config(model)
+        # Floats are saved in the layout of the Hub's checkpoints, which other programs expect.
+        setattr(model, TRANSFORMERS_CONVERSIONS, None)
         if self._saved:
             self._saved.fill(model, self._keys, self.quantization_config.dtype)  # type: ignore[attr-defined]
             place(model, {"device": self._device})
         return model
+
+
+def _renaming(model: Any, renamings: list[WeightRenaming]) -> WeightRenaming:
+    """Some of transformers' patterns also match the names that they make, so those are spared."""
+    prefix = f"{model.base_model_prefix}."
+    current = {name.removeprefix(prefix) for name in model.state_dict()}
+
+    class Outdated(WeightRenaming):
+        def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+            is_current = source_key.removeprefix(prefix) in current
+            return source_key if is_current else apply_renamings(source_key, renamings), None
+
+    return Outdated("outdated", "current")
 
 
 def _codes_converter(saved: SavedWeights, keys: dict[str, str]) -> WeightConverter:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from common import assert_close, assert_equal, run_script
+from safetensors.torch import load_file
 
 import remotetensor as rt
 from model import zoo
@@ -93,6 +94,19 @@ def test_save_pretrained_of_the_model_writes_floats(load, tmp_path):
     floats = type(model).from_pretrained(tmp_path / "floats")
     assert type(floats.lm_head.weight) is torch.nn.Parameter
     assert_equal(floats.state_dict(), model.state_dict())
+    saved(tmp_path / "usual", "mixtral")
+    ours, usual = (load_file(tmp_path / x / "model.safetensors") for x in ("floats", "usual"))
+    assert ours.keys() == usual.keys()
+
+
+def test_a_renaming_that_matches_its_own_result(load, tmp_path):
+    """This model's `shared_expert.` becomes `shared_experts.`, where the dot is a wildcard."""
+    sizes = {"num_experts": 2, "shared_expert_intermediate_size": 32, "mlp_layer_types": ["sparse"]}
+    model = hf.LagunaForCausalLM(hf.LagunaConfig(**zoo.SMALL, **zoo.EXPERTS, **sizes))
+    rt.save_pretrained(rt.accelerate(model.eval(), weights="int8"), tmp_path)
+    assert model.model.layers[0].mlp.shared_experts.up_proj.weight.format == "int8"
+    assert_same_model(load(type(model), tmp_path), model)
+    assert_same_model(load(hf.AutoModel, tmp_path), model.model)
 
 
 def test_a_folder_streams_and_a_streamed_model_saves(tmp_path):
