@@ -1,7 +1,7 @@
 """A checkpoint's config, and the class of model that is built from it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ _NOT_FOR_CONFIG = (
     "quantization_config",
     "fusion_config",
 )
+# Parts that only some classes of an architecture put in its body.
+_EXTRAS = {"pooler", "mask_token", "crossattention"}
 
 
 def resolve(
@@ -117,3 +119,21 @@ def skeleton(model_class: Any, config: Any) -> torch.nn.Module:
     """The model on the meta device, for its names and shapes."""
     with torch.device("meta"):
         return model_class(copy.deepcopy(config))  # type: ignore[no-any-return]
+
+
+def require_whole(model: Any, missing: Collection[str], checkpoint: object) -> None:
+    """Missing weights would be random. Only another class than the saved one may add some."""
+    if type(model).__name__ not in (model.config.architectures or ()):
+        body = _body_of(model)
+        missing = [x for x in missing if x.startswith(body) and not _EXTRAS & {*x.split(".")}]
+    if missing:
+        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise ValueError(f"{checkpoint} lacks {min(missing)}{more}, which would be left random")
+
+
+def _body_of(model: Any) -> tuple[str, ...]:
+    """The prefixes of the names that are not a head's."""
+    from transformers import PreTrainedModel
+
+    inner = (f"{name}." for name, x in model.named_children() if isinstance(x, PreTrainedModel))
+    return tuple(inner) or ("",)

@@ -121,7 +121,8 @@ def _load_whole(
         None, config=config, state_dict=tensors, output_loading_info=True, **options
     )
     if was_quantized:
-        methods.require_whole(model, report["missing_keys"])
+        # Layers in a layout that we do not know are among them.
+        classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")
     if saved:
         saved.require_whole(model)
         saved.fill(model, saved.keys_in(model), quantization.get("dtype"))

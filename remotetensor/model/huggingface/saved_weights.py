@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from remotetensor._torch.modules import TRANSFORMERS_DTYPE_PLAN, put_own_tensor
 from remotetensor.model import file_format
 from remotetensor.model.checkpoints import Keys
+from remotetensor.model.huggingface import classes
 from remotetensor.model.huggingface.deferred import deferred, evaluate
 from remotetensor.model.parameters import Slot, slots
 from remotetensor.weights.identity import standing_in
@@ -50,12 +51,9 @@ class SavedWeights:
         return self.index.ties.get(key, key) in self.index.quantized
 
     def require_whole(self, model: nn.Module) -> None:
-        """Only another class than the saved one, such as one with a new head, may lack weights."""
         keys = Keys(model, self.tensors)
-        held = [slot.name for slot in slots(model) if slot.is_persistent]
-        absent = [name for name in held if not keys.keys_of([name])]
-        if type(model).__name__ in (model.config.architectures or ()) or absent == held:  # type: ignore[union-attr, operator]
-            file_format.require_match(self._path, [f"the file has no {name}" for name in absent])
+        held = (slot.name for slot in slots(model) if slot.is_persistent)
+        classes.require_whole(model, [x for x in held if not keys.keys_of([x])], self._path)
 
     def fill(self, model: nn.Module, keys: dict[str, str], saved_dtype: str | None) -> None:
         """With deferred tensors, after transformers has loaded it. `keys` is from `keys_in`."""

@@ -87,6 +87,13 @@ def test_other_heads(load, tmp_path):
     assert wider(TOKENS).logits.shape == (1, 5)
 
 
+def test_another_class_may_add_a_head_but_no_layer(load, tmp_path):
+    model = small(tmp_path, "whisper", "int8")
+    assert_same_model(load(hf.WhisperForAudioClassification, tmp_path).encoder, model.get_encoder())
+    with pytest.raises(ValueError, match=r"lacks encoder\.layers\.1\."):
+        load(hf.WhisperForAudioClassification, tmp_path, encoder_layers=2)
+
+
 def test_save_pretrained_of_the_model_writes_floats(load, tmp_path):
     model = small(tmp_path / "small", "mixtral")
     load(type(model), tmp_path / "small").save_pretrained(tmp_path / "floats")

@@ -64,16 +64,6 @@ def read(
     return checkpoint.tensors, True
 
 
-def require_whole(model: Any, missing: set[str]) -> None:
-    """Layers in a layout that we do not know would be left random. Only a new head may be."""
-    if type(model).__name__ not in (model.config.architectures or ()):
-        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-        missing = {x for x in missing if x.startswith(prefix) and "pooler" not in x.split(".")}
-    if missing:
-        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
-        raise unsupported(f"it lacks {min(missing)}{more}, or has them in an unknown layout")
-
-
 def _settings_beside(repository: Repository) -> Settings:
     """AutoGPTQ and AutoAWQ had files of their own before the model's config held them."""
     for file_name, method in {"quantize_config.json": "gptq", "quant_config.json": "awq"}.items():
