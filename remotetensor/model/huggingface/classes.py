@@ -121,6 +121,32 @@ def skeleton(model_class: Any, config: Any) -> torch.nn.Module:
         return model_class(copy.deepcopy(config))  # type: ignore[no-any-return]
 
 
+def build(
+    model_class: Any, config: Any, tensors: dict[str, Any], name: str, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The model that transformers makes of a state dict, and its report on the keys."""
+    from transformers import PreTrainedModel
+
+    load = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    options = options | {"config": config, "state_dict": tensors, "output_loading_info": True}
+    return load(_Named(model_class, name), None, **options)  # type: ignore[no-any-return]
+
+
+class _Named:
+    """Stands in for a class. transformers takes a state dict or a name, and not both, but a model
+    may find files by its name as it is built, as MMS does its language's adapter."""
+
+    def __init__(self, model_class: Any, name: str) -> None:
+        self._class, self._name = model_class, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._class, attribute)
+
+    def __call__(self, config: Any, *args: Any, **kwargs: Any) -> Any:
+        config.name_or_path = self._name
+        return self._class(config, *args, **kwargs)
+
+
 def require_whole(model: Any, missing: Collection[str], checkpoint: object) -> None:
     """Missing weights would be random. Only another class than the saved one may add some."""
     if type(model).__name__ not in (model.config.architectures or ()):

@@ -87,11 +87,7 @@ def _load_gguf(
     checkpoint = GgufCheckpoint(file)
     cls, config, options = checkpoint.resolve(repository, model_class, options)
     tensors = checkpoint.state_dict(cls, config)
-    model, report = cls.from_pretrained(
-        None, config=config, state_dict=tensors, output_loading_info=True, **options
-    )
-    model.name_or_path = model.config.name_or_path = repository.name
-    return model, report
+    return classes.build(cls, config, tensors, repository.name, options)
 
 
 def _load_whole(
@@ -99,8 +95,11 @@ def _load_whole(
 ) -> _Loaded:
     import transformers
 
-    trusted = bool(options.get("trust_remote_code"))
+    trusted, given = bool(options.get("trust_remote_code")), options
     cls, config, options = classes.resolve(repository, model_class, options)
+    # A change to the config, such as `eos_token_id`, is one to generation too, but not under Auto.
+    changed = given.keys() - options.keys() if model_class in (None, cls) else ()
+    changes = {key: given[key] for key in changed if hasattr(config, key)}
     quantization = _quantization_in(config)
     method = quantization.get("quant_method") if quantization else None
     usual = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
@@ -117,16 +116,14 @@ def _load_whole(
         tensors = saved.state_dict()
     else:
         tensors, was_quantized = methods.read(repository, cls, config, quantization, variant, safe)
-    model, report = cls.from_pretrained(
-        None, config=config, state_dict=tensors, output_loading_info=True, **options
-    )
+    model, report = classes.build(cls, config, tensors, repository.name, options)
     if was_quantized:
         # Layers in a layout that we do not know are among them.
         classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")
     if saved:
         saved.require_whole(model)
         saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
-    _name_after(repository, model, options.get("generation_config"), trusted)
+    _read_generation_config(repository, model, options.get("generation_config"), trusted, changes)
     return model, report
 
 
@@ -147,15 +144,17 @@ def _require_known(repository: Repository, quantization: dict[str, Any]) -> None
         )
 
 
-def _name_after(repository: Repository, model: Any, generation_config: Any, trusted: bool) -> None:
-    """What transformers takes from a model's name, which it was not given."""
-    model.name_or_path = model.config.name_or_path = repository.name
+def _read_generation_config(
+    repository: Repository, model: Any, given: Any, trusted: bool, changes: dict[str, Any]
+) -> None:
+    """transformers was not given a name by which to find it."""
     if model.can_generate() and hasattr(model, "adjust_generation_fn"):
         model.adjust_generation_fn(
-            generation_config,
+            given,
             False,
             None,
             repository.name,
             **repository.options,
+            **changes,
             trust_remote_code=trusted,
         )

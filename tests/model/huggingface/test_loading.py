@@ -97,6 +97,26 @@ def test_another_class_gets_its_new_head_as_in_transformers(head, tmp_path):
     assert actual.config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("model_class", [None, "LlamaForCausalLM", "AutoModelForCausalLM"])
+def test_a_changed_config_reaches_generation_as_in_transformers(model_class, tmp_path):
+    cls, changes = saved(tmp_path), {"eos_token_id": 9, "use_cache": False, "rms_norm_eps": 0.1}
+    given = model_class and getattr(hf, model_class)
+    actual = rt.from_pretrained(tmp_path, model_class=given, **changes).generation_config
+    assert actual == (given or cls).from_pretrained(tmp_path, **changes).generation_config
+    assert actual.eos_token_id == 9 or "Auto" in model_class
+
+
+def test_a_model_finds_its_own_files_while_it_is_built(tmp_path):
+    sizes = {"adapter_attn_dim": 4, "do_stable_layer_norm": True}
+    config = hf.Wav2Vec2Config(**zoo.SMALL, **zoo.WAVES, **sizes)
+    hf.Wav2Vec2ForCTC(config).save_pretrained(tmp_path)
+    other = hf.Wav2Vec2ForCTC(config).state_dict()
+    adapter = {key: x for key, x in other.items() if "adapter" in key or "lm_head" in key}
+    safetensors.torch.save_file(adapter, tmp_path / "adapter.fra.safetensors")
+    model, _ = assert_loads_alike(tmp_path, hf.Wav2Vec2ForCTC, target_lang="fra")
+    assert_equal(model.lm_head.weight.detach(), other["lm_head.weight"])
+
+
 def test_one_tower_of_a_checkpoint(tmp_path):
     saved(tmp_path, "clip")
     expected = rt.accelerate(hf.CLIPTextModel.from_pretrained(tmp_path))
