@@ -110,7 +110,7 @@ def test_a_renaming_that_matches_its_own_result(load, tmp_path):
     """This model's `shared_expert.` becomes `shared_experts.`, where the dot is a wildcard."""
     sizes = {"num_experts": 2, "shared_expert_intermediate_size": 32, "mlp_layer_types": ["sparse"]}
     model = hf.LagunaForCausalLM(hf.LagunaConfig(**zoo.SMALL, **zoo.EXPERTS, **sizes))
-    rt.save_pretrained(rt.accelerate(model.eval(), weights="int8"), tmp_path)
+    rt.save_pretrained(rt.accelerate(model.requires_grad_(), weights="int8"), tmp_path)
     assert model.model.layers[0].mlp.shared_experts.up_proj.weight.format == "int8"
     assert_same_model(load(type(model), tmp_path), model)
     assert_same_model(load(hf.AutoModel, tmp_path), model.model)
