@@ -35,7 +35,7 @@ def _defaults_of(add: _AddArguments) -> dict[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    workload_options.add_arguments(parser, default_device="cpu, or npu with any of its options")
+    workload_options.add_arguments(parser, default_device="npu, or cpu with --compile, --freeze or --calls")
     parser.add_argument(
         "--threads", type=positive_int, help="for torch and for us (default: torch's choice)"
     )
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     for_measuring = _fill_in(options, _add_measuring_arguments)
     for_simulating = _fill_in(options, npu.add_arguments)
     if options.device is None:
-        options.device = "npu" if for_simulating else host().name
+        options.device = host().name if for_measuring and not for_simulating else "npu"
     device = workload_options.chosen_device(options)
     if misplaced := for_measuring if device.is_simulated else for_simulating:
         kind = "real devices" if device.is_simulated else "the simulated NPU"

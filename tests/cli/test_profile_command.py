@@ -30,7 +30,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("graph", [[], ["--compile"], ["--freeze"]])
-def test_it_measures_the_cpu_by_default(capsys, source, graph):
+def test_it_measures_the_cpu(capsys, source, graph):
     trace = source.with_suffix(".json")
     assert main(["profile", f"{source}:make", "--calls", "2", "--trace", str(trace), *graph]) == 0
     printed = capsys.readouterr().out
@@ -43,8 +43,8 @@ def test_it_measures_the_cpu_by_default(capsys, source, graph):
     assert names == (["linear", "cummax"] if graph else ["linear", "relu", "cummax"]) * 2
 
 
-def test_an_option_of_the_npu_chooses_it_even_at_its_default(capsys, source):
-    assert main(["profile", f"{source}:make", "--preset", "meteor-lake"]) == 0
+def test_the_default_device_is_the_npu(capsys, source):
+    assert main(["profile", f"{source}:make"]) == 0
     assert "npu:0: a simulated meteor-lake" in capsys.readouterr().out
 
 
