@@ -35,7 +35,9 @@ def _defaults_of(add: _AddArguments) -> dict[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    workload_options.add_arguments(parser, default_device="npu, or cpu with --compile, --freeze or --calls")
+    workload_options.add_arguments(
+        parser, default_device="npu, or cpu with --compile, --freeze or --calls"
+    )
     parser.add_argument(
         "--threads", type=positive_int, help="for torch and for us (default: torch's choice)"
     )
