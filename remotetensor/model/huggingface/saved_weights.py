@@ -26,14 +26,16 @@ It would otherwise skip an unknown method, and `ignore_mismatched_sizes` would g
 
 class SavedWeights:
     def __init__(self, path: Path) -> None:
-        self._path, file = path, file_format.Reader(path)
-        self.index, self.tensors = file.index, {}
-        for name in file.names:
-            blank, read = file.blank(name), functools.partial(file.read, name)
-            self.tensors[name] = deferred(
-                blank.shape, blank.dtype, read, name in self.index.quantized
-            )
-        self.tensors |= {name: self.tensors[first] for name, first in self.index.ties.items()}
+        self._path, self._file = path, file_format.Reader(path)
+        self.index = self._file.index
+        self.tensors = self._deferred()
+
+    def _deferred(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name in self._file.names:
+            blank, read = self._file.blank(name), functools.partial(self._file.read, name)
+            tensors[name] = deferred(blank.shape, blank.dtype, read, name in self.index.quantized)
+        return tensors | {name: tensors[first] for name, first in self.index.ties.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         transient = set(self.index.transient)
@@ -61,11 +63,12 @@ class SavedWeights:
         is_converted = dtype != getattr(torch, str(saved_dtype), None)
         plan = getattr(model, TRANSFORMERS_DTYPE_PLAN)(dtype)
         made: dict[tuple[int, int], Tensor] = {}
-        used = set()
+        # Some models' initializers write to the tensors that transformers was given.
+        tensors, used = self._deferred(), set()
         for slot in slots(model):
             if (key := keys.get(slot.name)) is None:
                 continue
-            old, source = slot.tensor, self.tensors[key]
+            old, source = slot.tensor, tensors[key]
             if not slot.is_persistent:
                 new = old if is_converted else _as_saved(slot, source)
             elif (new := made.get((id(old), id(source)))) is None:  # type: ignore[assignment]

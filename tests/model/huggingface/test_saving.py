@@ -106,6 +106,14 @@ def test_save_pretrained_of_the_model_writes_floats(load, tmp_path):
     assert ours.keys() == usual.keys()
 
 
+def test_an_initializer_that_writes_to_loaded_weights(load, tmp_path):
+    """This one clears the padding token's embedding."""
+    model = hf.ChineseCLIPModel(hf.ChineseCLIPConfig(**zoo.TOWERS))
+    model.text_model.embeddings.word_embeddings.weight.normal_()
+    rt.save_pretrained(rt.accelerate(model, weights="int8"), tmp_path)
+    assert_same_model(load(type(model), tmp_path), model)
+
+
 def test_a_renaming_that_matches_its_own_result(load, tmp_path):
     """This model's `shared_expert.` becomes `shared_experts.`, where the dot is a wildcard."""
     sizes = {"num_experts": 2, "shared_expert_intermediate_size": 32, "mlp_layer_types": ["sparse"]}
