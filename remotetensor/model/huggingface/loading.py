@@ -36,7 +36,7 @@ def from_pretrained(
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
     wants_report = options.pop("output_loading_info", False)
     with inference_mode(False):  # There, torch cannot make a parameter of a deferred tensor.
-        model, report = _load(Repository(os.fspath(name), hub), model_class, options)
+        model, report = _load(Repository.named(name, hub), model_class, options)
         place(model, ours)
     return (model, report) if wants_report else model
 
@@ -70,7 +70,7 @@ def _load(repository: Repository, model_class: type | None, options: dict[str, A
     base = repository
     if not repository.find("config.json"):
         name = json.loads(found.read_text())["base_model_name_or_path"]
-        base = Repository(name, repository.options | {"revision": "main", "subfolder": ""})
+        base = Repository.named(name, repository.options | {"revision": "main", "subfolder": ""})
     adapter_name = options.pop("adapter_name", "default")
     adapter_options = repository.options | (options.pop("adapter_kwargs", None) or {})
     model, report = _load_whole(base, model_class, options)

@@ -32,10 +32,24 @@ class Repository:
     name: str
     options: dict[str, Any]
 
+    @staticmethod
+    def named(name: str | os.PathLike[str], options: dict[str, Any]) -> "Repository":
+        """All its files are of one commit, and the Hub is asked only once which that is."""
+        from transformers.utils.hub import resolve_revision
+
+        name = os.path.expanduser(name)
+        if not os.path.exists(name) and (not name or os.path.isabs(name) or name[0] == "."):
+            raise FileNotFoundError(f"there is no folder {name!r}")
+        asked = {key: options[key] for key in ("token", "local_files_only", "cache_dir")}
+        revision = resolve_revision(name, options["revision"], **asked)
+        return Repository(name, options | {"revision": revision})
+
     def find(self, file_name: str) -> Path | None:
         """Downloads it if need be."""
         from transformers.utils import cached_file
 
+        if os.path.isfile(self.name):
+            raise NotADirectoryError(f"{self.name} is a file: name the model's folder")
         found = cached_file(
             self.name, file_name, _raise_exceptions_for_missing_entries=False, **self.options
         )

@@ -27,7 +27,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *companion
     If this fails, the folder is as it was. Its files of other names are kept.
     """
     _require_loadable(model)
-    target = Path(folder).resolve()
+    target = Path(folder).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"cannot save to {folder}: it is a file, so name a folder")
     # An existing folder may be a mount point or the working directory, so it cannot be replaced.

@@ -222,6 +222,19 @@ def test_a_bad_option_is_named(options, error, message, tmp_path):
         rt.from_pretrained(tmp_path, **options)
 
 
+def test_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    model = rt.accelerate(zoo.build("llama").requires_grad_())
+    rt.save_pretrained(model, "~/mine")
+    assert rt.from_pretrained("~/mine").name_or_path == str(tmp_path / "mine")
+    for absent in "~/other", "./other", "":
+        with pytest.raises(FileNotFoundError, match="no folder"):
+            rt.from_pretrained(absent)
+    with pytest.raises(NotADirectoryError, match="name the model's folder"):
+        rt.from_pretrained("mine/model.safetensors")
+
+
 def test_a_bad_checkpoint_is_refused(tmp_path):
     saved(tmp_path)
     weights = tmp_path / "model.safetensors"
