@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
 from remotetensor.weights.quantized.formats import check_format
 
 _OURS = [*inspect.signature(accelerate).parameters.keys() - {"model", "checkpoint"}]
+# While it loads, transformers changes its own methods and torch's default dtype for all threads.
+_one_at_a_time = threading.RLock()
 _Loaded = tuple[Any, dict[str, Any]]
 """A model, and transformers' report on its keys."""
 
@@ -36,7 +39,8 @@ def from_pretrained(
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
     wants_report = options.pop("output_loading_info", False)
     with inference_mode(False):  # There, torch cannot make a parameter of a deferred tensor.
-        model, report = _load(Repository.named(name, hub), model_class, options)
+        with _one_at_a_time:
+            model, report = _load(Repository.named(name, hub), model_class, options)
         place(model, ours)
     return (model, report) if wants_report else model
 

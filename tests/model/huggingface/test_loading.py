@@ -3,6 +3,7 @@
 import fractions
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -220,6 +221,15 @@ def test_a_bad_option_is_named(options, error, message, tmp_path):
     saved(tmp_path)
     with pytest.raises(error, match=message):
         rt.from_pretrained(tmp_path, **options)
+
+
+def test_threads_load_at_once(tmp_path):
+    cls, dtypes = saved(tmp_path, tie_word_embeddings=True), [torch.float16, torch.float32] * 3
+    with ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(lambda dtype: rt.from_pretrained(tmp_path, dtype=dtype), dtypes))
+    assert torch.get_default_dtype() == torch.float32
+    for model, dtype in zip(models, dtypes, strict=True):
+        assert_same_model(model, rt.accelerate(cls.from_pretrained(tmp_path, dtype=dtype)))
 
 
 def test_paths(tmp_path, monkeypatch):
