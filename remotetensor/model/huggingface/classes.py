@@ -16,6 +16,13 @@ _NOT_FOR_CONFIG = (
     "quantization_config",
     "fusion_config",
 )
+# PEFT's, but for those that generate, where the checkpoint's own class may be a multimodal one.
+_TASKS = {
+    "FEATURE_EXTRACTION": "AutoModel",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
 # Parts that only some classes of an architecture put in its body.
 _EXTRAS = {"pooler", "mask_token", "crossattention"}
 
@@ -102,6 +109,14 @@ def _local_class(repository: Repository, config: Any, auto: Any, is_gguf: bool) 
     with torch.device("meta"):
         auto = auto or transformers.AutoModel
         return type(auto.from_config(copy.deepcopy(config), trust_remote_code=False))
+
+
+def of_adapter(adapter: dict[str, Any]) -> Any:
+    """The class that a PEFT adapter was trained on, whose head may not be its base checkpoint's."""
+    import transformers
+
+    name = (adapter.get("auto_mapping") or {}).get("base_model_class")
+    return getattr(transformers, str(name or _TASKS.get(str(adapter.get("task_type")))), None)
 
 
 def _config_for(model_class: Any, config: Any) -> Any:

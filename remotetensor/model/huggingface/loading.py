@@ -69,15 +69,27 @@ def _load(repository: Repository, model_class: type | None, options: dict[str, A
         )
     if repository.name.lower().endswith(".gguf") and not os.path.isdir(repository.name):
         return _load_gguf(repository, Path(repository.name), model_class, options)
-    if not (found := repository.find("adapter_config.json")):
-        return _load_whole(repository, model_class, options)
-    base = repository
-    if not repository.find("config.json"):
-        name = json.loads(found.read_text())["base_model_name_or_path"]
+    if found := repository.find(saved_weights.ADAPTER_CONFIG):
+        return _load_adapter(repository, json.loads(found.read_bytes()), model_class, options)
+    return _load_whole(repository, model_class, options)
+
+
+def _load_adapter(
+    repository: Repository,
+    adapter: dict[str, Any],
+    model_class: type | None,
+    options: dict[str, Any],
+) -> _Loaded:
+    """As in transformers, only a folder can hold its own base model."""
+    base, name = repository, adapter.get("base_model_name_or_path")
+    is_whole = os.path.isdir(repository.name) and repository.find("config.json")
+    if not (is_whole or name == repository.name):
+        if not name:
+            raise ValueError(f"the adapter in {repository.name} does not name its base model")
         base = Repository.named(name, repository.options | {"revision": "main", "subfolder": ""})
     adapter_name = options.pop("adapter_name", "default")
     adapter_options = repository.options | (options.pop("adapter_kwargs", None) or {})
-    model, report = _load_whole(base, model_class, options)
+    model, report = _load_whole(base, model_class or classes.of_adapter(adapter), options)
     if not getattr(model, "peft_config", None):
         model.load_adapter(repository.name, adapter_name, adapter_kwargs=adapter_options)
     return model, report

@@ -18,6 +18,7 @@ from remotetensor.weights.identity import standing_in
 METHOD = "remotetensor"
 """The `quant_method` in the folder's config."""
 FILE_NAME = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 REFUSAL = "import remotetensor before you open this model"
 """The config's `transformers_weights`. Without our quantizer, transformers raises with these words.
 It would otherwise skip an unknown method, and `ignore_mismatched_sizes` would give random weights.

@@ -11,7 +11,7 @@ from torch import nn
 
 from remotetensor.model import file_format, saving
 from remotetensor.model.huggingface import classes
-from remotetensor.model.huggingface.saved_weights import FILE_NAME, METHOD, REFUSAL
+from remotetensor.model.huggingface.saved_weights import ADAPTER_CONFIG, FILE_NAME, METHOD, REFUSAL
 from remotetensor.model.parameters import slots
 from remotetensor.model.transaction import uninterrupted
 
@@ -30,6 +30,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *companion
     target = Path(folder).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"cannot save to {folder}: it is a file, so name a folder")
+    if (target / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"cannot save to {folder}: the adapter there would be loaded on top of this model"
+        )
     # An existing folder may be a mount point or the working directory, so it cannot be replaced.
     home = target if target.exists() else target.parent
     home.mkdir(parents=True, exist_ok=True)

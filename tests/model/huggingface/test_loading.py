@@ -168,6 +168,20 @@ def test_an_adapter_brings_its_base_model(tmp_path):
     assert_close(model(TOKENS).logits, tuned(TOKENS).logits)
 
 
+@pytest.mark.parametrize(
+    ("head", "task"), [("LlamaForSequenceClassification", "SEQ_CLS"), ("LlamaModel", None)]
+)
+def test_an_adapter_brings_its_own_class(head, task, tmp_path):
+    peft = pytest.importorskip("peft")
+    saved(tmp_path / "base")
+    config = peft.LoraConfig(init_lora_weights=False, task_type=task)
+    tuned = peft.get_peft_model(getattr(hf, head).from_pretrained(tmp_path / "base"), config).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    model = rt.from_pretrained(tmp_path / "adapter")
+    assert type(model).__name__ == head
+    assert_close(model(TOKENS)[0], tuned(TOKENS)[0])
+
+
 REMOTE = """
 import pathlib, transformers
 pathlib.Path({marker!r}).touch()

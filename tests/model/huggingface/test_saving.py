@@ -222,6 +222,14 @@ def test_a_model_that_could_not_be_opened_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["file"]
 
 
+def test_a_folder_with_an_adapter_is_refused(tmp_path):
+    """A model that has merged it would get it a second time."""
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="adapter"):
+        small(tmp_path)
+    assert os.listdir(tmp_path) == ["adapter_config.json"]
+
+
 OPENING = """
     import json, sys
     if sys.argv[2] == "first":
