@@ -95,7 +95,7 @@ def _local_class(repository: Repository, config: Any, auto: Any, is_gguf: bool) 
         name = config.architectures[0]
         found = getattr(transformers, str(name), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
+            return _of_model_type(found, config)
         is_remote = bool(getattr(config, "auto_map", None))
         raise ValueError(
             f"{repository.name} was saved from {name}, which is no model of transformers: give "
@@ -109,6 +109,33 @@ def _local_class(repository: Repository, config: Any, auto: Any, is_gguf: bool) 
     with torch.device("meta"):
         auto = auto or transformers.AutoModel
         return type(auto.from_config(copy.deepcopy(config), trust_remote_code=False))
+
+
+def _of_model_type(saved: Any, config: Any) -> Any:
+    """Auto classes go by `model_type`, and `architectures` may name a relative, such as Llama for
+    Mistral, which would compute something else. Then only the head is taken from it."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    if saved.config_class in (type(config), *config.sub_configs.values()):
+        return saved
+    for title, names in vars(modeling_auto).items():
+        if title.endswith("_MAPPING_NAMES") and "PRETRAINING" not in title:
+            name = names.get(config.model_type)
+            if isinstance(name, str) and saved.__name__ in names.values():
+                return getattr(transformers, name)
+    return saved
+
+
+def lacks_its_head(model: Any, keys: Collection[str], missing: Collection[str]) -> bool:
+    """Whether the checkpoint is of the base model, as is that of some embedding models, although
+    its config still names the class that they were trained from."""
+    prefix = f"{model.base_model_prefix}."
+    if model.base_model is model or any(key.startswith(prefix) for key in keys):
+        return False
+    body = set(map(id, model.base_model.parameters()))
+    head = [name for name, x in model.named_parameters() if id(x) not in body]
+    return bool(head) and all(name in missing for name in head)
 
 
 def of_adapter(adapter: dict[str, Any]) -> Any:

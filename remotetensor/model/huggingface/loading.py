@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import threading
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +134,18 @@ def _load_whole(
     else:
         tensors, was_quantized = methods.read(repository, cls, config, quantization, variant, safe)
     model, report = classes.build(cls, config, tensors, repository.name, options)
+    if not (model_class or quantization) and classes.lacks_its_head(
+        model, tensors, report["missing_keys"]
+    ):
+        base = type(model.base_model)
+        warnings.warn(
+            f"{repository.name} has no weights for the head of its {cls.__name__}, so it is opened "
+            f"as a {base.__name__}. Give `model_class` for a new head",
+            stacklevel=4,
+        )
+        model, report = classes.build(
+            base, model.base_model.config, tensors, repository.name, options
+        )
     if was_quantized:
         # Layers in a layout that we do not know are among them.
         classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")

@@ -118,6 +118,23 @@ def test_a_model_finds_its_own_files_while_it_is_built(tmp_path):
     assert_equal(model.lm_head.weight.detach(), other["lm_head.weight"])
 
 
+def test_a_config_that_names_a_head_which_was_not_saved(tmp_path):
+    """As that of all-mpnet-base-v2 does."""
+    cls = saved(tmp_path / "mpnet", "mpnet")
+    edit_config(tmp_path / "mpnet", architectures=["MPNetForMaskedLM"])
+    with pytest.warns(UserWarning, match="opened as a MPNetModel"):
+        assert_loads_alike(tmp_path / "mpnet", cls)
+    zoo.build("gpt2").transformer.save_pretrained(tmp_path / "gpt2")  # Its head is tied.
+    edit_config(tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
+    assert_loads_alike(tmp_path / "gpt2", hf.GPT2LMHeadModel)
+
+
+def test_a_config_that_names_a_relative(tmp_path):
+    saved(tmp_path, "mistral")
+    edit_config(tmp_path, architectures=["LlamaForCausalLM"])
+    assert_loads_alike(tmp_path, hf.AutoModelForCausalLM)
+
+
 def test_one_tower_of_a_checkpoint(tmp_path):
     saved(tmp_path, "clip")
     expected = rt.accelerate(hf.CLIPTextModel.from_pretrained(tmp_path))
