@@ -9,7 +9,7 @@ from remotetensor.backend.npu.hardware import PRESETS, Hardware
 from remotetensor.backend.npu.settings import Settings, configure, settings
 from remotetensor.model.npu import estimate, estimate_token
 from remotetensor.profiler.npu import Estimate
-from remotetensor.testing.device_mode import mode
+from remotetensor.testing.simulation.mapped import devices
 
 # The CPU's native operations that the NPU lacks. It lacks all of them in float64.
 OPERATIONS_ON_HOST = frozenset(op for op in native.operations() if not Npu(0).supports(op))
@@ -30,6 +30,6 @@ __all__ = [
 
 @contextlib.contextmanager
 def device_mode() -> Iterator[None]:
-    """Makes "npu" a torch device on this thread, with CUDA's rules for placement."""
-    with mode.device_mode(Npu):
+    """Makes "npu" a torch device, with CUDA's rules for placement."""
+    with devices.device_mode(Npu):
         yield

@@ -151,7 +151,7 @@ def test_a_device_is_named_only_in_its_own_modules_and_where_users_choose_it():
     named = {
         module for module, tree in TREES.items() if devices_named(tree) - set(module.split("."))
     }
-    listing = {"__init__", "backend", "testing.checks.devices"}
+    listing = {"__init__", "backend", "testing", "testing.checks.devices"}
     setting_up_the_simulator = {"cli.check", "cli.profile", "testing.memory"}
     assert named == listing | setting_up_the_simulator
     nodes = (node for module in named for node in ast.walk(TREES[module]))

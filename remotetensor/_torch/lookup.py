@@ -16,7 +16,7 @@ WRAPPED_WEIGHTS = "Quantizing and offloading"
 MODELS = "Changing a model"
 GRAPHS = "Making a graph"
 COMPILE = "torch.compile"
-DEVICE_MODE = "device_mode"
+SIMULATION = "Simulating a device"
 
 
 class MissingInTorch(RuntimeError):

@@ -22,6 +22,7 @@ from remotetensor.backend.registry import (
     kinds,
     mapped_device_of,
     register,
+    standing_in,
     wait_for_queues,
 )
 
@@ -48,6 +49,7 @@ __all__ = [
     "npu",
     "register",
     "reset_peak_memory",
+    "standing_in",
     "synchronize",
     "wait_for_queues",
 ]
@@ -60,7 +62,7 @@ def memory_stats(device: DeviceName | None = None) -> MemoryStats:
 
 def reset_peak_memory(device: DeviceName | None = None) -> None:
     """Starts `memory_stats(device).peak` afresh, from what is allocated now."""
-    native.reset_peak_memory(get_device(device).name)
+    get_device(device).reset_peak_memory()
 
 
 def empty_cache(device: DeviceName | None = None) -> None:

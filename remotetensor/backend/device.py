@@ -147,6 +147,9 @@ class Device:
     def memory_stats(self) -> MemoryStats:
         return MemoryStats(*native.memory_stats(self.name))
 
+    def reset_peak_memory(self) -> None:
+        native.reset_peak_memory(self.name)
+
     def free_memory(self) -> int:
         """The bytes that can still be allocated."""
         stats = self.memory_stats()

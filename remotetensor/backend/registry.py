@@ -1,6 +1,7 @@
 """The kinds of device, and the device that a name or a tensor stands for."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -32,6 +33,25 @@ class _Foreign(Device):
 def register(kind: _Kind) -> _Kind:
     _kinds[kind.kind] = kind
     return kind
+
+
+@contextlib.contextmanager
+def standing_in(kind: type[Device]) -> Iterator[None]:
+    """Puts a kind in the place of the registered one of its name, for a while."""
+
+    def take_devices() -> dict[str, Device]:
+        return {
+            name: _devices.pop(name) for name, x in list(_devices.items()) if x.kind == kind.kind
+        }
+
+    real, devices = _kinds[kind.kind], take_devices()
+    register(kind)
+    try:
+        yield
+    finally:
+        take_devices()
+        register(real)
+        _devices.update(devices)
 
 
 def kinds() -> list[type[Device]]:

@@ -16,8 +16,8 @@ from remotetensor.model.destination import home_of
 from remotetensor.model.parameters import require_module
 from remotetensor.model.quantizing import QuantizationConfig
 from remotetensor.testing.agreement import model_tolerance, plain_tensors, relative_error
-from remotetensor.testing.device_mode.mode import unchecked_placement
 from remotetensor.testing.recording import Place, Recorder
+from remotetensor.testing.simulation.rules import unchecked_placement
 from remotetensor.weights.identity import standing_in
 
 

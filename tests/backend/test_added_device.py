@@ -153,7 +153,7 @@ def test_it_can_be_torchs_device():
     printed = run_script("""
         import torch
         from remotetensor import backend
-        from remotetensor.testing.device_mode.mode import device_mode
+        from remotetensor.testing.simulation.mapped.devices import device_mode
 
         @backend.register
         class Toy(backend.Device):

@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-from common import run_script
 
 import remotetensor as rt
 from reliability.support import ambient_state
@@ -46,20 +45,8 @@ def test_a_context_still_decorates_a_function():
     assert ambient_state() == before
 
 
-def check_device_mode():
-    mode = rt.npu.device_mode
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [rt.npu.device_mode, rt.testing.simulate_cuda])
+def test_a_simulation_unwinds(mode):
     others = [mode, rt.profile, rt.strict, CONTEXTS["configure"]]
     assert_pairs_unwind([pair for other in others for pair in ((mode, other), (other, mode))])
-
-
-@pytest.mark.slow
-def test_device_mode(request):
-    """In another process, since torch cannot forget the device's name."""
-    run_script(
-        f"""
-        import sys
-        sys.path.insert(0, {str(request.path.parents[1])!r})
-        from reliability.test_contexts import check_device_mode
-        check_device_mode()
-        """
-    )

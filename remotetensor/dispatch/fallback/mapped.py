@@ -34,7 +34,7 @@ _LOOKUPS = {"embedding", "index_select", "gather", "getitem", "take", "take_alon
 _SETTING_STORAGE = {"set", "share_memory"}
 
 # The second result of these, the lengths, is the host's on any device.
-_GIVING_LENGTHS = {"pack_padded_sequence", "pad_packed_sequence"}
+GIVING_LENGTHS = {"pack_padded_sequence", "pad_packed_sequence"}
 
 _COPIES = (Tensor.copy_, Tensor.module_load)
 
@@ -66,7 +66,7 @@ def run_off_host(call: CallInfo[Tensor], proceed: Callable[[], tuple[Any, bool]]
         return result
     with disable_torch_function():
         results = [] if name == "tolist" else tensors_in(result)
-        if name in _GIVING_LENGTHS:
+        if name in GIVING_LENGTHS:
             del results[1:]
         grown = [tensor for tensor in resident if not mapped_device_of(tensor)]
         size = storage.relocate(moves.on_host(call.fresh(results)) + grown, device)

@@ -15,9 +15,15 @@ import remotetensor as rt
 pytestmark = pytest.mark.usefixtures("mode")
 
 
+@pytest.fixture(scope="module")
+def entered():
+    with rt.npu.device_mode():
+        yield
+
+
 @pytest.fixture
-def mode():
-    with rt.npu.configure(precision="float32"), rt.npu.device_mode():
+def mode(entered):
+    with rt.npu.configure(precision="float32"):
         yield
 
 
@@ -235,16 +241,14 @@ with torch.random.fork_rng(), torch.profiler.profile(), torch.autocast("cpu"):
 
 
 @pytest.mark.slow
-def test_another_backend_keeps_its_slot():
+def test_torchs_spare_backend_is_left_to_others():
     printed = run_script("""
 import torch, remotetensor as rt
 torch.utils.rename_privateuse1_backend("other")
-try:
-    rt.npu.device_mode().__enter__()
-except RuntimeError as error:
-    print(error)
+with rt.npu.device_mode():
+    print(torch.ones(1, device="npu").device, torch.device("other"))
 """)
-    assert "that is taken" in printed and "other" in printed
+    assert printed == "npu:0 other\n"
 
 
 @pytest.mark.parametrize(
@@ -392,3 +396,40 @@ def test_the_other_npus_tensor_may_give_a_shape():
     x, other = torch.arange(6.0, device="npu:1").view(2, 3), torch.ones(6, device="npu:0")
     results = [x.view_as(other), x.t().reshape_as(other), x[0, 0].expand_as(other)]
     assert [(result.device.index, len(result)) for result in results] == [(1, 6)] * 3
+
+
+def test_mistakes_in_a_backward_pass_raise():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, finish):
+            ctx.finish = finish
+            ctx.save_for_backward(y := x.exp())
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.finish(gradient * (ctx.saved_tensors[0] + 0)), None
+
+    x = torch.zeros(3, device="npu", requires_grad=True)
+    Exp.apply(x, lambda g: g * torch.ones(3, device=g.device)).sum().backward()
+    assert x.grad.is_npu and x.grad.tolist() == [1, 1, 1]
+    with pytest.raises(RuntimeError, match=r"npu:0 and cpu(?s:.*)made at .*test_device_mode"):
+        Exp.apply(x, lambda g: g * torch.ones(3)).sum().backward()
+    with pytest.raises(RuntimeError, match="expected device npu:0 but got cpu"):
+        Exp.apply(x, torch.Tensor.cpu).sum().backward()
+    x.register_hook(lambda g: g + torch.ones(3))
+    with pytest.raises(RuntimeError, match="npu:0 and cpu"):
+        x.sin().sum().backward()
+
+
+def test_autocast_generators_streams_and_files():
+    generator, file = torch.Generator("npu").manual_seed(0), io.BytesIO()
+    with torch.autocast("npu"), torch.npu.stream(torch.npu.Stream()) as stream:
+        x = torch.rand(2, 2, device="npu", generator=generator)
+        assert ((x @ x).dtype, (x @ x).sum().dtype) == (torch.float16, torch.float32)
+        assert torch.npu.current_stream() == stream
+    assert (x @ x).dtype == torch.float32
+    torch.save(nn.Parameter(x), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="npu:1")
+    assert isinstance(loaded, nn.Parameter) and loaded.remote_device == "npu:1"
+    assert loaded.tolist() == x.tolist()

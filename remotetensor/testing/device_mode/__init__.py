@@ -1,1 +1,0 @@
-"""A simulated device as accelerator code expects a torch device to be."""

@@ -1,0 +1,171 @@
+"""Streams, events and generators. Work is done when its call returns, so nothing ever waits."""
+
+import itertools
+import time
+from typing import Any
+
+import torch
+
+from remotetensor.testing.simulation.accelerator import entered, in_force
+
+_stream_ids = itertools.count(1)
+
+
+class Generator(torch.Generator):
+    """One of the host's, which names the device."""
+
+    _device: torch.device
+
+    def __new__(cls, device: torch.device) -> "Generator":
+        generator = super().__new__(cls)
+        generator._device = device
+        return generator
+
+    def __init__(self, device: torch.device) -> None:
+        pass
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device
+
+    def clone_state(self) -> "Generator":
+        clone = Generator(self.device)
+        clone.set_state(self.get_state())
+        return clone
+
+    def __reduce__(self) -> Any:
+        return Generator, (self.device,), self.get_state()
+
+    def __setstate__(self, state: Any) -> None:
+        self.set_state(state)
+
+
+class Stream(torch.Stream):
+    # Torch's own are read-only.
+    device: Any = None
+    device_index: Any = None
+    stream_id: Any = None
+
+    def __new__(cls, *_: Any, **__: Any) -> "Stream":
+        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+
+    def __init__(self, device: Any = None, priority: int = 0, **known: int) -> None:
+        devices = in_force()
+        self.device_index = devices.index_of(known.get("device_index", device))
+        self.device, self.priority = devices.device(self.device_index), priority
+        self.stream_id = known["stream_id"] if "stream_id" in known else next(_stream_ids)
+        setattr(self, f"{devices.kind}_stream", self.stream_id)
+        self._outer: list[tuple[Stream, Stream]] = []
+
+    @staticmethod
+    def current(device: Any = None) -> "Stream":
+        devices = in_force()
+        index = devices.index_of(device)
+        return Stream(device_index=index, stream_id=devices.selection.streams.get(index, 0))
+
+    def make_current(self) -> None:
+        devices = in_force()
+        devices.select(self.device_index)
+        devices.selection.streams[self.device_index] = self.stream_id
+
+    def __enter__(self) -> "Stream":
+        self._outer.append((Stream.current(self.device_index), Stream.current()))
+        self.make_current()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self._outer.pop():
+            stream.make_current()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and repr(self) == repr(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"<simulated Stream device={self.device} stream_id={self.stream_id}>"
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def wait_stream(self, stream: Any) -> None:
+        pass
+
+
+class Event(torch.Event):
+    """It reads the host's clock."""
+
+    device: Any = None
+
+    def __new__(cls, *_: Any, **__: Any) -> "Event":
+        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+
+    def __init__(self, enable_timing: bool = False, *_: bool, **__: bool) -> None:
+        self._is_timed = enable_timing
+        self._seconds: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        self.device, self._seconds = (stream or Stream.current()).device, time.perf_counter()
+
+    def elapsed_time(self, end_event: Any) -> float:
+        if not (self._is_timed and end_event._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._seconds is None or end_event._seconds is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return float(end_event._seconds - self._seconds) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+
+def _standing_in(real: type, make: Any, by_default: bool) -> type:
+    """A class for torch's namespace that is `real` to `isinstance`, and to other devices."""
+
+    class Meta(type(real)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            if entered and (by_default if device is None else in_force().is_named(device)):
+                return make(device, *args[1:], **{k: v for k, v in kwargs.items() if k != "device"})
+            return real(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return cls.__subclasscheck__(type(value))
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return (real if cls is stand_in else cls) in other.__mro__
+
+    stand_in: type = Meta(real.__name__, (real,), {"__module__": real.__module__})
+    return stand_in
+
+
+STAND_INS = {
+    "torch.Generator": _standing_in(torch.Generator, lambda x: Generator(torch.device(x)), False),
+    "torch.Stream": _standing_in(torch.Stream, Stream, True),
+    "torch.Event": _standing_in(torch.Event, lambda _, **options: Event(**options), True),
+}
