@@ -23,6 +23,7 @@ from benchmarks import (
     published,
     quality,
     quantization,
+    simulation,
     training,
 )
 from benchmarks.peers import generation
@@ -37,6 +38,7 @@ SUITES = {
     "quantization": quantization,
     "npu": npu,
     "npu-published": published,
+    "simulation": simulation,
     "offload": offload,
     "hub": hub,
     "kernels": kernels,

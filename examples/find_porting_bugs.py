@@ -1,4 +1,4 @@
-"""Two bugs that a CPU hides, found on the simulated NPU: an overflow and a misplaced tensor."""
+"""Two bugs that a CPU hides, found on simulated devices: an overflow and a misplaced tensor."""
 
 import torch
 from torch import nn
@@ -31,11 +31,11 @@ def main() -> None:
     report = rt.testing.compare(model, prices, device="npu")
     print(f"On the NPU: {report}")
 
-    with rt.npu.device_mode():
+    with rt.testing.simulate_cuda():
         try:
-            model.to("npu")(prices.to("npu"))
+            model.cuda()(prices.cuda())
         except RuntimeError as error:
-            print(f"With a device's placement rules: {error}")
+            print(f"On a GPU: {error}")
 
 
 if __name__ == "__main__":

@@ -167,10 +167,12 @@ def test_the_chat_example_answers_and_continues_from_its_cache(monkeypatch, caps
 
 
 def test_the_porting_example_finds_both_bugs(python):
-    on_cpu, on_npu, placement = python(ROOT / "examples" / "find_porting_bugs.py").splitlines()
+    printed = python(ROOT / "examples" / "find_porting_bugs.py")
+    on_cpu, on_npu, placement, _, culprit = printed.splitlines()
     assert "every result is within" in on_cpu
     assert "linear in mix: not finite" in on_npu
-    assert "npu:0 and cpu! (in mul)" in placement
+    assert "cuda:0 and cpu! (in mul)" in placement
+    assert culprit.endswith("find_porting_bugs.py:21")
 
 
 def column(page, heading, title):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor._torch.accelerator import Names
+from remotetensor._torch.accelerator import Names, default_device_setting
 from remotetensor._torch.lookup import SIMULATION, needed_for
 from remotetensor._torch.modes import function_mode_enabled
 
@@ -101,8 +101,9 @@ def _gather(tensors: Sequence[Tensor], dim: int, index: int | None) -> Tensor:
 
 @needed_for(SIMULATION)
 def transfers(gpus: Any, make_wrapper: Callable[[Callable[[], Tensor], Any], Tensor]) -> Names:
-    """The C++ that puts tensors on a GPU where no mode sees it: mostly `DataParallel`'s."""
-    real = Tensor._make_wrapper_subclass
+    """The C++ that puts tensors on a GPU where no mode sees it, such as `DataParallel`'s."""
+    real, set_hosts_type = Tensor._make_wrapper_subclass, torch._C._set_default_tensor_type
+    nest = torch._C._nested.nested_tensor
 
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         if not str(device := kwargs.get("device")).startswith("cuda"):
@@ -116,7 +117,23 @@ def transfers(gpus: Any, make_wrapper: Callable[[Callable[[], Tensor], Any], Ten
             return torch.UntypedStorage(*args).cuda(device)
         return gpus.allocate(gpus.index_of(device), *args or [0])
 
+    def set_default_type(kind: Any) -> None:
+        is_gpus = kind.__module__ == "torch.cuda"
+        set_hosts_type(getattr(torch, kind.__name__) if is_gpus else kind)
+        if is_gpus or gpus.is_named(default_device_setting()):
+            torch.set_default_device("cuda" if is_gpus else None)
+
+    def nested(tensors: Any, *, device: Any = None, **options: Any) -> Any:
+        if device is None and tensors and isinstance(tensors[0], Tensor):
+            device = tensors[0].device
+        if not gpus.is_named(device):
+            return nest(tensors, device=device, **options)
+        made = nest(tensors, device="cpu", **options)
+        return made.detach().to(device).requires_grad_(made.requires_grad)
+
     return {
+        "torch._C._nested.nested_tensor": nested,
+        "torch._C._set_default_tensor_type": set_default_type,
         "torch.UntypedStorage.__new__": staticmethod(storage),
         "torch._C._scatter": _scatter,
         "torch._C._gather": _gather,
@@ -126,6 +143,18 @@ def transfers(gpus: Any, make_wrapper: Callable[[Callable[[], Tensor], Any], Ten
         ],
         "torch.Tensor._make_wrapper_subclass": staticmethod(wrapper),
     }
+
+
+def profiler() -> Names:
+    """It would ask the driver about each operator. They run on the host, and are shown there."""
+    real = torch.autograd.profiler.profile.__init__
+
+    def on_host(*args: Any, **kwargs: Any) -> None:
+        if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda":
+            kwargs |= {"use_device": None, "use_cpu": True}
+        real(*args, **kwargs)
+
+    return {"torch.autograd.profiler.profile.__init__": on_host}
 
 
 def scripts() -> Names:
@@ -153,7 +182,17 @@ def refusals(error: Callable[[str], Exception]) -> Names:
 
         return refuse
 
+    make_fake = torch._subclasses.FakeTensor.__new__
+
+    def fake(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """Autograd would ask for the stream of one on a GPU, and abort the process."""
+        devices = (x for x in (*args, *kwargs.values()) if isinstance(x, str | torch.device))
+        if any(str(device).startswith("cuda") for device in devices):
+            raise error("tracing with fake tensors, as torch.export does")
+        return make_fake(cls, *args, **kwargs)
+
     names: Names = {
+        "torch._subclasses.FakeTensor.__new__": staticmethod(fake),
         "torch.cuda.graphs.CUDAGraph.__new__": refusing("CUDA graphs"),
         "torch.cuda.graphs._graph_pool_handle": refusing("CUDA graphs"),
         "torch.cuda.streams.ExternalStream.__new__": refusing("another library's stream"),

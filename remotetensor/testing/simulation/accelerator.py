@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +29,7 @@ def in_force() -> "Accelerator":
 class _Selection(threading.local):
     def __init__(self) -> None:
         self.index = 0
-        self.passes = 0
-        """How many backward passes are running."""
+        self.in_autograd = False
         self.streams: dict[int, int] = {}
 
 
@@ -117,6 +116,15 @@ class Accelerator(abc.ABC):
     def special_calls(self) -> dict[Any, Callable[..., Any]]:
         """By torch function, what runs in its place. That may decline with NotImplemented."""
         return {}
+
+    @contextlib.contextmanager
+    def in_autograd(self) -> Iterator[None]:
+        """Where users' code meets tensors that no call has returned."""
+        before, self.selection.in_autograd = self.selection.in_autograd, True
+        try:
+            yield
+        finally:
+            self.selection.in_autograd = before
 
     @abc.abstractmethod
     def backward_pass(self) -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,5 @@
 """Autocast on a simulated device, by CUDA's lists in ATen/autocast_mode.h."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +44,7 @@ _LISTS = {
 
 def is_composite(function: Function) -> bool:
     """Whether it is one of `F`'s Python functions, whose inner calls are each cast on their own."""
-    return inspect.isfunction(function) and function.__module__ == F.__name__
+    return getattr(function, "__globals__", None) is vars(F)
 
 
 def _mapped(value: Any, cast: Callable[[Tensor], Tensor]) -> Any:

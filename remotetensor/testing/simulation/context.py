@@ -99,7 +99,7 @@ def _install(devices: Accelerator, undo: contextlib.ExitStack) -> None:
     replace(undo, handles.STAND_INS)
     replace(undo, torch_names.runtime(devices, handles.Stream))
     replace(undo, torch_names.serialization(devices.saved_location, restore, _note_loaded))
-    replace(undo, torch_names.autograd(on_applied, _inside))
+    replace(undo, torch_names.autograd(on_applied, functools.partial(_inside, devices)))
     devices.install(undo)
 
 
@@ -114,13 +114,13 @@ def _run_thread(thread: Any, own_run: Callable[[], None] | None) -> None:
         (own_run or thread.run)()
 
 
-def _inside(function: Callable[..., Any]) -> Callable[..., Any]:
+def _inside(devices: Accelerator, function: Callable[..., Any]) -> Callable[..., Any]:
     """For users' code that torch calls in the middle of an operation."""
     if not is_simulating():
         return function
 
     def run(*args: Any) -> Any:
-        with enable_torch_function(), _mode():
+        with enable_torch_function(), _mode(), devices.in_autograd():
             return function(*args)
 
     return run

@@ -160,7 +160,7 @@ def _standing_in(real: type, make: Any, by_default: bool) -> type:
         def __subclasscheck__(cls, other: type) -> bool:
             return (real if cls is stand_in else cls) in other.__mro__
 
-    stand_in: type = Meta(real.__name__, (real,), {"__module__": real.__module__})
+    stand_in: type = Meta(real.__name__, (real,), {"__module__": "torch"})
     return stand_in
 
 

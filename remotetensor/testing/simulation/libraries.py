@@ -7,9 +7,10 @@ import re
 import sys
 from typing import Any
 
-# Such as transformers' `is_torch_cuda_available`, and torch's `get_device_module`.
+# Such as transformers' `is_torch_cuda_available`, but no function that must run only once.
 _QUESTION = re.compile(
-    r"_?(is|has|get|check|supports?|can)_.*(cuda|gpu|npu|accelerator|device|bf16|fp16|tf32).*"
+    r"(?!.*(register|load|init|warn|patch))"
+    r"((.*_)?(cuda|gpus?|npu|accelerator|bf16|fp16|tf32)|_?(is|has|get)_(.*_)?device)(_.*)?"
 )
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _Cache = type(functools.cache(len))

@@ -20,10 +20,11 @@ from remotetensor.testing.simulation.accelerator import Accelerator, Place
 
 Placed = tuple[Tensor, Place]
 
-# Beyond `spans_devices`, these move their operands themselves.
+# Beyond `spans_devices`, these move their operands themselves, or keep sizes on the host.
 _COPYING = {
     *("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"),
     *("pad_sequence", "bernoulli", "tensor", "as_tensor", "asarray", "sparse_coo_tensor"),
+    *("nested_view_from_jagged", "nested_view_from_buffer", "nested_from_padded_tensor"),
 }
 
 # These take lengths or split points from the host.

@@ -118,11 +118,12 @@ def test_accelerate_works_inside_it(options):
         with rt.profile() as profile:
             assert rt.accelerate(copy.deepcopy(model), **options)(x).is_cpu
         assert profile.native and not profile.fallback
-        for way in ways:
+        for way in ways[:2] if "max_memory" in options else ways:  # A budget is for one device.
             moved = way(copy.deepcopy(model))
             assert moved[0].weight.remote_device == "cuda:1"
             assert rt.memory_stats("cuda:1").allocated > 0
-            for result in (moved(x.cuda(1)), moved(x), moved(x), rt.restore(moved)(x.cuda(1))):
+            results = [moved(x.cuda(1)), moved(x), moved(x)]
+            for result in [*results, rt.restore(moved).cuda(1)(x.cuda(1))]:
                 assert result.device == torch.device("cuda:1")
                 torch.testing.assert_close(result.cpu(), expected.cpu(), atol=0.02, rtol=0)
 
@@ -130,6 +131,9 @@ def test_accelerate_works_inside_it(options):
 def test_our_tools_see_the_simulated_gpu():
     with simulate_cuda():
         assert rt.devices()[-1] == "cuda:0"
+        with rt.profile() as profile:
+            rt.accelerate(mlp(), "cuda")(randn(2, 8).cuda())
+        assert profile.fallback["linear"] and not profile.native
         assert rt.testing.compare(mlp(), randn(2, 8), device="cuda").ok
         with pytest.raises(AssertionError, match="512 bytes on cuda:0"), rt.testing.no_leaks():
             kept = rt.ones(2, device="cuda")

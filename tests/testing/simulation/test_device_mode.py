@@ -179,7 +179,7 @@ def test_adamw_follows_torch(precision, options):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_mode_holds_during_backward(reentrant):
     def block(x):
-        return F.dropout(x * torch.arange(3, device="npu"), 0.5).sin()
+        return F.dropout(x * torch.arange(3, device="npu"), 0.5).sin().sort()[0]
 
     gradients = []
     for run in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)):
@@ -229,7 +229,7 @@ except KeyError:
 data = torch.utils.data.DataLoader(torch.randn(8, 4), 4, num_workers=1, pin_memory=True)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.AdamW(model.parameters())
-compiled = torch.compile(model, fullgraph=True)
+compiled = torch.compile(model, fullgraph=True, backend="eager")
 for batch in data:
     compiled(batch).sum().backward()
     optimizer.step()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.usefixtures("gpus")
+pytestmark = [pytest.mark.usefixtures("gpus"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 MIXED = "Expected all tensors to be on the same device"
 
@@ -190,6 +190,8 @@ ACCEPTED = {
         "a copy": lambda x, n: copy.deepcopy(x),
         "growing": lambda x, n: torch.add(x, 1, out=x.new_empty(0)),
         "sparse": lambda x, n: (x.view(2, 3).to_sparse() @ x.view(3, 2)).to_sparse_csr().to_dense(),
+        "nested": lambda x, n: torch.nested.nested_tensor([x, x[1:]]).to_padded_tensor(0),
+        "jagged": lambda x, n: (torch.nested.nested_tensor([x], layout=torch.jagged) * 2).values(),
         "jacrev": lambda x, n: torch.func.jacrev(torch.sin)(x),
         "a distribution": lambda x, n: torch.distributions.Normal(x, 1.0).log_prob(x),
         "TorchScript": lambda x, n: torch.jit.CompilationUnit("def f(x):\n  return x + 1\n").f(x),

@@ -73,7 +73,7 @@ def test_a_hand_written_loop(kind, simulation):
     torch.testing.assert_close(weights, expected)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_trainer_with_mixed_precision(kind, simulation, precision, folder, tmp_path):
     def train(**options):
         model, seen = load(folder), set()

@@ -44,6 +44,14 @@ def test_a_bare_name_is_the_threads_current_device(select):
     assert torch.accelerator.current_device_index() == 0
 
 
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+def test_a_legacy_type_sets_the_default_device():
+    torch.set_default_tensor_type("torch.cuda.DoubleTensor")
+    x = torch.ones(1)
+    torch.set_default_tensor_type(torch.FloatTensor)
+    assert (x.type(), torch.ones(1).type()) == ("torch.cuda.DoubleTensor", "torch.FloatTensor")
+
+
 def test_memory_is_counted_for_each_device():
     before = [torch.cuda.memory_allocated(i) for i in range(2)]
     torch.cuda.reset_peak_memory_stats(1)
@@ -127,7 +135,7 @@ def test_generators():
     assert generator.device.type == "cuda" and isinstance(generator, torch.Generator)
     assert isinstance(torch.default_generator, torch.Generator)
     drawn = [torch.rand(4, device="cuda", generator=x) for x in (copy.copy(generator), generator)]
-    expected = torch.rand(4, generator=torch.Generator().manual_seed(3))
+    expected = torch.rand(4, generator=pickle.loads(pickle.dumps(torch.Generator().manual_seed(3))))
     assert drawn[0].tolist() == drawn[1].tolist() == expected.tolist()
 
 
@@ -158,7 +166,7 @@ def test_autocast_follows_cudas_lists(low):
     with torch.autocast("cuda", low):
         y = x @ x
         narrow = [y, y.relu(), y + y, torch.addcmul(y, y, y), y.sum(dtype=low)]
-        narrow.append(attention(x, x, x)[0])
+        narrow += [attention(x, x, x)[0], F.max_pool1d(y, 2)]
         wide = [y.softmax(0), y.sum(), y**2, F.layer_norm(y, [2]), torch.dot(y[0], x[0])]
         wide += [F.cross_entropy(y, x[0].long()), x.cpu() @ x.cpu(), x.clone().addmm_(x, x)]
         assert (x.double() @ x.double()).dtype == torch.float64
@@ -234,6 +242,13 @@ def test_a_forked_worker_cannot_use_a_gpu():
         list(loader)
 
 
+def test_torchs_profiler_shows_the_work_on_the_host(capfd):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.ones(1, device="cuda").neg()
+    assert "aten::neg" in profile.key_averages().table()
+    assert "Failed to record" not in capfd.readouterr().err
+
+
 def call_a_kernel_for_cuda_alone():
     @torch.library.custom_op("simulated::only_cuda", mutates_args=(), device_types="cuda")
     def kernel(x: torch.Tensor) -> torch.Tensor:
@@ -248,6 +263,7 @@ def call_a_kernel_for_cuda_alone():
         lambda: torch.cuda.CUDAGraph(),
         lambda: torch.utils.cpp_extension.load("kernels", ["kernels.cu"]),
         lambda: torch.cuda.utilization(),
+        lambda: torch.export.export(nn.Linear(1, 1).cuda(), (torch.ones(1).cuda(),)),
         call_a_kernel_for_cuda_alone,
     ],
 )

@@ -24,6 +24,7 @@ _INTEGERS = {
     **{torch.int64: "Long", torch.int32: "Int", torch.int16: "Short", torch.int8: "Char"},
     **{torch.uint8: "Byte", torch.bool: "Bool"},
 }
+_WITHOUT_HOST_KERNEL = ("with arguments from the 'CPU' backend", "not implemented on the CPU")
 _HALVES = (torch.float16, torch.bfloat16)
 
 _WIDEST_ELEMENT = 16
@@ -47,8 +48,10 @@ def run_on_gpu(call: CallInfo[Tensor], generator: torch.Generator) -> Any:
         with _as_default(generator):
             return call.run()
     except RuntimeError as error:
-        if "with arguments from the 'CPU' backend" in str(error):
-            raise cannot_simulate(f"{call.function}, which has no CPU kernel") from None
+        if any(sign in str(error) for sign in _WITHOUT_HOST_KERNEL):
+            raise cannot_simulate(
+                f"this call of {call.function}, which has no CPU kernel"
+            ) from error
         lacks_halves = any(f"not implemented for '{x}'" in str(error) for x in ("Half", "BFloat16"))
         if not lacks_halves or call.written or "linalg" in call.name or "cdist" in call.name:
             raise

@@ -33,7 +33,7 @@ _deepcopy = redispatching(Tensor.__deepcopy__)
 
 @contextlib.contextmanager
 def simulate_cuda(devices: int = 1, memory: Size | None = None) -> Iterator[None]:
-    """Makes "cuda" name simulated GPUs, each with that much memory, on any build of torch.
+    """Makes "cuda" name simulated GPUs, each with that much memory. Real ones are left alone.
 
     They compute with torch's CPU kernels. Placement mistakes and running out of memory raise as on
     CUDA. Threads started inside see them too. Afterwards their tensors are the host's.
@@ -93,7 +93,7 @@ class _Cuda(GpusWithOurTensors):
             return answer(self, F.scaled_dot_product_attention, args, kwargs)
 
     def properties(self, index: int) -> Any:
-        """Of an Ampere card, the first to have bfloat16."""
+        """Like an A100's, since that generation is the first with bfloat16."""
         return types.SimpleNamespace(
             name="Simulated GPU",
             major=8,
@@ -101,6 +101,19 @@ class _Cuda(GpusWithOurTensors):
             total_memory=self.memories[index].capacity,
             multi_processor_count=108,
             max_threads_per_multi_processor=2048,
+            max_threads_per_block=1024,
+            regs_per_multiprocessor=65536,
+            shared_memory_per_block=48 << 10,
+            shared_memory_per_block_optin=163 << 10,
+            shared_memory_per_multiprocessor=164 << 10,
+            L2_cache_size=40 << 20,
+            clock_rate=1_410_000,
+            memory_clock_rate=1_215_000,
+            memory_bus_width=5120,
+            gcnArchName="Simulated GPU",
+            pci_bus_id=index,
+            pci_device_id=0,
+            pci_domain_id=0,
             warp_size=32,
             is_integrated=0,
             is_multi_gpu_board=0,
@@ -129,7 +142,7 @@ class _Cuda(GpusWithOurTensors):
     def install(self, undo: contextlib.ExitStack) -> None:
         replace(undo, torch_names.runtime(self, handles.Stream, handles.Event))
         replace(undo, torch_names.transfers(self, self._make_wrapper))
-        replace(undo, torch_names.scripts())
+        replace(undo, torch_names.scripts() | torch_names.profiler())
         replace(undo, torch_names.refusals(cannot_simulate))
         legacy = (f"{name}Tensor" for name in _LEGACY_TYPES.split())
         replace(undo, {f"torch.cuda.{name}": self._legacy_type(name) for name in legacy})

@@ -13,7 +13,7 @@ from remotetensor import backend
 from remotetensor._torch.devices import no_torch_function
 from remotetensor._torch.modes import functorch_active, torch_function_enabled
 from remotetensor.core import factories, storage
-from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_plain, make_remote
+from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, as_remote, make_plain, make_remote
 from remotetensor.dispatch.call_info import CallInfo, Function
 from remotetensor.dispatch.fallback import moves
 from remotetensor.testing.simulation import context, rules
@@ -74,14 +74,11 @@ class _Mapped(Accelerator):
     def place_of(self, tensor: Tensor) -> Place:
         """A plain tensor is the host's even on a device's memory, as `as_plain` gives it.
 
-        In a backward pass such a one is autograd's, and becomes a RemoteTensor.
+        That is, unless it is one of autograd's.
         """
-        if not isinstance(tensor, RemoteTensor):
-            if not (self.selection.passes and type(tensor) is Tensor):
-                return None
-            if not backend.mapped_device_of(tensor):
-                return None
-            make_remote(tensor)
+        is_autograds = self.selection.in_autograd and backend.mapped_device_of(tensor)
+        if not (isinstance(tensor, RemoteTensor) or is_autograds):
+            return None
         device = backend.device_of(tensor)
         return device.index if isinstance(device, self._kind) else None
 
@@ -91,6 +88,10 @@ class _Mapped(Accelerator):
             return not functorch_active() and all(map(storage.has_ordinary_memory, call.operands))
 
     def run(self, call: CallInfo[Tensor], places: Sequence[Place]) -> Any:
+        if self.selection.in_autograd and rules.thread.is_checked:
+            for tensor, place in zip(call.operands, places, strict=True):
+                if place is not None and type(tensor) is Tensor:
+                    make_remote(tensor)  # Or its results would be the host's.
         return call.run()
 
     def run_at(self, place: Place, call: CallInfo[Tensor]) -> Any:
@@ -106,7 +107,7 @@ class _Mapped(Accelerator):
     def copy_to(self, place: Place, tensor: Tensor, **conversion: Any) -> Tensor:
         converted = tensor.to(HOST, **conversion)
         if place is None:
-            return converted.cpu()
+            return as_remote(converted).cpu()
         return moves.moved(converted, self._devices[place])
 
     def special_calls(self) -> dict[Any, Callable[..., Any]]:
@@ -132,18 +133,14 @@ class _Mapped(Accelerator):
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
         """Autograd's temporaries are the host's, so only what users' code is given is checked."""
-        self.selection.passes += 1
-        try:
-            with rules.unchecked_placement():
-                yield
-        finally:
-            self.selection.passes -= 1
+        with self.in_autograd(), rules.unchecked_placement():
+            yield
 
     def users_backward(self, place: Place) -> None:
         rules.thread.is_checked = True
 
     def builtin_backward(self) -> None:
-        rules.thread.is_checked = not self.selection.passes
+        rules.thread.is_checked = not self.selection.in_autograd
 
     def allocate(self, index: int, size: int) -> UntypedStorage:
         return self._devices[index].allocate(size)
