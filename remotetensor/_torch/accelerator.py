@@ -113,9 +113,9 @@ def serialization(
     on_loaded: Callable[[Tensor], None],
 ) -> Names:
     """`locate` and `restore` answer None for a device that is not theirs."""
-    rebuild, move = torch._utils._rebuild_tensor, torch.storage._to
+    rebuild, move = torch._utils._rebuild_tensor, torch._utils._to
 
-    def rebuilt(*args: Any) -> Tensor:
+    def rebuilt(*args: Any) -> Any:
         on_loaded(tensor := rebuild(*args))
         return tensor
 

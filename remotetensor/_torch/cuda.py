@@ -102,10 +102,11 @@ def _gather(tensors: Sequence[Tensor], dim: int, index: int | None) -> Tensor:
 @needed_for(SIMULATION)
 def transfers(gpus: Any, make_wrapper: Callable[[Callable[[], Tensor], Any], Tensor]) -> Names:
     """The C++ that puts tensors on a GPU where no mode sees it, such as `DataParallel`'s."""
-    real, set_hosts_type = Tensor._make_wrapper_subclass, torch._C._set_default_tensor_type
-    nest = torch._C._nested.nested_tensor
+    real: Any = Tensor._make_wrapper_subclass
+    set_hosts_type = torch._C._set_default_tensor_type
+    nest = vars(torch._C)["_nested"].nested_tensor
 
-    def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not str(device := kwargs.get("device")).startswith("cuda"):
             return real(*args, **kwargs)
         return make_wrapper(lambda: real(*args, **kwargs | {"device": "cpu"}), device)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from remotetensor.testing.simulation.accelerator import Accelerator, entered
 from remotetensor.testing.simulation.mode import SimulationMode, is_simulating
 
 _lock = threading.RLock()
-_settings: dict[Accelerator, Hashable] = {}
+_settings: dict[Accelerator, object] = {}
 _installed = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def simulating(settings: Hashable, make: Callable[[], Accelerator]) -> Iterator[None]:
+def simulating(settings: object, make: Callable[[], Accelerator]) -> Iterator[None]:
     """Inside one with equal settings, it shares that one's devices."""
     with _lock:
         is_shared = bool(entered) and _settings[entered[-1]] == settings

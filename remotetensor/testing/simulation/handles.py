@@ -47,7 +47,7 @@ class Stream(torch.Stream):
     stream_id: Any = None
 
     def __new__(cls, *_: Any, **__: Any) -> "Stream":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, device: Any = None, priority: int = 0, **known: int) -> None:
         devices = in_force()
@@ -116,7 +116,7 @@ class Event(torch.Event):
     device: Any = None
 
     def __new__(cls, *_: Any, **__: Any) -> "Event":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, enable_timing: bool = False, *_: bool, **__: bool) -> None:
         self._is_timed = enable_timing

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from remotetensor._torch.devices import is_mode_on_stack, parse_to, printed
@@ -18,6 +17,7 @@ from remotetensor.testing.simulation import autocast, calls, gradients, rules
 from remotetensor.testing.simulation.accelerator import HOST, Accelerator, entered
 
 _tensor: Any = Tensor
+_OURS_OR_LAZY = (RemoteTensor, nn.UninitializedParameter, nn.UninitializedBuffer)
 _redispatching = functools.cache(redispatching)
 
 # The commonest calls that neither make a tensor nor depend on its device.
@@ -52,7 +52,7 @@ class SimulationMode(TorchFunctionMode):
 
 def _handles_calls(kind: type) -> bool:
     """Whether it is another library's subclass of Tensor, or a class that acts as one."""
-    return kind is not Tensor and not issubclass(kind, RemoteTensor | UninitializedTensorMixin)
+    return kind is not Tensor and not issubclass(kind, _OURS_OR_LAZY)
 
 
 def answer(devices: Accelerator, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from common import run_script
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -138,3 +139,23 @@ def test_sentence_transformers(kind, simulation, folder):
         model = SentenceTransformer(str(folder))
         assert model.encode(texts, convert_to_tensor=True).device.type == kind
         torch.testing.assert_close(model.encode(texts), expected)
+
+
+@pytest.mark.slow
+def test_libraries_that_are_first_imported_inside_forget_it(folder):
+    printed = run_script(f"""
+        import os, torch, remotetensor as rt
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+        def devices():
+            import accelerate, transformers
+            model = transformers.pipeline("text-generation", {str(folder)!r}).model
+            assert not transformers.integrations.sdpa_attention._is_torch_npu_available
+            print(model.device.type, accelerate.Accelerator().device.type)
+
+        for simulation in rt.npu.device_mode, rt.testing.simulate_cuda:
+            with simulation():
+                devices()
+            devices()
+    """)
+    assert printed == "npu npu\ncpu cpu\ncuda cuda\ncpu cpu\n"

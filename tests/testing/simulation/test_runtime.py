@@ -263,7 +263,10 @@ def call_a_kernel_for_cuda_alone():
         lambda: torch.cuda.CUDAGraph(),
         lambda: torch.utils.cpp_extension.load("kernels", ["kernels.cu"]),
         lambda: torch.cuda.utilization(),
-        lambda: torch.export.export(nn.Linear(1, 1).cuda(), (torch.ones(1).cuda(),)),
+        pytest.param(
+            lambda: torch.export.export(nn.Linear(1, 1).cuda(), (torch.ones(1).cuda(),)),
+            marks=pytest.mark.slow,
+        ),
         call_a_kernel_for_cuda_alone,
     ],
 )

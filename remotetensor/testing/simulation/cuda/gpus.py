@@ -73,15 +73,17 @@ class Gpus(Accelerator):
     def __init__(self, count: int, capacity: int) -> None:
         super().__init__("cuda", count)
         self.memories = [Memory(index, capacity) for index in range(count)]
-        self._devices = {i: torch.device(self.kind, i) for i in (None, *range(count))}
-        self.generators = tuple(handles.Generator(self._devices[i]) for i in range(count))
+        self._devices = [torch.device(self.kind, index) for index in range(count)]
+        self.generators = tuple(map(handles.Generator, self._devices))
         for generator in self.generators:
             generator.manual_seed(torch.initial_seed())
         self.scope, self._tracker = _Scope(), _Tracker(self)
         self._process: int | None = None
 
     def device(self, index: int | None) -> torch.device:
-        return self._devices.get(index) or torch.device(self.kind, index)
+        if index is None:
+            return torch.device(self.kind)
+        return self._devices[index] if index < self.count else torch.device(self.kind, index)
 
     def no_such_device(self, number: str) -> Exception:
         return torch.AcceleratorError(

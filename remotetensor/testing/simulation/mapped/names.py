@@ -168,7 +168,7 @@ class _VendorPackage:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader.exec_module = functools.partial(self._execute_hidden, spec.loader)
+            vars(spec.loader)["exec_module"] = functools.partial(self._execute_hidden, spec.loader)
         return spec
 
     def _execute_hidden(self, loader: Any, module: types.ModuleType) -> None:
