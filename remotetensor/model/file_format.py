@@ -117,6 +117,14 @@ class Reader:
             raise ValueError(f"cannot load {self._path}: {error}") from None
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `rt.save` wrote it. A damaged file is left for its reader to explain."""
+    try:
+        return _KEY in (safetensors.safe_open(path, "pt", backend="pread").metadata() or {})
+    except safetensors.SafetensorError:
+        return False
+
+
 def read(path: Path) -> Contents:
     file = Reader(path)
     tensors = {name: file.read(name) for name in file.names}

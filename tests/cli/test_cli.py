@@ -252,10 +252,10 @@ def test_a_class_that_transformers_lacks_is_timed_without_its_head(report, save_
     assert report("bench", folder, *QUICK)["Model"].endswith("(BertModel)")
 
 
-def test_a_file_of_rt_save_is_not_taken_for_floats(complaint, save_model):
+def test_a_file_of_rt_save_is_not_taken_for_floats(report, save_model):
     folder = save_model()
     rt.save(rt.from_pretrained(folder, weights="int8"), folder / "model.safetensors")
-    assert "key.weight" in complaint("bench", folder)
+    assert report("bench", folder, *QUICK)["Weights"].startswith("already quantized (int8)")
 
 
 def test_a_quantized_folder_is_timed_against_its_dequantized_floats(report, save_model, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import get_device
 from remotetensor.backend.sizes import parse_size
+from remotetensor.model import file_format
 from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface import classes, registration, saved_weights
 from remotetensor.model.huggingface.gguf.checkpoint import GgufCheckpoint
@@ -117,6 +118,8 @@ def _load_whole(
     # A change to the config, such as `eos_token_id`, is one to generation too, but not under Auto.
     changed = given.keys() - options.keys() if model_class in (None, cls) else ()
     changes = {key: given[key] for key in changed if hasattr(config, key)}
+    if not _quantization_in(config) and _holds_our_file(repository, options):
+        config.quantization_config = {"quant_method": saved_weights.METHOD}
     quantization = _quantization_in(config)
     method = quantization.get("quant_method") if quantization else None
     usual = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
@@ -134,18 +137,9 @@ def _load_whole(
     else:
         tensors, was_quantized = methods.read(repository, cls, config, quantization, variant, safe)
     model, report = classes.build(cls, config, tensors, repository.name, options)
-    if not (model_class or quantization) and classes.lacks_its_head(
-        model, tensors, report["missing_keys"]
-    ):
-        base = type(model.base_model)
-        warnings.warn(
-            f"{repository.name} has no weights for the head of its {cls.__name__}, so it is opened "
-            f"as a {base.__name__}. Give `model_class` for a new head",
-            stacklevel=4,
-        )
-        model, report = classes.build(
-            base, model.base_model.config, tensors, repository.name, options
-        )
+    is_guess = not (model_class or quantization)
+    if is_guess and classes.lacks_its_head(model, tensors, report["missing_keys"]):
+        model, report = _load_headless(repository, model, tensors, options)
     if was_quantized:
         # Layers in a layout that we do not know are among them.
         classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")
@@ -154,6 +148,26 @@ def _load_whole(
         saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
     _read_generation_config(repository, model, options.get("generation_config"), trusted, changes)
     return model, report
+
+
+def _load_headless(
+    repository: Repository, model: Any, tensors: dict[str, Any], options: dict[str, Any]
+) -> _Loaded:
+    base = model.base_model
+    warnings.warn(
+        f"{repository.name} has no weights for the head of its {type(model).__name__}, so it is "
+        f"opened as a {type(base).__name__}. Give `model_class` for a new head",
+        stacklevel=5,
+    )
+    return classes.build(type(base), base.config, tensors, repository.name, options)
+
+
+def _holds_our_file(repository: Repository, options: dict[str, Any]) -> bool:
+    """The config may be the user's own, or from before `rt.save` replaced the floats."""
+    if options.get("variant") or options.get("use_safetensors") is False:
+        return False
+    path = repository.find(saved_weights.FILE_NAME)
+    return path is not None and file_format.is_ours(path)
 
 
 def _quantization_in(config: Any) -> dict[str, Any]:

@@ -163,12 +163,19 @@ def test_damage_raises(damage, load, tmp_path):
         load(cls, tmp_path)
 
 
-def test_a_file_of_save_beside_a_config_is_not_taken_for_floats(load, tmp_path):
-    model = rt.accelerate(zoo.build("bert"), weights="int8")
+def test_a_file_of_save_beside_a_config_is_not_taken_for_floats(tmp_path):
+    model = rt.accelerate(zoo.build("bert").requires_grad_(), weights="int8")
     rt.save(model, tmp_path / "model.safetensors")
     model.config.save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="mismatch"):
-        load(type(model), tmp_path)
+        type(model).from_pretrained(tmp_path)
+    assert_same_model(rt.from_pretrained(tmp_path, ignore_mismatched_sizes=True), model)
+
+
+def test_a_config_of_the_users_own(tmp_path):
+    model = small(tmp_path, "mixtral")
+    options = {"config": model.config, "ignore_mismatched_sizes": True}
+    assert_same_model(rt.from_pretrained(tmp_path, **options), model)
 
 
 def test_other_files_stay_and_old_shards_go(tmp_path):
