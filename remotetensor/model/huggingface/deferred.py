@@ -138,7 +138,7 @@ class DeferredTensor(Tensor):
         copy = standing_in(self.detach().clone(), self).requires_grad_(self.requires_grad)
         return memo.setdefault(id(self), copy)  # type: ignore[no-any-return]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 

@@ -172,13 +172,14 @@ def _holds_our_file(repository: Repository, options: dict[str, Any]) -> bool:
 
 def _quantization_in(config: Any) -> dict[str, Any]:
     configs = config, config.get_text_config(decoder=True)
-    found = next(filter(None, (getattr(x, "quantization_config", None) for x in configs)), {})
+    each = (getattr(x, "quantization_config", None) for x in configs)
+    found: Any = next(filter(None, each), {})
     return found if isinstance(found, dict) else found.to_dict()
 
 
 def _require_known(repository: Repository, quantization: dict[str, Any]) -> None:
     """transformers would skip an unknown method, and leave its layers random."""
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     if quantization and not AutoHfQuantizer.supports_quant_method(quantization):
         raise ValueError(

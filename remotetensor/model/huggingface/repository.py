@@ -46,7 +46,7 @@ class Repository:
 
     def find(self, file_name: str) -> Path | None:
         """Downloads it if need be."""
-        from transformers.utils import cached_file
+        from transformers.utils.hub import cached_file
 
         if os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file: name the model's folder")

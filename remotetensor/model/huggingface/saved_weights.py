@@ -60,7 +60,7 @@ class SavedWeights:
 
     def fill(self, model: nn.Module, keys: dict[str, str], saved_dtype: str | None) -> None:
         """With deferred tensors, after transformers has loaded it. `keys` is from `keys_in`."""
-        dtype: torch.dtype = model.config.dtype  # type: ignore[union-attr, assignment]
+        dtype: torch.dtype = model.config.dtype  # type: ignore[assignment]
         is_converted = dtype != getattr(torch, str(saved_dtype), None)
         plan = getattr(model, TRANSFORMERS_DTYPE_PLAN)(dtype)
         made: dict[tuple[int, int], Tensor] = {}
