@@ -131,7 +131,8 @@ def lacks_its_head(model: Any, keys: Collection[str], missing: Collection[str]) 
     """Whether the checkpoint is of the base model, as is that of some embedding models, although
     its config still names the class that they were trained from."""
     prefix = f"{model.base_model_prefix}."
-    if model.base_model is model or any(key.startswith(prefix) for key in keys):
+    is_pretraining = type(model).__name__.endswith(("ForMaskedLM", "ForCausalLM", "ForPreTraining"))
+    if not is_pretraining or any(key.startswith(prefix) for key in keys):
         return False
     body = set(map(id, model.base_model.parameters()))
     head = [name for name, x in model.named_parameters() if id(x) not in body]
