@@ -1,6 +1,7 @@
 """What programs call in `torch.cuda` and `torch.accelerator`."""
 
 import copy
+import gc
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 import torch.utils.cpp_extension
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 pytestmark = pytest.mark.usefixtures("gpus")
@@ -69,6 +71,24 @@ def test_memory_is_counted_for_each_device():
     torch.cuda.empty_cache()
     assert torch.cuda.mem_get_info(1) == (254 * MIB, 256 * MIB)
     assert "Allocated memory" in torch.cuda.memory_summary(1)
+
+
+def test_memory_comes_back_without_the_collector():
+    def step():
+        layer = nn.Linear(8, 8).cuda()
+        layer.register_full_backward_hook(lambda *_: None)
+        x = torch.ones(8, requires_grad=True).cuda()
+        x[:2] = torch.zeros(2)
+        checkpoint(layer, x, use_reentrant=False).cpu().sum().backward()
+        assert torch.cuda.memory_allocated() > before
+
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        step()
+        assert torch.cuda.memory_allocated() == before
+    finally:
+        gc.enable()
 
 
 def test_what_autograd_saves_is_counted_unless_it_is_offloaded():
