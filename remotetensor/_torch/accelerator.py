@@ -35,9 +35,14 @@ def default_device_setting() -> torch.device | None:
 
 
 @needed_for(SIMULATION)
-def as_default(device: Any) -> Any:
-    """As `with torch.device(...)`."""
-    return torch.utils._device.DeviceContext(device)
+def push_default_device(device: Any) -> None:
+    """As `with torch.device(...)`. The mode's own `__enter__` would reorder the stack of modes."""
+    torch.overrides._push_mode(torch.utils._device.DeviceContext(device))
+
+
+@needed_for(SIMULATION)
+def pop_default_device() -> None:
+    torch.overrides._pop_mode()
 
 
 def _grouped(lists: Any, with_indices: bool = False) -> Any:
@@ -104,6 +109,13 @@ def admitting(kind: str) -> Names:
         "torch._C._is_autocast_available": lambda name: name == kind or has_autocast(name),
         "torch.optim.optimizer._get_fused_kernels_supported_devices": lambda: fused,
     }
+
+
+@needed_for(SIMULATION)
+def any_autocast(is_enabled: Callable[[], bool]) -> Names:
+    """Recurrent layers ask this before they refuse an input of another dtype."""
+    real = torch._C._is_any_autocast_enabled
+    return {"torch._C._is_any_autocast_enabled": lambda: is_enabled() or real()}
 
 
 @needed_for(SIMULATION)

@@ -169,8 +169,16 @@ def scripts() -> Names:
 
         return script
 
+    load: Any = torch.jit.load
+
+    def load_on_host(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not str(map_location).startswith("cuda"):
+            return load(f, map_location, *args, **kwargs)
+        return load(f, "cpu", *args, **kwargs).to(map_location)
+
     kinds = (torch.ScriptFunction, torch.ScriptMethod)
-    return {f"torch.{kind.__name__}.__call__": routed(kind.__call__) for kind in kinds}
+    calls = {f"torch.{kind.__name__}.__call__": routed(kind.__call__) for kind in kinds}
+    return calls | {"torch.jit.load": load_on_host}
 
 
 @needed_for(SIMULATION)

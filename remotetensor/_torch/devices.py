@@ -38,8 +38,8 @@ def is_factory(function: Callable[..., Any]) -> bool:
 @needed_for(SIMULATION)
 def default_device() -> torch.device | None:
     """What `torch.set_default_device` or `with torch.device(...)` has set for this thread."""
-    contexts = (x for x in _function_modes() if isinstance(x, torch.utils._device.DeviceContext))
-    return next((context.device for context in contexts), None)
+    contexts = [x for x in _function_modes() if isinstance(x, torch.utils._device.DeviceContext)]
+    return contexts[-1].device if contexts else None
 
 
 @needed_for(SIMULATION)

@@ -27,13 +27,15 @@ _FLOAT32 = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest_exact1d
     upsample_nearest_exact2d upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d upsample_bicubic2d_aa
+    special_expm1 special_log1p special_erfinv special_logsumexp
 """
 _FLOAT32_UNLESS_GIVEN = """
     prod softmax log_softmax cumprod cumsum sum norm linalg_norm linalg_vector_norm
-    linalg_matrix_norm
+    linalg_matrix_norm special_softmax special_log_softmax
 """
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
+    inner
 """
 _LISTS = {
     name: names

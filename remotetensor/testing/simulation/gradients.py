@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from remotetensor.dispatch.call_info import tensors_in
+from remotetensor.testing.simulation import origins, rules
 from remotetensor.testing.simulation.accelerator import Accelerator, Place, entered
-from remotetensor.testing.simulation.rules import misplaced
 
 Gradients = Sequence[Tensor | None]
 
@@ -28,7 +28,7 @@ def _check(devices: Accelerator, gradient: Any, expected: Place, fault: str) -> 
     if (found := devices.place_of(gradient)) != expected:
         wanted, got = devices.device_at(expected), devices.device_at(found)
         message = f"{fault} - expected device {wanted} but got {got}"
-        raise misplaced(devices, message, [(gradient, found)])
+        raise rules.misplaced(devices, message, [(gradient, found)])
 
 
 def check_roots(devices: Accelerator, outputs: Any, gradients: Any) -> None:
@@ -82,8 +82,11 @@ def watch_function(devices: Accelerator, inputs: Sequence[Any], result: Any) -> 
         if devices in entered:
             devices.builtin_backward()
             for index, place in expected.items():
-                fault = f"Function {name} returned an invalid gradient at index {index}"
-                _check(devices, gradients[index], place, fault)
+                # The engine may have cast or summed it since, where placement is not followed.
+                gradient = gradients[index]
+                if gradient is not None and (rules.thread.is_checked or origins.is_noted(gradient)):
+                    fault = f"Function {name} returned an invalid gradient at index {index}"
+                    _check(devices, gradient, place, fault)
 
     node.register_prehook(before)
     node.register_hook(after)

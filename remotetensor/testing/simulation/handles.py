@@ -11,7 +11,21 @@ from remotetensor.testing.simulation.accelerator import entered, in_force
 _stream_ids = itertools.count(1)
 
 
-class Generator(torch.Generator):
+def _checked_state(state: Any) -> Any:
+    """`map_location` moves a checkpoint's generator states too, and no generator takes those."""
+    if isinstance(state, torch.Tensor) and entered and in_force().place_of(state) is not None:
+        raise TypeError(
+            f"RNG state must be a torch.ByteTensor, on the host: this one is on {state.device}"
+        )
+    return state
+
+
+class HostGenerator(torch.Generator):
+    def set_state(self, new_state: torch.Tensor) -> Any:
+        return super().set_state(_checked_state(new_state))
+
+
+class Generator(HostGenerator):
     """One of the host's, which names the device."""
 
     _device: torch.device
@@ -142,7 +156,7 @@ class Event(torch.Event):
         pass
 
 
-def _standing_in(real: type, make: Any, by_default: bool) -> type:
+def _standing_in(real: type, make: Any, by_default: bool, other: type | None = None) -> type:
     """A class for torch's namespace that is `real` to `isinstance`, and to other devices."""
 
     class Meta(type(real)):  # type: ignore[misc]
@@ -152,7 +166,7 @@ def _standing_in(real: type, make: Any, by_default: bool) -> type:
             device = args[0] if args else kwargs.get("device")
             if entered and (by_default if device is None else in_force().is_named(device)):
                 return make(device, *args[1:], **{k: v for k, v in kwargs.items() if k != "device"})
-            return real(*args, **kwargs)
+            return (other if other and entered else real)(*args, **kwargs)
 
         def __instancecheck__(cls, value: object) -> bool:
             return cls.__subclasscheck__(type(value))
@@ -164,8 +178,15 @@ def _standing_in(real: type, make: Any, by_default: bool) -> type:
     return stand_in
 
 
+def _set_rng_state(new_state: torch.Tensor) -> None:
+    torch.default_generator.set_state(_checked_state(new_state))
+
+
 STAND_INS = {
-    "torch.Generator": _standing_in(torch.Generator, lambda x: Generator(torch.device(x)), False),
+    **dict.fromkeys(["torch.set_rng_state", "torch.random.set_rng_state"], _set_rng_state),
+    "torch.Generator": _standing_in(
+        torch.Generator, lambda x: Generator(torch.device(x)), False, HostGenerator
+    ),
     "torch.Stream": _standing_in(torch.Stream, Stream, True),
     "torch.Event": _standing_in(torch.Event, lambda _, **options: Event(**options), True),
 }

@@ -174,6 +174,20 @@ def _repr(devices: Accelerator, tensor: Tensor, *, tensor_contents: Any = None) 
         return printed(tensor, tensor_contents=tensor_contents)
 
 
+def _format(devices: Accelerator, tensor: Tensor, spec: str) -> Any:
+    if spec or tensor.dim() == 0 or devices.place_of(tensor) is None:
+        return NotImplemented
+    with SimulationMode():
+        return str(tensor)
+
+
+def _record_stream(devices: Accelerator, tensor: Tensor, *_: Any, **__: Any) -> None:
+    if devices.place_of(tensor) is None:
+        raise NotImplementedError(
+            "Could not run 'aten::record_stream' with arguments from the 'CPU' backend"
+        )
+
+
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     torch.device: _torch_device,
     parse_to: _parse_to,
@@ -187,10 +201,11 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.type_as: calls.to,
     Tensor.pin_memory: calls.pin,
     Tensor.is_pinned: calls.is_pinned,
-    Tensor.record_stream: lambda *_, **__: None,
+    Tensor.record_stream: _record_stream,
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.__repr__: _repr,
+    Tensor.__format__: _format,
     Tensor.apply_: _only_on_host,
     Tensor.map_: _only_on_host,
     Tensor.histc: _histc,

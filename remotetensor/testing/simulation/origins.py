@@ -32,6 +32,10 @@ def note(results: Iterable[Tensor], operands: Iterable[Tensor] = ()) -> None:
                 vars(storage)[_ORIGIN] = line
 
 
+def is_noted(tensor: Tensor) -> bool:
+    return hasattr(storage_of(tensor), _ORIGIN)
+
+
 def describe(tensor: Tensor) -> str:
     line = getattr(storage_of(tensor), _ORIGIN, None)
     made = f"at {line}" if line else "before the simulation, or by torch.Tensor(...)"

@@ -43,13 +43,20 @@ _READING_BY_INDEX = {"getitem", "index", "unsafe_index"}
 _WRITING_BY_INDEX = {"index_put", "index_put_impl", "unsafe_index_put"}
 
 # Their last operand, if it has no dimensions, is read as a number from any device.
-_WITH_A_VALUE = {"fill", "masked_fill", "index_fill", "setitem", *_WRITING_BY_INDEX}
+# With each is the count of the operands that always come before it.
+_WITH_A_VALUE = {"masked_fill": 2, "index_fill": 2}
+_WITH_A_VALUE |= dict.fromkeys(["fill", "setitem", *_WRITING_BY_INDEX], 1)
 
 # These are not elementwise, so a host tensor without dimensions is no number to them.
 _WITHOUT_SCALARS = {
     *("stack", "hstack", "vstack", "dstack", "column_stack", "cat", "equal"),
     *("embedding", "index_select", "gather", "cross_entropy", "nll_loss", "nll_loss_forward"),
+    *("masked_fill", "scatter", "scatter_add", "take", "index_add", "index_copy"),
+    *("linear", "addmm", "baddbmm"),
 }
+
+# These compare their operands' devices themselves, and then only make views.
+_CHECKING_FIRST = {"meshgrid"}
 
 
 class _Thread(threading.local):
@@ -78,7 +85,7 @@ def misplaced(devices: Accelerator, message: str, tensors: Iterable[Placed]) -> 
 def _binding(call: CallInfo[Tensor], placed: list[Placed]) -> list[Placed]:
     """The operands that have to be on one device."""
     name, written = call.name, call.written
-    if name in _WITH_A_VALUE and placed[-1][0].dim() == 0:
+    if len(placed) > _WITH_A_VALUE.get(name, len(placed)) and placed[-1][0].dim() == 0:
         placed = placed[:-1]
     indices: list[Tensor] = []
     if name in _READING_BY_INDEX or name in _WRITING_BY_INDEX or name == "setitem":
@@ -160,7 +167,7 @@ def run_checked(devices: Accelerator, call: CallInfo[Tensor], places: Sequence[P
         )
     # Our own devices would refuse these before any operator runs, and not say where they were made.
     on_two = all(at is not None and x.dim() for x, at in conflict)
-    if on_two and call.is_known and call.name != "setitem":
+    if call.name in _CHECKING_FIRST or (on_two and call.is_known and call.name != "setitem"):
         raise misplaced(devices, message, conflict)
     with _Referee(devices, message, conflict).pushed():
         return devices.run(call, places)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -165,3 +166,44 @@ def test_add(x, device):
     """)
     assert "1 failed, 1 passed" in printed and "cuda:1 and cpu" in printed
     assert printed.endswith(f"False {torch.accelerator.current_accelerator()}\n")
+
+
+@pytest.mark.parametrize("kind", CONTEXTS)
+def test_the_innermost_default_device_wins_and_none_is_left(kind):
+    with torch.device("meta"), torch.device("cpu"), CONTEXTS[kind]():
+        made = [torch.ones(1)]
+        with torch.device("meta"):
+            with torch.device(kind):
+                made += [torch.ones(1), torch.arange(2)]
+            made.append(torch.ones(1))
+        made += [torch.ones(1), torch.ones(1, device=kind)]
+        assert [x.device.type for x in made] == ["cpu", kind, kind, "meta", "cpu", kind]
+    assert torch.ones(1).is_cpu
+
+
+@pytest.mark.parametrize("kind", CONTEXTS)
+def test_a_generators_state_must_stay_on_the_host(kind):
+    with CONTEXTS[kind]():
+        setters = [torch.set_rng_state, torch.get_device_module().set_rng_state]
+        setters += [torch.Generator(device).set_state for device in ("cpu", kind)]
+        for set_state in setters:
+            set_state(torch.get_rng_state())
+            with pytest.raises(TypeError, match=f"must be a torch.ByteTensor.*{kind}:0"):
+                set_state(torch.get_rng_state().to(kind))
+        assert b"remotetensor" not in pickle.dumps(torch.Generator())
+
+
+@pytest.mark.parametrize("kind", CONTEXTS)
+def test_what_torch_does_out_of_a_modes_sight_keeps_the_device(kind):
+    class Widening(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.float().repeat(2, 1))
+        backward = staticmethod(lambda ctx, gradient: gradient)  # The engine sums and casts it.
+
+    with CONTEXTS[kind]():
+        x = torch.autograd.Variable(torch.ones(1, 2).half().to(kind), requires_grad=True)
+        Widening.apply(x).sum().backward()
+        layer = torch.nn.LSTM(2, 2).to(kind).share_memory()
+        with torch.autocast(kind):
+            y = layer(x)[0]
+        assert {z.device.type for z in (x, x.grad, y, layer.weight_hh_l0)} == {kind}
+        assert x.grad.tolist() == [[2, 2]]

@@ -74,6 +74,15 @@ MISTAKES = {
     ),
     "positions": (lambda: nn.Embedding(3, 2).cuda()(torch.arange(3)), MIXED),
     "a mask": (lambda: ones(3).masked_fill(torch.ones(3).bool(), 0), MIXED),
+    "a mask of one": (lambda: ones(3).masked_fill(torch.tensor(True), 0), MIXED),
+    "a grid": (lambda: torch.meshgrid(ones(2), torch.ones(2), indexing="ij"), MIXED),
+    "a scattered scalar": (lambda: ones(3).scatter(0, ones(1).long(), torch.ones(())), MIXED),
+    "a histogram": (lambda: ones(3).histogram(2), "from the 'CUDA' backend"),
+    "an integer convolution": (lambda: F.conv1d(*ones(2, 1, 1, 1).long()), "for 'Long'"),
+    "a stream for the host": (
+        lambda: torch.ones(1).record_stream(torch.cuda.Stream()),
+        "from the 'CPU' backend",
+    ),
     "an attention mask": (
         lambda: F.scaled_dot_product_attention(*ones(3, 1, 2, 2), torch.zeros(2, 2)),
         MIXED,
@@ -230,8 +239,14 @@ def test_a_move_copies_and_staying_does_not():
     assert x.tolist() == [1, 1]
     assert x.cuda() is x.to("cuda:0") is x.to(x) is torch.as_tensor(x, device=0) is x
     assert type(x) is torch.Tensor and x.is_cuda and not x.is_cpu and x.get_device() == 0
-    assert repr(x) == "tensor([1., 1.], device='cuda:0')"
+    assert repr(x) == f"{x}" == "tensor([1., 1.], device='cuda:0')"
     assert isinstance(x, torch.cuda.FloatTensor) and torch.cuda.LongTensor([1]).is_cuda
+
+
+def test_a_deep_copy_has_its_gradient_on_the_device():
+    (x := leaf()).sum().backward()
+    copied = copy.deepcopy(x)
+    assert copied.is_cuda and copied.grad.is_cuda and torch.equal(copied.grad, x.grad)
 
 
 def test_gradients_are_where_their_tensors_are():

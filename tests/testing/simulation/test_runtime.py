@@ -150,6 +150,18 @@ def test_each_device_has_its_own_random_numbers(draw):
     assert all(map(torch.equal, others, (torch.get_rng_state(), torch.cuda.get_rng_state(1))))
 
 
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+def test_the_hosts_generator_is_not_borrowed_while_other_threads_may_draw(grad_mode, monkeypatch):
+    x, recurrent = torch.ones(1, 1, 2, 2, device="cuda"), nn.GRU(2, 2).cuda()
+    monkeypatch.setattr(torch, "set_rng_state", None)
+    with grad_mode():
+        made = [F.scaled_dot_product_attention(x, x, x), F.dropout(x, training=False)]
+        made += [recurrent(x[0])[0], torch.rand_like(x), torch.randn(2, out=x.new_empty(2))]
+        made += [torch.randint(1, 3, (2,), device=0), torch.randperm(2, device=0)]
+        made += [torch.randint_like(x, 3), torch.randn(2, device=0, dtype=torch.half)]
+    assert all(y.is_cuda for y in made)
+
+
 def test_generators():
     generator = torch.Generator(device="cuda").manual_seed(3)
     assert generator.device.type == "cuda" and isinstance(generator, torch.Generator)
@@ -188,6 +200,7 @@ def test_autocast_follows_cudas_lists(low):
         narrow = [y, y.relu(), y + y, torch.addcmul(y, y, y), y.sum(dtype=low)]
         narrow += [attention(x, x, x)[0], F.max_pool1d(y, 2)]
         wide = [y.softmax(0), y.sum(), y**2, F.layer_norm(y, [2]), torch.dot(y[0], x[0])]
+        wide += [torch.inner(y, x), torch.special.log_softmax(y, 0)]
         wide += [F.cross_entropy(y, x[0].long()), x.cpu() @ x.cpu(), x.clone().addmm_(x, x)]
         assert (x.double() @ x.double()).dtype == torch.float64
     with torch.autocast("cpu"):
@@ -244,6 +257,15 @@ def test_other_formats(tmp_path):
     safetensors.torch.save_file({"x": x}, tmp_path / "x")
     assert torch.equal(safetensors.torch.load_file(tmp_path / "x", device="cuda:1")["x"], x)
     assert torch.equal(pickle.loads(pickle.dumps(x)), x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_loads_onto_a_gpu(tmp_path):
+    layer, x = nn.Linear(2, 2), torch.ones(2)
+    torch.jit.save(torch.jit.trace(layer, x), tmp_path / "layer")
+    loaded = torch.jit.load(tmp_path / "layer", map_location=torch.device("cuda:1"))
+    assert loaded.weight.device == torch.device("cuda:1")
+    assert torch.equal(loaded(x.cuda(1)), layer(x).cuda(1))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

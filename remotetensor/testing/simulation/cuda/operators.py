@@ -13,13 +13,15 @@ from torch import Tensor
 from remotetensor._torch.tensors import schema_arguments, tree_map_only
 from remotetensor.dispatch.call_info import CallInfo, Function, tensors_in
 
-# By operator, the name of the kernel that cuBLAS has for floats alone.
+# By operator, the name of the kernel that CUDA has for floats alone.
 _FLOAT_MATMULS = {
     **dict.fromkeys(["mm", "addmm", "matmul", "linear"], "addmm_cuda"),
     **dict.fromkeys(["bmm", "baddbmm"], "baddbmm_cuda"),
     **dict.fromkeys(["mv", "addmv"], "addmv_impl_cuda"),
     "dot": "dot",
+    **dict.fromkeys(["convolution", "conv1d", "conv2d", "conv3d"], "slow_conv2d_cuda"),
 }
+_HOST_ONLY = {"histogram", "histogramdd", "histogramdd_bin_edges", "to_mkldnn"}
 _INTEGERS = {
     **{torch.int64: "Long", torch.int32: "Int", torch.int16: "Short", torch.int8: "Char"},
     **{torch.uint8: "Byte", torch.bool: "Bool"},
@@ -39,12 +41,16 @@ def cannot_simulate(what: str) -> NotImplementedError:
 def run_on_gpu(call: CallInfo[Tensor], generator: torch.Generator) -> Any:
     if call.name in _FLOAT_MATMULS and (dtype := _INTEGERS.get(call.operands[0].dtype)):
         raise NotImplementedError(f"\"{_FLOAT_MATMULS[call.name]}\" not implemented for '{dtype}'")
-    is_random = torch.Tag.nondeterministic_seeded in getattr(call.function, "tags", ())
+    if call.name in _HOST_ONLY:
+        raise NotImplementedError(
+            f"Could not run 'aten::{call.name}' with arguments from the 'CUDA' backend: only the "
+            "CPU has it"
+        )
     try:
-        if not is_random or call.argument("generator") is not None:
+        if not _draws(call) or call.argument("generator") is not None:
             return call.run()
-        if "generator" in schema_arguments(call.function):
-            return call.function(*call.args, **call.kwargs | {"generator": generator})
+        if seeded := _with_generator(call.function):
+            return seeded(*call.args, **call.kwargs | {"generator": generator})
         with _as_default(generator):
             return call.run()
     except RuntimeError as error:
@@ -56,6 +62,23 @@ def run_on_gpu(call: CallInfo[Tensor], generator: torch.Generator) -> Any:
         if not lacks_halves or call.written or "linalg" in call.name or "cdist" in call.name:
             raise
     return _run_in_float32(call)
+
+
+def _draws(call: CallInfo[Tensor]) -> bool:
+    """Attention and recurrent layers are tagged as random even when they drop nothing."""
+    if torch.Tag.nondeterministic_seeded not in getattr(call.function, "tags", ()):
+        return False
+    rates = schema_arguments(call.function).keys() & {"dropout", "dropout_p"}
+    return all(map(call.argument, rates)) and call.argument("train") is not False
+
+
+@functools.cache
+def _with_generator(operator: Any) -> Function | None:
+    """Itself, or the overload that takes a generator besides."""
+    wanted, packet = {*schema_arguments(operator), "generator"}, operator.overloadpacket
+    overloads = (operator, *(getattr(packet, name) for name in packet.overloads()))
+    matches = [x for x in overloads if set(schema_arguments(x)) == wanted]
+    return None if not matches else operator if matches[0] is operator else packet
 
 
 def _run_in_float32(call: CallInfo[Tensor]) -> Any:
@@ -72,7 +95,7 @@ def _run_in_float32(call: CallInfo[Tensor]) -> Any:
 
 @contextlib.contextmanager
 def _as_default(generator: torch.Generator) -> Iterator[None]:
-    """For the random operators that take no generator."""
+    """For the few operators that take none. Another thread's draws meanwhile would be undone."""
     with _default_generator_lock:
         hosts = torch.get_rng_state()
         torch.set_rng_state(generator.get_state())

@@ -17,7 +17,7 @@ from remotetensor._torch import cuda as torch_names
 from remotetensor._torch.devices import replace
 from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.dispatch.overrides import redispatching
-from remotetensor.testing.simulation import calls, context, handles, origins
+from remotetensor.testing.simulation import calls, context, handles, origins, rules
 from remotetensor.testing.simulation.cuda.device import GpusWithOurTensors, SimulatedGpu
 from remotetensor.testing.simulation.cuda.operators import cannot_simulate
 from remotetensor.testing.simulation.mode import SimulationMode, answer
@@ -78,7 +78,7 @@ class _Cuda(GpusWithOurTensors):
 
     def _deepcopy(self, tensor: Tensor, memo: dict[Any, Any]) -> Any:
         """Torch copies the storage without an operator, and then the attributes, wherever."""
-        with SimulationMode():
+        with SimulationMode(), rules.unchecked_placement():  # It is given its gradient unmarked.
             copied = _deepcopy(tensor, memo) if type(tensor) is Tensor else NotImplemented
         if copied is not NotImplemented:
             self.mark(self.place_of(tensor), copied)

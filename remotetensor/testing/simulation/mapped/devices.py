@@ -48,6 +48,7 @@ class _Mapped(Accelerator):
         self._devices = [backend.get_device(f"{kind.kind}:{i}") for i in range(self.count)]
         self._special_calls: dict[Any, Callable[..., Any]] = {
             _tensor.data.__set__: self._set_data,
+            Tensor.share_memory_: lambda x: NotImplemented if self.place_of(x) is None else x,
             **{func: functools.partial(self._ask_lazy, func) for func in _ASKED_OF_LAZY},
         }
 
@@ -168,4 +169,11 @@ class _Mapped(Accelerator):
             device.empty_cache()
 
     def install(self, undo: contextlib.ExitStack) -> None:
+        def variable(cls: type, *args: Any, **kwargs: Any) -> Any:
+            """`Variable(x)` makes a plain alias, without a call that a mode would see."""
+            self.on_loaded(alias := type.__call__(cls, *args, **kwargs))
+            return alias
+
         names.install(self, undo)
+        undo.callback(delattr, meta := type(torch.autograd.Variable), "__call__")
+        meta.__call__ = variable  # type: ignore[assignment]

@@ -59,12 +59,11 @@ class DeviceName(str):
         return self
 
     def __enter__(self) -> "DeviceName":
-        vars(self).setdefault("contexts", []).append(default := torch_names.as_default(self))
-        default.__enter__()
+        torch_names.push_default_device(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        vars(self)["contexts"].pop().__exit__(*error)
+        torch_names.pop_default_device()
 
 
 def _device_module(devices: Accelerator) -> types.ModuleType:
@@ -139,7 +138,8 @@ def _autocast_functions(kind: str) -> dict[str, Any]:
         "set_autocast_enabled": functools.partial(setattr, state, "enabled"),
         "set_autocast_dtype": functools.partial(setattr, state, "dtype"),
     }
-    return {f"torch.{name}": answering(name, own) for name, own in functions.items()}
+    names = {f"torch.{name}": answering(name, own) for name, own in functions.items()}
+    return names | torch_names.any_autocast(lambda: state.enabled)
 
 
 class _VendorPackage:
