@@ -108,8 +108,9 @@ class _Deployed:
         self._formats = {
             slot.name: getattr(slot.tensor, "format", None) for slot in parameters.slots(model)
         }
-        held = (*parameters.named_tensors(model), *parameters.attribute_tensors(model))
-        copies = {id(x): _copy(x) for *_, x in held if not isinstance(x, WrappedWeight)}
+        held = [x for _, x in parameters.named_tensors(model)]
+        held += [x for _, _, x in parameters.attribute_tensors(model)]
+        copies = {id(x): _copy(x) for x in held if not isinstance(x, WrappedWeight)}
         self._model = restore(copy.deepcopy(model, copies)).eval()
         self._stand_ins = {
             name: self._with_placeholder(tensor)

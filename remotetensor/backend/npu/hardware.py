@@ -49,9 +49,8 @@ class Hardware:
             kind = "a whole number" if whole else "a number"
             if isinstance(value, bool) or not isinstance(value, int if whole else int | float):
                 raise TypeError(f"{field.name} must be {kind}, not {value!r}")
-            low, high = _COUNTS if whole else _DELAYS if field.name.endswith("_seconds") else _RATES
-            if field.name == "array_efficiency":
-                low, high = _SHARES
+            rates = _SHARES if field.name == "array_efficiency" else _RATES
+            low, high = _COUNTS if whole else _DELAYS if field.name.endswith("_seconds") else rates
             if not low <= value <= high:
                 raise ValueError(f"{field.name} must be from {low} to {high:.3g}, not {value!r}")
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor._torch.modules import put_own_tensor
 from remotetensor.backend import host, native
 from remotetensor.model import parameters
 from remotetensor.model.huggingface import moved_blocks, runs
@@ -59,7 +58,7 @@ def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None
                     native.trim_heap()
             parameters.set_trainable(standing_in(new, old), old.requires_grad)
             for _, module, attribute, _ in holders[node]:
-                put_own_tensor(module, attribute, new)
+                setattr(module, attribute, new)  # Recurrent layers keep a list of their weights.
     streamer.names = frozenset(slot.name for slot in parameters.slots(model))
 
 

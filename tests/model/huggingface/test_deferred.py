@@ -1,6 +1,7 @@
 """Deferred tensors give torch's values, and data that is only moved stays in its file or blocks."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -131,6 +132,16 @@ def test_random_rearrangements(in_file):
         kept += isinstance(results[1], rt.QuantizedWeight)
         assert_equal([x.detach() for x in results], expected)
     assert kept > 20
+
+
+def test_a_recurrent_layer_keeps_no_deferred_weight():
+    layer, x = nn.LSTM(4, 4), randn(3, 4)
+    expected = layer(x)[0]
+    for name, values in layer.state_dict().items():
+        setattr(layer, name, nn.Parameter(deferred(values.shape, values.dtype, values.clone)))
+    realize(layer, 1 << 30, True, None)
+    assert_equal(pickle.loads(pickle.dumps(layer))(x)[0], expected)
+    assert b"Deferred" not in pickle.dumps(layer)
 
 
 def test_writes_reach_views_and_not_copies(in_file):
