@@ -54,6 +54,11 @@ class Estimate:
     def caveats(self) -> list[str]:
         """Why the model cannot be deployed as it is."""
         lines = []
+        if not self.layers:
+            lines.append(
+                "Nothing was timed but the launch. A graph leaves out what depends on no tensor "
+                "among its arguments, and what other threads compute."
+            )
         if self.overflow:
             lines.append(
                 f"It overflows float16, first at {self.overflow}. Its results would be wrong."

@@ -62,7 +62,7 @@ def test_one_layer_by_the_documented_formulas():
         (nn.Conv2d(8, 8, 3, groups=8), (1, 8, 6, 6), 16 * 8 * 9),
         (nn.Conv3d(2, 4, 2), (1, 2, 3, 3, 3), 8 * 4 * 16),
         (nn.ConvTranspose2d(4, 6, 2, 2, groups=2), (1, 4, 5, 5), 25 * 4 * 3 * 4),
-        (nn.LSTM(8, 16, batch_first=True), (2, 5, 8), 10 * 64 * (8 + 16)),
+        (nn.LSTM(8, 16, batch_first=True), (2, 5, 8), 64 * (10 * 8 + 8 * 16)),
         (nn.GRU(8, 16), (5, 2, 8), 48 * (10 * 8 + 8 * 16)),  # Its first state is a constant.
         (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (1, 6, 16), 96 * (128 + 12)),
         (Calls(lambda _, x: torch.einsum("bij,bkj->bik", x, x)), (3, 4, 5), 3 * 4 * 4 * 5),
@@ -316,3 +316,20 @@ def test_a_token_reads_only_the_experts_that_it_chooses():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_neither_inference_mode_nor_the_dtype_changes_a_time():
+    layers = {"recurrent": nn.LSTM(8, 8), "linear": nn.Linear(8, 8)}
+    model, x = Calls(lambda m, x: m.linear(m.recurrent(x)[0]), **layers), torch.ones(5, 1, 8)
+    expected = rt.npu.estimate(model, x).simulated_seconds
+    assert torch.backends.mkldnn.enabled
+    model.function = torch.inference_mode()(model.function)
+    for dtype in (torch.float32, torch.float16):
+        estimate = rt.npu.estimate(model.to(dtype), x.to(dtype))
+        assert estimate.simulated_seconds == expected and not estimate.breaks
+
+
+def test_work_that_is_left_out_is_named():
+    assert "fft_r2c" in str(of_function(lambda x: torch.fft.rfft(x).abs(), (4, 8)))
+    from_a_number = Calls(lambda m, t: m.linear(torch.full((8,), t)), linear=nn.Linear(8, 8))
+    assert "Nothing was timed" in str(rt.npu.estimate(from_a_number, 3.0))

@@ -62,8 +62,6 @@ def multiplied(name: str, args: Sequence[Any]) -> Sequence[Tensor]:
     """The operands that go through the array."""
     if name in _MATMULS:
         return args[_MATMULS[name] :][:2]
-    if name == "mkldnn_rnn_layer":
-        return args[:3]
     return args[:2] if name in ("convolution", "_grouped_mm") else ()
 
 
@@ -88,8 +86,6 @@ def work_in(name: str, operator: Any, args: Sequence[Any], result: Tensor) -> Wo
         return Work((Matmul(1, rows, result.size(-1), args[0].size(-1)),), tasks=1)
     if name.startswith("_scaled_dot_product"):
         return _attention(*args[:3])
-    if name == "mkldnn_rnn_layer":
-        return _recurrence(*args[:3])
     if name.startswith("_embedding_bag"):
         return Work(arithmetic=args[1].numel() * args[0].size(1), tasks=1)
     if name in _FUNCTIONS or (name == "pow" and not _is_small_power(args[1])):
@@ -134,12 +130,6 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Work:
         Matmul(heads, queries, value.size(-1), keys),
     )
     return Work(matmuls, softmaxes=heads * queries * keys, tasks=3)
-
-
-def _recurrence(sequence: Tensor, from_input: Tensor, from_state: Tensor) -> Work:
-    (steps, batch, features), (gates, state) = sequence.shape, from_state.shape
-    matmuls = Matmul(1, steps * batch, gates, features), Matmul(steps, batch, gates, state)
-    return Work(matmuls, functions=steps * batch * (gates + state), tasks=2 * steps)
 
 
 def _is_small_power(exponent: object) -> bool:

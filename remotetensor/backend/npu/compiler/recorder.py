@@ -1,5 +1,6 @@
 """Notes the operations of one call, folding what does not depend on its inputs."""
 
+import contextlib
 import math
 import os
 import traceback
@@ -21,6 +22,7 @@ _LIBRARIES = tuple(
     for folder in (os.path.dirname(torch.__file__), os.path.abspath(f"{__file__}/../../../.."))
 )
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_onednn: Any = torch.backends.mkldnn
 
 
 class Recorder:
@@ -124,7 +126,7 @@ class Recorder:
             self._hold(result, reads)
             return None
 
-        needs_device = _needs_device(reads) or result.is_floating_point()
+        needs_device = _needs_device(reads) or result.is_floating_point() or result.is_complex()
         work = operators.work_in(name, operator, args, result)
         reason = None if work else f"the simulator has no kernel for it, at {_place()}"
         if _has_data_dependent_shape(name, operator, tensors):
@@ -194,7 +196,14 @@ class _Reads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS:
             self._note(func.__name__, args[0])
-        return func(*args, **(kwargs or {}))
+        with contextlib.ExitStack() as undo:
+            if torch.is_inference_mode_enabled():  # It would hide the steps of composite operators.
+                undo.enter_context(torch.inference_mode(False))
+                undo.enter_context(torch.no_grad())
+            if func is torch.lstm:  # So would oneDNN's kernel, for some dtypes on some hosts.
+                undo.callback(setattr, _onednn, "enabled", _onednn.enabled)
+                _onednn.enabled = False
+            return func(*args, **(kwargs or {}))
 
 
 def _name_of(operator: Any) -> str:
