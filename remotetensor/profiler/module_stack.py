@@ -3,6 +3,7 @@
 It reads Python's stack. Hooks would change the model, or what torch.compile makes of it.
 """
 
+import itertools
 import sys
 import types
 import weakref
@@ -74,7 +75,19 @@ class _Names:
     def __init__(self, root: Module) -> None:
         named = [(uncompiled_name(name), module) for name, module in root.named_modules()]
         self.by_id = {id(module): name for name, module in named}
+        self.title, self.prefix = type(root).__name__, ""
         self._classes = {name: type(uncompiled(module)).__name__ for name, module in named}
+
+    def set_apart(self, others: Sequence["_Names"]) -> None:
+        """Two models' submodules of one name, as a teacher's and a student's, are not summed."""
+        if any(self.by_id.keys() <= x.by_id.keys() for x in others):
+            return  # It is a part of one, called alone.
+        own = {name for name in self.by_id.values() if name}
+        if any(not own.isdisjoint(x.by_id.values()) for x in others):
+            numbered = (f"{self.title}#{number}" for number in itertools.count(2))
+            titles, taken = itertools.chain([self.title], numbered), {x.title for x in others}
+            self.title = next(title for title in titles if title not in taken)
+            self.prefix = f"{self.title}."
 
     def of_paths(self, outer: str, paths: Sequence[tuple[str, str]]) -> list[str]:
         """For paths that pass through the module named `outer`, it is not known where."""
@@ -94,6 +107,10 @@ class ModuleStack:
     def __init__(self) -> None:
         self._names: weakref.WeakKeyDictionary[Module, _Names] = weakref.WeakKeyDictionary()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A profile is pickled without the models."""
+        return ModuleStack, ()
+
     def current(self) -> tuple[str, ...]:
         return self.names(running_modules(frames()), NOWHERE)
 
@@ -103,11 +120,14 @@ class ModuleStack:
         if not modules:
             return _from_paths(origin.paths) if origin.paths else ()
         root = modules[0]
-        names = self._names.get(root) or self._names.setdefault(root, _Names(root))
+        if (names := self._names.get(root)) is None:
+            names = _Names(root)
+            names.set_apart(list(self._names.values()))
+            self._names[root] = names
         found = [names.by_id.get(id(module)) for module in modules]
         if origin.paths and found[-1] is not None:
             found += names.of_paths(found[-1], origin.paths)
-        return (type(root).__name__, *dict.fromkeys(filter(None, found)))
+        return (names.title, *dict.fromkeys(names.prefix + name for name in found if name))
 
 
 def _inside(start: str, paths: Sequence[tuple[str, str]]) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import pickle
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -222,3 +223,11 @@ def test_measured_and_simulated_time_stay_apart(spend, tmp_path):
     titles, spans = trace_of(profile, tmp_path)
     assert {titles[span["pid"]] for span in spans if span["dur"] > 1e6} == {"Measured time"}
     assert "NPU (simulated time)" in {titles[span["pid"]] for span in spans}
+
+
+def test_two_models_keep_their_modules_apart():
+    teacher, student = (rt.accelerate(nn.Sequential(nn.Linear(2, 2))) for _ in range(2))
+    with rt.profile() as profile, torch.no_grad():
+        teacher(student(teacher(torch.ones(2))))
+    calls = {name: cost.calls for name, cost in pickle.loads(pickle.dumps(profile)).modules.items()}
+    assert calls == {"Sequential": 2, "0": 2, "Sequential#2": 1, "Sequential#2.0": 1}
