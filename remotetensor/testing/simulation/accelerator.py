@@ -31,6 +31,8 @@ class _Selection(threading.local):
         self.index = 0
         self.in_autograd = False
         self.streams: dict[int, int] = {}
+        self.casts: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+        """Each weight and its cast, until the outermost autocast ends."""
 
 
 class Accelerator(abc.ABC):

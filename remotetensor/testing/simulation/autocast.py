@@ -79,7 +79,14 @@ def with_casts(devices: Accelerator, call: CallInfo[Tensor], low: torch.dtype) -
     def cast(x: Tensor) -> Tensor:
         if x.dtype == dtype or not is_eligible(x):
             return x
+        casts, key = devices.selection.casts, (id(x), dtype)
+        if key in casts:
+            return casts[key][1]
         result: Tensor = devices.run(CallInfo(Tensor.to, (x, dtype), None), [devices.place_of(x)])
+        # A weight is cast once, or autograd would hold a copy for each step of a loop.
+        is_weight = result.requires_grad and x.is_leaf and x.dtype == torch.float32
+        if is_weight and torch.is_autocast_cache_enabled():
+            casts[key] = x, result
         return result
 
     kwargs = {key: _mapped(value, cast) for key, value in call.kwargs.items()}

@@ -77,10 +77,15 @@ def _install(devices: Accelerator, undo: contextlib.ExitStack) -> None:
     # Dynamo would trace the simulation along with the program.
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     start, from_numpy = threading.Thread.start, torch.from_numpy
+    clear_hosts_casts = torch.clear_autocast_cache
 
     def start_inside(thread: Any) -> None:
         thread.run = functools.partial(_run_thread, thread, vars(thread).get("run"))
         start(thread)
+
+    def clear_casts() -> None:
+        devices.selection.casts.clear()
+        clear_hosts_casts()
 
     def noted_from_numpy(array: Any) -> Tensor:
         origins.note([tensor := from_numpy(array)])
@@ -96,7 +101,7 @@ def _install(devices: Accelerator, undo: contextlib.ExitStack) -> None:
         return devices.allocate(devices.index_of(device), storage.nbytes()).copy_(storage)
 
     replace(undo, {"threading.Thread.start": start_inside, "torch.from_numpy": noted_from_numpy})
-    replace(undo, handles.STAND_INS)
+    replace(undo, handles.STAND_INS | {"torch.clear_autocast_cache": clear_casts})
     replace(undo, torch_names.runtime(devices, handles.Stream))
     replace(undo, torch_names.serialization(devices.saved_location, restore, _note_loaded))
     replace(undo, torch_names.autograd(on_applied, functools.partial(_inside, devices)))

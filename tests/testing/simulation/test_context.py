@@ -207,3 +207,18 @@ def test_what_torch_does_out_of_a_modes_sight_keeps_the_device(kind):
             y = layer(x)[0]
         assert {z.device.type for z in (x, x.grad, y, layer.weight_hh_l0)} == {kind}
         assert x.grad.tolist() == [[2, 2]]
+
+
+@pytest.mark.parametrize("kind", CONTEXTS)
+def test_autocast_casts_a_weight_once_in_each_block(kind):
+    with CONTEXTS[kind]():
+        layer, x = torch.nn.Linear(512, 512, False, kind), torch.ones(1, 512, device=kind)
+        for value in (0, 1):
+            torch.nn.init.constant_(layer.weight, value)
+            torch.accelerator.reset_peak_memory_stats()
+            before = torch.accelerator.memory_allocated()
+            with torch.autocast(kind):
+                y = sum(layer(x.requires_grad_()) for _ in range(8))
+            assert torch.accelerator.max_memory_allocated() - before < 2 * layer.weight.nbytes
+            y.sum().backward()
+            assert y.unique().item() == 4096 * value and layer.weight.grad[0, 0] == 8 + 8 * value
