@@ -11,6 +11,7 @@ from benchmarks import (
     ceilings,
     csv_files,
     families,
+    gguf_files,
     hub,
     image_training,
     kernels,
@@ -24,6 +25,7 @@ from benchmarks import (
     quality,
     quantization,
     sharded,
+    simulation,
     training,
     vision,
 )
@@ -42,6 +44,7 @@ SUITES = {
     "quantization": quantization,
     "npu": npu,
     "npu-published": published,
+    "simulation": simulation,
     "offload": offload,
     "hub": hub,
     "kernels": kernels,
@@ -51,9 +54,11 @@ SUITES = {
     "peers": peers,
     "generation": generation,
     "quality": quality,
+    "gguf": gguf_files,
 }
 # The peers need packages of their own.
-DEFAULT_SUITES = [name for name in SUITES if name not in ("peers", "generation", "quality")]
+WITH_PEERS = ("peers", "generation", "quality", "gguf")
+DEFAULT_SUITES = [name for name in SUITES if name not in WITH_PEERS]
 
 
 def parse_options() -> argparse.Namespace:
@@ -62,7 +67,7 @@ def parse_options() -> argparse.Namespace:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all but peers, generation and quality)",
+        help=f"any of {', '.join(SUITES)} (default: all but {', '.join(WITH_PEERS)})",
     )
     add_run_options(parser)
     parser.add_argument("--threads", type=positive_int, help="for both sides (default: torch's)")

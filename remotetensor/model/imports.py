@@ -1,5 +1,6 @@
 """Connects to another library once the program imports it. Importing it here would cost seconds."""
 
+import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -17,18 +18,32 @@ def when_imported(name: str, action: Callable[[], object]) -> None:
 class _Watcher:
     def __init__(self, name: str, action: Callable[[], object]) -> None:
         self._name, self._action = name, action
+        self._is_asking = False
+        """Other hooks ask every finder too. Python runs one finder at a time."""
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._is_asking or name in sys.modules:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Watcher))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                execute(module)
-                self._action()
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        self._is_asking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking = False
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self._action)  # type: ignore[assignment]
         return spec
+
+
+class _Loader:
+    """The real one may load other modules too, as that of a zip file does, so it is not changed."""
+
+    def __init__(self, real: Any, action: Callable[[], object]) -> None:
+        self._real, self._action = real, action
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = module.__spec__.loader = self._real  # type: ignore[union-attr]
+        self._real.exec_module(module)
+        self._action()

@@ -1,7 +1,7 @@
 """A checkpoint's config, and the class of model that is built from it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,6 +16,15 @@ _NOT_FOR_CONFIG = (
     "quantization_config",
     "fusion_config",
 )
+# PEFT's, but for those that generate, where the checkpoint's own class may be a multimodal one.
+_TASKS = {
+    "FEATURE_EXTRACTION": "AutoModel",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
+# Parts that only some classes of an architecture put in its body.
+_EXTRAS = {"pooler", "mask_token", "crossattention"}
 
 
 def resolve(
@@ -86,7 +95,7 @@ def _local_class(repository: Repository, config: Any, auto: Any, is_gguf: bool) 
         name = config.architectures[0]
         found = getattr(transformers, str(name), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
+            return _of_model_type(found, config)
         is_remote = bool(getattr(config, "auto_map", None))
         raise ValueError(
             f"{repository.name} was saved from {name}, which is no model of transformers: give "
@@ -100,6 +109,42 @@ def _local_class(repository: Repository, config: Any, auto: Any, is_gguf: bool) 
     with torch.device("meta"):
         auto = auto or transformers.AutoModel
         return type(auto.from_config(copy.deepcopy(config), trust_remote_code=False))
+
+
+def _of_model_type(saved: Any, config: Any) -> Any:
+    """Auto classes go by `model_type`, and `architectures` may name a relative, such as Llama for
+    Mistral, which would compute something else. Then only the head is taken from it."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    if saved.config_class in (type(config), *config.sub_configs.values()):
+        return saved
+    for title, names in vars(modeling_auto).items():
+        if title.endswith("_MAPPING_NAMES") and "PRETRAINING" not in title:
+            name = names.get(config.model_type)
+            if isinstance(name, str) and saved.__name__ in names.values():
+                return getattr(transformers, name)
+    return saved
+
+
+def lacks_its_head(model: Any, keys: Collection[str], missing: Collection[str]) -> bool:
+    """Whether the checkpoint is of the base model, as is that of some embedding models, although
+    its config still names the class that they were trained from."""
+    prefix = f"{model.base_model_prefix}."
+    is_pretraining = type(model).__name__.endswith(("ForMaskedLM", "ForCausalLM", "ForPreTraining"))
+    if not is_pretraining or any(key.startswith(prefix) for key in keys):
+        return False
+    body = set(map(id, model.base_model.parameters()))
+    head = [name for name, x in model.named_parameters() if id(x) not in body]
+    return bool(head) and all(name in missing for name in head)
+
+
+def of_adapter(adapter: dict[str, Any]) -> Any:
+    """The class that a PEFT adapter was trained on, whose head may not be its base checkpoint's."""
+    import transformers
+
+    name = (adapter.get("auto_mapping") or {}).get("base_model_class")
+    return getattr(transformers, str(name or _TASKS.get(str(adapter.get("task_type")))), None)
 
 
 def _config_for(model_class: Any, config: Any) -> Any:
@@ -117,3 +162,47 @@ def skeleton(model_class: Any, config: Any) -> torch.nn.Module:
     """The model on the meta device, for its names and shapes."""
     with torch.device("meta"):
         return model_class(copy.deepcopy(config))  # type: ignore[no-any-return]
+
+
+def build(
+    model_class: Any, config: Any, tensors: dict[str, Any], name: str, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The model that transformers makes of a state dict, and its report on the keys."""
+    from transformers import PreTrainedModel
+
+    load = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    options = options | {"config": config, "state_dict": tensors, "output_loading_info": True}
+    return load(_Named(model_class, name), None, **options)  # type: ignore[no-any-return]
+
+
+class _Named:
+    """Stands in for a class. transformers takes a state dict or a name, and not both, but a model
+    may find files by its name as it is built, as MMS does its language's adapter."""
+
+    def __init__(self, model_class: Any, name: str) -> None:
+        self._class, self._name = model_class, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._class, attribute)
+
+    def __call__(self, config: Any, *args: Any, **kwargs: Any) -> Any:
+        config.name_or_path = self._name
+        return self._class(config, *args, **kwargs)
+
+
+def require_whole(model: Any, missing: Collection[str], checkpoint: object) -> None:
+    """Missing weights would be random. Only another class than the saved one may add some."""
+    if type(model).__name__ not in (model.config.architectures or ()):
+        body = _body_of(model)
+        missing = [x for x in missing if x.startswith(body) and not _EXTRAS & {*x.split(".")}]
+    if missing:
+        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise ValueError(f"{checkpoint} lacks {min(missing)}{more}, which would be left random")
+
+
+def _body_of(model: Any) -> tuple[str, ...]:
+    """The prefixes of the names that are not a head's."""
+    from transformers import PreTrainedModel
+
+    inner = (f"{name}." for name, x in model.named_children() if isinstance(x, PreTrainedModel))
+    return tuple(inner) or ("",)

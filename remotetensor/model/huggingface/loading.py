@@ -3,12 +3,16 @@
 import inspect
 import json
 import os
+import threading
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import get_device
 from remotetensor.backend.sizes import parse_size
+from remotetensor.model import file_format
 from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface import classes, registration, saved_weights
 from remotetensor.model.huggingface.gguf.checkpoint import GgufCheckpoint
@@ -20,6 +24,8 @@ from remotetensor.weights.quantized.formats import check_format
 
 _OURS = [*inspect.signature(accelerate).parameters.keys() - {"model", "checkpoint"}]
 _SHARDING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
+# While it loads, transformers changes its own methods and torch's default dtype for all threads.
+_one_at_a_time = threading.RLock()
 _Loaded = tuple[Any, dict[str, Any]]
 """A model, and transformers' report on its keys."""
 
@@ -37,13 +43,15 @@ def from_pretrained(
     ours = _accelerate_options(options)
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
     wants_report = options.pop("output_loading_info", False)
-    repository = Repository(os.fspath(name), hub)
-    model, report = _load(repository, model_class, dict(options))
-    if _is_calibrated(ours) and any(options.get(key) for key in _SHARDING):
-        alone = {key: value for key, value in options.items() if key not in _SHARDING}
-        twin = streamed(_load(repository, model_class, alone)[0], ours.get("offload_dir"))
-        ours["calibration"] = OnTwin(twin, ours.get("calibration"))
-    place(model, ours)
+    repository = Repository.named(name, hub)
+    with inference_mode(False):  # There, torch cannot make a parameter of a deferred tensor.
+        with _one_at_a_time:
+            model, report = _load(repository, model_class, dict(options))
+            if _is_calibrated(ours) and any(options.get(key) for key in _SHARDING):
+                alone = {key: value for key, value in options.items() if key not in _SHARDING}
+                twin = streamed(_load(repository, model_class, alone)[0], ours.get("offload_dir"))
+                ours["calibration"] = OnTwin(twin, ours.get("calibration"))
+        place(model, ours)
     return (model, report) if wants_report else model
 
 
@@ -77,15 +85,27 @@ def _load(repository: Repository, model_class: type | None, options: dict[str, A
         )
     if repository.name.lower().endswith(".gguf") and not os.path.isdir(repository.name):
         return _load_gguf(repository, Path(repository.name), model_class, options)
-    if not (found := repository.find("adapter_config.json")):
-        return _load_whole(repository, model_class, options)
-    base = repository
-    if not repository.find("config.json"):
-        name = json.loads(found.read_text())["base_model_name_or_path"]
-        base = Repository(name, repository.options | {"revision": "main", "subfolder": ""})
+    if found := repository.find(saved_weights.ADAPTER_CONFIG):
+        return _load_adapter(repository, json.loads(found.read_bytes()), model_class, options)
+    return _load_whole(repository, model_class, options)
+
+
+def _load_adapter(
+    repository: Repository,
+    adapter: dict[str, Any],
+    model_class: type | None,
+    options: dict[str, Any],
+) -> _Loaded:
+    """As in transformers, only a folder can hold its own base model."""
+    base, name = repository, adapter.get("base_model_name_or_path")
+    is_whole = os.path.isdir(repository.name) and repository.find("config.json")
+    if not (is_whole or name == repository.name):
+        if not name:
+            raise ValueError(f"the adapter in {repository.name} does not name its base model")
+        base = Repository.named(name, repository.options | {"revision": "main", "subfolder": ""})
     adapter_name = options.pop("adapter_name", "default")
     adapter_options = repository.options | (options.pop("adapter_kwargs", None) or {})
-    model, report = _load_whole(base, model_class, options)
+    model, report = _load_whole(base, model_class or classes.of_adapter(adapter), options)
     if not getattr(model, "peft_config", None):
         model.load_adapter(repository.name, adapter_name, adapter_kwargs=adapter_options)
     return model, report
@@ -97,13 +117,9 @@ def _load_gguf(
     if options.get("quantization_config"):
         raise ValueError("a GGUF file runs as it is stored, and takes no `quantization_config`")
     checkpoint = GgufCheckpoint(file)
-    cls, config, options = classes.resolve(repository, model_class, options, checkpoint.config)
+    cls, config, options = checkpoint.resolve(repository, model_class, options)
     tensors = checkpoint.state_dict(cls, config)
-    model, report = cls.from_pretrained(
-        None, config=config, state_dict=tensors, output_loading_info=True, **options
-    )
-    model.name_or_path = model.config.name_or_path = repository.name
-    return model, report
+    return classes.build(cls, config, tensors, repository.name, options)
 
 
 def _load_whole(
@@ -111,8 +127,13 @@ def _load_whole(
 ) -> _Loaded:
     import transformers
 
-    trusted = bool(options.get("trust_remote_code"))
+    trusted, given = bool(options.get("trust_remote_code")), options
     cls, config, options = classes.resolve(repository, model_class, options)
+    # A change to the config, such as `eos_token_id`, is one to generation too, but not under Auto.
+    changed = given.keys() - options.keys() if model_class in (None, cls) else ()
+    changes = {key: given[key] for key in changed if hasattr(config, key)}
+    if not _quantization_in(config) and _holds_our_file(repository, options):
+        config.quantization_config = {"quant_method": saved_weights.METHOD}
     quantization = _quantization_in(config)
     method = quantization.get("quant_method") if quantization else None
     usual = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
@@ -129,27 +150,50 @@ def _load_whole(
         tensors = saved.state_dict()
     else:
         tensors, was_quantized = methods.read(repository, cls, config, quantization, variant, safe)
-    model, report = cls.from_pretrained(
-        None, config=config, state_dict=tensors, output_loading_info=True, **options
-    )
+    model, report = classes.build(cls, config, tensors, repository.name, options)
+    is_guess = not (model_class or quantization)
+    if is_guess and classes.lacks_its_head(model, tensors, report["missing_keys"]):
+        model, report = _load_headless(repository, model, tensors, options)
     if was_quantized:
-        methods.require_whole(model, report["missing_keys"])
+        # Layers in a layout that we do not know are among them.
+        classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")
     if saved:
         saved.require_whole(model)
         saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
-    _name_after(repository, model, options.get("generation_config"), trusted)
+    _read_generation_config(repository, model, options.get("generation_config"), trusted, changes)
     return model, report
+
+
+def _load_headless(
+    repository: Repository, model: Any, tensors: dict[str, Any], options: dict[str, Any]
+) -> _Loaded:
+    base = model.base_model
+    warnings.warn(
+        f"{repository.name} has no weights for the head of its {type(model).__name__}, so it is "
+        f"opened as a {type(base).__name__}. Give `model_class` for a new head",
+        stacklevel=5,
+    )
+    return classes.build(type(base), base.config, tensors, repository.name, options)
+
+
+def _holds_our_file(repository: Repository, options: dict[str, Any]) -> bool:
+    """The config may be the user's own, or from before `rt.save` replaced the floats."""
+    if options.get("variant") or options.get("use_safetensors") is False:
+        return False
+    path = repository.find(saved_weights.FILE_NAME)
+    return path is not None and file_format.is_ours(path)
 
 
 def _quantization_in(config: Any) -> dict[str, Any]:
     configs = config, config.get_text_config(decoder=True)
-    found = next(filter(None, (getattr(x, "quantization_config", None) for x in configs)), {})
+    each = (getattr(x, "quantization_config", None) for x in configs)
+    found: Any = next(filter(None, each), {})
     return found if isinstance(found, dict) else found.to_dict()
 
 
 def _require_known(repository: Repository, quantization: dict[str, Any]) -> None:
     """transformers would skip an unknown method, and leave its layers random."""
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     if quantization and not AutoHfQuantizer.supports_quant_method(quantization):
         raise ValueError(
@@ -158,15 +202,17 @@ def _require_known(repository: Repository, quantization: dict[str, Any]) -> None
         )
 
 
-def _name_after(repository: Repository, model: Any, generation_config: Any, trusted: bool) -> None:
-    """What transformers takes from a model's name, which it was not given."""
-    model.name_or_path = model.config.name_or_path = repository.name
+def _read_generation_config(
+    repository: Repository, model: Any, given: Any, trusted: bool, changes: dict[str, Any]
+) -> None:
+    """transformers was not given a name by which to find it."""
     if model.can_generate() and hasattr(model, "adjust_generation_fn"):
         model.adjust_generation_fn(
-            generation_config,
+            given,
             False,
             None,
             repository.name,
             **repository.options,
+            **changes,
             trust_remote_code=trusted,
         )

@@ -11,6 +11,7 @@ from remotetensor._torch.distributed import is_dtensor
 from remotetensor._torch.modules import TRANSFORMERS_DTYPE_PLAN, put_own_tensor
 from remotetensor.model import file_format
 from remotetensor.model.checkpoints import Keys
+from remotetensor.model.huggingface import classes
 from remotetensor.model.huggingface.deferred import deferred, evaluate
 from remotetensor.model.parameters import Slot, slots
 from remotetensor.weights.identity import standing_in
@@ -18,6 +19,7 @@ from remotetensor.weights.identity import standing_in
 METHOD = "remotetensor"
 """The `quant_method` in the folder's config."""
 FILE_NAME = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 REFUSAL = "import remotetensor before you open this model"
 """The config's `transformers_weights`. Without our quantizer, transformers raises with these words.
 It would otherwise skip an unknown method, and `ignore_mismatched_sizes` would give random weights.
@@ -26,14 +28,16 @@ It would otherwise skip an unknown method, and `ignore_mismatched_sizes` would g
 
 class SavedWeights:
     def __init__(self, path: Path) -> None:
-        self._path, file = path, file_format.Reader(path)
-        self.index, self.tensors = file.index, {}
-        for name in file.names:
-            blank, read = file.blank(name), functools.partial(file.read, name)
-            self.tensors[name] = deferred(
-                blank.shape, blank.dtype, read, name in self.index.quantized
-            )
-        self.tensors |= {name: self.tensors[first] for name, first in self.index.ties.items()}
+        self._path, self._file = path, file_format.Reader(path)
+        self.index = self._file.index
+        self.tensors = self._deferred()
+
+    def _deferred(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name in self._file.names:
+            blank, read = self._file.blank(name), functools.partial(self._file.read, name)
+            tensors[name] = deferred(blank.shape, blank.dtype, read, name in self.index.quantized)
+        return tensors | {name: tensors[first] for name, first in self.index.ties.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         transient = set(self.index.transient)
@@ -51,25 +55,23 @@ class SavedWeights:
         return self.index.ties.get(key, key) in self.index.quantized
 
     def require_whole(self, model: nn.Module) -> None:
-        """Only another class than the saved one, such as one with a new head, may lack weights."""
         keys = Keys(model, self.tensors)
-        held = [slot.name for slot in slots(model) if slot.is_persistent]
-        absent = [name for name in held if not keys.keys_of([name])]
-        if type(model).__name__ in (model.config.architectures or ()) or absent == held:  # type: ignore[union-attr, operator]
-            file_format.require_match(self._path, [f"the file has no {name}" for name in absent])
+        held = (slot.name for slot in slots(model) if slot.is_persistent)
+        classes.require_whole(model, [x for x in held if not keys.keys_of([x])], self._path)
 
     def fill(self, model: nn.Module, keys: dict[str, str], saved_dtype: str | None) -> None:
         """With deferred tensors, after transformers has loaded it. `keys` is from `keys_in`."""
-        dtype: torch.dtype = model.config.dtype  # type: ignore[union-attr, assignment]
+        dtype: torch.dtype = model.config.dtype  # type: ignore[assignment]
         is_converted = dtype != getattr(torch, str(saved_dtype), None)
         plan = getattr(model, TRANSFORMERS_DTYPE_PLAN)(dtype)
         made: dict[tuple[int, int], Tensor] = {}
-        used = set()
+        # Some models' initializers write to the tensors that transformers was given.
+        tensors, used = self._deferred(), set()
         for slot in slots(model):
             # transformers has cut a shard out of its deferred tensor.
             if (key := keys.get(slot.name)) is None or is_dtensor(slot.tensor):
                 continue
-            old, source = slot.tensor, self.tensors[key]
+            old, source = slot.tensor, tensors[key]
             if not slot.is_persistent:
                 new = old if is_converted else _as_saved(slot, source)
             elif (new := made.get((id(old), id(source)))) is None:  # type: ignore[assignment]

@@ -3,6 +3,7 @@
 import fractions
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -97,6 +98,43 @@ def test_another_class_gets_its_new_head_as_in_transformers(head, tmp_path):
     assert actual.config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("model_class", [None, "LlamaForCausalLM", "AutoModelForCausalLM"])
+def test_a_changed_config_reaches_generation_as_in_transformers(model_class, tmp_path):
+    cls, changes = saved(tmp_path), {"eos_token_id": 9, "use_cache": False, "rms_norm_eps": 0.1}
+    given = model_class and getattr(hf, model_class)
+    actual = rt.from_pretrained(tmp_path, model_class=given, **changes).generation_config
+    assert actual == (given or cls).from_pretrained(tmp_path, **changes).generation_config
+    assert actual.eos_token_id == 9 or "Auto" in model_class
+
+
+def test_a_model_finds_its_own_files_while_it_is_built(tmp_path):
+    sizes = {"adapter_attn_dim": 4, "do_stable_layer_norm": True}
+    config = hf.Wav2Vec2Config(**zoo.SMALL, **zoo.WAVES, **sizes)
+    hf.Wav2Vec2ForCTC(config).save_pretrained(tmp_path)
+    other = hf.Wav2Vec2ForCTC(config).state_dict()
+    adapter = {key: x for key, x in other.items() if "adapter" in key or "lm_head" in key}
+    safetensors.torch.save_file(adapter, tmp_path / "adapter.fra.safetensors")
+    model, _ = assert_loads_alike(tmp_path, hf.Wav2Vec2ForCTC, target_lang="fra")
+    assert_equal(model.lm_head.weight.detach(), other["lm_head.weight"])
+
+
+def test_a_config_that_names_a_head_which_was_not_saved(tmp_path):
+    """As that of all-mpnet-base-v2 does."""
+    cls = saved(tmp_path / "mpnet", "mpnet")
+    edit_config(tmp_path / "mpnet", architectures=["MPNetForMaskedLM"])
+    with pytest.warns(UserWarning, match="opened as a MPNetModel"):
+        assert_loads_alike(tmp_path / "mpnet", cls)
+    zoo.build("gpt2").transformer.save_pretrained(tmp_path / "gpt2")  # Its head is tied.
+    edit_config(tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
+    assert_loads_alike(tmp_path / "gpt2", hf.GPT2LMHeadModel)
+
+
+def test_a_config_that_names_a_relative(tmp_path):
+    saved(tmp_path, "mistral")
+    edit_config(tmp_path, architectures=["LlamaForCausalLM"])
+    assert_loads_alike(tmp_path, hf.AutoModelForCausalLM)
+
+
 def test_one_tower_of_a_checkpoint(tmp_path):
     saved(tmp_path, "clip")
     expected = rt.accelerate(hf.CLIPTextModel.from_pretrained(tmp_path))
@@ -145,6 +183,20 @@ def test_an_adapter_brings_its_base_model(tmp_path):
     model = rt.from_pretrained(tmp_path / "adapter")
     assert not any(module.training for module in model.modules())
     assert_close(model(TOKENS).logits, tuned(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("head", "task"), [("LlamaForSequenceClassification", "SEQ_CLS"), ("LlamaModel", None)]
+)
+def test_an_adapter_brings_its_own_class(head, task, tmp_path):
+    peft = pytest.importorskip("peft")
+    saved(tmp_path / "base")
+    config = peft.LoraConfig(init_lora_weights=False, task_type=task)
+    tuned = peft.get_peft_model(getattr(hf, head).from_pretrained(tmp_path / "base"), config).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    model = rt.from_pretrained(tmp_path / "adapter")
+    assert type(model).__name__ == head
+    assert_close(model(TOKENS)[0], tuned(TOKENS)[0])
 
 
 REMOTE = """
@@ -200,6 +252,28 @@ def test_a_bad_option_is_named(options, error, message, tmp_path):
     saved(tmp_path)
     with pytest.raises(error, match=message):
         rt.from_pretrained(tmp_path, **options)
+
+
+def test_threads_load_at_once(tmp_path):
+    cls, dtypes = saved(tmp_path, tie_word_embeddings=True), [torch.float16, torch.float32] * 3
+    with ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(lambda dtype: rt.from_pretrained(tmp_path, dtype=dtype), dtypes))
+    assert torch.get_default_dtype() == torch.float32
+    for model, dtype in zip(models, dtypes, strict=True):
+        assert_same_model(model, rt.accelerate(cls.from_pretrained(tmp_path, dtype=dtype)))
+
+
+def test_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    model = rt.accelerate(zoo.build("llama").requires_grad_())
+    rt.save_pretrained(model, "~/mine")
+    assert rt.from_pretrained("~/mine").name_or_path == str(tmp_path / "mine")
+    for absent in "~/other", "./other", "":
+        with pytest.raises(FileNotFoundError, match="no folder"):
+            rt.from_pretrained(absent)
+    with pytest.raises(NotADirectoryError, match="name the model's folder"):
+        rt.from_pretrained("mine/model.safetensors")
 
 
 def test_a_bad_checkpoint_is_refused(tmp_path):

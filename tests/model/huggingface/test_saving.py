@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from common import assert_close, assert_equal, run_script
+from safetensors.torch import load_file
 
 import remotetensor as rt
 from model import zoo
@@ -86,6 +87,13 @@ def test_other_heads(load, tmp_path):
     assert wider(TOKENS).logits.shape == (1, 5)
 
 
+def test_another_class_may_add_a_head_but_no_layer(load, tmp_path):
+    model = small(tmp_path, "whisper", "int8")
+    assert_same_model(load(hf.WhisperForAudioClassification, tmp_path).encoder, model.get_encoder())
+    with pytest.raises(ValueError, match=r"lacks encoder\.layers\.1\."):
+        load(hf.WhisperForAudioClassification, tmp_path, encoder_layers=2)
+
+
 def test_save_pretrained_of_the_model_writes_floats(load, tmp_path):
     model = small(tmp_path / "small", "mixtral")
     load(type(model), tmp_path / "small").save_pretrained(tmp_path / "floats")
@@ -93,6 +101,27 @@ def test_save_pretrained_of_the_model_writes_floats(load, tmp_path):
     floats = type(model).from_pretrained(tmp_path / "floats")
     assert type(floats.lm_head.weight) is torch.nn.Parameter
     assert_equal(floats.state_dict(), model.state_dict())
+    saved(tmp_path / "usual", "mixtral")
+    ours, usual = (load_file(tmp_path / x / "model.safetensors") for x in ("floats", "usual"))
+    assert ours.keys() == usual.keys()
+
+
+def test_an_initializer_that_writes_to_loaded_weights(load, tmp_path):
+    """This one clears the padding token's embedding."""
+    model = hf.ChineseCLIPModel(hf.ChineseCLIPConfig(**zoo.TOWERS))
+    model.text_model.embeddings.word_embeddings.weight.normal_()
+    rt.save_pretrained(rt.accelerate(model, weights="int8"), tmp_path)
+    assert_same_model(load(type(model), tmp_path), model)
+
+
+def test_a_renaming_that_matches_its_own_result(load, tmp_path):
+    """This model's `shared_expert.` becomes `shared_experts.`, where the dot is a wildcard."""
+    sizes = {"num_experts": 2, "shared_expert_intermediate_size": 32, "mlp_layer_types": ["sparse"]}
+    model = hf.LagunaForCausalLM(hf.LagunaConfig(**zoo.SMALL, **zoo.EXPERTS, **sizes))
+    rt.save_pretrained(rt.accelerate(model.requires_grad_(), weights="int8"), tmp_path)
+    assert model.model.layers[0].mlp.shared_experts.up_proj.weight.format == "int8"
+    assert_same_model(load(type(model), tmp_path), model)
+    assert_same_model(load(hf.AutoModel, tmp_path), model.model)
 
 
 def test_a_folder_streams_and_a_streamed_model_saves(tmp_path):
@@ -134,12 +163,19 @@ def test_damage_raises(damage, load, tmp_path):
         load(cls, tmp_path)
 
 
-def test_a_file_of_save_beside_a_config_is_not_taken_for_floats(load, tmp_path):
-    model = rt.accelerate(zoo.build("bert"), weights="int8")
+def test_a_file_of_save_beside_a_config_is_not_taken_for_floats(tmp_path):
+    model = rt.accelerate(zoo.build("bert").requires_grad_(), weights="int8")
     rt.save(model, tmp_path / "model.safetensors")
     model.config.save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="mismatch"):
-        load(type(model), tmp_path)
+        type(model).from_pretrained(tmp_path)
+    assert_same_model(rt.from_pretrained(tmp_path, ignore_mismatched_sizes=True), model)
+
+
+def test_a_config_of_the_users_own(tmp_path):
+    model = small(tmp_path, "mixtral")
+    options = {"config": model.config, "ignore_mismatched_sizes": True}
+    assert_same_model(rt.from_pretrained(tmp_path, **options), model)
 
 
 def test_other_files_stay_and_old_shards_go(tmp_path):
@@ -191,6 +227,14 @@ def test_a_model_that_could_not_be_opened_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"lm_head.weight is \(3, 32\)"):
         rt.save_pretrained(model, tmp_path / "new")
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_a_folder_with_an_adapter_is_refused(tmp_path):
+    """A model that has merged it would get it a second time."""
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="adapter"):
+        small(tmp_path)
+    assert os.listdir(tmp_path) == ["adapter_config.json"]
 
 
 OPENING = """
