@@ -126,7 +126,8 @@ FallbackReason run(const Route& route, const ops::Op& op, const Arguments& argum
 FallbackReason active_mode() {
   if (const FallbackReason reason = dispatcher_mode()) return reason;
   PyObject* level = PyDict_GetItemWithError(torch.forward_ad_state, torch.forward_ad_level_name);
-  return level && PyLong_AsLong(level) >= 0 ? "forward-mode AD is on" : nullptr;
+  const bool is_on = level && PyLong_AsLong(level) >= 0 && !ask(torch.forward_ad_is_ignored);
+  return is_on ? "forward-mode AD is on" : nullptr;
 }
 
 void try_native(const Route& route, PyObject* args, PyObject* kwargs, Attempt& attempt) {

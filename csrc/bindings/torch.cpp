@@ -79,6 +79,7 @@ void connect_to_torch(nb::handle interface, nb::handle remote_type) {
   torch.jit_tracing = get("jit_tracing");
   torch.dispatch_mode_count = get("dispatch_mode_count");
   torch.pre_dispatch_active = get("pre_dispatch_active");
+  torch.forward_ad_is_ignored = get("forward_ad_is_ignored");
   torch.forward_ad_state = get("forward_ad_state");
   torch.forward_ad_level_name = get("forward_ad_level_name");
   torch.increment_versions = get("increment_versions");

@@ -32,7 +32,7 @@ struct Torch {
   PyObject *torch_function_enabled, *function_mode_enabled, *disable_torch_function,
       *inference_mode_enabled;
   PyObject *autocast_enabled, *functorch_active, *jit_tracing, *dispatch_mode_count,
-      *pre_dispatch_active;
+      *pre_dispatch_active, *forward_ad_is_ignored;
   PyObject *forward_ad_state, *forward_ad_level_name;
 
   // torch.profiler's: the flag that says one is on, a context manager for an event, and the same

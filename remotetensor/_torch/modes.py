@@ -1,6 +1,7 @@
 """The calling thread's state: which handlers, modes, tracers and transforms see a call."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,6 +46,38 @@ def saved_tensors_hook() -> object:
 def is_watched() -> bool:
     """Whether a tracer, a function transform or a dispatch mode sees the operators that run."""
     return bool(dispatch_mode_count() or functorch_active() or jit_tracing())
+
+
+class _Thread(threading.local):
+    ignored_level = -1
+    """Torch's own level of forward-mode AD is the whole process's, so it cannot be turned off."""
+
+
+_thread = _Thread()
+
+
+def forward_ad_is_ignored() -> bool:
+    return _thread.ignored_level == _forward_ad_level()
+
+
+def _forward_ad_level() -> int:
+    return getattr(torch.autograd.forward_ad, "_current_level", 0)
+
+
+_functorch_off = private(
+    "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack", "vmap over a checkpoint"
+)
+
+
+@contextlib.contextmanager
+def transforms_off() -> Iterator[None]:
+    """For code whose tensors are older than `torch.func`'s transforms and forward-mode AD."""
+    outer, _thread.ignored_level = _thread.ignored_level, _forward_ad_level()
+    try:
+        with _functorch_off() if functorch_active() else contextlib.nullcontext():
+            yield
+    finally:
+        _thread.ignored_level = outer
 
 
 @needed_for(WRAPPED_WEIGHTS)

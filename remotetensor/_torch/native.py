@@ -49,6 +49,7 @@ INTERFACE = types.SimpleNamespace(
     jit_tracing=modes.jit_tracing,
     autocast_enabled=_autocast,
     pre_dispatch_active=_pre_dispatch,
+    forward_ad_is_ignored=modes.forward_ad_is_ignored,
     forward_ad_state=_forward_ad,
     forward_ad_level_name=_LEVEL,
     profiler_state=profiling.PROFILER_STATE,

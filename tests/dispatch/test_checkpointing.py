@@ -85,10 +85,31 @@ def test_unusual_checkpoints(run):
     assert profile_beside_torch(run).native["linear"] >= 2
 
 
-def test_a_second_pass_that_cannot_be_native_raises():
+def under_vmap(y, x):
+    return torch.vmap(lambda grad: torch.autograd.grad(y, x, grad)[0])(torch.randn(2, 8, 8))
+
+
+def under_forward_ad(y, x):
+    with forward_ad.dual_level():
+        (slope,) = torch.autograd.grad(y, x, forward_ad.make_dual(*torch.randn(2, 8, 8)))
+        return forward_ad.unpack_dual(slope).tangent
+
+
+@pytest.mark.parametrize("differentiate", [under_vmap, under_forward_ad])
+def test_a_transform_around_the_backward_pass_alone(differentiate):
+    def run(model, x):
+        x.grad = (
+            differentiate(checkpoint(model[2:], x, use_reentrant=False), x).mean(0).expand(8, 8)
+        )
+
+    assert profile_beside_torch(run).native["linear"] == 2
+
+
+def test_a_second_pass_that_makes_other_calls_raises():
+    passes = iter([lambda x: x @ x, lambda x: x * x])
     x = rt.randn(4, 4).requires_grad_()
-    loss = checkpoint(lambda x: x @ x, x, use_reentrant=False).sum()
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="both passes"):
+    loss = checkpoint(lambda x: next(passes)(x), x, use_reentrant=False).sum()
+    with pytest.raises(RuntimeError, match="both passes"):
         loss.backward()
 
 

@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from remotetensor._torch.checkpoints import checkpoint_of, is_early_stop
-from remotetensor._torch.modes import enable_torch_function, modes_off, saved_tensors_hook
+from remotetensor._torch.modes import (
+    enable_torch_function,
+    modes_off,
+    saved_tensors_hook,
+    transforms_off,
+)
 
 
 class _Thread(threading.local):
@@ -35,8 +40,8 @@ class _Recomputation:
         outer = _thread.hook, _thread.formulas
         try:
             _thread.hook, _thread.formulas = saved_tensors_hook(), 0
-            # The first pass had no dispatch mode, or it would have reached no formula.
-            with enable_torch_function(), modes_off(), _until_stopped():
+            # The first pass had no dispatch mode or transform, or it would have reached no formula.
+            with enable_torch_function(), modes_off(), transforms_off(), _until_stopped():
                 self._function(*args)
             self._check(_thread.formulas)
         finally:
