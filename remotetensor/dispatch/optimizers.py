@@ -85,6 +85,8 @@ def _has_usual_options(group: Group) -> bool:
     """`fused` is one pass already, and the other two need each operation to be torch's."""
     if group.get("fused") or group.get("capturable") or group.get("differentiable"):
         return False
+    if group.get("nesterov") and group["foreach"]:
+        return False  # Torch then also adds the momentum to `.grad`.
     lr = group["lr"]
     return not isinstance(lr, Tensor) or (lr.is_cpu and lr.numel() == 1 and not group["foreach"])
 

@@ -168,6 +168,15 @@ def test_the_rest_is_left_to_torch(options, dtype):
     assert passes(compare(lambda x: train(AdamW(x.parameters(), **options)), models)) == 0
 
 
+def test_foreach_nesterov_changes_the_gradients_as_in_torch():
+    def run(model):
+        optimizer = train(SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True))
+        optimizer.step()
+        return optimizer
+
+    compare(run, pair())
+
+
 def test_plain_and_remote_parameters_share_a_group():
     plain, ours = pair()
     ours[3] = copy.deepcopy(plain[3])
