@@ -183,3 +183,16 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def offset_in_checkpoint(storage: torch.UntypedStorage) -> int:
     """Of a storage that `torch.load` put on the meta device."""
     return int(storage._checkpoint_offset)  # type: ignore[arg-type]
+
+
+_attention_backend = private(
+    "torch._fused_sdp_choice", "Training without copies", lambda *_, **__: 0
+)
+
+
+def fuses_attention(
+    query: Any, key: Any, value: Any, mask: Any, causal: bool, grouped: bool
+) -> bool:
+    """Whether torch has one kernel for this call without dropout. Backend 0 composes it."""
+    with disable_torch_function():
+        return bool(_attention_backend(query, key, value, mask, 0.0, causal, enable_gqa=grouped))

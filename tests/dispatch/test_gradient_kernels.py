@@ -179,10 +179,56 @@ def test_a_write_between_the_passes_is_refused_where_torch_refuses_it(name):
             except RuntimeError as error:
                 assert "inplace operation" in str(error)
                 outcomes.append(None)
-        # Torch's unfused attention keeps a scaled copy of the query, and its fused one the query.
-        return outcomes[1:] if CASES[name][0] == ATTENTION else outcomes
+        # Torch keeps the query only if it is also the value.
+        return outcomes[1:] if name == "attention, to itself" else outcomes
 
     beside_torch(run, *operands(name))
+
+
+@pytest.mark.parametrize("rate", [0, 0.2])
+@pytest.mark.parametrize("trains_mask", [False, True])
+def test_unfused_attention_leaves_its_operands_writable(rate, trains_mask):
+    def run(*inputs):
+        *heads, mask = hidden = [x * 1 for x in inputs]
+        result = attend(
+            *(x.transpose(1, 2) for x in heads), mask if trains_mask else mask.detach(), rate
+        )
+        for x in hidden:
+            x.detach().zero_()
+        return torch.autograd.grad(result, inputs[: 3 + trains_mask], noise(result))
+
+    shapes = [(2, 5, 3, 4), (2, 6, 3, 4), (2, 6, 3, 7), (5, 6)]
+    profile = beside_torch(run, *(randn(*shape, seed=i) for i, shape in enumerate(shapes)))
+    assert profile.native[f"{ATTENTION}_backward"] == 1
+    assert "clone" not in profile.fallback
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_residual_is_added_in_place_around_rms_norm(frozen):
+    def run(x, weight):
+        hidden = (x.detach() if frozen else x) * 1
+        hidden += F.rms_norm(hidden, [7], weight)
+        return torch.autograd.grad(hidden, (x, weight)[frozen:], noise(hidden))
+
+    dtype = torch.float32 if frozen else torch.bfloat16
+    beside_torch(run, randn(5, 7).to(dtype), randn(7).to(dtype), rtol=0.02, atol=0.02)
+
+
+class Blocked(torch.autograd.Function):
+    """Gives no gradient, as DistributedDataParallel does for a result that the loss ignores."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+@each_case
+def test_no_gradient_is_not_a_gradient_of_zeros(name):
+    def run(table, *inputs):
+        hidden = F.embedding(torch.tensor([0, 1]), table) @ table
+        Blocked.apply(CASES[name][1](*inputs).sum() + hidden.sum()).backward()
+        return [x.grad for x in (table, *inputs)]
+
+    beside_torch(run, randn(2, 2), *operands(name))
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[2] == MATRIX])

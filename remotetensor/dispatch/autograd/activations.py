@@ -10,6 +10,7 @@ from torch import Tensor
 
 from remotetensor._torch.tensors import base_of
 from remotetensor.dispatch.autograd.support import (
+    Formula,
     as_output,
     gradients_in_torch,
     is_worth_a_kernel,
@@ -46,7 +47,7 @@ _softmax_backward = {
 }
 
 
-class _Activation(torch.autograd.Function):
+class _Activation(Formula):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, function: Callable[[Tensor], Tensor], name: str, parameter: float
@@ -109,7 +110,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
     return NotImplemented if inplace else _apply(input, partial(F.elu, alpha=alpha), "elu", alpha)
 
 
-class _Softmax(torch.autograd.Function):
+class _Softmax(Formula):
     @staticmethod
     def forward(ctx: Any, input: Tensor, logarithm: bool) -> Tensor:
         result = as_output(input.log_softmax(-1) if logarithm else input.softmax(-1))

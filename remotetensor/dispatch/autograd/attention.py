@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor._torch.tensors import fuses_attention
 from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.autograd.dropout import dropped
 from remotetensor.dispatch.autograd.support import (
+    Formula,
     are_on_host,
     as_output,
+    copy_to_keep,
     runs_kernels,
     without_autocast,
 )
@@ -59,7 +62,7 @@ def _composed_gradients(grad: Tensor, saved: Any, rate: float, causal: bool, sca
     return grad_scores.matmul(key) * scale, *shared, grad_scores
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Formula):
     @staticmethod
     def forward(
         ctx: Any,
@@ -135,6 +138,12 @@ def scaled_dot_product_attention(
             results = (attend(*operands, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa),)
     if results is NotImplemented:
         return results
-    if attn_mask is not None and (attn_mask.dtype == torch.bool or (dropout_p and not trains_mask)):
-        attn_mask = attn_mask.clone()  # torch does not keep this one, so callers reuse theirs.
+    if not torch.is_grad_enabled():
+        return results[0]
+    # Only torch's fused kernel keeps the operands themselves, and it too converts a bool mask.
+    if unfused or not fuses_attention(*operands, is_causal, enable_gqa):
+        query, key, value = map(copy_to_keep, (query, key, value))
+        attn_mask = None if attn_mask is None else copy_to_keep(attn_mask)
+    elif attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = copy_to_keep(attn_mask)
     return _Attention.apply(query, key, value, attn_mask, lambda: results, options)

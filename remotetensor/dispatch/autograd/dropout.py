@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor.dispatch.autograd.support import is_worth_a_kernel, runs_kernels
+from remotetensor.dispatch.autograd.support import Formula, is_worth_a_kernel, runs_kernels
 from remotetensor.dispatch.kernels import kernel
 
 # Below this Python's cost decides.
@@ -21,7 +21,7 @@ def dropped(tensor: Tensor, kept: Tensor, rate: float) -> Tensor:
     return tensor * kept.to(tensor.dtype).div_(1 - rate)
 
 
-class _Dropout(torch.autograd.Function):
+class _Dropout(Formula):
     @staticmethod
     def forward(ctx: Any, input: Tensor, results: Callable[[], Any], rate: float) -> Any:
         result, kept = results()

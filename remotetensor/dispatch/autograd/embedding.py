@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core.tensor import as_remote
-from remotetensor.dispatch.autograd.support import as_output
+from remotetensor.dispatch.autograd.support import Formula, as_output
 
 
-class _Embedding(torch.autograd.Function):
+class _Embedding(Formula):
     @staticmethod
     def forward(ctx: Any, indices: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(indices)

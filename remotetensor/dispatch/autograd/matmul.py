@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor.core.tensor import as_remote
-from remotetensor.dispatch.autograd.support import as_output
+from remotetensor.dispatch.autograd.support import Formula, as_output
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(tensor.shape[:-1].numel(), tensor.size(-1))
 
 
-class _Matmul(torch.autograd.Function):
+class _Matmul(Formula):
     """a @ b + bias, or a @ b.T + bias if `transposed`, for a and b of two dimensions or more."""
 
     @staticmethod

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from remotetensor.dispatch.autograd.support import (
+    Formula,
     as_output,
+    copy_to_keep,
     gradients_in_torch,
     is_worth_a_kernel,
     runs_kernels,
@@ -32,7 +34,7 @@ def _normalize(
     return torch.layer_norm(input, shape, weight, bias, eps)
 
 
-class _Norm(torch.autograd.Function):
+class _Norm(Formula):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: Any
@@ -81,7 +83,8 @@ def rms_norm(
     eps: float | None = None,
 ) -> Any:
     suits = (
-        is_worth_a_kernel(input, FEWEST_ELEMENTS["rms_norm"], in_half=True)
+        input.requires_grad  # Otherwise torch keeps neither it nor the weight.
+        and is_worth_a_kernel(input, FEWEST_ELEMENTS["rms_norm"], in_half=True)
         and isinstance(normalized_shape, list | tuple)
         and (weight is None or weight.dtype == input.dtype)
     )
@@ -89,4 +92,6 @@ def rms_norm(
         return NotImplemented
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    if input.dtype.itemsize < 4:
+        input = copy_to_keep(input)  # Torch keeps a widened copy.
     return _Norm.apply(input, weight, None, ("rms_norm", tuple(normalized_shape), eps))

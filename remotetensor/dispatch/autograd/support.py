@@ -11,6 +11,26 @@ from remotetensor.backend import native
 from remotetensor.dispatch.autograd import checkpointing
 
 
+class Formula(torch.autograd.Function):
+    """Where its one result gets no gradient, its inputs get none, as with torch's own formulas.
+
+    A plain Function would be given zeros, and an optimizer would then decay an unused parameter.
+    """
+
+    def __init_subclass__(cls) -> None:
+        own_forward, own_backward = cls.forward, cls.backward
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            ctx.set_materialize_grads(False)
+            return own_forward(ctx, *args)
+
+        def backward(ctx: Any, grad: Tensor | None) -> Any:
+            return (None,) * len(ctx.needs_input_grad) if grad is None else own_backward(ctx, grad)
+
+        for function in (forward, backward):
+            setattr(cls, function.__name__, staticmethod(function))
+
+
 def formulas_are_safe() -> bool:
     """Asked once before each formula, which must then save the same tensors for the same call."""
     if torch.is_inference_mode_enabled():
@@ -43,6 +63,14 @@ def runs_kernels() -> bool:
 def as_output(result: Tensor) -> Tensor:
     """A fallback may give a view, and a Function's output must not be one to be writable."""
     return result.detach()
+
+
+def copy_to_keep(tensor: Tensor) -> Tensor:
+    """For an operand that torch's formula does not save, and that callers may so write to."""
+    if not tensor.requires_grad or not are_on_host(tensor):
+        return tensor.clone()
+    with disable_torch_function():  # The user made no call that falls back.
+        return tensor.clone()
 
 
 def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from remotetensor import profiler
 from remotetensor._torch.modes import enable_torch_function, is_watched
 from remotetensor.backend import device_for
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.dispatch.autograd.support import as_output
+from remotetensor.dispatch.autograd.support import Formula, as_output
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.placement import require_one_device
 from remotetensor.weights.layout import Layout
@@ -73,7 +73,7 @@ def _rows(input: Tensor, weight: Any) -> Tensor:
     return rows if device.is_host else RemoteTensor.from_torch(rows, device)
 
 
-class _LookUp(torch.autograd.Function):
+class _LookUp(Formula):
     @staticmethod
     def forward(ctx: Any, table: Tensor, index: Tensor, *options: Any) -> Tensor:
         ctx.save_for_backward(index)

@@ -16,7 +16,7 @@ from remotetensor._torch.modes import disable_torch_function, enable_torch_funct
 from remotetensor._torch.tensors import grouped_mm_function
 from remotetensor.core import factories
 from remotetensor.core.tensor import RemoteTensor, as_remote
-from remotetensor.dispatch.autograd.support import as_output
+from remotetensor.dispatch.autograd.support import Formula, as_output
 from remotetensor.dispatch.call_info import Function
 from remotetensor.weights.base import WrappedWeight
 
@@ -31,7 +31,7 @@ def _streamed(matmul: _Matmul, weight: Any, *inputs: Tensor) -> Tensor:
         return matmul(resident, *inputs)
 
 
-class _StreamedMatmul(torch.autograd.Function):
+class _StreamedMatmul(Formula):
     """It is linear in its other operands, so unless the weight learns, zeros can stand for them."""
 
     @staticmethod
@@ -60,7 +60,7 @@ class _StreamedMatmul(torch.autograd.Function):
         return None, *(next(found) if is_needed else None for is_needed in needed)
 
 
-class _Fetch(torch.autograd.Function):
+class _Fetch(Formula):
     @staticmethod
     def forward(ctx: Any, weight: Any) -> Tensor:
         with disable_torch_function():

@@ -20,6 +20,7 @@ from remotetensor.backend import device_for, native
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
 from remotetensor.dispatch.autograd.support import (
+    Formula,
     are_on_host,
     formulas_are_safe,
     runs_kernels,
@@ -49,7 +50,7 @@ _SLAB_WEIGHTS = 1 << 22
 _backward = kernel("quantized_linear_backward", "linear_backward")
 
 
-class _QuantizedMatmul(torch.autograd.Function):
+class _QuantizedMatmul(Formula):
     """The gradients are those of a matmul with the dequantized weight."""
 
     @staticmethod
