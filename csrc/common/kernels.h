@@ -210,7 +210,7 @@ struct FusedConvolutionTask;
 struct PackedMatmulTask;
 struct PackedConvolutionTask;
 
-// Defined in image_tasks.h, gradient_tasks.h and image_gradient_tasks.h.
+// Defined in image_tasks.h, gradient_tasks.h, image_gradient_tasks.h and optimizer_tasks.h.
 struct VolumeConvolutionTask;
 struct VolumePoolTask;
 struct InterpolateTask;
@@ -225,7 +225,6 @@ struct AttentionForwardTask;
 struct AttentionBackwardTask;
 struct BatchNormTask;
 struct BatchNormBackwardTask;
-struct GroupNormBackwardTask;
 struct PoolIndicesTask;
 struct PoolBackwardTask;
 struct ConvolutionBackwardTask;
@@ -277,7 +276,6 @@ class Kernels {
   virtual void run(const AttentionBackwardTask&) const { missing(); }
   virtual void run(const BatchNormTask&) const { missing(); }
   virtual void run(const BatchNormBackwardTask&) const { missing(); }
-  virtual void run(const GroupNormBackwardTask&) const { missing(); }
   virtual void run(const PoolIndicesTask&) const { missing(); }
   virtual void run(const PoolBackwardTask&) const { missing(); }
   virtual void run(const ConvolutionBackwardTask&) const { missing(); }

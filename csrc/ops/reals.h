@@ -3,12 +3,9 @@
 #pragma once
 
 #include <bit>
-
-#include "ops/signature.h"
+#include <cstdint>
 
 namespace rt::ops {
-
-inline constexpr unsigned kReals = kGenerator << 1;
 
 inline int64_t pack_real(double real) { return std::bit_cast<int64_t>(real); }
 inline double unpack_real(int64_t bits) { return std::bit_cast<double>(bits); }

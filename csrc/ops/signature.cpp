@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include "ops/reals.h"
-
 namespace rt::ops {
 namespace {
 

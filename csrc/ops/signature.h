@@ -33,6 +33,7 @@ enum Kind : unsigned {
   kVariadic = 1 << 11,
   kGaps = 1 << 12,
   kGenerator = 1 << 13,
+  kReals = 1 << 14,
   kNumber = kBool | kInt | kFloat,
 };
 

@@ -53,7 +53,6 @@ class VectorKernels final : public IsaKernels {
   void run(const AttentionBackwardTask&) const override;
   void run(const BatchNormTask&) const override;
   void run(const BatchNormBackwardTask&) const override;
-  void run(const GroupNormBackwardTask&) const override;
   void run(const PoolIndicesTask&) const override;
   void run(const PoolBackwardTask&) const override;
   void run(const ConvolutionBackwardTask&) const override;

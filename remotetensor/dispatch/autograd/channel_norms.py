@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from remotetensor.dispatch.autograd.support import (
+    Formula,
     are_on_host,
     gradients_in_torch,
     without_autocast,
@@ -39,7 +40,7 @@ def _in_torch(
     return lambda *operands: function(*operands, mean, variance, not running, 0.0, eps, False)
 
 
-class _ChannelNorm(torch.autograd.Function):
+class _ChannelNorm(Formula):
     @staticmethod
     def forward(
         ctx: Any,

@@ -14,7 +14,7 @@ from torch import Tensor
 from remotetensor._torch.tensors import is_legacy_batched
 from remotetensor.backend import device_of
 from remotetensor.core.tensor import as_remote
-from remotetensor.dispatch.autograd.support import are_on_host, as_output, without_autocast
+from remotetensor.dispatch.autograd.support import Formula, are_on_host, as_output, without_autocast
 from remotetensor.dispatch.kernels import kernel
 
 # Beyond this the patches leave the cache, and torch's kernel is the faster.
@@ -100,7 +100,7 @@ def _gradients(grad: Tensor, input: Tensor, weight: Tensor, ctx: Any) -> list[Te
     return _composed(grad, input, weight, ctx)
 
 
-class _Convolution(torch.autograd.Function):
+class _Convolution(Formula):
     @staticmethod
     def forward(
         ctx: Any,

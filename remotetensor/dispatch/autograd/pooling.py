@@ -9,6 +9,7 @@ from torch import Tensor
 
 from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.autograd.support import (
+    Formula,
     are_on_host,
     as_output,
     gradients_in_torch,
@@ -23,7 +24,7 @@ _Sizes = int | Sequence[int]
 FEWEST_ELEMENTS = {"planes": 1 << 14, "others": 1 << 19}
 
 
-class _Pool(torch.autograd.Function):
+class _Pool(Formula):
     """`results` are the output and any indices. `unpool` takes the input, those and a gradient."""
 
     @staticmethod
@@ -48,7 +49,7 @@ class _Pool(torch.autograd.Function):
         return result, None, None, None
 
 
-class _Mean(torch.autograd.Function):
+class _Mean(Formula):
     """Of whole channels. As in torch, the input is not kept."""
 
     @staticmethod

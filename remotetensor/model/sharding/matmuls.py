@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from remotetensor._torch.distributed import arrived, local_of
 from remotetensor.backend import native
 from remotetensor.core.tensor import PLAIN_TYPES, as_remote
-from remotetensor.dispatch.autograd.support import without_autocast
+from remotetensor.dispatch.autograd.support import Formula, without_autocast
 from remotetensor.weights.layout import dense_strides
 
 _WHOLE, _ROWS, _COLUMNS, _SUMMANDS = Replicate(), Shard(0), Shard(1), Partial()
@@ -66,7 +66,7 @@ def _local_linear(input: Any, weight: Any, bias: Any, placements: list[Placement
     return DTensor.from_local(result, mesh, placements, shape=shape, stride=dense_strides(shape))
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Formula):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, placements: Any) -> Tensor:
         needs_input, needs_weight = ctx.needs_input_grad[:2]
