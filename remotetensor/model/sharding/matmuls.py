@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from remotetensor._torch.distributed import arrived, local_of
 from remotetensor.backend import native
 from remotetensor.core.tensor import PLAIN_TYPES, as_remote
-from remotetensor.dispatch.autograd.support import Formula, without_autocast
+from remotetensor.dispatch.autograd.support import Formula, formulas_are_safe, without_autocast
 from remotetensor.weights.layout import dense_strides
 
 _WHOLE, _ROWS, _COLUMNS, _SUMMANDS = Replicate(), Shard(0), Shard(1), Partial()
@@ -88,18 +88,18 @@ class _Linear(Formula):
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     placements = _placements(input, weight, bias)
-    if placements is None or native.active_mode():
-        return F.linear(input, weight, bias)
-    if torch.is_grad_enabled():
-        return _Linear.apply(input, weight, bias, placements)  # type: ignore[no-any-return]
-    return _local_linear(input, weight, bias, placements)
+    if placements is not None and not native.active_mode():
+        if not torch.is_grad_enabled():
+            return _local_linear(input, weight, bias, placements)
+        if formulas_are_safe():
+            return _Linear.apply(input, weight, bias, placements)  # type: ignore[no-any-return]
+    return F.linear(input, weight, bias)
 
 
 class _OnShards(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs:
-            return linear(*args)
-        return func(*args, **(kwargs or {}))
+        is_ours = func is F.linear and "out" not in (kwargs or ())
+        return (linear if is_ours else func)(*args, **(kwargs or {}))
 
 
 def forward(module: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
