@@ -5,16 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from remotetensor._torch.distributed import is_dtensor
+from remotetensor._torch.distributed import is_dtensor, local_of
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor
 from remotetensor.model.components import components_of
 from remotetensor.model.destination import is_plain_and_movable
 from remotetensor.model.parameters import slots
 from remotetensor.model.sharding import layers
 from remotetensor.model.sharding.shards import Sharded
-from remotetensor.model.warning import warn_at_caller
+from remotetensor.model.warning import listed, warn_at_caller
 
-_MOST_NAMES = 4
 _NATIVE_DTYPES = (
     *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
@@ -27,18 +26,13 @@ def warn(model: nn.Module, sharded: Sharded, is_captured: bool) -> None:
     for name, reason in (*_tensors_left(model, sharded), *_modules_left(model)):
         names.setdefault(reason, []).append(name or "the model")
     if names:
-        parts = (f"{_listed(group)} ({reason})" for reason, group in names.items())
+        parts = (f"{listed(group)} ({reason})" for reason, group in names.items())
         warn_at_caller(f"remotetensor leaves these weights to torch: {'; '.join(parts)}")
     elif not (is_captured or slots(model)):
         warn_at_caller(
             f"{', '.join(type(x).__name__ for x in components_of(model).values())} has no "
             "parameters or buffers to accelerate: give it RemoteTensors as inputs"
         )
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _tensors_left(model: nn.Module, sharded: Sharded) -> Iterator[tuple[str, str]]:
@@ -49,16 +43,18 @@ def _tensors_left(model: nn.Module, sharded: Sharded) -> Iterator[tuple[str, str
         seen.add(id(tensor))
         if name in sharded and tensor.dim() > 1 and not layers.computes_natively(module):
             yield name, "a DTensor outside a linear layer or an embedding"
-        elif not is_dtensor(tensor) and (reason := _why_left(tensor)):
+        elif reason := _why_left(tensor):
             yield name, reason
 
 
 def _why_left(tensor: Tensor) -> str | None:
     if nn.parameter.is_lazy(tensor):
         return "lazy: call `accelerate` again once the model has run"
+    is_parameter = isinstance(tensor, nn.Parameter)
+    tensor = local_of(tensor) if is_dtensor(tensor) else tensor
     if isinstance(tensor, RemoteTensor) or is_plain_and_movable(tensor):
         # A buffer of another dtype, such as complex rotary factors, takes little of the time.
-        is_served = tensor.dtype in _NATIVE_DTYPES or not isinstance(tensor, nn.Parameter)
+        is_served = tensor.dtype in _NATIVE_DTYPES or not is_parameter
         return None if is_served else f"no kernel takes {tensor.dtype}"
     if type(tensor) not in ORDINARY_TYPES:
         return f"of the subclass {type(tensor).__name__}, which has its own operations"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from remotetensor.core.tensor import TRAINABLE_FLAG
 from remotetensor.model.calibration.examples import Example
 from remotetensor.model.calibration.recorder import Layer
 from remotetensor.model.components import component_name, components_of
@@ -22,7 +23,7 @@ from remotetensor.model.parameters import (
 )
 from remotetensor.model.sharding.shards import Sharded
 from remotetensor.model.transaction import Transaction
-from remotetensor.model.warning import warn_at_caller
+from remotetensor.model.warning import listed, warn_at_caller
 from remotetensor.weights.base import is_foreign
 from remotetensor.weights.quantized.formats import check_format
 from remotetensor.weights.quantized.quantized_weight import why_not_quantizable
@@ -59,9 +60,10 @@ def _uses(model: nn.Module, experts: Experts, sharded: Sharded) -> Iterator[_Use
         is_weight = (is_layer or transposed) and attribute in _WEIGHTS and weight.dim() == 2
         if id(weight) in experts.transposed:
             is_weight, transposed = True, experts.transposed[id(weight)]
-        if is_weight and not is_foreign(weight) and not why_not_quantizable(weight):
-            shape = sharded.get(label, weight).shape
-            yield _Use(label, weight, transposed, is_table, component_name(model, label), shape)
+        whole = sharded.get(label, weight)
+        if is_weight and not is_foreign(weight) and not why_not_quantizable(whole):
+            component = component_name(model, label)
+            yield _Use(label, weight, transposed, is_table, component, whole.shape)
 
 
 def _covers(pattern: str, module_name: str) -> bool:
@@ -129,6 +131,13 @@ def _format_for(use: _Use, rules: Mapping[str, str | None], sensitive: set[str])
     return "int8" if general and use.label in sensitive and not is_rounded else general
 
 
+def _frozen(empty_shard: Tensor) -> Tensor:
+    """As its weight is on the other ranks. Otherwise they would not run the same collectives."""
+    frozen = empty_shard.detach()
+    setattr(frozen, TRAINABLE_FLAG, is_trainable(empty_shard))
+    return frozen
+
+
 def quantize_model(
     transaction: Transaction,
     rules: Mapping[str, str | None],
@@ -151,12 +160,21 @@ def quantize_model(
         sensitive |= _sensitive(inside, experts.routers)
     trained, entangled = being_trained(model), overlapping(model, ties)
 
-    layers, kept_float = {}, []
+    layers, kept_float, in_training = {}, [], []
+    replacements: list[tuple[Tensor, Tensor]] = []
+    frozen_size = 0
     for name, uses in groups.items():
         formats = {_format_for(use, rules, sensitive) for use in uses}
-        if None in formats or any(id(x) in trained for x in ties[name]):
-            continue
         format, use = "int8" if "int8" in formats else "int4", uses[0]
+        if None in formats:
+            continue
+        if any(id(x) in trained for x in ties[name]):
+            in_training.append(use)
+            continue
+        frozen_size += use.shape.numel()
+        if not use.weight.numel():
+            replacements.append((use.weight, _frozen(use.weight)))
+            continue
         if getattr(use.weight, "format", None) == format:
             continue
         # One replacement cannot be both a parameter and a buffer.
@@ -166,7 +184,6 @@ def quantize_model(
         is_table = any(x.is_table for x in uses)
         layers[use.label] = Layer(use.weight, format, use.transposed, is_table)
 
-    replacements = []
     quantized = quantize_layers(transaction, layers, examples, destination, sharded, twin)
     for label, new in quantized.items():
         tied = ties[first_names[id(layers[label].weight)]]
@@ -176,14 +193,24 @@ def quantize_model(
 
     if kept_float:
         warn_at_caller(
-            f"{', '.join(kept_float)}: not quantized, since a buffer, an attribute or a weight in "
+            f"{listed(kept_float)}: not quantized, since a buffer, an attribute or a weight in "
             "another layout shares the memory, and the tie would be lost. Clone one of them to "
             "untie it, or give its module None in `weights`"
         )
-    elif any(rules.values()) and not any(getattr(x.tensor, "format", None) for x in slots(model)):
+    elif sum(use.shape.numel() for use in in_training) > frozen_size:  # These are no adapters.
+        frozen = [name for name, x in model.named_parameters() if not x.requires_grad]
+        warn_at_caller(
+            f"{'most weights stay float' if frozen_size else 'no weight was quantized'}: "
+            f"{listed([use.label for use in in_training])} require a gradient, in a model that is "
+            f"partly frozen ({listed(frozen)}). Freeze them too with requires_grad_(False), or "
+            "give their modules None in `weights`"
+        )
+    elif any(rules.values()) and not (
+        frozen_size or any(getattr(x.tensor, "format", None) for x in slots(model))
+    ):
         warn_at_caller(
             "no weight was quantized. Only the float32, bfloat16 and float16 weights of linear "
-            "layers, embeddings and experts are, and in a partly frozen model only the frozen ones"
+            "layers, embeddings and experts are"
         )
     elif examples and not layers:
         warn_at_caller(

@@ -5,6 +5,12 @@ import warnings
 from types import FrameType
 
 _LIBRARIES = ("remotetensor", "torch")
+_MOST_NAMES = 4
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def warn_at_caller(message: str) -> None:

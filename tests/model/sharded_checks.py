@@ -1,5 +1,6 @@
 """What each of two ranks checks for test_sharding.py. Arguments: a folder, and parts of names."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -22,6 +23,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -204,6 +206,37 @@ def a_model_that_has_run_is_taken_and_recomputed(shard):
     assert_close(*gradients)
 
 
+def narrow(hidden):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, hidden), nn.Tanh(), nn.Linear(hidden, 8))
+    plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
+    return parallelize_module(model, mesh(), plan)
+
+
+@check(("forward",), ("backward",))
+def a_checkpoints_passes_may_run_in_different_modes(counted):
+    """The operands are square, so that torch cannot tell if one takes another's place."""
+    gradients = []
+    for model in (rt.accelerate(narrow(8)), narrow(8)):
+        modes = {counted: FlopCounterMode(display=False)}
+        with modes.get("forward", contextlib.nullcontext()):
+            loss = checkpoint(model, randn(8, 8), use_reentrant=False).square().sum()
+        with modes.get("backward", contextlib.nullcontext()):
+            loss.backward()
+        gradients.append([local(x.grad) for x in model.parameters()])
+    assert_close(*gradients)
+
+
+@check()
+def an_empty_shard_is_frozen_with_the_quantized_ones():
+    model = narrow(1)
+    for _ in range(2):
+        rt.accelerate(model, weights="int8")
+        assert [x.requires_grad for x in model.parameters()] == [False, True] * 2
+    assert relative_error(model(randn(2, 8)) + 0, narrow(1)(randn(2, 8)) + 0) < 0.01
+    assert all(x.requires_grad for x in rt.restore(model).parameters())
+
+
 @check()
 def mixed_precision():
     ours, theirs = before(fsdp_in_bfloat16, network()), fsdp_in_bfloat16(network())
@@ -368,15 +401,23 @@ def one_rank_alone_can_quantize():
     dist.barrier()
 
 
+class ByKeyword(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight, bias=self.bias)
+
+
 @check()
 def other_layers_dtensors_are_reported():
-    model = distribute_module(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(3, 3)), mesh())
+    model = distribute_module(nn.Sequential(nn.Conv1d(2, 2, 1), ByKeyword(3, 3)), mesh())
     with pytest.warns(UserWarning, match=r"torch: 0\.weight \(a DTensor outside"):
         rt.accelerate(model)
     x = DTensor.from_local(randn(2, 3, seed=dist.get_rank()), mesh(), [Shard(0)])
     with rt.profile() as profile:
         assert_close(whole(model[1](x)), whole(F.linear(x, model[1].weight, model[1].bias)))
     assert profile.native["linear"] == 1
+    model = fully_shard(nn.Linear(2, 2, dtype=torch.cfloat), mesh=mesh())
+    with pytest.warns(UserWarning, match=r"weight, bias \(no kernel takes torch\.complex64"):
+        rt.accelerate(model)
 
 
 def save_models():

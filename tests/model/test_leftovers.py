@@ -71,3 +71,24 @@ def test_as_an_error_the_warning_leaves_the_model_as_it_was():
     with pytest.raises(UserWarning):
         rt.accelerate(model)
     assert {type(x) for x in model.parameters()} == {nn.Parameter}
+
+
+def test_a_frozen_parameter_that_keeps_the_weights_float_is_named():
+    model = holding(torch.ones(1))
+    message = r"no weight was quantized: 0\.weight, .* partly frozen \(0\.extra\)"
+    with pytest.warns(UserWarning, match=message) as caught:
+        rt.accelerate(model, weights="int8")
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_in_training_are_reported_unless_they_are_the_smaller_part():
+    def build(frozen):
+        model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 64))
+        model[frozen].requires_grad_(False)
+        return model
+
+    rt.accelerate(rt.accelerate(build(1), weights="int8"), weights="int8")
+    rt.accelerate(build(0), weights={"*": "int8", "1": None})
+    with pytest.warns(UserWarning, match=r"most weights stay float: 1\.weight "):
+        rt.accelerate(build(0), weights="int8")

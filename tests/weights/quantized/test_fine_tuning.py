@@ -128,6 +128,7 @@ def test_quantized_weights_are_frozen_and_the_rest_trains():
     assert not torch.equal(model.up.bias, bias)
 
 
+@pytest.mark.filterwarnings("ignore:most weights stay float")
 def test_in_a_partly_frozen_model_the_trainable_weights_stay_float():
     model = network()
     model.embed.requires_grad_(False)
@@ -154,7 +155,7 @@ def sinusoids(rows, width=40):
     ],
 )
 @pytest.mark.parametrize("name", ["table", "position_wise"])
-@pytest.mark.filterwarnings("ignore:no weight was quantized")
+@pytest.mark.filterwarnings("ignore:.* partly frozen")
 def test_only_a_frozen_table_of_sinusoids_leaves_a_model_wholly_trainable(frozen, counts, name):
     model = network()
     model.add_module(name, frozen().requires_grad_(False))
