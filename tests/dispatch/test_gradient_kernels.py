@@ -14,7 +14,15 @@ from torch.utils.checkpoint import checkpoint
 
 import remotetensor as rt
 from remotetensor.dispatch import imitations
-from remotetensor.dispatch.autograd import activations, attention, dropout, losses, norms
+from remotetensor.dispatch.autograd import (
+    activations,
+    attention,
+    channel_norms,
+    dropout,
+    losses,
+    norms,
+    pooling,
+)
 
 attend = F.scaled_dot_product_attention
 ATTENTION = attend.__name__
@@ -62,7 +70,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 @pytest.fixture(autouse=True)
 def formulas_at_small_sizes(monkeypatch):
-    for module in (activations, norms):
+    for module in (activations, norms, channel_norms, pooling):
         monkeypatch.setattr(module, "FEWEST_ELEMENTS", dict.fromkeys(module.FEWEST_ELEMENTS, 1))
     monkeypatch.setattr(norms, "SHORTEST_ROW", 1)
     monkeypatch.setattr(dropout, "FEWEST_ELEMENTS", 1)
@@ -221,14 +229,26 @@ class Blocked(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: None)
 
 
-@each_case
+IMAGES, CHANNELS = (2, 4, 5, 5), (4,)
+IMAGE_CASES = {
+    "convolution": ("conv2d", F.conv2d, [IMAGES, (4, 4, 3, 3), CHANNELS]),
+    "max pool": ("max_pool2d", lambda x: F.max_pool2d(x, 2), [IMAGES]),
+    "average pool": ("avg_pool2d", lambda x: F.avg_pool2d(x, 2), [IMAGES]),
+    "global average": ("adaptive_avg_pool2d", lambda x: F.adaptive_avg_pool2d(x, 1), [IMAGES]),
+    "group_norm": ("group_norm", lambda x, *p: F.group_norm(x, 2, *p), [IMAGES, *[CHANNELS] * 2]),
+}
+
+
+@pytest.mark.parametrize("name", CASES | IMAGE_CASES)
 def test_no_gradient_is_not_a_gradient_of_zeros(name):
+    op, function, shapes = (CASES | IMAGE_CASES)[name]
+
     def run(table, *inputs):
         hidden = F.embedding(torch.tensor([0, 1]), table) @ table
-        Blocked.apply(CASES[name][1](*inputs).sum() + hidden.sum()).backward()
+        Blocked.apply(function(*inputs).sum() + hidden.sum()).backward()
         return [x.grad for x in (table, *inputs)]
 
-    beside_torch(run, randn(2, 2), *operands(name))
+    assert beside_torch(run, randn(2, 2), *(randn(*shape) for shape in shapes)).native[op] == 1
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[2] == MATRIX])
