@@ -125,7 +125,7 @@ def check(name, plain, ours, layout=torch.clone):
     expected = trained(*plain, layout)
     with rt.profile() as profile:
         actual = trained(*ours, layout)
-    assert set(profile.fallback) <= {"contiguous"}, name  # Instance norm keeps a copy, as in torch.
+    assert not profile.fallback, name
     assert profile.native[LAYERS[name][0]] == profile.native[backward_of(name)] == 1, name
     assert actual[0].stride() == expected[0].stride(), name
     assert_agree(actual, expected)
@@ -251,6 +251,39 @@ def test_the_output_can_be_written_and_the_input_cannot(name):
         hidden.add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             out.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("norm", "written"),
+    [
+        (lambda x, w: F.instance_norm(x, weight=w), 1),
+        (lambda x, w: F.instance_norm(x.mT, weight=w), 0),
+        (lambda x, w: F.group_norm(x.flatten(2).mT, 2, w), 0),
+        (lambda x, w: F.group_norm(x.mT, 2, w), 0),
+        (lambda x, w: F.group_norm(x[:, ::2].movedim(-1, 1), 1, w[:2]), 0),
+        (lambda x, w: F.group_norm(x[:, :2], 2, w[::2]), 1),
+    ],
+)
+def test_what_torchs_norms_copy_stays_writable(norm, written):
+    def run(x, weight):
+        out = norm(*(hidden := [x * 1, weight * 1]))
+        hidden[written].detach().add_(1)
+        return [out, *torch.autograd.grad(out, (x, weight), noise(out.shape, 2))]
+
+    plain = [noise((3, 4, 2, 2)).requires_grad_(), noise(4, 1).requires_grad_()]
+    assert_agree(run(*map(rt.RemoteTensor.from_torch, plain)), run(*plain))
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.adaptive_avg_pool2d, F.max_pool2d])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_list_of_sizes_may_change_between_the_passes(pool, create_graph):
+    def run(x):
+        out = pool(x, sizes := [4, 4])
+        sizes[0] = 5
+        return torch.autograd.grad(out, x, noise(out.shape, 1), create_graph=create_graph)
+
+    x = noise((2, 3, 11, 9)).requires_grad_()
+    assert_agree(run(rt.RemoteTensor.from_torch(x)), run(x))
 
 
 def test_a_global_average_does_not_keep_its_input():

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from remotetensor._torch.modes import disable_torch_function
 from remotetensor.dispatch.autograd.support import (
     Formula,
     are_on_host,
+    copy_to_keep,
     gradients_in_torch,
     without_autocast,
 )
 from remotetensor.dispatch.kernels import kernel
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KINDS = ("batch", "group", "instance")
 _forward = {kind: kernel("channel_norm", f"{kind}_norm") for kind in _KINDS}
 _backward = {kind: kernel("channel_norm_backward", f"{kind}_norm_backward") for kind in _KINDS}
@@ -81,6 +84,12 @@ def _suits(fewest_elements: int, input: Tensor, *others: Tensor | None) -> bool:
     return is_wide and input.numel() >= fewest_elements and are_on_host(input, *others)
 
 
+def _contiguous(tensor: Tensor) -> Tensor:
+    """As in torch, such a copy is what is kept, and the original stays writable."""
+    with disable_torch_function():  # The user made no call that falls back.
+        return tensor.contiguous()
+
+
 def _normalize(
     settings: _Settings, input: Tensor, weight: Tensor | None, bias: Tensor | None, *running: Any
 ) -> Any:
@@ -136,6 +145,12 @@ def group_norm(
 ) -> Any:
     if not _suits(FEWEST_ELEMENTS["others"], input, weight, bias):
         return NotImplemented
+    channels_last = _CHANNELS_LAST.get(input.dim())
+    if channels_last is None or input.stride(1) > input.stride(-1):
+        input = _contiguous(input)
+    elif not (input.is_contiguous() or input.is_contiguous(memory_format=channels_last)):
+        return NotImplemented  # Torch keeps a copy, in a layout that it guesses.
+    weight = None if weight is None else _contiguous(weight)
     return _normalize(_Settings("group", num_groups, eps), input, weight, bias)
 
 
@@ -153,5 +168,5 @@ def instance_norm(
     has_own_statistics = use_input_stats and running_mean is None and running_var is None
     if not has_own_statistics or not _suits(FEWEST_ELEMENTS["planes"], input, weight, bias):
         return NotImplemented
-    # As in torch, the copy is what is kept, and the input stays writable.
-    return _normalize(_Settings("instance", 0, eps), input.contiguous(), weight, bias)
+    weight = None if weight is None else copy_to_keep(weight)  # Torch repeats it for each sample.
+    return _normalize(_Settings("instance", 0, eps), _contiguous(input), weight, bias)

@@ -68,6 +68,11 @@ def _suits(input: Tensor, axes: int) -> bool:
     return is_batch and input.dtype is torch.float32 and are_on_host(input)
 
 
+def _frozen(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The caller may change a list of sizes before the backward pass reads it."""
+    return tuple(tuple(x) if isinstance(x, list) else x for x in options)
+
+
 def _max_formula(name: str, axes: int) -> Function:
     function, is_adaptive = getattr(F, name), name.startswith("adaptive")
     forward = kernel("adaptive_max_pool_forward" if is_adaptive else "max_pool_forward", name)
@@ -79,6 +84,7 @@ def _max_formula(name: str, axes: int) -> Function:
         results = forward(input.detach(), *options)
         if results is NotImplemented:
             return results
+        options = _frozen(options)
         return _Pool.apply(input, results, lambda x: function(x, *options), backward)
 
     def adaptive(input: Tensor, output_size: _Sizes, return_indices: bool) -> Any:
@@ -105,6 +111,7 @@ def _average_formula(name: str, axes: int) -> Function:
     def pooled(input: Tensor, *options: Any) -> Any:
         if not _suits(input, axes):
             return NotImplemented
+        options = _frozen(options)
 
         def pool(x: Tensor) -> Any:
             return function(x, *options[: 5 if axes == 1 else 6])  # It has no divisor to override.
