@@ -149,7 +149,7 @@ def test_a_gpu_is_waited_for_around_each_call_unless_it_is_capturing(spend, monk
 def test_a_librarys_fallback_names_the_users_line_too():
     stack = [(torch.nn.functional.__file__, 1), (json.__file__, 2), (rt.__file__, 3)]
     library = [("/x/site-packages/a/inner.py", 4), ("/x/site-packages/a/outer.py", 5)]
-    users = [("/work/train.py", 6), ("/work/main.py", 7)]
+    users = [("/project/train.py", 6), ("/project/main.py", 7)]
     assert telling_lines(stack + library + users) == (library[0], users[0])
     assert telling_lines(stack + users + library) == (users[0],)
 
