@@ -84,7 +84,8 @@ def test_other(request):
     assert request.fixturenames == ["request"]
     plugins = request.config.pluginmanager
     hooks = plugins.get_hookcallers(sys.modules["pytest_remotetensor"])
-    assert {hook.name for hook in hooks} == {"pytest_addoption", "pytest_generate_tests"}
+    at_start = {"pytest_addoption", "pytest_load_initial_conftests", "pytest_configure"}
+    assert {hook.name for hook in hooks} == at_start | {"pytest_generate_tests"}
 """)
     command = [sys.executable, "-m", "pytest", "-p", "pytest_remotetensor", str(tmp_path)]
     alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from remotetensor._torch.modes import disable_torch_function, saved_tensors_hook
 from remotetensor.backend import native
+from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.dispatch.autograd import checkpointing
 
 
@@ -70,7 +71,8 @@ def copy_to_keep(tensor: Tensor) -> Tensor:
     if not tensor.requires_grad or not are_on_host(tensor):
         return tensor.clone()
     with disable_torch_function():  # The user made no call that falls back.
-        return tensor.clone()
+        copy = tensor.clone()
+    return wrap(copy) if type(tensor) is RemoteTensor else copy
 
 
 def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
