@@ -19,9 +19,9 @@ Processor& processor() {
 #else
     found.avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    found.avx512_vnni = __builtin_cpu_supports("avx512vnni");
 #endif
     found.bfloat16_matmuls = __builtin_cpu_supports("avx512bf16");
-    found.avx512_vnni = __builtin_cpu_supports("avx512vnni");
     // Clang's builtin has no name for AVX-VNNI before version 18.
     unsigned features, unused;
     found.avx_vnni =
