@@ -158,7 +158,6 @@ def _load_whole(
         # Layers in a layout that we do not know are among them.
         classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")
     if saved:
-        saved.require_whole(model)
         saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
     _read_generation_config(repository, model, options.get("generation_config"), trusted, changes)
     return model, report

@@ -62,7 +62,6 @@ class RemoteTensorQuantizer(HfQuantizer):
                 "to shard a folder of quantized weights, open it with rt.from_pretrained"
             )
         self._saved = saved = SavedWeights(Path(files[0]))
-        saved.require_whole(model)
         self._keys = saved.keys_in(model)
         tied = [name for name, key in self._keys.items() if key in saved.index.ties]
         parts = [r"\.(scales|offsets|zeros|order)$"]

@@ -44,20 +44,21 @@ class SavedWeights:
         return {name: x for name, x in self.tensors.items() if name not in transient}
 
     def keys_in(self, model: nn.Module) -> dict[str, str]:
-        """By the name of each of the model's tensors that has the shape of an entry."""
+        """By the name of each of the model's tensors that has the shape of an entry.
+
+        Raises if the file lacks weights that the model must have.
+        """
         keys = Keys(model, self.tensors)
-        found = ((slot, key) for slot in slots(model) for key in keys.keys_of([slot.name]))
+        matches = [(slot, keys.keys_of([slot.name])) for slot in slots(model)]
+        absent = [slot.name for slot, some in matches if slot.is_persistent and not some]
+        classes.require_whole(model, absent, self._path)
+        found = ((slot, key) for slot, some in matches for key in some)
         return {
             slot.name: key for slot, key in found if slot.tensor.shape == self.tensors[key].shape
         }
 
     def is_quantized(self, key: str) -> bool:
         return self.index.ties.get(key, key) in self.index.quantized
-
-    def require_whole(self, model: nn.Module) -> None:
-        keys = Keys(model, self.tensors)
-        held = (slot.name for slot in slots(model) if slot.is_persistent)
-        classes.require_whole(model, [x for x in held if not keys.keys_of([x])], self._path)
 
     def fill(self, model: nn.Module, keys: dict[str, str], saved_dtype: str | None) -> None:
         """With deferred tensors, after transformers has loaded it. `keys` is from `keys_in`."""
