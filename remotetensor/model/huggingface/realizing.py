@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from remotetensor._torch.distributed import is_dtensor, local_of, set_local
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor.backend import host, native
+from remotetensor.backend import host
 from remotetensor.model import parameters
+from remotetensor.model.heap import Trimmer
 from remotetensor.model.huggingface import moved_blocks, runs
 from remotetensor.model.huggingface.deferred import DeferredTensor, Node
 from remotetensor.model.progress import Progress
@@ -38,7 +39,7 @@ def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None
             holders.setdefault(slot.tensor.node, []).append(slot)
         elif is_dtensor(slot.tensor) and isinstance(local := local_of(slot.tensor), DeferredTensor):
             set_local(slot.tensor, _floats(local.node))  # FSDP2 takes only these.
-    streamer, untrimmed = Streamer(host(), None, folder), 0
+    streamer, trimmer = Streamer(host(), None, folder), Trimmer(_BYTES_BETWEEN_TRIMS)
     done, total = 0, sum(node.blank.numel() for node in holders)
     with contextlib.closing(Progress()) as progress, torch.no_grad():
         # The largest are computed while there is least else in memory.
@@ -56,9 +57,7 @@ def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None
                         new = OffloadedWeight.of(new, streamer)
                 else:
                     room -= size
-                if (untrimmed := untrimmed + size) > _BYTES_BETWEEN_TRIMS:
-                    untrimmed = 0
-                    native.trim_heap()
+                trimmer.note(size)
             parameters.set_trainable(standing_in(new, old), old.requires_grad)
             for _, module, attribute, _ in holders[node]:
                 setattr(module, attribute, new)  # Recurrent layers keep a list of their weights.
