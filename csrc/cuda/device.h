@@ -19,9 +19,19 @@ struct Host {
 };
 inline Host host;
 
-// With more rows than these, a matmul is no longer bound by reading its weight, and cuBLAS's
-// tensor cores win: for a quantized weight, even after dequantizing it.
-inline constexpr int kMostMatmulRows = 4, kMostQuantizedRows = 16;
+// With more rows, a matmul is no longer bound by reading its weight, and cuBLAS's tensor cores win.
+inline constexpr int kMostMatmulRows = 4;
+
+// With more, dequantizing and cuBLAS win. Derived, not measured: picoseconds for each block of 512
+// int4 weights, at an H100's 3.35 TB/s from memory, about 5.5 from L2, and 33 T float32 FMA/s.
+//
+//              Ours, for each 16 rows,     Dequantizing, which moves   cuBLAS
+//              if the input misses L1      the block and the floats
+//   Halves     1,344 bytes of L2: 245      1,344 bytes: 400            1,024 bytes: 305
+//   float32    2,368 bytes of L2: 430      2,368 bytes: 705            15.5 a row, at least 610
+//
+// So three groups of 16 rows about break even, or four in float32.
+constexpr int most_quantized_rows(DType dtype) { return is_half(dtype) ? 48 : 64; }
 
 // The architectures that this build has code for; empty if it was built without CUDA.
 std::string architectures();

@@ -15,6 +15,7 @@ Gpu::Gpu(int ordinal, const cudaDeviceProp& properties, Pool* pool)
     : Device(message("cuda:", ordinal), MemoryKind::Discrete, std::unique_ptr<MemorySource>(pool),
              0, {dlpack::kCuda, ordinal}),
       ordinal(ordinal),
+      multiprocessors(properties.multiProcessorCount),
       resident_threads(properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor),
       kernels_(),
       pool_(*pool) {}

@@ -44,6 +44,7 @@ class Gpu final : public Device {
   }
 
   const int ordinal;
+  const int multiprocessors;
   const int64_t resident_threads;  // How many it runs at once.
 
  private:

@@ -26,7 +26,8 @@ Support supports_some_calls(const OpInfo& op) {
       return is_one_of(op, {"softmax", "log_softmax", "layer_norm", "rms_norm"}) ? Support{}
                                                                                  : kNoKernel;
     case OpFamily::Quantized:
-      return is_one_of(op, {"quantized_linear", "quantized_embedding", "dequantize_rows"})
+      return is_one_of(op, {"quantized_linear", "fused_quantized_linear", "quantized_embedding",
+                            "dequantize_rows"})
                  ? Support{}
                  : kNoKernel;
     case OpFamily::Matmul:
@@ -57,7 +58,8 @@ Support supports(const OpInfo& op, Operands operands) {
   if (!suits) return kNoKernelForDType;
   const bool is_tall =
       (is_one_of(op, {"linear"}) && rows_of(*operands[0]) > kMostMatmulRows) ||
-      (is_one_of(op, {"quantized_linear"}) && rows_of(*operands[0]) > kMostQuantizedRows);
+      (is_one_of(op, {"quantized_linear", "fused_quantized_linear"}) &&
+       rows_of(*operands[0]) > most_quantized_rows(operands[0]->dtype()));
   return is_tall ? kLeftToCublas : Support{};
 }
 

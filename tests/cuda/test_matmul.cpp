@@ -59,7 +59,7 @@ TEST(the_largest_weights_of_a_dtype_stay_finite) {
 // The CPU's own quantized product rounds its input, so the reference is its float product.
 TEST(the_quantized_matmul_is_that_of_the_dequantized_weight) {
   std::vector<Dims> cases(std::begin(kProducts), std::end(kProducts));
-  cases.insert(cases.end(), {{7, 20, 40}, {cuda::kMostQuantizedRows, 16, 32}});
+  cases.insert(cases.end(), {{7, 20, 40}, {16, 16, 32}});
   for (const quantized::Format& format : quantized::kFormats) {
     for (const Dims& sizes : cases) {
       const Scalar features = sizes[1], depth = sizes[2];

@@ -163,7 +163,8 @@ void multiply(const QuantizedMatmulTask& task) {
 }  // namespace
 
 void GpuKernels::run(const QuantizedMatmulTask& task) const {
-  require_worthwhile(task.input.size(0) <= kMostQuantizedRows, "cuBLAS is better at this matmul");
+  require_worthwhile(task.input.size(0) <= most_quantized_rows(task.input.dtype()),
+                     "cuBLAS is better at this matmul");
   require_supported(is_aligned(*task.weight.packed, 16), "the quantized weight is misaligned");
   require_32_bit_offsets(task.input);
   require_32_bit_offsets(task.out);
