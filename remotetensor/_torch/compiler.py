@@ -198,10 +198,33 @@ def is_being_compiled() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
-def compiled_code_off() -> contextlib.AbstractContextManager[Any]:
-    """Has what `torch.compile` returned run eagerly, without importing Dynamo to say so."""
-    is_in_use = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
+_stance_lock = threading.RLock()
+_users_stances: dict[object, Any] = {}
+"""For each holder of the eager stance, the one that was in force before any of them."""
+
+
+@needed_for(COMPILE)
+def turn_compiled_code_off(on_end: Callable[[Callable[[], None]], object]) -> None:
+    """Has what `torch.compile` returned run eagerly, until the function given to `on_end` runs.
+
+    The stance is the whole process's. `set_stance` would leave it on for good after a Ctrl-C at
+    its edge, or after two threads' blocks had overlapped.
+    """
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None:  # Nothing has been compiled.
+        return
+    holder = object()
+
+    def release() -> None:
+        with _stance_lock:
+            if _users_stances.keys() == {holder}:
+                frames._stance = _users_stances[holder]
+            _users_stances.pop(holder, None)
+
+    on_end(release)
+    with _stance_lock:
+        _users_stances[holder] = next(iter(_users_stances.values()), frames._stance)
+        frames._stance = frames.DynamoStance("force_eager")
 
 
 def is_being_exported() -> bool:

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 
 import torch
+import torch._dynamo
 
 import remotetensor as rt
 from remotetensor.backend import native
@@ -37,6 +38,7 @@ def ambient_state():
         "gradients": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
         "compiling": torch.compiler.is_compiling(),
+        "stance": torch._dynamo.eval_frame._stance.stance,
         "module hooks": len(torch.nn.modules.module._global_forward_pre_hooks),
         "threads": threading.active_count(),
         "npu": settings(),

@@ -1,11 +1,15 @@
 """However one of our contexts ends, it leaves things as it found them."""
 
+import contextlib
 import itertools
 
 import pytest
+import torch
 
 import remotetensor as rt
-from reliability.support import ambient_state
+from reliability.support import ambient_state, interrupt_everywhere
+from remotetensor._torch.compiler import turn_compiled_code_off
+from remotetensor.model.transaction import transact
 
 CONTEXTS = {
     "profile": rt.profile,
@@ -50,3 +54,22 @@ def test_a_context_still_decorates_a_function():
 def test_a_simulation_unwinds(mode):
     others = [mode, rt.profile, rt.strict, CONTEXTS["configure"]]
     assert_pairs_unwind([pair for other in others for pair in ((mode, other), (other, mode))])
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_the_users_stance_returns_when_overlapping_holders_end(first_to_end):
+    holders = [contextlib.ExitStack(), contextlib.ExitStack()]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for holder in holders:
+            turn_compiled_code_off(holder.callback)
+        holders.pop(first_to_end).close()
+        assert ambient_state()["stance"] == "force_eager"
+        holders.pop().close()
+        assert ambient_state()["stance"] == "fail_on_recompile"
+
+
+def test_ctrl_c_at_any_point_leaves_torch_compile_on():
+    def action():
+        transact(torch.nn.Module(), lambda change: change.temporarily(turn_compiled_code_off))
+
+    interrupt_everywhere(lambda: (action, lambda: None), 1000)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor import profiler
-from remotetensor._torch.compiler import compiled_code_off
+from remotetensor._torch.compiler import turn_compiled_code_off
 from remotetensor._torch.modes import (
     autocast_off,
     enable_torch_function,
@@ -61,6 +61,7 @@ def run_in_sandbox(
     def run(undo: Undo) -> None:
         modules = list(_python_modules(transaction.model))
         copier = Copier(stand_in, [*modules, *(table[key] for table, key in users_hooks(modules))])
+        turn_compiled_code_off(undo)
         _mute_this_thread(undo)
         # A logger's `warning_once` is such a method.
         _forget_cached_calls([*classes_of(modules), logging.Logger], undo)
@@ -78,7 +79,7 @@ def run_in_sandbox(
             action()
 
     def run_alone() -> None:
-        with function_modes_off(), modes_off(), autocast_off(), compiled_code_off():
+        with function_modes_off(), modes_off(), autocast_off():
             transaction.temporarily(run)
 
     seeded(transaction, run_alone)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from remotetensor._torch import accelerator as torch_names
+from remotetensor._torch.compiler import turn_compiled_code_off
 from remotetensor._torch.devices import replace
 from remotetensor._torch.modes import enable_torch_function
 from remotetensor.testing.simulation import gradients, handles, libraries, origins
@@ -75,7 +76,7 @@ def _default_device_kept(devices: Accelerator) -> Iterator[None]:
 def _install(devices: Accelerator, undo: contextlib.ExitStack) -> None:
     libraries.start_afresh(undo)
     # Dynamo would trace the simulation along with the program.
-    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    turn_compiled_code_off(undo.callback)
     start, from_numpy = threading.Thread.start, torch.from_numpy
     clear_hosts_casts = torch.clear_autocast_cache
 
