@@ -1,6 +1,6 @@
 """Run PyTorch models on faster native kernels: `model = rt.accelerate(model)`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from remotetensor import functional, npu, testing
 from remotetensor.backend import (

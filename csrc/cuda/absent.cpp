@@ -6,7 +6,7 @@ namespace rt::cuda {
 std::string architectures() { return {}; }
 
 Availability availability() {
-  return {0, "remotetensor was built without CUDA: install it again with nvcc on the PATH"};
+  return {0, "remotetensor was built without CUDA: reinstall it with nvcc and RT_CUDA=ON"};
 }
 
 Device& device(int) { unsupported(availability().reason); }
