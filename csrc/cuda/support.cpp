@@ -17,6 +17,8 @@ bool is_one_of(const OpInfo& op, std::initializer_list<std::string_view> names) 
   return std::ranges::find(names, op.name) != names.end();
 }
 
+bool is_program(const OpInfo& op) { return is_one_of(op, {"row_program", "fused_rows"}); }
+
 Support supports_some_calls(const OpInfo& op) {
   switch (op.family) {
     case OpFamily::Elementwise:
@@ -33,6 +35,9 @@ Support supports_some_calls(const OpInfo& op) {
     case OpFamily::Matmul:
       if (is_one_of(op, {"grouped_mm"})) return kNoKernel;
       return is_one_of(op, {"linear"}) ? Support{} : kLeftToCublas;
+    case OpFamily::Fused:
+    case OpFamily::Composite:
+      return is_program(op) || is_one_of(op, {"fused_linear"}) ? Support{} : kNoKernel;
     case OpFamily::Conversion:
     case OpFamily::Padding:
     case OpFamily::Creation: return {Support::TorchIsFaster, "copies and fills are left to torch"};
@@ -49,7 +54,8 @@ int64_t rows_of(const Tensor& input) {
 Support supports(const OpInfo& op, Operands operands) {
   if (const Support support = supports_some_calls(op); support.reason || operands.empty())
     return support;
-  bool suits = is_one_of(op, {"all", "any", "quantized_embedding", "dequantize_rows"});
+  bool suits =
+      is_program(op) || is_one_of(op, {"all", "any", "quantized_embedding", "dequantize_rows"});
   for (const Tensor* tensor : operands) {
     if (tensor->numel() == 0) return {Support::No, "an operand is empty"};
     if (tensor->dtype() == DType::Float64) return kNoKernelForDType;
@@ -57,7 +63,7 @@ Support supports(const OpInfo& op, Operands operands) {
   }
   if (!suits) return kNoKernelForDType;
   const bool is_tall =
-      (is_one_of(op, {"linear"}) && rows_of(*operands[0]) > kMostMatmulRows) ||
+      (is_one_of(op, {"linear", "fused_linear"}) && rows_of(*operands[0]) > kMostMatmulRows) ||
       (is_one_of(op, {"quantized_linear", "fused_quantized_linear"}) &&
        rows_of(*operands[0]) > most_quantized_rows(operands[0]->dtype()));
   return is_tall ? kLeftToCublas : Support{};

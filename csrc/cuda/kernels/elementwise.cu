@@ -12,17 +12,6 @@ struct Arguments {
   uint32_t first;
 };
 
-// The results replace the first input.
-template <class Functor, int Takes, int Arity, int... Input>
-RT_DEVICE void apply(float (&values)[Arity][kElementsEach], std::integer_sequence<int, Input...>) {
-  if constexpr (Takes == Arity) {
-#pragma unroll
-    for (int k = 0; k < kElementsEach; ++k) {
-      values[0][k] = Functor::apply(Float(values[Input][k])...).value;
-    }
-  }
-}
-
 template <int Arity>
 __global__ void __launch_bounds__(kBlockThreads)
     map_elements(const __grid_constant__ Arguments<Arity> arguments) {
@@ -33,15 +22,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
   for (int i = 0; i < Arity; ++i) load_elements(values[i], map.inputs[i], offsets[i + 1]);
 
-  using Inputs = std::make_integer_sequence<int, Arity>;
-  switch (arguments.op) {
-#define RT_ROW(name, functor, rule, signature)                                              \
-  case ElementwiseOp::name:                                                                 \
-    apply<functors::functor, kArity<functors::functor, DTypeRule::rule>>(values, Inputs{}); \
-    break;
-    RT_ELEMENTWISE_TABLE(RT_ROW)
-#undef RT_ROW
-  }
+  apply_operation<Arity>(arguments.op, values);
   map.out.store(values[0], offsets[0], inside);
 }
 
