@@ -101,11 +101,22 @@ class Layout:
     """For sizes that transformers does not read from a file."""
     architecture: str = ""
     loader: str = "AutoModelForCausalLM"
+    unread: dict = dataclasses.field(default_factory=dict)
+    """What transformers has to be told, to compute what the file says."""
 
     def shapes(self):
         layers = (within(f"blk.{at}", layer).items() for at, layer in enumerate(self.layers))
         return EMBEDDING | dict(itertools.chain(*layers)) | self.others
 
+
+ROPE = {"rope_type": "default", "rope_theta": 500.0}
+EPSILON = float(numpy.float32(1e-5))
+WHOLE_HEAD = {"rope_parameters": ROPE | {"partial_rotary_factor": 1.0}}
+GATED_GELU = {"feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu_new"}
+GEMMA_4_ROPE = {
+    "sliding_attention": ROPE | {"rope_theta": 1e4},
+    "full_attention": ROPE | {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+}
 
 LAYOUTS = {
     "llama": Layout([LLAMA, LLAMA], NORM | HEAD),
@@ -148,24 +159,33 @@ LAYOUTS = {
         [fused(2 * WIDTH) | plain() | weights(ffn_up=(2 * HIDDEN, WIDTH)) | NORMS], NORM
     ),
     "falcon": Layout(
-        [fused(WIDTH + 32) | plain(4 * WIDTH) | biased(norms("attn_norm"))], biased(NORM) | HEAD
+        [fused(WIDTH + 32) | plain(4 * WIDTH) | biased(norms("attn_norm"))],
+        biased(NORM) | HEAD,
+        unread={"layer_norm_epsilon": EPSILON},
     ),
     "bloom": Layout([GPT], biased(NORM | norms("token_embd_norm"))),
     "gpt2": Layout([GPT], biased(NORM) | HEAD | weights(position_embd=(1024, WIDTH))),
-    "stablelm": Layout([LLAMA | QKV_BIASES | biased(NORMS)], biased(NORM) | HEAD),
-    "starcoder2": Layout([biased(attention() | plain() | NORMS)], biased(NORM)),
-    "nemotron": Layout([attention() | plain() | biased(NORMS)], biased(NORM) | HEAD),
+    "stablelm": Layout(
+        [LLAMA | QKV_BIASES | biased(NORMS)], biased(NORM) | HEAD, unread=WHOLE_HEAD
+    ),
+    "starcoder2": Layout(
+        [biased(attention() | plain() | NORMS)], biased(NORM), unread={"rope_parameters": ROPE}
+    ),
+    "nemotron": Layout(
+        [attention() | plain() | biased(NORMS)], biased(NORM) | HEAD, unread=WHOLE_HEAD
+    ),
     "mamba": Layout([MAMBA], NORM, SSM | {"ssm.state_size": 8, "ssm.time_step_rank": 32}),
-    "gemma2": Layout([GEMMA], NORM),
-    "gemma3": Layout([GEMMA | QK_NORMS], NORM),
+    "gemma2": Layout([GEMMA], NORM, unread={"query_pre_attn_scalar": 16}),
+    "gemma3": Layout([GEMMA | QK_NORMS], NORM, unread={"query_pre_attn_scalar": 16}),
     "gemma4": Layout(
         [GEMMA | QK_NORMS | weights(layer_output_scale=(1,))],
         NORM,
         options={"hidden_size_per_layer_input": 0},
+        unread={"rope_parameters": GEMMA_4_ROPE},
     ),
-    "t5": Layout([], ENCODER | DECODER, loader="AutoModelForSeq2SeqLM"),
+    "t5": Layout([], ENCODER | DECODER, loader="AutoModelForSeq2SeqLM", unread=GATED_GELU),
     "umt5": Layout([], ENCODER | DECODER, architecture="t5", loader="AutoModelForSeq2SeqLM"),
-    "t5encoder": Layout([], ENCODER, loader="T5EncoderModel"),
+    "t5encoder": Layout([], ENCODER, loader="T5EncoderModel", unread=GATED_GELU),
     "lfm2": Layout(
         [CONVOLUTION, LLAMA | QK_NORMS],
         norms("token_embd_norm"),
@@ -181,7 +201,7 @@ LAYOUTS = {
 
 
 def write(file, name, kinds=("Q4_0", "Q8_0", "Q4_1"), settings=None, shapes=None, **options):
-    """Matrices take turns at `kinds`. A shape of None leaves a tensor out."""
+    """Matrices take turns at `kinds`. A shape may be None for no tensor, or an array."""
     layout, random = LAYOUTS[name], numpy.random.default_rng(0)
     architecture = layout.architecture or name
     writer = gguf.GGUFWriter(file, architecture, **options)
@@ -196,6 +216,9 @@ def write(file, name, kinds=("Q4_0", "Q8_0", "Q4_1"), settings=None, shapes=None
     turns = itertools.cycle(gguf.GGMLQuantizationType[kind] for kind in kinds)
     for key, shape in (layout.shapes() | (shapes or {})).items():
         if shape is None:
+            continue
+        if isinstance(shape, numpy.ndarray):
+            writer.add_tensor(key, shape.astype(numpy.float32))
             continue
         values = random.standard_normal(shape, numpy.float32) / 8 + ("norm.weight" in key)
         if key.endswith("ssm_a"):

@@ -54,7 +54,8 @@ def test_each_architecture(name, tmp_path):
     # transformers' newer path cannot join experts of two types.
     kinds = ("Q4_0",) if name == "qwen35moe" else ("Q4_0", "Q8_0", "Q4_1")
     file = write(tmp_path / "model.gguf", name, kinds)
-    model, expected = load(file, **layout.options), expanded(file, layout.loader, **layout.options)
+    model = load(file, **layout.options)
+    expected = expanded(file, layout.loader, **layout.options, **layout.unread)
     stored = {x.name: x for x in gguf.GGUFReader(file).tensors}
     if name == "gemma4":  # transformers reports this as missing, and leaves it at 1.
         scalar = torch.tensor(stored["blk.0.layer_output_scale.weight"].data)
@@ -154,11 +155,6 @@ def test_stored_blocks_are_not_rounded_again(tmp_path):
         found = formats(load(file, weights="int8"))
     assert stored.items() < found.items()
     assert {found[name] for name in found.keys() - stored.keys()} == {"int8"}
-
-
-def test_a_tensor_that_the_model_has_no_place_for_is_reported(tmp_path):
-    file = write(tmp_path / "model.gguf", "llama", shapes={"blk.0.attn_q.bias": (WIDTH,)})
-    assert load(file, output_loading_info=True)[1]["unexpected_keys"] == {"blk.0.attn_q.bias"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A GGUF file as transformers' config and a state dict of deferred tensors."""
 
 import contextlib
+import copy
 import math
 import re
 import tempfile
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from remotetensor.model.huggingface import classes
 from remotetensor.model.huggingface.deferred import deferred, evaluate, from_entry
+from remotetensor.model.huggingface.gguf import rope, unread
 from remotetensor.model.huggingface.gguf.converters import converted
 from remotetensor.model.huggingface.gguf.header import Header, Kind, Skipped, TensorInfo
 from remotetensor.model.huggingface.gguf.processors import processed
@@ -35,6 +37,10 @@ class GgufCheckpoint:
             self._header = Header(self._file, kinds)
             self._architecture = _architecture_of(self._header)
             _check_settings(self._header, self._architecture)
+            prefix, metadata = f"{self._architecture}.", self._header.metadata.items()
+            self._settings = {
+                k.removeprefix(prefix): x for k, x in metadata if k.startswith(prefix)
+            }
             self._config = _config_of(self._header)
 
     def resolve(
@@ -48,12 +54,17 @@ class GgufCheckpoint:
         """It has all of the model's weights, in their shapes."""
         with self._refusing():
             skeleton = classes.skeleton(model_class, config)
-            tensors = {name: self._tensor(name, x) for name, x in self._header.tensors.items()}
+            stored = self._header.tensors.items()
+            tensors = {
+                name: self._tensor(name, x) for name, x in stored if name not in rope.TENSORS
+            }
             if self._has_converters():
                 tensors = converted(tensors, self._architecture, skeleton)
             else:
                 tensors = processed(tensors, self._architecture, self._config, skeleton)
             _check_whole(tensors, skeleton)
+            unread.check_all_used(tensors, skeleton)
+            rope.check_widths(skeleton, self._settings)
         return tensors
 
     def _make_config(self, config_class: Any, options: dict[str, Any]) -> Any:
@@ -61,6 +72,10 @@ class GgufCheckpoint:
 
         config_class = config_class or CONFIG_MAPPING[self._config["model_type"]]
         settings = self._config | {"dtype": self._dtype()}
+        stored = {name: x for name, x in self._header.tensors.items() if name in rope.TENSORS}
+        divisors = {name: evaluate(self._tensor(name, x)) for name, x in stored.items()}
+        theirs = config_class.from_dict(copy.deepcopy(settings))
+        settings |= unread.config_changes(theirs, self._settings, divisors, options)
         return config_class.from_dict(settings, return_unused_kwargs=True, **options)
 
     def _has_converters(self) -> bool:
