@@ -9,6 +9,8 @@ import torch
 from remotetensor.testing.simulation.accelerator import entered, in_force
 
 _stream_ids = itertools.count(1)
+# Any bits would do. The host's generator is seeded by the low 32.
+_GPU_SEED_MASK = 0x9E3779B9
 
 
 def _checked_state(state: Any) -> Any:
@@ -26,7 +28,11 @@ class HostGenerator(torch.Generator):
 
 
 class Generator(HostGenerator):
-    """One of the host's, which names the device."""
+    """One of the host's, which names the device.
+
+    For one seed, GPUs draw the same numbers as each other, and others than the host. A mapped
+    device draws the host's, as its factories do.
+    """
 
     _device: torch.device
 
@@ -36,11 +42,23 @@ class Generator(HostGenerator):
         return generator
 
     def __init__(self, device: torch.device) -> None:
-        pass
+        self._mask = _GPU_SEED_MASK if device.type == "cuda" else 0
+        self.manual_seed(super().initial_seed())
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self._device
+
+    def manual_seed(self, seed: int) -> Any:
+        super().manual_seed(seed)  # It checks the seed, and makes it unsigned.
+        return super().manual_seed(super().initial_seed() ^ self._mask)
+
+    def initial_seed(self) -> int:
+        return super().initial_seed() ^ self._mask
+
+    def seed(self) -> int:
+        super().seed()
+        return self.initial_seed()
 
     def clone_state(self) -> "Generator":
         clone = Generator(self.device)

@@ -167,8 +167,21 @@ def test_generators():
     assert generator.device.type == "cuda" and isinstance(generator, torch.Generator)
     assert isinstance(torch.default_generator, torch.Generator)
     drawn = [torch.rand(4, device="cuda", generator=x) for x in (copy.copy(generator), generator)]
-    expected = torch.rand(4, generator=pickle.loads(pickle.dumps(torch.Generator().manual_seed(3))))
-    assert drawn[0].tolist() == drawn[1].tolist() == expected.tolist()
+    torch.manual_seed(3)
+    assert drawn[0].tolist() == drawn[1].tolist() == torch.rand(4, device="cuda").tolist()
+    hosts = pickle.loads(pickle.dumps(torch.Generator().manual_seed(3)))
+    assert torch.equal(torch.rand(4, generator=hosts), torch.rand(4))
+    assert generator.seed() == generator.initial_seed() == generator.clone_state().initial_seed()
+
+
+@pytest.mark.parametrize("seed", [0, 1, -1, 2**40])
+def test_a_seed_gives_the_gpus_other_numbers_than_the_host(seed):
+    torch.manual_seed(seed)
+    host, first, second = (torch.randn(999, device=x).cpu() for x in ("cpu", "cuda:0", "cuda:1"))
+    assert torch.equal(first, second) and torch.cuda.initial_seed() == torch.initial_seed()
+    assert torch.corrcoef(torch.stack([host, first]))[0, 1].abs() < 0.15
+    unseeded = [torch.rand(9, device=x, generator=torch.Generator(x)) for x in ("cpu", "cuda")]
+    assert unseeded[0].tolist() != unseeded[1].tolist()
 
 
 @pytest.mark.parametrize("module", [torch.cuda, torch])
