@@ -46,6 +46,10 @@ file(GLOB portable_sources CONFIGURE_DEPENDS
   csrc/core/*.cpp csrc/common/*.cpp csrc/ops/*.cpp csrc/cpu/*.cpp csrc/npu/*.cpp csrc/graph/*.cpp)
 add_library(rt_portable OBJECT ${portable_sources})
 target_link_libraries(rt_portable PRIVATE rt_options)
+# Parsing these would take a third of the time that the portable code takes to compile.
+set(standard_headers <algorithm> <array> <atomic> <charconv> <chrono> <cmath> <functional> <map>
+  <memory> <mutex> <numeric> <optional> <span> <sstream> <unordered_map> <variant> <vector>)
+target_precompile_headers(rt_portable PRIVATE ${standard_headers})
 
 # The backend, without Python. An inline function that several objects share is taken from the
 # first, so the order runs from portable code up to the highest instruction set.
@@ -92,6 +96,7 @@ if(RT_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_native PRIVATE remotetensor rt_cuda ${CMAKE_DL_LIBS})
+  target_precompile_headers(_native PRIVATE <nanobind/nanobind.h> ${standard_headers})
   target_compile_options(nanobind-static PRIVATE -O2)
 endif()
 
