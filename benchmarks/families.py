@@ -2,8 +2,7 @@
 
 import argparse
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from timeit import Timer
@@ -14,6 +13,7 @@ from torch import nn
 
 import remotetensor as rt
 from benchmarks.architectures import Recommender, Tagger, UNet
+from benchmarks.scaling import threads
 from benchmarks.suite import Row, Section, below_floor, calls_cell
 from benchmarks.workloads import random_model, random_vision_model
 from remotetensor.cli.example_inputs import example_inputs
@@ -43,16 +43,6 @@ def _clicks(model: nn.Module, batch: int, bag: int) -> Inputs:
     }
 
 
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 @dataclass(frozen=True)
 class Family:
     architecture: str
@@ -75,7 +65,7 @@ class Family:
                 actual = ours.run()
             errors.append(relative_error(actual, plain.run()))
             for column, count in ((label, torch.get_num_threads()), (f"{label}, 1 thread", 1)):
-                with _threads(count):
+                with threads(count):
                     times = median_seconds([Timer(plain.run), Timer(ours.run)], seconds / 4)
                 speedups[column] = times[0] / times[1]
         cells = {column: f"{speedup:.2f}x" for column, speedup in speedups.items()} | {

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import remotetensor as rt
 from benchmarks import ceilings, experts, workloads
 from benchmarks.models import SMOLLM
-from benchmarks.suite import Row, Section, below_floor, timing_cells
+from benchmarks.suite import Row, Section, below_floor, joined, timing_cells
 from remotetensor.cli.display import format_seconds
 from remotetensor.cli.timing import median_seconds
 from remotetensor.cli.workload import Workload
@@ -35,10 +35,6 @@ def _quantized(plain: Workload, format: str) -> tuple[Workload, float]:
     return replace(plain, model=model), time.perf_counter() - start
 
 
-def _joined(*shortfalls: str) -> str:
-    return ", ".join(filter(None, shortfalls))
-
-
 @dataclass(frozen=True)
 class Generation:
     name: str  # The format.
@@ -54,7 +50,7 @@ class Generation:
             "Quantizing": format_seconds(quantize_seconds),
         }
         slow = f"over {QUANTIZE_SECONDS} s" if quantize_seconds > QUANTIZE_SECONDS else ""
-        return Row(cells, _joined(below_floor(theirs / own, self.floor), slow))
+        return Row(cells, joined(below_floor(theirs / own, self.floor), slow))
 
 
 def cold_copies(weight: Any) -> Iterator[torch.Tensor]:

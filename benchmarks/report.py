@@ -27,7 +27,8 @@ def print_section(section: Section, rows: dict[str, Row], markdown: bool) -> Non
 
 
 def _flag(row: Row) -> str:
-    return row.shortfall if row.agrees else "DIFFERS from torch"
+    """A row without cells has no result that could differ."""
+    return row.shortfall if row.agrees or not row.cells else "DIFFERS from torch"
 
 
 def _print_markdown(section: Section, header: list[str], lines: list[list[str]]) -> None:

@@ -1,15 +1,16 @@
 """The options and the loop that the two benchmark commands share."""
 
 import argparse
+import traceback
 from collections.abc import Callable, Iterable
 
 import torch
 
 from benchmarks.report import print_header, print_section
-from benchmarks.suite import Row, Section
+from benchmarks.suite import Benchmark, Row, Section
 from remotetensor.cli.display import make_progress
 from remotetensor.cli.info import describe_machine
-from remotetensor.cli.usage import UsageError, positive_float
+from remotetensor.cli.usage import UsageError, first_line, positive_float
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -48,5 +49,15 @@ def _measure(section: Section, seconds: float | None) -> dict[str, Row]:
         for benchmark in section.benchmarks:
             progress.update(task, description=benchmark.name, completed=len(rows), refresh=True)
             torch.manual_seed(0)
-            rows[benchmark.name] = benchmark.measure(seconds or section.seconds)
+            rows[benchmark.name] = _row(benchmark, seconds or section.seconds)
     return rows
+
+
+def _row(benchmark: Benchmark, seconds: float) -> Row:
+    try:
+        return benchmark.measure(seconds)
+    except UsageError:
+        raise
+    except Exception as error:  # The run fails, but keeps its other rows.
+        traceback.print_exc()
+        return Row({}, f"FAILED: {first_line(error)}", agrees=False)

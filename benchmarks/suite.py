@@ -49,3 +49,7 @@ def calls_cell(native: Mapping[str, int], fallback: Mapping[str, int]) -> dict[s
 
 def below_floor(speedup: float, floor: float | None) -> str:
     return f"under {floor}x" if floor is not None and speedup < floor else ""
+
+
+def joined(*shortfalls: str) -> str:
+    return ", ".join(filter(None, shortfalls))
