@@ -7,7 +7,9 @@
 
 #include "bindings/placement.h"
 #include "common/buffer_device.h"
+#include "common/elementwise_rows.h"
 #include "graph/overloads.h"
+#include "ops/numbers.h"
 
 namespace rt::bindings {
 namespace {
@@ -83,6 +85,18 @@ void record_transfer(std::string_view source, std::string_view target, int64_t b
   if (to) to->record_transfer(Transfer::ToDevice, bytes);
 }
 
+nb::tuple step_with_number(bool is_discrete, std::string_view step, int index, double number,
+                           nb::handle dtype) {
+  const auto row = std::ranges::find(kElementwiseRows, step, &ElementwiseRow::name);
+  const auto type = std::ranges::find(torch.dtypes, dtype.ptr());
+  require(row != std::end(kElementwiseRows) && type != std::end(torch.dtypes),
+          "expected an elementwise step, and a dtype that kernels take");
+  const auto [op, used] =
+      ops::step_with_number(is_discrete ? ops::Counterpart::Gpu : ops::Counterpart::Cpu, row->op,
+                            index, number, DType(type - torch.dtypes));
+  return nb::make_tuple(kElementwiseRows[int(op)].name, used.as<double>());
+}
+
 std::vector<std::string_view> names_of(std::span<Device* const> devices) {
   std::vector<std::string_view> names;
   for (const Device* device : devices) names.push_back(device->name());
@@ -100,6 +114,7 @@ Device& device_named(std::string_view name) {
 void define_devices(nb::module_& module) {
   module.def("add_device", add_device);
   module.def("supports", supports);
+  module.def("step_with_number", step_with_number);
   module.def("record_transfer", record_transfer);
   module.def(
       "mapped_device_of",

@@ -4,6 +4,7 @@
 #include "common/elementwise_rows.h"
 #include "ops/dropout.h"
 #include "ops/elementwise_plan.h"
+#include "ops/numbers.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
@@ -16,6 +17,10 @@ using Layout = ElementwisePlan::Layout;
 
 DType dtype_of(const Operand& operand) {
   return operand.tensor ? operand.tensor->dtype() : operand.number.dtype();
+}
+
+bool follows_gpu(const Tensor& tensor) {
+  return counterpart_of(tensor.device()) == Counterpart::Gpu;
 }
 
 Tensor run_row(const Call& call, E op, std::span<const Operand> inputs, int promoted) {
@@ -68,6 +73,9 @@ Result divide(const Call& call) {
     require(divisor ? all_true(as_dtype(as_dtype(*divisor, plan.common), DType::Bool))
                     : inputs[1].number.as<bool>(),
             "integer division by zero");
+  } else if ((Op == E::div_trunc || Op == E::div_floor) && !inputs[1].tensor) {
+    require_supported(!follows_gpu(*inputs[0].tensor),
+                      "on a GPU, torch rounds the product with the number's reciprocal");
   }
   return plan.run(call);
 }
@@ -102,7 +110,7 @@ Result power(const Call& call) {
     return shortcut.run(call);
   };
   // Besides being faster, these differ from pow at -0 and -infinity, and so do torch's.
-  const bool has_shortcuts = plan.common != DType::Float16;
+  const bool has_shortcuts = plan.common != DType::Float16 || follows_gpu(*inputs[0].tensor);
   if (exponent == 2) return as(E::square, inputs[0]);
   if (exponent == 3) return as(E::cube, inputs[0]);
   if (exponent == -1) return as(E::reciprocal, inputs[0]);
@@ -154,12 +162,16 @@ Result hardtanh(const Call& call) {
 
 Result round_to_decimals(const Call& call) {
   const Tensor& input = call.tensor(0);
-  const double decimals = call.real(1), scale = std::pow(10, std::abs(decimals));
+  // On a GPU, torch rounds the scale and each step to a half type.
+  const DType dtype = follows_gpu(input) ? input.dtype() : widened(input.dtype());
+  const double decimals = call.real(1);
+  const double scale = with_type(
+      dtype, [&]<class T> { return cast<double>(cast<T>(std::pow(10, std::abs(decimals)))); });
   const bool finer = decimals >= 0;
   require_supported(input.numel() > 0, "the input is empty");
   const Operand operands[] = {input};
   const Dims strides = elementwise_strides(input.shape(), operands);
-  const Tensor wide = copy_of(input, strides, widened(input.dtype()));
+  const Tensor wide = copy_of(input, strides, dtype);
   apply_into(wide, finer ? E::mul : E::div, {wide, scale});
   apply_into(wide, E::round, {wide});
   apply_into(wide, finer ? E::div : E::mul, {wide, scale});

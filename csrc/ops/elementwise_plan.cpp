@@ -1,19 +1,12 @@
 #include "ops/elementwise_plan.h"
 
+#include "ops/numbers.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 
 namespace rt::ops {
 namespace {
-
-// torch rounds every operand to a half result's dtype first, except a factor or divisor that is
-// one number.
-bool keeps_precision(ElementwiseOp op, int index, const Operand& operand) {
-  using enum ElementwiseOp;
-  return (op == mul || op == div || op == div_trunc || op == div_floor) && index == 1 &&
-         (!operand.tensor || operand.tensor->numel() == 1);
-}
 
 // Arithmetic on bools is logic.
 void launch_on_bools(ElementwiseOp op, const Tensor& out, std::span<const Operand> inputs) {
@@ -51,9 +44,11 @@ Dims ElementwisePlan::result_strides() const {
   if (layout == Layout::Contiguous) return contiguous_strides(shape_);
   if (layout == Layout::EmptyLike) return strides_like(*inputs_[0].tensor);
   const int voters = layout == Layout::ByFirstInput ? 1 : promoted_;
-  // torch first copies an input of another dtype, and a copy is neither expanded nor gapped.
+  // On the CPU torch first copies an input of another dtype, and a copy is neither expanded nor
+  // gapped.
   const auto is_copied = [&](const Operand& input) {
-    return input.tensor && input.tensor->dtype() != common && !input.tensor->is_dense();
+    return input.tensor && input.tensor->dtype() != common && !input.tensor->is_dense() &&
+           counterpart_of(*device_) == Counterpart::Cpu;
   };
   if (std::none_of(inputs_ + conditions, inputs_ + voters, is_copied)) {
     return elementwise_strides(shape_, std::span(inputs_, voters));
@@ -111,22 +106,31 @@ void ElementwisePlan::launch_into(const Tensor& out) {
   }
   if (!computes_in(rule, compute)) unsupported("no kernel for ", name_of(common));
 
+  // torch rounds operands to a half result's dtype first, but for some numbers.
+  const Counterpart counterpart = counterpart_of(*device_);
+  ElementwiseOp launched = op_;
   std::vector<Tensor> rounded;
   for (int i = conditions; i < count_; ++i) {
     Operand& input = inputs_[i];
-    const bool rounds = is_half(common) && i < promoted_ && !keeps_precision(op_, i, input);
+    // On a GPU, a tensor of one element is a tensor like any other.
+    const bool is_number =
+        !input.tensor || (counterpart == Counterpart::Cpu && input.tensor->numel() == 1);
+    const bool rounds =
+        is_half(common) && i < promoted_ && !(is_number && keeps_precision(counterpart, op_, i));
     if (!input.tensor) {
       require_supported(
           fits(input.number, rounds ? common : compute) && can_store(input.number.dtype(), compute),
           "a number does not fit the dtype");
-      if (!rounds) continue;
-      input.number = with_type(common, [&]<class T> { return cast<double>(input.number.as<T>()); });
+      if (i >= promoted_) continue;
+      const StepWithNumber step = step_with_number(counterpart, op_, i, input.number, common);
+      input.number = step.number;
+      launched = step.op;
     } else if (rounds && input.tensor->dtype() != common && input.tensor->dtype() != DType::Bool) {
       rounded.reserve(count_);
       input.tensor = &rounded.emplace_back(as_dtype(*input.tensor, common));
     }
   }
-  launch(ElementwiseTask{op_, compute, out, std::span(inputs_, count_)});
+  launch(ElementwiseTask{launched, compute, out, std::span(inputs_, count_)});
 }
 
 Tensor apply(const Call& call, ElementwiseOp op, std::initializer_list<Operand> inputs) {

@@ -20,6 +20,9 @@ def add_device(name: str, memory: Buffer, operations: list[str], /) -> None:
 def supports(device: str, op: str, /) -> str | None:
     """Why a device, or a kind of device, takes no call of an operation. None if it takes some."""
 
+def step_with_number(
+    is_discrete: bool, step: str, index: int, number: float, dtype: torch.dtype, /
+) -> tuple[str, float]: ...
 def mapped_device_of(tensor: object, /) -> str | None: ...
 def devices_among(objects: Sequence[object], /) -> list[str]:
     """Those that hold these tensors, besides the host: in order, each once.

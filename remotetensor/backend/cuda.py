@@ -15,6 +15,7 @@ from remotetensor.backend.registry import register
 @register
 class Cuda(Device):
     kind = "cuda"
+    is_discrete = True
 
     @classmethod
     @functools.cache

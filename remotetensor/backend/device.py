@@ -73,6 +73,8 @@ class Device:
     is_host: ClassVar[bool] = False
     is_mapped: ClassVar[bool] = False
     """Whether torch takes its memory for the host's, so that it is we who keep tensors on it."""
+    is_discrete: ClassVar[bool] = False
+    """Whether torch knows it too, and has kernels and an allocator for it."""
     is_simulated: ClassVar[bool] = False
     graph_passes: ClassVar[GraphPass] = GraphPass(0)
 
@@ -125,6 +127,16 @@ class Device:
     def matmul_dtype(self) -> torch.dtype:
         """What it rounds the operands of a float32 matmul to."""
         return torch.float32
+
+    def step_with_number(
+        self, step: str, index: int, number: float, dtype: torch.dtype
+    ) -> tuple[str, float]:
+        """The elementwise step and the number that give torch's result on this device.
+
+        That is for `step` on tensors of `dtype`, with a Python number as its operand at `index`.
+        A parameter such as `alpha` is no operand, and is used as it is.
+        """
+        return native.step_with_number(self.is_discrete, step, index, number, dtype)
 
     def supports_graphs(self) -> Support:
         """Whether the native executor runs its graphs. Otherwise they run call by call."""

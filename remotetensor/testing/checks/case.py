@@ -9,7 +9,7 @@ from torch import Tensor
 
 from remotetensor import profiler
 from remotetensor._torch.tensors import tree_map_only
-from remotetensor.backend import DeviceName
+from remotetensor.backend import DeviceName, get_device
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.testing.agreement import SUMMED, Tolerance, first_difference
 
@@ -79,12 +79,13 @@ def compare_with_torch(
     tolerance: Tolerance,
     device: DeviceName | None = None,
 ) -> str | None:
-    """The first difference between our kernels' result and torch's. A fallback counts as one."""
+    """The first difference from torch's result on the same device. A fallback counts as one."""
+    place = get_device(device).torch_device
 
     def in_torch(copy: Callable[[Tensor], Tensor]) -> Any:
         return function(*tree_map_only(Tensor, copy, arguments))
 
-    expected = in_torch(copy_with_layout)
+    expected = in_torch(lambda x: copy_with_layout(x, lambda memory: memory.to(place, copy=True)))
     remote = tree_map_only(Tensor, lambda x: remote_with_layout(x, device), arguments)
     try:
         with profiler.strict(), profiler.profile() as profile:
@@ -93,7 +94,9 @@ def compare_with_torch(
         return str(error)
     if not profile.native and actual is not remote[0]:
         return "no kernel ran"
-    return first_difference(actual, expected, tolerance, lambda: in_torch(_in_float64))
+    return first_difference(
+        actual, expected, tolerance, lambda: in_torch(lambda x: _in_float64(x).to(place))
+    )
 
 
 def copy_with_layout(x: Tensor, copy: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:

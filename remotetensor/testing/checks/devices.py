@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from remotetensor.backend import Device, native
 from remotetensor.dispatch.imitations import withdrawn
+from remotetensor.testing.agreement import BIT_EXACT, EQUAL
 from remotetensor.testing.checks import CASES, training
 from remotetensor.testing.checks.case import ALL_DTYPES, NARROW_FLOATS, Case, DTypes
 
@@ -32,7 +33,26 @@ def _linear(rows: int, depth: int) -> Case:
     return Case("linear", variant, F.linear, lambda r: (r(rows, depth), r(45, depth), r(45)))
 
 
+def _with_numbers() -> Iterator[Case]:
+    """Torch's GPU kernels round these otherwise than its CPU's."""
+    case = partial(Case, arguments=lambda r: [r(40, 64)], tolerance=BIT_EXACT)
+    for name in ("add", "sub", "mul", "div"):
+        call = getattr(torch, name)
+        yield case(name, "number last", lambda x, call=call: call(x, 0.3))
+        yield case(name, "number first", lambda x, call=call: call(0.3, x))
+        yield case(
+            name,
+            "0-d float32 last",
+            call,
+            arguments=lambda r: (r(40, 64), r(dtype=torch.float32)),
+        )
+    yield case("rsub", "inexact number", lambda x: 0.3 - x)
+    yield case("ge", "inexact number", lambda x: x >= 1.3)
+    yield case("clamp", "inexact numbers", lambda x: x.clamp(-0.3, 1.3), tolerance=EQUAL)
+
+
 _CUDA_CASES = [
+    *_with_numbers(),
     *(case for shape in [(40, 64), (3, 768), (2, 33_000)] for case in _in_packs(*shape)),
     *(_linear(rows, depth) for rows in (1, 3, 4) for depth in (37, 1032)),
 ]
