@@ -21,11 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "operations", nargs="*", metavar="OPERATION", help="such as conv2d (default: all)"
     )
     parser.add_argument("--device", help="one of the devices that `info` lists (default: cpu)")
+    parser.add_argument(
+        "--list", action="store_true", help="print the operations and their dtypes, and run nothing"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     device = chosen_device(options)
     cases = _chosen_cases(options.operations, device)
+    if options.list:
+        print_facts(_dtypes_by_operation(cases))
+        return 0
     with npu.configure(precision="float32"):  # Rounding to half is no fault of a kernel's.
         failures = list(_failures(cases, device))
 
@@ -57,6 +63,13 @@ def _chosen_cases(names: Sequence[str], device: backend.Device) -> list[Case]:
             advice = f"did you mean {similar[0]!r}?" if similar else "name none to check them all"
             raise UsageError(f"there is no native operation {name!r} on {device}: {advice}")
     return [case for case in cases if not names or case.operation in names]
+
+
+def _dtypes_by_operation(cases: Sequence[Case]) -> dict[str, str]:
+    names: dict[str, set[str]] = {}
+    for case in cases:
+        names.setdefault(case.operation, set()).update(map(dtype_name, case.dtypes))
+    return {operation: ", ".join(sorted(names[operation])) for operation in sorted(names)}
 
 
 def _failures(cases: Sequence[Case], device: backend.Device) -> Iterator[str]:

@@ -29,6 +29,20 @@ def test_every_case_is_run(capsys, monkeypatch):
     assert f"all {sum(len(case.dtypes) for case in CASES)} checks agree" in capsys.readouterr().out
 
 
+def test_the_list_has_each_operation_of_a_device_with_its_dtypes(capsys, monkeypatch):
+    def listed(*arguments):
+        assert main(["check", "--list", *arguments]) == 0
+        rows = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines())
+        return {operation: dtypes for operation, *dtypes in rows}
+
+    monkeypatch.setenv("COLUMNS", "160")
+    on_cpu, on_npu = listed(), listed("--device", "npu")
+    assert on_cpu["linear"] == ["bfloat16", "float16", "float32", "float64"]
+    assert on_npu["linear"] == ["bfloat16", "float16", "float32"]
+    assert "lstm" in on_cpu.keys() - on_npu.keys()
+    assert listed("linear") == {"linear": on_cpu["linear"]}
+
+
 def test_a_mismatch_a_fallback_and_an_error_each_fail_the_command():
     run = subprocess.run(
         [sys.executable, "-c", WITH_PLANTED_FAULTS], capture_output=True, text=True

@@ -1,6 +1,6 @@
 """One list of cases for every native operation.
 
-It drives `python -m remotetensor check`, the kernels' tests and the support table in the docs.
+It drives `python -m remotetensor check`, its `--list` and the kernels' tests.
 """
 
 from remotetensor.testing.checks import (
