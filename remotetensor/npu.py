@@ -30,6 +30,15 @@ __all__ = [
 
 @contextlib.contextmanager
 def device_mode() -> Iterator[None]:
-    """Makes "npu" a torch device, with CUDA's rules for placement."""
+    """Makes "npu" a torch device, with CUDA's rules for placement.
+
+    `.npu()`, `torch.npu`, `torch.accelerator`, autocast, generators and `map_location` take it.
+    `torch.npu.set_device(1)` makes "npu" mean "npu:1" on its thread, also after the mode ends.
+    Tensors then stay on the NPU, and torch calls their device "cpu".
+
+    Random numbers are the host's, and `torch.save` writes host tensors. Placement is not checked in
+    torch's own backward formulas, `torch.func` transforms, TorchScript or `torch.export`, nor for
+    sparse or nested tensors.
+    """
     with devices.device_mode(Npu):
         yield

@@ -110,6 +110,9 @@ def implements(torch_function: Function, implementation: Function | None = None)
 
     Without `implementation`, the result is a decorator. Either way its `remove()` undoes the
     registration, as does the end of a `with` block on it.
+
+    Graphs that call the function are compiled again, and do not fuse it. There it must give torch's
+    shapes and dtypes, and may apply to plain inputs too. Its weights are never frozen.
     """
     if not callable(torch_function):
         raise TypeError(f"implements takes a torch function, not {torch_function!r}")

@@ -68,6 +68,24 @@ def accelerate(
     `max_memory`. `weights` can name them, as in `{"unet": "int8"}`, and `calibration` has inputs of
     the pipeline, such as prompts.
 
+    On the CPU, a tensor whose memory a view, a NumPy array or another process uses stays in that
+    memory. A later call on the same device keeps the budget, unless it names another.
+
+    Quantizing leaves float, with a warning, a weight that shares memory with a buffer or with a
+    view that a module holds. A tied weight gets the finest format of its modules, and a pattern
+    that matches nothing raises ValueError. A frozen table of sines and cosines does not make a
+    model count as partly frozen, but weights that are already quantized do: freeze any further
+    layer that a second call should quantize.
+
+    Calibration runs in float32 and evaluation mode, without your hooks, and reads the examples
+    once. Labels past the last parameter of `forward` are dropped. Meanwhile torch's global
+    generator has a fixed seed, so give other threads generators of their own.
+
+    `checkpoint` converts dtypes and ignores keys that the model lacks. It also overwrites tensors
+    that have values, unless they have another shape or are already accelerated. A missing key, tied
+    weights that differ, extra state, or float8 weights with scales raise ValueError. It finds keys
+    that transformers renames, but only `from_pretrained` fuses weights or sets evaluation mode.
+
     If it raises, the model is as it was.
     """
     module = pipelines.as_module(model)

@@ -30,6 +30,9 @@ def estimate(
 
     `weights` is "int8" or "int4" for a quantized graph. A model on the meta device is estimated
     from its shapes, so it may be of any size. Neither the model nor the arguments are changed.
+
+    Weights are the tensors that the model holds: a global one counts as an input. A model on the
+    meta device that branches on its results raises ValueError.
     """
     return estimate_call(model, args, kwargs, weights)
 

@@ -28,6 +28,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a model's parameters and buffers to one file, quantized weights as they are.
 
     The file appears whole or not at all: if this fails, an earlier file at `path` is untouched.
+
+    It includes the buffers that `state_dict` leaves out. A model that is sharded, or has a module
+    with `get_extra_state`, is refused.
     """
     parameters.require_module(model)
     names: dict[object, str] = {}

@@ -23,6 +23,14 @@ class Profile(Cost):
 
     `seconds` are measured on this machine, for every device. `simulated_seconds`, the bytes and
     the memory are those of the simulated NPUs: other devices add nothing to them.
+
+    Three entries of `operations` are neither native nor fallbacks: `backward` is autograd and
+    torch's gradient formulas, `transfer` copies to another device, and `stream` reads offloaded
+    weights. A fused step belongs to the module of its matmul, or else of its last operation. On a
+    GPU each call waits for the stream, so the host and the GPU no longer overlap.
+
+    The profile's own work is left out, but it disturbs the caches: use `bench` to time a model. A
+    trace holds the last 50,000 calls, and the sums cover all of them. Profiles nest.
     """
 
     def __init__(self) -> None:

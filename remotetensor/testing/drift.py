@@ -81,6 +81,10 @@ def compare(
     """Calls copies of the model, plain and accelerated, on copies of the arguments.
 
     `device` and `weights` are `accelerate`'s. The default tolerance suits their precision.
+    That is 1e-4 in float32, 2e-2 with float16, 0.1 with bfloat16 or int8, and 0.5 with int4. An
+    error is the norm of the difference over that of torch's result, so it includes what earlier
+    operations passed on. Every intermediate result is held, so use a small batch. To see what
+    quantizing costs, give the float model and `weights`.
     """
     require_module(model)
     if tolerance is not None and not tolerance >= 0:

@@ -12,7 +12,11 @@ _SHARES = (0.001, 1)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """An NPU to simulate. Both presets share the defaults, which docs/npu.md sources."""
+    """An NPU to simulate. docs/npu.md has the formulas that these go into.
+
+    Both presets share the defaults. `array_efficiency`, `layer_seconds` and the three costs are
+    fitted to published times, and the other defaults are assumed.
+    """
 
     tiles: int
     clock_hz: float

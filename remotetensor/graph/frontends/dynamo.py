@@ -35,6 +35,10 @@ def compile_graph(
     """The options are `freeze`, as in `rt.trace`, and `print`, which shows each compiled graph.
 
     Inductor's modes choose among code generators that we do not have, so all mean the same here.
+
+    Around a graph break, `freeze` leaves live any weight whose view crosses the break, and any
+    buffer that changes while the parameters do not. The copy goes with the model, or at
+    `torch.compiler.reset()`. Plain results cannot grow by `resize_`: clone one first.
     """
     options = options or {}
     if unknown := options.keys() - set(_OPTIONS):

@@ -1,4 +1,4 @@
-"""Proxies, which the manual calls symbolic tensors, and the recorder of what is done to them."""
+"""Proxies, which users know as symbolic tensors, and the recorder of what is done to them."""
 
 import operator
 import types

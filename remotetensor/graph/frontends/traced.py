@@ -102,6 +102,17 @@ def trace(
 
     The device is by default that of the examples and weights. With `freeze` the weights are copied
     now, and may be folded and repacked; without it, each call reads them anew.
+
+    Other shapes, ints, objects of the same structure and changes to Python state are followed, by
+    tracing again if need be. A size that goes through `int`, `len`, `range` or a string gets a
+    graph for each value, and the last 32 graphs are kept. A function that asks about gradients gets
+    a trace for each answer. Before raising GraphError, it tries once more with
+    `torch.compiler.is_compiling()` true, which makes libraries avoid much that a graph cannot hold.
+
+    A frozen graph does not see writes to its weights, but freezes them all again if a parameter is
+    replaced or changes its dtype or shape. Arguments, offloaded weights and buffers that a graph
+    writes are never frozen. It gives gradients for its inputs only, and raises GraphError if those
+    need a module's backward hook.
     """
     if not callable(fn):
         raise TypeError(f"trace takes a module or a function, not {type(fn).__name__}")

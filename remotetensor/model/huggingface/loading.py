@@ -39,6 +39,17 @@ def from_pretrained(
     those two calls would, but reads one weight at a time. Weights that are already quantized stay
     as they are. The class is the one that was saved, unless `model_class` names another, such as
     `transformers.AutoModel`. A GGUF file is named by `gguf_file`, or by its path alone.
+
+    Three kinds of checkpoint do pass through memory whole: those of classes with a
+    `from_pretrained` of their own, those quantized by a method that is left to transformers, and
+    pickles that are compressed or older than torch 1.6.
+
+    In a quantized checkpoint, `weights` rounds only what is float or has the other width. Groups
+    that are no multiple of 32, GPTQ's embeddings and the layer after AWQ's scaled activation keep
+    their values as floats. Its own rounding of activations is left out, with a warning.
+
+    For GGUF, give a size that transformers does not read from the file as an option, such as
+    `head_dim=64`. As in transformers, Llama 3's `rope_freqs` is not applied.
     """
     ours = _accelerate_options(options)
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}

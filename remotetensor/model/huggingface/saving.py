@@ -25,6 +25,9 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *companion
     remotetensor is imported. `companions`, such as a tokenizer, are saved there too.
 
     If this fails, the folder is as it was. Its files of other names are kept.
+
+    The model is built again from its config, so one whose layers no longer match that is refused,
+    as is a folder that holds an adapter.
     """
     _require_loadable(model)
     target = Path(folder).expanduser().resolve()

@@ -46,7 +46,19 @@ def _address(_: type, weight: "OffloadedWeight") -> Any:
 
 
 class OffloadedWeight(RoutedWeight):
-    """The bytes of another weight, plain or wrapped, which wait in host memory or on disk."""
+    """The bytes of another weight, plain or wrapped, which wait in host memory or on disk.
+
+    - Matmuls, convolutions and look-ups stream it to its device, also through views. Any other
+      operation reads it on the host, as a fallback.
+    - Writes and collectives take effect, but never in a checkpoint. A collective ends before it
+      returns, even with `async_op`.
+    - A `state_dict` entry is a host tensor, and a write to it reaches the weight. One that is
+      mapped from a checkpoint does not survive a change to that file in place.
+    - A backward pass streams it again. With `create_graph` it then stays, past the budget, as does
+      a quantized one after `requires_grad_(True)`.
+    - After a fork neither process sees the other's writes, unless `share_memory()` came first.
+    - A write that finds the disk full raises OSError, and leaves it as it was.
+    """
 
     SETTINGS = ("stored", "streamer", "stored_as")
     OPERATORS = streamed_experts.OPERATORS

@@ -34,6 +34,18 @@ class QuantizedWeight(RoutedWeight):
     """A float matrix, or a stack of experts' matrices, that is stored as integers.
 
     `rt.quantize` and `rt.accelerate` make them.
+
+    - Matmuls and look-ups, also by a transpose, a range of rows or an expert, use the integers. Any
+      other read dequantizes the rows that it spans.
+    - A write keeps the format if that holds each block's change to within 5%. Otherwise the weight,
+      or the whole stack, becomes int8 or frozen floats. A new weight is rounded to the format. So
+      is a tuned checkpoint that has moved by half a step (a third in int4): `assign=True` keeps it.
+    - `state_dict()` and `cpu()` give the floats of that moment, and a write to them reaches the
+      weight. `to_torch()`, pickles and exports are copies, and `numpy()` is read-only.
+    - `deepcopy`, moves and casts keep it quantized, except to float64.
+    - `resize_`, `set_`, `t_`, DLPack, its raw storage and `torch.jit.save` raise. So do `Module.to`
+      while a view or a `torch.compile` graph holds it, a widening write through a view that another
+      compiler took, and PEFT's DoRA on an embedding or a Conv1D.
     """
 
     PARTS: ClassVar[tuple[str, ...]] = ("packed",)
@@ -260,6 +272,9 @@ def quantize(
     `moments` describes the inputs, so that the rounding changes the outputs less. It is each input
     feature's mean square, or else the mean of `x.outer(x)`, with which int4 uses error feedback.
     A stack takes one for all its experts, or a list with one, or None, for each.
+
+    To put the result in a module, assign `nn.Parameter(weight, requires_grad=False)`, and call
+    `accelerate` again so that the `state_dict` holds floats.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}")
