@@ -1,4 +1,4 @@
-"""remotetensor's pytest fixtures and options. See docs/testing.md.
+"""remotetensor's pytest fixtures and options. See docs/api.md.
 
 Pytest loads this wherever the package is installed. So that other test runs pay nothing, it stands
 outside the package, imports it late, and has no hook that runs with a test.

@@ -1,4 +1,4 @@
-"""Tools for testing a model, or any code, against a device. See docs/testing.md."""
+"""Tools for testing a model, or any code, against a device. See docs/api.md."""
 
 from remotetensor.testing.drift import Comparison, Step, compare
 from remotetensor.testing.memory import fail_allocation, no_leaks

@@ -1,8 +1,6 @@
 """The cases of remotetensor.checks: that they pass, and that they leave nothing out."""
 
 import math
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -99,11 +97,6 @@ def test_no_dtype_that_runs_natively_is_left_unchecked():
         if any(runs_natively(case, dtype) for case in cases_of(name))
     }
     assert unchecked == set()
-
-
-def test_the_operations_page_is_current():
-    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "write_operations_page.py"))
-    assert tool["PAGE"].read_text() == tool["page"](), "run tools/write_operations_page.py"
 
 
 @pytest.mark.parametrize(

@@ -47,9 +47,6 @@ def from_pretrained(
     In a quantized checkpoint, `weights` rounds only what is float or has the other width. Groups
     that are no multiple of 32, GPTQ's embeddings and the layer after AWQ's scaled activation keep
     their values as floats. Its own rounding of activations is left out, with a warning.
-
-    For GGUF, give a size that transformers does not read from the file as an option, such as
-    `head_dim=64`. As in transformers, Llama 3's `rope_freqs` is not applied.
     """
     ours = _accelerate_options(options)
     hub = {key: options.pop(key, usual) for key, usual in HUB_OPTIONS.items()}
