@@ -24,7 +24,7 @@ from remotetensor.model.destination import Destination, is_plain_and_movable
 from remotetensor.model.parameters import is_trainable, wrapped_weights
 from remotetensor.model.quantizing import QuantizationConfig, parse_config, quantize_model
 from remotetensor.model.sharding import layers, shards
-from remotetensor.model.sharding.calibrating import OnTwin
+from remotetensor.model.sharding.calibrating import OnUnsharded
 from remotetensor.model.transaction import Transaction, transact
 
 _Model = TypeVar("_Model", bound=torch.nn.Module | Callable[..., object])
@@ -90,7 +90,9 @@ def accelerate(
     """
     module = pipelines.as_module(model)
     is_pipeline = module is not model
-    twin, calibration = calibration if isinstance(calibration, OnTwin) else (None, calibration)
+    unsharded, calibration = (
+        calibration if isinstance(calibration, OnUnsharded) else (None, calibration)
+    )
 
     def prepare(transaction: Transaction) -> None:
         transaction.on_commit.callback(pipelines.follow_model, model)
@@ -108,10 +110,10 @@ def accelerate(
                 examples = pipelines.collect(transaction, model, calibration)
             else:
                 examples = collect(
-                    transaction if twin is None else transaction.on(twin), calibration
+                    transaction if unsharded is None else transaction.on(unsharded), calibration
                 )
             # On the host: only then is it known what fits.
-            quantize_model(transaction, formats, examples, destination, sharded, twin)
+            quantize_model(transaction, formats, examples, destination, sharded, unsharded)
         destination.apply(transaction)
         leftovers.warn(module, sharded, compile or freeze)
         transaction.on_commit.callback(layers.take, module, sharded)
@@ -123,7 +125,7 @@ def accelerate(
         raise ValueError('`calibration` is for quantizing: give `weights` too, such as "int4"')
     options = {
         "weights": weights,
-        "calibration": calibration if twin is None else None,
+        "calibration": calibration if unsharded is None else None,
         "max_memory": max_memory,
         "checkpoint": checkpoint,
         "compile": compile or freeze,

@@ -36,11 +36,11 @@ def quantize_layers(
     examples: Sequence[Example] | None,
     destination: Destination,
     sharded: Sharded,
-    twin: nn.Module | None,
+    unsharded: nn.Module | None,
 ) -> dict[str, WrappedWeight]:
     """By name, on the host or in a file. The model does not change, so passes see its floats.
 
-    They run on its `twin`, if it has one. A sharded model without one has no pass.
+    They run on its `unsharded` copy. A sharded model without one has no pass.
     """
     if not layers:  # A ScriptModule has none, and a pass could change its state.
         return {}
@@ -51,9 +51,11 @@ def quantize_layers(
     quantized: dict[str, WrappedWeight] = {}
     trimmer = Trimmer()
     with contextlib.closing(Progress()) as progress, torch.no_grad():
-        if twin is not None:
-            whole = {name: x._replace(weight=attrgetter(name)(twin)) for name, x in layers.items()}
-            each = _moments(transaction.on(twin), whole, examples, destination, progress)
+        if unsharded is not None:
+            whole = {
+                name: x._replace(weight=attrgetter(name)(unsharded)) for name, x in layers.items()
+            }
+            each = _moments(transaction.on(unsharded), whole, examples, destination, progress)
         elif sharded:
             each = ((name, None) for name in layers)
         else:

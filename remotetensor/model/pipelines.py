@@ -107,10 +107,10 @@ class _Caller(nn.Module):
         self._pipeline = pipeline
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        twin = Copier(torch.clone, as_module(self._pipeline).modules()).copy(self._pipeline)
-        follow_model(twin)  # The pass is on the host.
-        if _is_a(twin, _DIFFUSION, _MODULAR):
-            twin.set_progress_bar_config(disable=True)
-        if _is_a(twin, _TEXT_GENERATION):
+        copied = Copier(torch.clone, as_module(self._pipeline).modules()).copy(self._pipeline)
+        follow_model(copied)  # The pass is on the host.
+        if _is_a(copied, _DIFFUSION, _MODULAR):
+            copied.set_progress_bar_config(disable=True)
+        if _is_a(copied, _TEXT_GENERATION):
             kwargs.setdefault("max_new_tokens", 1)  # A text is read far faster than one is written.
-        return twin(*args, **kwargs)
+        return copied(*args, **kwargs)

@@ -144,7 +144,7 @@ def quantize_model(
     examples: Sequence[Example] | None,
     destination: Destination,
     sharded: Sharded,
-    twin: nn.Module | None,
+    unsharded: nn.Module | None,
 ) -> None:
     """Onto the CPU."""
     model = transaction.model
@@ -184,7 +184,7 @@ def quantize_model(
         is_table = any(x.is_table for x in uses)
         layers[use.label] = Layer(use.weight, format, use.transposed, is_table)
 
-    quantized = quantize_layers(transaction, layers, examples, destination, sharded, twin)
+    quantized = quantize_layers(transaction, layers, examples, destination, sharded, unsharded)
     for label, new in quantized.items():
         tied = ties[first_names[id(layers[label].weight)]]
         new.was_trainable = any(map(is_trainable, tied))

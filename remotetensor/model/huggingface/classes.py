@@ -193,16 +193,33 @@ class _Named:
 def require_whole(model: Any, missing: Collection[str], checkpoint: object) -> None:
     """Missing weights would be random. Only another class than the saved one may add some."""
     if type(model).__name__ not in (model.config.architectures or ()):
-        body = _body_of(model)
-        missing = [x for x in missing if x.startswith(body) and not _EXTRAS & {*x.split(".")}]
+        missing = _in_body(model, missing)
     if missing:
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise ValueError(f"{checkpoint} lacks {min(missing)}{more}, which would be left random")
 
 
-def _body_of(model: Any) -> tuple[str, ...]:
-    """The prefixes of the names that are not a head's."""
+def require_recognized(model: Any, report: dict[str, Any], checkpoint: object) -> None:
+    """Weights that a checkpoint has under other prefixes than transformers expects would be left
+    random. It saves some models so itself."""
+
+    def role(name: str) -> tuple[str, ...]:
+        parts = name.split(".")
+        return *filter(str.isdigit, parts), *parts[-3:]
+
+    unused = {role(key): key for key in sorted(report["unexpected_keys"])}
+    for name in sorted(_in_body(model, report["missing_keys"])):
+        if key := unused.get(role(name)):
+            raise ValueError(
+                f"{name} would be left random, since transformers reads {checkpoint}'s as {key}: "
+                "give the `model_class` that it is for, or a `key_mapping`"
+            )
+
+
+def _in_body(model: Any, names: Collection[str]) -> list[str]:
+    """Those that are neither a head's nor an optional part's."""
     from transformers import PreTrainedModel
 
     inner = (f"{name}." for name, x in model.named_children() if isinstance(x, PreTrainedModel))
-    return tuple(inner) or ("",)
+    body = tuple(inner) or ("",)
+    return [x for x in names if x.startswith(body) and not _EXTRAS & {*x.split(".")}]

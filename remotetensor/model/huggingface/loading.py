@@ -19,7 +19,7 @@ from remotetensor.model.huggingface.gguf.checkpoint import GgufCheckpoint
 from remotetensor.model.huggingface.placing import device_in, place, streamed
 from remotetensor.model.huggingface.prequantized import methods
 from remotetensor.model.huggingface.repository import HUB_OPTIONS, Repository
-from remotetensor.model.sharding.calibrating import OnTwin
+from remotetensor.model.sharding.calibrating import OnUnsharded
 from remotetensor.weights.quantized.formats import check_format
 
 _OURS = [*inspect.signature(accelerate).parameters.keys() - {"model", "checkpoint"}]
@@ -57,8 +57,10 @@ def from_pretrained(
             model, report = _load(repository, model_class, dict(options))
             if _is_calibrated(ours) and any(options.get(key) for key in _SHARDING):
                 alone = {key: value for key, value in options.items() if key not in _SHARDING}
-                twin = streamed(_load(repository, model_class, alone)[0], ours.get("offload_dir"))
-                ours["calibration"] = OnTwin(twin, ours.get("calibration"))
+                unsharded = streamed(
+                    _load(repository, model_class, alone)[0], ours.get("offload_dir")
+                )
+                ours["calibration"] = OnUnsharded(unsharded, ours.get("calibration"))
         place(model, ours)
     return (model, report) if wants_report else model
 
@@ -130,44 +132,69 @@ def _load_gguf(
     return classes.build(cls, config, tensors, repository.name, options)
 
 
-def _load_whole(
-    repository: Repository, model_class: type | None, options: dict[str, Any]
-) -> _Loaded:
-    import transformers
-
-    trusted, given = bool(options.get("trust_remote_code")), options
-    cls, config, options = classes.resolve(repository, model_class, options)
+def _load_whole(repository: Repository, model_class: type | None, given: dict[str, Any]) -> _Loaded:
+    trusted = bool(given.get("trust_remote_code"))
+    cls, config, options = classes.resolve(repository, model_class, given)
     # A change to the config, such as `eos_token_id`, is one to generation too, but not under Auto.
     changed = given.keys() - options.keys() if model_class in (None, cls) else ()
     changes = {key: given[key] for key in changed if hasattr(config, key)}
     if not _quantization_in(config) and _holds_our_file(repository, options):
         config.quantization_config = {"quant_method": saved_weights.METHOD}
     quantization = _quantization_in(config)
-    method = quantization.get("quant_method") if quantization else None
-    usual = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
-    is_special = cls.from_pretrained.__func__ is not usual or options.get("quantization_config")
-    if is_special or (quantization and method not in (saved_weights.METHOD, *methods.METHODS)):
+    if _is_left_to_transformers(cls, quantization, options):
         _require_known(repository, quantization)
         options |= repository.options | {"trust_remote_code": trusted, "output_loading_info": True}
         return cls.from_pretrained(repository.name, config=config, **options)  # type: ignore[no-any-return]
 
-    variant, safe = options.pop("variant", None), options.pop("use_safetensors", None)
-    saved, was_quantized = None, False
-    if method == saved_weights.METHOD:
-        saved = saved_weights.SavedWeights(repository.require(saved_weights.FILE_NAME))
-        tensors = saved.state_dict()
+    files = options.pop("variant", None), options.pop("use_safetensors", None)
+    if quantization.get("quant_method") == saved_weights.METHOD:
+        model, report = _load_saved(repository, cls, config, options)
     else:
-        tensors, was_quantized = methods.read(repository, cls, config, quantization, variant, safe)
+        model, report = _load_checkpoint(repository, cls, config, options, files, not model_class)
+    _read_generation_config(repository, model, options.get("generation_config"), trusted, changes)
+    return model, report
+
+
+def _is_left_to_transformers(
+    cls: Any, quantization: dict[str, Any], options: dict[str, Any]
+) -> bool:
+    from transformers import PreTrainedModel
+
+    usual = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    if cls.from_pretrained.__func__ is not usual or options.get("quantization_config"):
+        return True
+    known = saved_weights.METHOD, *methods.METHODS
+    return bool(quantization) and quantization.get("quant_method") not in known
+
+
+def _load_saved(repository: Repository, cls: Any, config: Any, options: dict[str, Any]) -> _Loaded:
+    """From a folder of `rt.save_pretrained`."""
+    saved_dtype = _quantization_in(config).get("dtype")
+    saved = saved_weights.SavedWeights(repository.require(saved_weights.FILE_NAME))
+    model, report = classes.build(cls, config, saved.state_dict(), repository.name, options)
+    saved.fill(model, saved.keys_in(model), saved_dtype)
+    return model, report
+
+
+def _load_checkpoint(
+    repository: Repository,
+    cls: Any,
+    config: Any,
+    options: dict[str, Any],
+    files: tuple[str | None, bool | None],
+    is_guess: bool,
+) -> _Loaded:
+    """`files` are transformers' `variant` and `use_safetensors`. The class may be a guess."""
+    quantization = _quantization_in(config)
+    tensors, was_quantized = methods.read(repository, cls, config, quantization, *files)
     model, report = classes.build(cls, config, tensors, repository.name, options)
-    is_guess = not (model_class or quantization)
-    if is_guess and classes.lacks_its_head(model, tensors, report["missing_keys"]):
+    missing = report["missing_keys"]
+    if is_guess and not quantization and classes.lacks_its_head(model, tensors, missing):
         model, report = _load_headless(repository, model, tensors, options)
     if was_quantized:
         # Layers in a layout that we do not know are among them.
         classes.require_whole(model, report["missing_keys"], "this quantized checkpoint")
-    if saved:
-        saved.fill(model, saved.keys_in(model), quantization.get("dtype"))
-    _read_generation_config(repository, model, options.get("generation_config"), trusted, changes)
+    classes.require_recognized(model, report, repository.name)
     return model, report
 
 
@@ -178,7 +205,7 @@ def _load_headless(
     warnings.warn(
         f"{repository.name} has no weights for the head of its {type(model).__name__}, so it is "
         f"opened as a {type(base).__name__}. Give `model_class` for a new head",
-        stacklevel=5,
+        stacklevel=6,
     )
     return classes.build(type(base), base.config, tensors, repository.name, options)
 

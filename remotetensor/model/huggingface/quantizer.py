@@ -8,11 +8,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
+    PrefixChange,
     WeightConverter,
     WeightRenaming,
     apply_renamings,
+    rename_source_key,
 )
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -72,8 +75,9 @@ class RemoteTensorQuantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         """The result is an ordinary accelerated model, whose `save_pretrained` writes floats."""
         self.remove_quantization_config(model)
-        # Floats are saved in the layout of the Hub's checkpoints, which other programs expect.
-        setattr(model, TRANSFORMERS_CONVERSIONS, None)
+        # Floats are saved in the layout of the Hub's checkpoints, which other programs expect,
+        # unless they would not open again.
+        setattr(model, TRANSFORMERS_CONVERSIONS, None if _reads_its_hub_names(model) else [])
         if self._saved:
             self._saved.fill(model, self._keys, self.quantization_config.dtype)  # type: ignore[attr-defined]
             place(model, {"device": self._device})
@@ -91,6 +95,18 @@ def _renaming(model: Any, renamings: list[WeightRenaming]) -> WeightRenaming:
             return source_key if is_current else apply_renamings(source_key, renamings), None
 
     return Outdated("outdated", "current")
+
+
+def _reads_its_hub_names(model: Any) -> bool:
+    """Whether transformers undoes the renaming that it saves with. For ShieldGemma 2's language
+    model it adds a prefix too, and then leaves every weight random."""
+    renamings = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
+    usual = get_model_conversion_mapping(model, add_legacy=False)
+    kept = (x for x in usual if isinstance(x, WeightRenaming) and not isinstance(x, PrefixChange))
+    backwards, state = [x.reverse_transform() for x in kept][::-1], model.state_dict()
+    renamed = {apply_renamings(name, backwards) for name in state} - state.keys()
+    read = (rename_source_key(x, renamings, [], model.base_model_prefix, state) for x in renamed)
+    return all(name in state for name, _ in read)
 
 
 def _codes_converter(saved: SavedWeights, keys: dict[str, str]) -> WeightConverter:

@@ -1,4 +1,4 @@
-"""Calibrates shards on an unsharded twin of their model, which streams from the checkpoint.
+"""Calibrates shards on an unsharded copy of their model, which streams from the checkpoint.
 
 A pass through the shards themselves would need collectives. It ends early, is repeated and may
 fail, each for reasons of one rank's own, and that would hang the others.
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from remotetensor.model.calibration.moments import Known
 
 
-class OnTwin(NamedTuple):
+class OnUnsharded(NamedTuple):
     """Stands for `accelerate`'s `calibration`."""
 
     model: nn.Module

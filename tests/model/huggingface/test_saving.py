@@ -106,6 +106,18 @@ def test_save_pretrained_of_the_model_writes_floats(load, tmp_path):
     assert ours.keys() == usual.keys()
 
 
+def test_floats_whose_hub_names_transformers_cannot_read(load, tmp_path):
+    towers = zoo.TOWERS | {"text_config": zoo.SMALL | zoo.GROUPED}
+    config = hf.ShieldGemma2Config(**towers, mm_tokens_per_image=4)
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    rt.save_pretrained(model, tmp_path / "ours")
+    load(type(model), tmp_path / "ours").save_pretrained(tmp_path / "floats")
+    assert_equal(rt.from_pretrained(tmp_path / "floats").state_dict(), model.state_dict())
+    model.save_pretrained(tmp_path / "theirs")
+    with pytest.raises(ValueError, match=r"language_model.* would be left random"):
+        rt.from_pretrained(tmp_path / "theirs")
+
+
 def test_an_initializer_that_writes_to_loaded_weights(load, tmp_path):
     """This one clears the padding token's embedding."""
     model = hf.ChineseCLIPModel(hf.ChineseCLIPConfig(**zoo.TOWERS))
