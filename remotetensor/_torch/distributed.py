@@ -59,6 +59,29 @@ def collectives_refused(reason: str) -> contextlib.AbstractContextManager[Any]:
     return Refusing()
 
 
+@functools.cache
+def watch_freezing(on_freezing: Callable[[Tensor], None]) -> None:
+    """Calls it with each DTensor that is told to require no gradient, even if it required none.
+
+    DTensor has no `__torch_function__`, so this gives the class its own two ways to say that.
+    """
+    usual: Any = Tensor.requires_grad
+
+    def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+        Tensor.requires_grad_(self, requires_grad)
+        if not requires_grad:
+            on_freezing(self)
+        return self
+
+    def assign(self: Tensor, requires_grad: bool) -> None:
+        usual.__set__(self, requires_grad)
+        if not requires_grad:
+            on_freezing(self)
+
+    dtensor = sys.modules[DTENSOR_MODULE].DTensor
+    dtensor.requires_grad_, dtensor.requires_grad = requires_grad_, property(usual.__get__, assign)
+
+
 @needed_for(_SHARDING)
 def watch_fsdp(
     before_sharding: Callable[[Sequence[tuple[nn.Module, Tensor]]], bool],

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -237,6 +237,15 @@ def an_empty_shard_is_frozen_with_the_quantized_ones():
     assert all(x.requires_grad for x in rt.restore(model).parameters())
 
 
+@check((before,), (after,))
+def quantized_shards_that_the_user_freezes_stay_frozen(order):
+    model = order(tensor_parallel, network(), weights="int8")
+    model[1].requires_grad_(False)
+    model[3].weight.requires_grad = False
+    for name, parameter in rt.restore(model.float()).named_parameters():
+        assert parameter.requires_grad != name.startswith(("1.", "3.weight")), name
+
+
 @check()
 def mixed_precision():
     ours, theirs = before(fsdp_in_bfloat16, network()), fsdp_in_bfloat16(network())
@@ -418,6 +427,40 @@ def other_layers_dtensors_are_reported():
     model = fully_shard(nn.Linear(2, 2, dtype=torch.cfloat), mesh=mesh())
     with pytest.warns(UserWarning, match=r"weight, bias \(no kernel takes torch\.complex64"):
         rt.accelerate(model)
+
+
+class Multiplies(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.weight, self.bias = nn.Parameter(randn(8, 8)), nn.Parameter(randn(8))
+
+    def forward(self, x):
+        return self.function(x, self.weight, self.bias)
+
+
+@check()
+def a_layers_own_matmuls_are_native_or_reported():
+    def shard(_, layer, on):
+        layer.weight = nn.Parameter(distribute_tensor(layer.weight, on, [Shard(0)]))
+
+    x = DTensor.from_local(randn(4, 8, seed=1), mesh(), [Replicate()])
+    for function, fallback in [
+        (lambda x, w, b: x @ w.T, None),
+        (lambda x, w, b: torch.mm(x, w.t()) + b, None),
+        (lambda x, w, b: torch.addmm(b.redistribute(placements=[Shard(0)]), x, w.T), None),
+        (lambda x, w, b: x @ w, "matmul"),  # The input has to be divided first.
+        (lambda x, w, b: torch.einsum("ik,jk->ij", x, w), "einsum"),
+    ]:
+        ours, theirs = (distribute_module(Multiplies(function), mesh(), shard) for _ in range(2))
+        with rt.profile() as profile:
+            result = rt.accelerate(ours)(x)
+        assert matmuls(profile) == (not fallback), profile
+        assert not fallback or profile.fallback[fallback] == 1, profile
+        assert_close(whole(result), whole(expected := theirs(x)))
+        for each in result, expected:
+            whole(each).square().sum().backward()
+        assert_close(whole(ours.weight.grad), whole(theirs.weight.grad))
 
 
 def save_models():

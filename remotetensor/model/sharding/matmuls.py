@@ -1,7 +1,8 @@
 """Matmuls of DTensors, on our kernels.
 
 DTensor computes on its shards from C++, beneath `__torch_function__`. So the matmuls that need no
-communication are caught above it. Any other call, and every collective, is left to DTensor.
+communication are caught above it. Any other call, and every collective, is left to DTensor, and
+a matmul among those is reported as a fallback.
 """
 
 import functools
@@ -14,13 +15,21 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
+from remotetensor import profiler
 from remotetensor._torch.distributed import arrived, local_of
+from remotetensor._torch.tensors import tree_leaves
 from remotetensor.backend import native
 from remotetensor.core.tensor import PLAIN_TYPES, as_remote
 from remotetensor.dispatch.autograd.support import Formula, formulas_are_safe, without_autocast
 from remotetensor.weights.layout import dense_strides
 
 _WHOLE, _ROWS, _COLUMNS, _SUMMANDS = Replicate(), Shard(0), Shard(1), Partial()
+_MATMUL = torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__
+_MM, _ADDMM = (torch.mm, Tensor.mm), (torch.addmm, Tensor.addmm)
+_CONTRACTIONS = {
+    *(*_MATMUL, *_MM, *_ADDMM, F.linear, torch.einsum, torch.tensordot, Tensor.__rmatmul__),
+    *(getattr(x, name) for x in (torch, Tensor) for name in ("bmm", "baddbmm", "mv", "addmv")),
+}
 
 
 def _placements(input: Any, weight: Any, bias: Any) -> list[Placement] | None:
@@ -93,13 +102,39 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return _local_linear(input, weight, bias, placements)
         if formulas_are_safe():
             return _Linear.apply(input, weight, bias, placements)  # type: ignore[no-any-return]
-    return F.linear(input, weight, bias)
+    return _in_torch(F.linear, (input, weight, bias), {})
+
+
+def _in_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not any(type(x) is DTensor for x in tree_leaves((args, kwargs))):
+        return func(*args, **kwargs)
+    with profiler.falling_back(func.__name__.strip("_"), "DTensor computes it"):
+        return func(*args, **kwargs)
+
+
+def _as_linear(func: Any, args: Any) -> tuple[Any, Any, Any] | None:
+    """The operands of a `linear` that the shards can compute, and that is this matmul."""
+    if func in _ADDMM and len(args) == 3:
+        bias, input, matrix = args
+    elif func in _MM + _MATMUL and len(args) == 2:
+        bias, (input, matrix) = None, args
+    else:
+        return None
+    if not all(type(x) is DTensor for x in args) or matrix.dim() != 2:
+        return None
+    operands = input, matrix.t(), bias
+    return operands if (func in _MATMUL or input.dim() == 2) and _placements(*operands) else None
 
 
 class _OnShards(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_ours = func is F.linear and "out" not in (kwargs or ())
-        return (linear if is_ours else func)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is F.linear and "out" not in kwargs:
+            return linear(*args, **kwargs)
+        if func not in _CONTRACTIONS:
+            return func(*args, **kwargs)
+        operands = None if kwargs else _as_linear(func, args)
+        return linear(*operands) if operands else _in_torch(func, args, kwargs)
 
 
 def forward(module: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,13 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from remotetensor._torch.distributed import is_dtensor, is_managed_by_fsdp, local_of, set_local
+from remotetensor._torch.distributed import (
+    is_dtensor,
+    is_managed_by_fsdp,
+    local_of,
+    set_local,
+    watch_freezing,
+)
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.modules import own_tensors, put_own_tensor
 from remotetensor._torch.tensors import PARAMETER_FLAG
@@ -95,10 +101,19 @@ def _put_back(held: list[Slot]) -> None:
 def hold(dtensor: Tensor, local: Tensor) -> None:
     """Gives a DTensor another shard, which decides whether it is trained."""
     if dtensor.requires_grad != local.requires_grad:
-        dtensor.requires_grad, dtensor.grad = local.requires_grad, None
+        Tensor.requires_grad_(dtensor, local.requires_grad)  # It is not the user who says so.
+        dtensor.grad = None
     set_local(dtensor, shard := _alias(local))
+    if vars(shard).get(TRAINABLE_FLAG):
+        watch_freezing(_stay_frozen)
     if isinstance(dtensor, nn.Parameter) and isinstance(shard, RemoteTensor):
         setattr(shard, PARAMETER_FLAG, True)  # Or `to_local` makes a view in every call.
+
+
+def _stay_frozen(dtensor: Tensor) -> None:
+    """The user has frozen it too, so `restore` is not to make it trainable again."""
+    if isinstance(dtensor, nn.Parameter) and vars(shard := local_of(dtensor)).get(TRAINABLE_FLAG):
+        setattr(shard, TRAINABLE_FLAG, False)
 
 
 def _alias(tensor: Tensor) -> Tensor:
