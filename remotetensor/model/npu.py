@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from remotetensor._torch.operators import Placeholders, observing
 from remotetensor._torch.tensors import tree_map_only
@@ -135,11 +136,14 @@ class _Deployed:
         return self._model(*args, **kwargs)
 
     def record(self, args: Any, kwargs: Any) -> Recording:
+        if any(is_lazy(tensor) for _, tensor in parameters.named_tensors(self._model)):
+            self.call(*self.copy_of((args, kwargs)))  # A first call makes their weights.
         recorder = Recorder()
         for *_, tensor in parameters.attribute_tensors(self._model):
             recorder.add_constant(tensor, None)
         for name, tensor in parameters.named_tensors(self._model):
-            recorder.add_constant(tensor, self._formats.get(name))
+            if not is_lazy(tensor):
+                recorder.add_constant(tensor, self._formats.get(name))
 
         def leave(*_: object) -> None:
             recorder.modules.pop()
@@ -159,6 +163,11 @@ class _Deployed:
 
 
 def _copy(tensor: Tensor) -> Tensor:
+    if is_lazy(tensor):
+        kind: Any = (
+            UninitializedParameter if isinstance(tensor, nn.Parameter) else UninitializedBuffer
+        )
+        return kind(False, "cpu", tensor.dtype)  # type: ignore[no-any-return]
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(_on_host(tensor), requires_grad=False)
     return _on_host(tensor).clone()  # A call may write to it.

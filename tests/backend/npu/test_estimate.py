@@ -333,3 +333,29 @@ def test_work_that_is_left_out_is_named():
     assert "fft_r2c" in str(of_function(lambda x: torch.fft.rfft(x).abs(), (4, 8)))
     from_a_number = Calls(lambda m, t: m.linear(torch.full((8,), t)), linear=nn.Linear(8, 8))
     assert "Nothing was timed" in str(rt.npu.estimate(from_a_number, 3.0))
+
+
+def test_lazy_modules_are_estimated_as_they_will_be_and_stay_lazy():
+    lazy = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d())
+    model = Calls(lambda self, x: self.used(x), used=lazy, unused=nn.LazyLinear(2))
+    made = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+    ours, expected = (rt.npu.estimate(x, torch.ones(3, 4)) for x in (model, made))
+    assert ours.simulated_seconds == expected.simulated_seconds
+    assert all(layer.has_uninitialized_params() for layer in lazy)
+
+
+def test_control_flow_is_estimated_as_pythons_is():
+    def branches(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.layer(x), torch.sin, (x,))
+
+    def loops(self, x):
+        def step(count, x):
+            return count + 1, self.layer(x)
+
+        return torch.while_loop(lambda count, _: count < 3, step, (torch.tensor(0), x))
+
+    x, layer = torch.ones(2, 4), nn.Linear(4, 4)
+    taken, other = (rt.npu.estimate(Calls(branches, layer=layer), y) for y in (x, -x))
+    assert (taken.multiply_adds, other.multiply_adds) == (32, 0)
+    assert "Python reads a result" in str(taken.caveats())
+    assert rt.npu.estimate(Calls(loops, layer=layer), x).multiply_adds == 3 * 32

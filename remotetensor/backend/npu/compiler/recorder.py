@@ -194,6 +194,9 @@ class _Reads(TorchFunctionMode):
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", None) == "higher_order":
+            with self:
+                return _run_control_flow(func.__name__, *args)
         if func in _READS:
             self._note(func.__name__, args[0])
         with contextlib.ExitStack() as undo:
@@ -204,6 +207,19 @@ class _Reads(TorchFunctionMode):
                 undo.callback(setattr, _onednn, "enabled", _onednn.enabled)
                 _onednn.enabled = False
             return func(*args, **(kwargs or {}))
+
+
+def _run_control_flow(name: str, *args: Any) -> Any:
+    """As Python's own `if` and `while`, so the host reads each condition."""
+    if name == "cond":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    if name == "while_loop":
+        condition, body, carried, others = args
+        while condition(*carried, *others):
+            carried = body(*carried, *others)
+        return tuple(carried)
+    raise ValueError(f"an estimate cannot follow torch's {name}, at {_place()}")
 
 
 def _name_of(operator: Any) -> str:
