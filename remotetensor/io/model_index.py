@@ -75,8 +75,12 @@ class Index(NamedTuple):
 def checksum(tensor: Tensor) -> int:
     """Of a contiguous tensor on the host. It covers the dtype and the shape too."""
     description = f"{str(tensor.dtype).removeprefix('torch.')}{_canonical(list(tensor.shape))}"
-    data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
-    return zlib.crc32(data.data, zlib.crc32(description.encode()))
+    return zlib.crc32(data_of(tensor), zlib.crc32(description.encode()))
+
+
+def data_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous tensor on the host."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def _canonical(value: object) -> str:

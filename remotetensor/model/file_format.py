@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
@@ -19,9 +19,11 @@ from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum
+from remotetensor.io.model_index import Index, Quantized, Unreadable, checksum, data_of
+from remotetensor.model.heap import Trimmer
 from remotetensor.weights.layout import dense_strides
-from remotetensor.weights.offloaded.safetensors_header import DTYPES
+from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
+from remotetensor.weights.offloaded.safetensors_header import DTYPES, encode_header
 from remotetensor.weights.quantized import packing
 from remotetensor.weights.quantized.formats import FORMATS, Format
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
@@ -41,25 +43,36 @@ class Contents(NamedTuple):
 
 
 def write(path: Path, contents: Contents) -> None:
-    entries: dict[str, Tensor] = {}
-    quantized, storages = {}, set()
-    for name, tensor in contents.tensors.items():
+    """It encodes each tensor twice, so as to hold only one: the checksums precede the data."""
+    quantized: dict[str, Quantized] = {}
+    blanks, checksums = {}, {}
+    for key, entry in _entries(contents.tensors, quantized):
+        blanks[key], checksums[key] = entry.to("meta"), checksum(entry)
+    index = Index(quantized, contents.ties, contents.transient, checksums)
+    header, offsets = encode_header(blanks, {_KEY: index.dumps()})
+    with path.open("wb") as file:
+        file.write(header)
+        for key, entry in _entries(contents.tensors, quantized):
+            file.seek(offsets[key])
+            file.write(data_of(entry))
+
+
+def _entries(
+    tensors: dict[str, Tensor], quantized: dict[str, Quantized]
+) -> Iterator[tuple[str, Tensor]]:
+    """Contiguous and on the host. It describes the quantized weights in `quantized`."""
+    trimmer = Trimmer()
+    for name, tensor in tensors.items():
+        trimmer.note_read(tensor)
+        if isinstance(tensor, OffloadedWeight):
+            tensor = tensor.on_host() if (mapped := tensor.mapped()) is None else mapped
         if isinstance(tensor, QuantizedWeight):
-            entries |= _encode(name, tensor)
             described = tensor.block_format, tuple(tensor.shape), tensor.dtype, tensor.transposed
             quantized[name] = Quantized(*described, reordered=tensor.order is not None)
-            continue
-        plain = tensor.to_torch() if isinstance(tensor, RemoteTensor) else tensor
-        plain = plain.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        # safetensors refuses tensors that share a storage, even if they do not overlap.
-        entries[name] = plain.clone() if plain.untyped_storage() in storages else plain
-        storages.add(plain.untyped_storage())
-    checksums = {name: checksum(x) for name, x in entries.items()}
-    index = Index(quantized, contents.ties, contents.transient, checksums)
-    try:
-        safetensors.torch.save_file(entries, path, {_KEY: index.dumps()})
-    except safetensors.SafetensorError as error:
-        raise OSError(f"the file could not be written: {error}") from None
+            yield from _encode(name, tensor).items()
+        else:
+            plain = tensor.to_torch() if isinstance(tensor, RemoteTensor) else tensor
+            yield name, plain.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def _encode(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -100,6 +113,12 @@ class Reader:
         """A tensor of that one's shape and dtype, on the meta device."""
         with self._explained():
             if described := self.index.quantized.get(name):
+                stored = tuple(self._file.get_slice(f"{name}.scales").get_shape())
+                if stored != (blocks := _blocks_of(described)):  # Its sizes may be anything.
+                    raise Unreadable(
+                        f"it is damaged: {name}.scales is of the shape {stored}, and not "
+                        f"{reprlib.repr(blocks)}"
+                    )
                 return torch.empty(described.shape, dtype=described.dtype, device="meta")
             entry = self._file.get_slice(name)
             if (dtype := DTYPES.get(entry.get_dtype())) is None:
@@ -123,12 +142,6 @@ def is_ours(path: Path) -> bool:
         return _KEY in (safetensors.safe_open(path, "pt", backend="pread").metadata() or {})
     except safetensors.SafetensorError:
         return False
-
-
-def read(path: Path) -> Contents:
-    file = Reader(path)
-    tensors = {name: file.read(name) for name in file.names}
-    return Contents(tensors, file.index.ties, file.index.transient)
 
 
 def dtype_kind(dtype: torch.dtype) -> tuple[bool, ...]:
@@ -201,11 +214,18 @@ def _empty(shape: tuple[int, ...]) -> Tensor:
         return storage.view_of(memory, torch.uint8, 0, shape, dense_strides(shape))
 
 
+def _blocks_of(described: Quantized) -> tuple[int, ...]:
+    """The shape of its scales."""
+    *experts, rows, cols = described.shape
+    rows, cols = (cols, rows) if described.transposed else (rows, cols)
+    return *experts, rows, -(-cols // _BLOCK)
+
+
 def _decode(entries: _Entries, name: str, described: Quantized, version: int) -> QuantizedWeight:
     format = FORMATS[described.format]
-    _, shape, dtype, transposed, reordered = described
-    *experts, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-    blocks = (*experts, rows, -(-cols // _BLOCK))
+    shape, dtype, transposed, reordered = described[1:]
+    blocks, cols = _blocks_of(described), shape[-2 if transposed else -1]
+    *experts, rows, _ = blocks
     scales, offsets = entries.take_part(f"{name}.scales", format.factors, *blocks), None
     if part := _OFFSETS[format.offsets]:
         offsets = entries.take_part(f"{name}.{part}", format.factors, *blocks)

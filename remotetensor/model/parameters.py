@@ -49,6 +49,11 @@ def require_module(model: object) -> None:
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
 
 
+def is_matrix(tensor: Tensor) -> bool:
+    """Whether it is a weight of the kind that can be offloaded, which may have more dimensions."""
+    return isinstance(tensor, nn.Parameter) and tensor.dim() > 1 and tensor.numel() > 0
+
+
 def is_trainable(tensor: Tensor) -> bool:
     """Whether it requires a gradient, or `restore` would make it."""
     return tensor.requires_grad or getattr(tensor, TRAINABLE_FLAG, False)

@@ -15,13 +15,11 @@ from remotetensor.core import storage
 from remotetensor.model import file_format, parameters
 from remotetensor.model.destination import Destination, home_of
 from remotetensor.model.parameters import Slot, is_trainable, wrapped_weights
+from remotetensor.model.staging import Staging, room_for
 from remotetensor.model.transaction import Transaction, transact
 from remotetensor.weights.base import WrappedWeight
-from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
-from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Pairs = list[tuple[Tensor, Tensor]]
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -41,7 +39,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise ValueError(f"cannot save {name}: it is sparse, lazy or on the meta device")
         first = names.setdefault(parameters.tie_key(tensor), name)
         if first == name:
-            tensors[name] = _resident(tensor) if isinstance(tensor, OffloadedWeight) else tensor
+            tensors[name] = tensor
         else:
             ties[name] = first
     transient = [slot.name for slot in held if not slot.is_persistent]
@@ -54,19 +52,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         draft.touch(exist_ok=False)
-        mode = (target if target.is_file() else draft).stat().st_mode
         file_format.write(draft, file_format.Contents(tensors, ties, transient))
         with draft.open("rb") as file:
             os.fsync(file.fileno())
-        draft.chmod(mode)  # safetensors makes its files private, whatever the umask.
+        if target.is_file():
+            draft.chmod(target.stat().st_mode)
         draft.replace(target)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
-
-
-def _resident(weight: OffloadedWeight) -> Tensor:
-    return weight.on_host() if (mapped := weight.mapped()) is None else mapped
 
 
 def load(
@@ -87,21 +81,33 @@ def load(
     def prepare(transaction: Transaction) -> None:
         target = home_of(model) if device is None else device
         destination = Destination(model, target, max_memory, offload_dir)
-        _fill(transaction, Path(path))
+        room = room_for(destination.device, destination.max_memory)
+        _fill(transaction, Path(path), Staging(room, destination.folder))
         destination.apply(transaction)
 
     transact(model, prepare)
     return model
 
 
-def _fill(transaction: Transaction, path: Path) -> None:
+def _fill(transaction: Transaction, path: Path, staging: Staging) -> None:
+    """It reads one tensor at a time."""
     held = _slots(transaction.model)
     if any(slot.tensor.is_meta for slot in held):
         parameters.require_filled(transaction.model)
-    replacements, writes = _plan(_match(held, file_format.read(path), path))
-    while writes:  # The file's values are let go as the old ones are set aside.
-        transaction.write(*writes.pop())
+    file, replacements = file_format.Reader(path), []
+    made: dict[object, Tensor] = {}
+    for tensor, key in _match(held, file, path):
+        if key not in file.index.quantized and _is_writable(tensor):
+            transaction.write(tensor, file.read(key))
+            continue
+        # Building on the meta device tends to lose ties, so there the file's are made again.
+        if (tie := key if tensor.is_meta else parameters.tie_key(tensor)) not in made:
+            new = file.read(key) if tensor.is_meta else file.read(key).to(tensor.dtype)
+            made[tie] = staging.hold(new, parameters.is_matrix(tensor) and new.is_floating_point())
+        parameters.set_trainable(made[tie], is_trainable(tensor))
+        replacements.append((tensor, made[tie]))
     transaction.replace(replacements)
+    staging.streamer.names = frozenset(slot.name for slot in held)
 
 
 def _slots(model: nn.Module) -> list[Slot]:
@@ -117,29 +123,28 @@ def _slots(model: nn.Module) -> list[Slot]:
     return parameters.slots(model)
 
 
-def _match(held: list[Slot], contents: file_format.Contents, path: Path) -> _Pairs:
-    """Each of the model's tensors that the file fills, with the file's."""
-    stored = contents.tensors | {name: contents.tensors[to] for name, to in contents.ties.items()}
-    known = {*(slot.name for slot in held), *contents.transient}
-    problems = [f"the model has no {name}" for name in stored if name not in known]
-    pairs: dict[int, tuple[Tensor, Tensor]] = {}
+def _match(held: list[Slot], file: file_format.Reader, path: Path) -> list[tuple[Tensor, str]]:
+    """Each of the model's tensors that the file fills, with the name of the file's."""
+    keys = {name: name for name in file.names} | file.index.ties
+    known = {*(slot.name for slot in held), *file.index.transient}
+    problems = [f"the model has no {name}" for name in keys if name not in known]
+    pairs: dict[int, tuple[Tensor, str]] = {}
     first_names: dict[object, str] = {}
     for slot in held:
-        name, tensor, source = slot.name, slot.tensor, stored.get(slot.name)
+        name, tensor, key = slot.name, slot.tensor, keys.get(slot.name)
         problem = f"the file has no {name}"
-        if source is not None:
+        if key is not None:
+            source = file.blank(key)
             # A buffer that is not persistent is a cache. An empty one takes the file's size.
             shape = tensor.shape if tensor.is_meta and not slot.is_persistent else source.shape
             problem = file_format.mismatch(name, tensor, shape, source.dtype, str(source.dtype))
-        if source is None or problem:
+        if key is None or problem:
             if slot.is_persistent or tensor.is_meta:  # Otherwise the model can keep its own.
                 problems.append(problem)
-        elif (
-            source is not stored[first := first_names.setdefault(parameters.tie_key(tensor), name)]
-        ):
+        elif key != keys[first := first_names.setdefault(parameters.tie_key(tensor), name)]:
             problems.append(f"{name} is tied to {first} in the model, but not in the file")
         else:
-            pairs[id(tensor)] = tensor, source
+            pairs[id(tensor)] = tensor, key
     file_format.require_match(path, problems)
     return list(pairs.values())
 
@@ -150,22 +155,3 @@ def _is_writable(tensor: Tensor) -> bool:
     return storage.has_ordinary_memory(tensor) and all(
         stride or size < 2 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-
-
-def _plan(pairs: _Pairs) -> tuple[_Pairs, _Pairs]:
-    """The tensors to replace and those to write to, each with its new contents."""
-    replacements, writes, used = [], [], set()
-    made: dict[object, Tensor] = {}
-    for tensor, source in pairs:
-        if not isinstance(source, QuantizedWeight) and _is_writable(tensor):
-            writes.append((tensor, source))
-            continue
-        # Building on the meta device tends to lose ties, so there the file's are made again.
-        if (new := source if tensor.is_meta else made.get(parameters.tie_key(tensor))) is None:
-            new = made[parameters.tie_key(tensor)] = source.to(
-                tensor.dtype, copy=id(source) in used
-            )
-        used.add(id(source))
-        parameters.set_trainable(new, is_trainable(tensor))
-        replacements.append((tensor, new))
-    return replacements, writes

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from remotetensor._torch.distributed import is_dtensor, local_of
-from remotetensor.backend import DeviceName, get_device, host, kind_of
+from remotetensor.backend import DeviceName, get_device, kind_of
 from remotetensor.backend.sizes import parse_size
 from remotetensor.model import parameters
 from remotetensor.model.accelerate import accelerate
 from remotetensor.model.huggingface.realizing import realize
 from remotetensor.model.sharding import shards
+from remotetensor.model.staging import room_for
 
 _CHOSEN_FOR_US = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -36,9 +37,9 @@ def device_in(device_map: Any) -> DeviceName | None:
 
 def place(model: nn.Module, options: dict[str, Any]) -> None:
     """`options` are `accelerate`'s."""
-    room, folder = host().free_memory() // 2, _resolved(options.get("offload_dir"))
-    if options.get("max_memory") is not None and get_device(options.get("device")).is_host:
-        room = min(room, parse_size(options["max_memory"], "max_memory"))
+    budget, folder = options.get("max_memory"), _resolved(options.get("offload_dir"))
+    budget = None if budget is None else parse_size(budget, "max_memory")
+    room = room_for(get_device(options.get("device")), budget)
     quantizes = options.get("weights") is not None
     with shards.unwrapped(model):
         realize(model, room, not quantizes, folder)

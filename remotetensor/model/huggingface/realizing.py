@@ -8,14 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor._torch.distributed import is_dtensor, local_of, set_local
-from remotetensor._torch.modes import disable_torch_function
-from remotetensor.backend import host
 from remotetensor.model import parameters
-from remotetensor.model.heap import Trimmer
 from remotetensor.model.huggingface import moved_blocks, runs
 from remotetensor.model.huggingface.deferred import DeferredTensor, Node
 from remotetensor.model.progress import Progress
-from remotetensor.weights.base import WrappedWeight, parts_of
+from remotetensor.model.staging import Staging
+from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.identity import standing_in
 from remotetensor.weights.layout import Layout, dense_strides
 from remotetensor.weights.offloaded.offloaded_weight import PLAIN, OffloadedWeight
@@ -24,7 +22,6 @@ from remotetensor.weights.offloaded.streamer import Stored, Streamer
 
 # With more, reading them apart would cost more than one copy into a file of our own.
 _MOST_PIECES = 4096
-_BYTES_BETWEEN_TRIMS = 1 << 24
 
 
 def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None) -> None:
@@ -39,33 +36,23 @@ def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None
             holders.setdefault(slot.tensor.node, []).append(slot)
         elif is_dtensor(slot.tensor) and isinstance(local := local_of(slot.tensor), DeferredTensor):
             set_local(slot.tensor, _floats(local.node))  # FSDP2 takes only these.
-    streamer, trimmer = Streamer(host(), None, folder), Trimmer(_BYTES_BETWEEN_TRIMS)
+    staging = Staging(room, folder)
     done, total = 0, sum(node.blank.numel() for node in holders)
     with contextlib.closing(Progress()) as progress, torch.no_grad():
         # The largest are computed while there is least else in memory.
         for node in sorted(holders, key=lambda node: -node.blank.numel()):
             progress.show("Loading", done / max(total, 1))
             old, done = holders[node][0].tensor, done + node.blank.numel()
-            may_wait = isinstance(old, nn.Parameter) and old.dim() > 1 and old.numel() > 0
-            new = _in_place(node, streamer) if may_wait else None
+            may_wait = parameters.is_matrix(old)
+            new = _in_place(node, staging.streamer) if may_wait else None
             if new is None:
                 new = moved_blocks.quantized_weight(node) if may_wait else None
                 new = _floats(node) if new is None else new
-                size = sum(part.nbytes for part in parts_of(new))
-                if may_wait and (size > room or not (keeps_floats or _is_quantized(new))):
-                    with disable_torch_function():
-                        new = OffloadedWeight.of(new, streamer)
-                else:
-                    room -= size
-                trimmer.note(size)
+                new = staging.hold(new, may_wait, keeps_floats or isinstance(new, WrappedWeight))
             parameters.set_trainable(standing_in(new, old), old.requires_grad)
             for _, module, attribute, _ in holders[node]:
                 setattr(module, attribute, new)  # Recurrent layers keep a list of their weights.
-    streamer.names = frozenset(slot.name for slot in parameters.slots(model))
-
-
-def _is_quantized(weight: Tensor) -> bool:
-    return isinstance(weight, WrappedWeight)
+    staging.streamer.names = frozenset(slot.name for slot in parameters.slots(model))
 
 
 def _floats(node: Node) -> Tensor:

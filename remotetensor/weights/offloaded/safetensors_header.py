@@ -1,8 +1,10 @@
-"""Reads a safetensors file's header. The library keeps the offsets to itself, and cannot open a
-file that is larger than memory."""
+"""Reads and writes a safetensors file's header. The library keeps the offsets to itself, and can
+neither open nor write a file that is larger than memory."""
 
+import json
 import math
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +44,34 @@ class Entry(NamedTuple):
     """None if torch has no tensor for it."""
     shape: tuple[int, ...]
     """As torch counts, for which two 4-bit floats are one element."""
+
+
+def encode_header(
+    blanks: Mapping[str, torch.Tensor], metadata: dict[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """For tensors of those shapes and dtypes. Gives the offset of each in the file too."""
+    names, end = {dtype: name for name, dtype in DTYPES.items()}, 0
+    for key, blank in blanks.items():
+        if blank.dtype not in names:
+            raise ValueError(f"cannot save {key}: a safetensors file cannot hold {blank.dtype}")
+
+    def place(key: str) -> tuple[object, ...]:
+        """The widest come first, so that all are aligned without gaps."""
+        dtype = blanks[key].dtype
+        return -dtype.itemsize, dtype == torch.bool, names[dtype], key
+
+    fields: dict[str, Any] = {}
+    for key in sorted(blanks, key=place):
+        name, shape = names[blanks[key].dtype], list(blanks[key].shape)
+        if name == "F4":
+            shape[-1] *= 2
+        start, end = end, end + blanks[key].nbytes
+        fields[key] = {"dtype": name, "shape": shape, "data_offsets": [start, end]}
+    whole = {"__metadata__": metadata} | fields
+    text = json.dumps(whole, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {key: len(header) + x["data_offsets"][0] for key, x in fields.items()}
 
 
 def read_header(file: CheckpointFile) -> dict[str, Entry]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from common import assert_equal, small_transformer
+from common import assert_equal, run_script, small_transformer
 from torch import nn
 
 import remotetensor as rt
@@ -356,3 +356,44 @@ def test_a_tie_by_memory_is_kept_and_checked(path):
 def test_swapped_arguments_are_named(function):
     with pytest.raises(TypeError, match="Module, not str"):
         function("model.safetensors", network())
+
+
+def test_loading_under_a_budget_gives_the_same_model(path):
+    loaded = rt.load(on_meta(), path, max_memory=8_000)
+    assert any(isinstance(x, rt.OffloadedWeight) for x in loaded.parameters())
+    assert_equal(loaded.state_dict(), rt.load(on_meta(), path).state_dict())
+    rt.save(loaded, again := path.with_name("again"))
+    assert again.read_bytes() == path.read_bytes()
+
+
+PEAKS = """
+    import copy, re, sys, torch, remotetensor as rt
+
+    def resident(key):
+        return int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+    def growth(action, *args, **options):
+        open("/proc/self/clear_refs", "w").write("5")
+        before = resident("VmRSS")
+        action(*args, **options)
+        return resident("VmHWM") - before
+
+    def layers(count):
+        with torch.device("meta"):
+            return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, False) for _ in range(count)))
+
+    for count in 1, 64:  # The first round imports all that is needed.
+        model = layers(count)
+        one = rt.accelerate(torch.nn.Linear(1024, 1024, False), weights="int8")
+        for layer in model:
+            layer.weight = copy.deepcopy(one.weight)
+        peaks = [growth(rt.save, model, sys.argv[1])]
+        peaks.append(growth(rt.load, layers(count), sys.argv[1], max_memory="4MiB"))
+    print(*peaks)
+"""
+
+
+@pytest.mark.slow
+def test_neither_saving_nor_loading_under_a_budget_holds_the_whole_file(tmp_path):
+    saving, loading = map(int, run_script(PEAKS, path := tmp_path / "model").split())
+    assert max(saving, loading) < path.stat().st_size / 3, (saving, loading)
