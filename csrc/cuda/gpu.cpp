@@ -17,6 +17,7 @@ Gpu::Gpu(int ordinal, const cudaDeviceProp& properties, Pool* pool)
       ordinal(ordinal),
       multiprocessors(properties.multiProcessorCount),
       resident_threads(properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor),
+      block_shared_bytes(properties.sharedMemPerBlockOptin),
       kernels_(),
       pool_(*pool) {}
 

@@ -19,6 +19,8 @@ class GpuKernels final : public Kernels, public OnePassReductions {
   void run(const SoftmaxTask&) const override;
   void run(const NormTask&) const override;
   void run(const MatmulTask&) const override;
+  void run(const RowProgramTask&) const override;
+  void run(const FusedMatmulTask&) const override;
   void run(const DequantizeTask&) const override;
   void run(const QuantizedMatmulTask&) const override;
   void find_extremes(ReduceOp, const Tensor&, const Tensor&, const Tensor&) const override;
@@ -45,7 +47,8 @@ class Gpu final : public Device {
 
   const int ordinal;
   const int multiprocessors;
-  const int64_t resident_threads;  // How many it runs at once.
+  const int64_t resident_threads;    // How many it runs at once.
+  const int64_t block_shared_bytes;  // The most shared memory that a block can ask for.
 
  private:
   const GpuKernels kernels_;

@@ -6,19 +6,6 @@
 namespace rt::testing {
 namespace {
 
-// Ordinary numbers first, and then a random choice of the awkward ones.
-HeapTensor awkward(const Dims& shape, DType dtype) {
-  constexpr double kAwkward[] = {0,   -0.0, 1,    -1,       0.5,       2.5,
-                                 100, -100, 1e-3, INFINITY, -INFINITY, NAN};
-  const HeapTensor tensor = sixteenths(shape, dtype);
-  Values values = values_of(tensor);
-  for (size_t i = values.size() / 2; dtype != Bool && i < values.size(); ++i) {
-    values[i] = kAwkward[random_below(std::size(kAwkward))];
-  }
-  assign(tensor, values);
-  return tensor;
-}
-
 TEST(every_elementwise_operation_agrees_in_packs_and_misaligned) {
   const Dims shape{3, 200};
   for (const auto [op, name, signature, arity] : kElementwiseRows) {

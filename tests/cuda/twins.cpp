@@ -25,6 +25,18 @@ Tensor to_host(const Tensor& gpu) {
   return host;
 }
 
+HeapTensor awkward(const Dims& shape, DType dtype) {
+  constexpr double kAwkward[] = {0,   -0.0, 1,    -1,       0.5,       2.5,
+                                 100, -100, 1e-3, INFINITY, -INFINITY, NAN};
+  const HeapTensor tensor = sixteenths(shape, dtype);
+  Values values = values_of(tensor);
+  for (size_t i = values.size() / 2; dtype != Bool && i < values.size(); ++i) {
+    values[i] = kAwkward[random_below(std::size(kAwkward))];
+  }
+  assign(tensor, values);
+  return tensor;
+}
+
 void expect_same(const std::string& what, const Tensor& cpu, const Tensor& gpu, double scale) {
   CHECK(&cpu.device() != &gpu.device() && cpu.numel() > 0 && cpu.dtype() == gpu.dtype() &&
         cpu.shape() == gpu.shape() && cpu.strides() == gpu.strides());

@@ -18,6 +18,9 @@ inline HeapTensor sixteenths(const Dims& shape, DType dtype, Layout layout = Con
   return random_tensor(shape, dtype, layout, 4, 1.0 / 16);
 }
 
+// Ordinary numbers first, and then a random choice of the awkward ones.
+HeapTensor awkward(const Dims& shape, DType dtype);
+
 // With kExact, the values must be equal. Otherwise they may differ by one rounding to their dtype,
 // and by a few epsilons of float32 times the value's size plus `scale`, the size of its terms.
 inline constexpr double kExact = -1;

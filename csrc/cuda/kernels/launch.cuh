@@ -9,16 +9,29 @@ namespace rt::cuda {
 
 inline constexpr int kBlockThreads = 256;
 
+// What a kernel that has dynamic shared memory may declare besides.
+inline constexpr int kStaticSharedBytes = 1024;
+inline int most_dynamic_shared_bytes(const Gpu& gpu) {
+  return gpu.block_shared_bytes - kStaticSharedBytes;
+}
+
 // Every kernel takes one structure, which stays in the constant bank even if it is indexed.
 template <class Arguments>
 void launch_kernel(const Gpu& gpu, void (*kernel)(Arguments), dim3 blocks, int threads,
-                   const Arguments& arguments) {
+                   const Arguments& arguments, size_t shared_bytes = 0) {
   const OnGpu current(gpu.ordinal);
   cudaLaunchConfig_t configuration{};
   configuration.gridDim = blocks;
   configuration.blockDim = dim3(threads);
   configuration.stream = current.stream();
-  const cudaError_t status = cudaLaunchKernelEx(&configuration, kernel, arguments);
+  configuration.dynamicSmemBytes = shared_bytes;
+  cudaError_t status = cudaSuccess;
+  // A block must ask for more than 48 KB. Always for the most, so that threads cannot disagree.
+  if (shared_bytes + kStaticSharedBytes > 48 << 10) {
+    status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  most_dynamic_shared_bytes(gpu));
+  }
+  if (status == cudaSuccess) status = cudaLaunchKernelEx(&configuration, kernel, arguments);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
     unsupported("this GPU cannot run kernels built for ", architectures());
   }

@@ -135,6 +135,7 @@ void run_warp(unsigned first) {
 }  // namespace
 
 void run_block(unsigned threads, const std::function<void()>& thread) {
+  ++blocks_started;
   block.body = &thread;
   block.descending = !block.descending;
   std::fill_n(block.threads, threads, Thread{});

@@ -53,6 +53,7 @@ enum cudaError_t {
   cudaErrorStreamCaptureUnsupported,
   cudaErrorLaunchFailure,
 };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
@@ -69,6 +70,7 @@ using cudaGraphExec_t = struct CUgraph*;
 struct cudaDeviceProp {
   size_t totalGlobalMem;
   int multiProcessorCount, maxThreadsPerMultiProcessor;
+  size_t sharedMemPerBlockOptin;
 };
 struct cudaMemLocation {
   int type, id;
@@ -83,6 +85,7 @@ struct cudaMemAccessDesc {
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
 
@@ -117,11 +120,28 @@ cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStre
 
 namespace rt::emulation {
 cudaError_t launch(const cudaLaunchConfig_t&, std::function<void()> thread);
+
+// In shared_memory.cpp.
+cudaError_t allow_shared_bytes(const void* kernel, int bytes);
+size_t allowed_shared_bytes(const void* kernel);
+void enter_thread(size_t shared_bytes);
+}  // namespace rt::emulation
+
+template <class Arguments>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), cudaFuncAttribute, int bytes) {
+  return rt::emulation::allow_shared_bytes(reinterpret_cast<const void*>(kernel), bytes);
 }
 
 template <class Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* configuration, void (*kernel)(Arguments),
                                const Arguments& arguments) {
   static_assert(sizeof arguments <= 4096 && std::is_trivially_copyable_v<Arguments>);
-  return rt::emulation::launch(*configuration, [=] { kernel(arguments); });
+  const size_t shared_bytes = configuration->dynamicSmemBytes;
+  if (shared_bytes > rt::emulation::allowed_shared_bytes(reinterpret_cast<const void*>(kernel))) {
+    return cudaErrorInvalidValue;
+  }
+  return rt::emulation::launch(*configuration, [=] {
+    if (shared_bytes > 0) rt::emulation::enter_thread(shared_bytes);
+    kernel(arguments);
+  });
 }

@@ -9,7 +9,7 @@ namespace rt::emulation {
 
 // Small, so that small tensors reach every launch geometry.
 inline constexpr int kGpus = 2, kMultiprocessors = 2, kThreadsPerMultiprocessor = 2048;
-inline constexpr size_t kMemoryBytes = 512 << 20;
+inline constexpr size_t kMemoryBytes = 512 << 20, kBlockSharedBytes = 99 << 10;
 
 inline int driver_version = CUDART_VERSION;
 inline bool has_kernel_image = true;
@@ -17,6 +17,8 @@ inline int64_t launches = 0, device_waits = 0;
 
 // What a kernel did wrong. As on a GPU, every later call fails; unlike there, a test may clear it.
 inline std::string fault;
+
+inline int64_t blocks_started = 0;
 
 // Runs `thread` once for each thread of the block `blockIdx`.
 void run_block(unsigned threads, const std::function<void()>& thread);

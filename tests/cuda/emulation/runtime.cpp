@@ -107,7 +107,8 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return driver_version < CUDART_VERSION ? cudaErrorInsufficientDriver : answer(count, kGpus);
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  return answer(properties, {kMemoryBytes, kMultiprocessors, kThreadsPerMultiprocessor});
+  return answer(properties,
+                {kMemoryBytes, kMultiprocessors, kThreadsPerMultiprocessor, kBlockSharedBytes});
 }
 cudaError_t cudaGetDevice(int* ordinal) { return answer(ordinal, machine.current); }
 cudaError_t cudaSetDevice(int ordinal) {
