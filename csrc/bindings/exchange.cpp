@@ -52,6 +52,35 @@ nb::object export_to_torch(const Tensor& tensor) {
   return nb::steal(static_cast<PyObject*>(object));
 }
 
+// Null if it has none, as a sparse tensor or a function transform's wrapper.
+void* storage_address(PyObject* object) {
+  const DisableTorchFunction off;
+  try {
+    return PyLong_AsVoidPtr(nb::handle(object).attr("untyped_storage")().attr("data_ptr")().ptr());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return nullptr;
+  }
+}
+
+// As export_from_torch, but sure to fill in only the device, and an address that lies in the
+// storage. So it also finds tensors of the dtypes that DLPack lacks, such as bcomplex32.
+bool locate(PyObject* object, dlpack::Tensor& place, bool also_discrete) {
+  if (export_from_torch(object, place, also_discrete)) return true;
+  if (!is_ordinary_tensor(object)) return false;
+  const DisableTorchFunction off;
+  const nb::handle tensor = object;
+  const auto is = [&](const char* name) { return is_true(nb::getattr(tensor, name)); };
+  const bool on_host = is("is_cpu");
+  if (!(on_host || (also_discrete && is("is_cuda"))) || is("is_quantized") || is("is_nested")) {
+    return false;
+  }
+  place.device = {dlpack::kCpu, 0};
+  if (!on_host) place.device = {dlpack::kCuda, nb::cast<int>(tensor.attr("get_device")())};
+  place.data = storage_address(object);
+  return place.data && (on_host || find_discrete_device(place.device));
+}
+
 }  // namespace
 
 bool export_from_torch(PyObject* object, dlpack::Tensor& exported, bool also_discrete) {
@@ -79,30 +108,21 @@ void prefetch_tensors(std::span<PyObject* const> objects) {
 Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
   if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
   if (!MappedMemory::in_use()) return nullptr;
-  if (exported.data) return MappedMemory::device_at(exported.data);
   // An empty tensor exports a null address, but its storage still has one.
-  const DisableTorchFunction off;
-  try {
-    const nb::object address = nb::handle(object).attr("untyped_storage")().attr("data_ptr")();
-    return MappedMemory::device_at(PyLong_AsVoidPtr(address.ptr()));
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return nullptr;  // A function transform's wrapper has no storage.
-  }
+  void* const address = exported.data ? exported.data : storage_address(object);
+  return address ? MappedMemory::device_at(address) : nullptr;
 }
 
 Device* mapped_device_of(PyObject* object) {
   dlpack::Tensor exported;
   const bool may_be_mapped = MappedMemory::in_use() && is_tensor(object);
-  return may_be_mapped && export_from_torch(object, exported)
-             ? accelerator_holding(object, exported)
-             : nullptr;
+  return may_be_mapped && locate(object, exported, false) ? accelerator_holding(object, exported)
+                                                          : nullptr;
 }
 
 Device* accelerator_holding(PyObject* tensor) {
   dlpack::Tensor exported;
-  return export_from_torch(tensor, exported, true) ? accelerator_holding(tensor, exported)
-                                                   : nullptr;
+  return locate(tensor, exported, true) ? accelerator_holding(tensor, exported) : nullptr;
 }
 
 FallbackReason borrow_tensor(PyObject* object, Tensor& view, bool also_discrete) {
@@ -156,7 +176,7 @@ nb::object to_python(const Tensor& tensor, PyTypeObject* type) {
 
 void wrap(PyObject* object, PyTypeObject* type) {
   dlpack::Tensor exported;
-  if (Py_TYPE(object) == torch.tensor_type && export_from_torch(object, exported, true))
+  if (Py_TYPE(object) == torch.tensor_type && locate(object, exported, true))
     set_type(object, type);
 }
 

@@ -38,7 +38,8 @@ def _leaves(value):
 def _values(tensor):
     tensor = tensor.to_torch() if isinstance(tensor, rt.RemoteTensor) else tensor
     tensor = tensor.detach().to_dense()
-    return tensor.cfloat() if tensor.dtype == torch.complex32 else tensor  # It has no `equal`.
+    is_half_complex = tensor.is_complex() and tensor.element_size() == 4  # Those have no `equal`.
+    return tensor.cfloat() if is_half_complex else tensor
 
 
 def _compare_values(ours, theirs, in_float64, elementwise):
