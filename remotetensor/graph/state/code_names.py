@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import itertools
 import re
+import site
 import sys
 import sysconfig
 import types
@@ -169,7 +170,12 @@ def may_be_argument(frame: types.FrameType, local: str) -> bool:
     return last.argval == local or not last.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
 
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# An environment may also take packages from the system's Python, or from the user's own folder.
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
 
 
 def is_framework(module_name: object) -> bool:

@@ -1,6 +1,8 @@
 """The state of torch's and other libraries' models."""
 
 import copy
+import site
+import sys
 import types
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 
 import remotetensor as rt
 from graph.support import CLOSE
+from remotetensor.graph.state import code_names
 
 
 @pytest.mark.parametrize(
@@ -98,3 +101,12 @@ def test_a_library_that_asks_for_a_sizes_exact_class_finds_int(replays, monkeypa
     for length in (3, 4, 5):
         assert_close(traced(x := randn(length)), x * 2)
     assert len(replays) == 3
+
+
+def test_a_package_in_the_users_own_site_folder_is_a_library(monkeypatch):
+    module = types.ModuleType("somebodys")
+    monkeypatch.setitem(sys.modules, "somebodys", module)
+    module.__file__ = f"{site.getusersitepackages()}/somebodys.py"
+    assert code_names.is_library("somebodys")
+    module.__file__ = "/project/somebodys.py"
+    assert not code_names.is_library("somebodys")
