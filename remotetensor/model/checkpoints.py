@@ -1,15 +1,11 @@
 """Points a model on the meta device at its safetensors files, without reading its weights."""
 
 import copy
-import errno
 import functools
 import itertools
-import json
 import os
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,85 +14,22 @@ from remotetensor._torch.modules import TRANSFORMERS_INITIALIZER, put_own_tensor
 from remotetensor.backend import host
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES
+from remotetensor.model.checkpoint_files import Keys, entries_of, files_of, holds_checkpoint
 from remotetensor.model.file_format import dtype_kind, mismatch, require_match
 from remotetensor.model.offloading import streamer_of
 from remotetensor.model.parameters import Slot, require_filled, slots
 from remotetensor.model.transaction import Transaction
-from remotetensor.weights.layout import Layout
-from remotetensor.weights.offloaded.files import CheckpointFile
-from remotetensor.weights.offloaded.offloaded_weight import PLAIN, OffloadedWeight
-from remotetensor.weights.offloaded.safetensors_header import LONGEST_HEADER, Entry, read_header
+from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
+from remotetensor.weights.offloaded.safetensors_header import Entry
 from remotetensor.weights.offloaded.sources import InFile
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
 
-_MAIN_FILES = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json")
 _COMPARED_AT_ONCE = 1 << 22
-
-
-def holds_checkpoint(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors"))
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        for pattern in _MAIN_FILES:
-            if len(found := list(path.glob(pattern))) == 1:
-                return _files(found[0])
-        if not holds_checkpoint(path):
-            raise FileNotFoundError(f"the folder {path} has no safetensors file")
-        return sorted(path.glob("*.safetensors"))
-    return _shards(path) if path.suffix == ".json" else [path]
-
-
-def shard_names(index: Path) -> list[Path]:
-    file = CheckpointFile(index)
-    text = os.pread(file.descriptor, min(file.size, LONGEST_HEADER), 0)
-    try:
-        names = json.loads(text)["weight_map"].values()
-        return [Path(name) for name in dict.fromkeys(names)]
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise ValueError(f"{index} is not the index of a sharded checkpoint") from None
-
-
-def _shards(index: Path) -> list[Path]:
-    shards = [index.parent / name for name in shard_names(index)]
-    for shard in shards:
-        if not shard.exists():
-            raise FileNotFoundError(errno.ENOENT, f"{index} names a missing shard", str(shard))
-    return shards
-
-
-def entries_of(files: Iterable[Path]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    for name in files:
-        for key, entry in read_header(CheckpointFile(name)).items():
-            if key in entries:
-                raise ValueError(
-                    f"{key} is in both {entries[key].file.path} and {name}: name one file"
-                )
-            entries[key] = entry
-    return entries
-
-
-class Keys:
-    """A checkpoint's keys, as a model's names find them."""
-
-    def __init__(self, model: nn.Module, keys: Collection[str]) -> None:
-        renamed = zip(_current_names(model, keys), keys, strict=False)
-        self._keys = dict(renamed) | {key: key for key in keys}
-        # transformers' checkpoints may have been saved with a head, or without one.
-        self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
-
-    def keys_of(self, names: Iterable[str]) -> list[str]:
-        """Those that it has."""
-        forms = ((name, self._prefix + name, name.removeprefix(self._prefix)) for name in names)
-        found = (next((form for form in some if form in self._keys), None) for some in forms)
-        return [self._keys[form] for form in found if form is not None]
 
 
 class _Checkpoint(Keys):
     def __init__(self, model: nn.Module, path: Path) -> None:
-        self.entries = entries_of(_files(path))
+        self.entries = entries_of(files_of(path))
         super().__init__(model, self.entries)
         unused = sorted(self.entries.keys() - self.keys_of(_by_name(model)))
         self._unused = {key.rpartition(".")[0]: key for key in unused}
@@ -194,7 +127,10 @@ def _same_values(one: Entry, other: Entry) -> bool:
     if dtype_kind(one.dtype) != dtype_kind(other.dtype):
         return False
     one, other = sorted((one, other), key=lambda entry: -entry.size)
-    both = [Stored(_source(entry, one.dtype), one.size) for entry in (one, other)]
+    both = [
+        Stored(InFile.of(entry).converted(entry.dtype, one.dtype), one.size)
+        for entry in (one, other)
+    ]
     for start in range(0, one.size, _COMPARED_AT_ONCE):
         size = min(_COMPARED_AT_ONCE, one.size - start)
         if not torch.equal(*(stored.part(start, size).read() for stored in both)):
@@ -261,29 +197,11 @@ def _grouped(tensors: dict[str, Tensor]) -> Iterable[tuple[Tensor, list[str]]]:
     return found.values()
 
 
-def _current_names(model: nn.Module, keys: Iterable[str]) -> list[str]:
-    """transformers 5 has renamed the modules of some models, and not their checkpoints' keys."""
-    loading = sys.modules.get("transformers.core_model_loading")
-    if not loading or not hasattr(model, "base_model_prefix"):
-        return []
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    changes = get_model_conversion_mapping(cast(Any, model))
-    renamings = [change for change in changes if isinstance(change, loading.WeightRenaming)]
-    return [loading.rename_source_key(key, renamings, [])[0] for key in keys]
-
-
-def _source(entry: Entry, dtype: torch.dtype | None) -> InFile:
-    conversion = (entry.dtype, dtype) if entry.dtype and dtype and entry.dtype != dtype else None
-    return InFile(entry.file, entry.offset, entry.size, conversion)
-
-
 def _from_entry(tensor: Tensor, entry: Entry, streamer: Streamer) -> Tensor:
     if not tensor.numel():
         return torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
-    layout = Layout.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-    stored = Stored(_source(entry, tensor.dtype), tensor.nbytes)
-    weight = OffloadedWeight.over(stored, layout, PLAIN, streamer)
+    source = InFile.of(entry).converted(entry.dtype, tensor.dtype)
+    weight = OffloadedWeight.in_checkpoint(source, tensor, streamer)
     weight.requires_grad = tensor.requires_grad
     return weight
 

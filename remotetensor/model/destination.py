@@ -10,7 +10,7 @@ from remotetensor.backend import Device, device_of, get_device, host, kind_of
 from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
-from remotetensor.model import checkpoints, encoder_masks, offloading
+from remotetensor.model import checkpoint_files, encoder_masks, offloading
 from remotetensor.model.parameters import named_tensors, wrapped_weights
 from remotetensor.model.sharding import afterwards
 from remotetensor.model.transaction import Transaction
@@ -31,7 +31,9 @@ class Destination:
         self._moves_all = device is not None  # Otherwise RemoteTensors stay on their devices.
         budget = None if max_memory is None else parse_size(max_memory, "max_memory")
         folder = None if offload_dir is None else Path(offload_dir).resolve()
-        if folder and not checkpoints.holds_checkpoint(folder):  # A checkpoint's may be read-only.
+        if folder and not checkpoint_files.holds_checkpoint(
+            folder
+        ):  # A checkpoint's may be read-only.
             require_folder(folder)
         if (earlier := offloading.streamer_of(model)) and earlier.device == self.device:
             budget, folder = budget or earlier.max_memory, folder or earlier.folder

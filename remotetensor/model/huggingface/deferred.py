@@ -191,7 +191,7 @@ def from_entry(key: str, entry: Entry) -> Tensor:
         raise ValueError(f"{entry.file.path}: {key} is {entry.dtype_name}, which torch cannot hold")
     if not entry.size:
         return torch.empty(entry.shape, dtype=dtype, device="cpu")
-    source = InFile(entry.file, entry.offset, entry.size)
+    source = InFile.of(entry)
     stored = Stored(source, entry.size)
     tensor = deferred(entry.shape, dtype, lambda: stored.read().view(dtype).view(entry.shape))
     tensor.node.stored = source

@@ -15,10 +15,9 @@ from remotetensor.model.progress import Progress
 from remotetensor.model.staging import Staging
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.identity import standing_in
-from remotetensor.weights.layout import Layout, dense_strides
-from remotetensor.weights.offloaded.offloaded_weight import PLAIN, OffloadedWeight
-from remotetensor.weights.offloaded.sources import InFile, InPieces
-from remotetensor.weights.offloaded.streamer import Stored, Streamer
+from remotetensor.weights.offloaded.offloaded_weight import OffloadedWeight
+from remotetensor.weights.offloaded.sources import InPieces
+from remotetensor.weights.offloaded.streamer import Streamer
 
 # With more, reading them apart would cost more than one copy into a file of our own.
 _MOST_PIECES = 4096
@@ -86,12 +85,7 @@ def _in_place(node: Node, streamer: Streamer) -> Tensor | None:
     pieces, size = [], length * blank.element_size()
     for piece in numbers.tensor_split(breaks):
         which = int(torch.searchsorted(firsts, piece[0], right=True)) - 1
-        source = _converted(sources[which], leaves[which].blank.dtype, blank.dtype)
+        source = sources[which].converted(leaves[which].blank.dtype, blank.dtype)
         pieces.append(source.part(int(piece[0] - firsts[which]) * size, len(piece) * size))
-    stored = Stored(pieces[0] if len(pieces) == 1 else InPieces(tuple(pieces)), blank.nbytes)
-    layout = Layout(tuple(blank.shape), dense_strides(blank.shape), 0, blank.dtype)
-    return OffloadedWeight.over(stored, layout, PLAIN, streamer)
-
-
-def _converted(source: InFile, stored: torch.dtype, wanted: torch.dtype) -> InFile:
-    return source if stored == wanted else source._replace(conversion=(stored, wanted))
+    whole = pieces[0] if len(pieces) == 1 else InPieces(tuple(pieces))
+    return OffloadedWeight.in_checkpoint(whole, blank, streamer)

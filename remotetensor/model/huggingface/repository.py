@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from remotetensor._torch.tensors import offset_in_checkpoint
-from remotetensor.model import checkpoints
+from remotetensor.model import checkpoint_files
 from remotetensor.model.huggingface.deferred import from_entry
 from remotetensor.weights.offloaded.files import CheckpointFile
 from remotetensor.weights.offloaded.safetensors_header import Entry
@@ -78,12 +78,12 @@ class Repository:
             names = [explicit]
         files = [self.require(*names)]
         if files[0].suffix == ".json":
-            checkpoints.shard_names(files[0])  # For its error, if this is no index.
+            checkpoint_files.shard_names(files[0])  # For its error, if this is no index.
             shards, _ = get_checkpoint_shard_files(self.name, str(files[0]), **self.options)
             files = list(map(Path, shards))
         files += filter(None, map(self.find, getattr(type(config), "extra_files", ())))
         pickles = [file for file in files if file.suffix != ".safetensors"]
-        entries = checkpoints.entries_of(file for file in files if file not in pickles)
+        entries = checkpoint_files.entries_of(file for file in files if file not in pickles)
         tensors = {key: from_entry(key, entry) for key, entry in entries.items()}
         for file in pickles:
             tensors |= _pickled_tensors(file)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from remotetensor._torch.distributed import is_dtensor
 from remotetensor._torch.modules import TRANSFORMERS_DTYPE_PLAN, put_own_tensor
 from remotetensor.model import file_format
-from remotetensor.model.checkpoints import Keys
+from remotetensor.model.checkpoint_files import Keys
 from remotetensor.model.huggingface import classes
 from remotetensor.model.huggingface.deferred import deferred, evaluate
 from remotetensor.model.parameters import Slot, slots

@@ -12,8 +12,9 @@ from remotetensor.backend import DeviceName, get_device
 from remotetensor.core import storage
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, parts_of
-from remotetensor.weights.layout import Layout
+from remotetensor.weights.layout import Layout, dense_strides
 from remotetensor.weights.offloaded import streamed_experts
+from remotetensor.weights.offloaded.sources import Source
 from remotetensor.weights.offloaded.streamed_embedding import look_up
 from remotetensor.weights.offloaded.streamed_matmul import MATMULS
 from remotetensor.weights.offloaded.streamer import Stored, Streamer
@@ -89,6 +90,12 @@ class OffloadedWeight(RoutedWeight):
         return OffloadedWeight.over(
             Stored(streamer.keep(data), len(data)), layout, encoding, streamer
         )
+
+    @staticmethod
+    def in_checkpoint(source: Source, like: Tensor, streamer: Streamer) -> "OffloadedWeight":
+        """Of that tensor's shape and dtype, with its elements in order where they lie."""
+        layout = Layout(tuple(like.shape), dense_strides(like.shape), 0, like.dtype)
+        return OffloadedWeight.over(Stored(source, like.nbytes), layout, PLAIN, streamer)
 
     @staticmethod
     def over(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from remotetensor.weights.offloaded import forks
 from remotetensor.weights.offloaded.files import CheckpointFile, WeightFile
+from remotetensor.weights.offloaded.safetensors_header import Entry
 from remotetensor.weights.offloaded.spill import Spilled
 
 _STAGED_AT_ONCE = 1 << 22
@@ -58,6 +59,15 @@ class InFile(NamedTuple):
     size: int
     conversion: tuple[torch.dtype, torch.dtype] | None = None
     """From a checkpoint's dtype to the model's. `size` is in the file."""
+
+    @staticmethod
+    def of(entry: Entry) -> "InFile":
+        return InFile(entry.file, entry.offset, entry.size)
+
+    def converted(self, stored: torch.dtype | None, wanted: torch.dtype | None) -> "InFile":
+        """Read in another dtype than the one that it is stored in."""
+        conversion = (stored, wanted) if stored and wanted and stored != wanted else None
+        return self._replace(conversion=conversion)
 
     @property
     def file(self) -> WeightFile:

@@ -11,7 +11,7 @@ from common import assert_equal, randn
 from torch import nn
 
 import remotetensor as rt
-from remotetensor.model.checkpoints import entries_of
+from remotetensor.model.checkpoint_files import entries_of
 from remotetensor.model.huggingface.deferred import deferred, evaluate, from_entry
 from remotetensor.model.huggingface.realizing import realize
 from remotetensor.weights.quantized.reordered import ReorderedWeight
