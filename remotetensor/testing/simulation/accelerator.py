@@ -38,6 +38,8 @@ class _Selection(threading.local):
 class Accelerator(abc.ABC):
     """The devices of one kind."""
 
+    seed_mask = 0
+    """Flipped in its generators' seeds, so that they do not draw the host's numbers."""
     sees_subclasses = False
     """Whether it answers inside a subclass's `__torch_function__` too."""
 

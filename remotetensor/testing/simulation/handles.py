@@ -9,8 +9,6 @@ import torch
 from remotetensor.testing.simulation.accelerator import entered, in_force
 
 _stream_ids = itertools.count(1)
-# Any bits would do. The host's generator is seeded by the low 32.
-_GPU_SEED_MASK = 0x9E3779B9
 
 
 def _checked_state(state: Any) -> Any:
@@ -28,21 +26,17 @@ class HostGenerator(torch.Generator):
 
 
 class Generator(HostGenerator):
-    """One of the host's, which names the device.
-
-    For one seed, GPUs draw the same numbers as each other, and others than the host. A mapped
-    device draws the host's, as its factories do.
-    """
+    """One of the host's, which names the device, and flips the bits of `mask` in each seed."""
 
     _device: torch.device
 
-    def __new__(cls, device: torch.device) -> "Generator":
+    def __new__(cls, device: torch.device, mask: int) -> "Generator":
         generator = super().__new__(cls)
         generator._device = device
         return generator
 
-    def __init__(self, device: torch.device) -> None:
-        self._mask = _GPU_SEED_MASK if device.type == "cuda" else 0
+    def __init__(self, device: torch.device, mask: int) -> None:
+        self._mask = mask
         self.manual_seed(super().initial_seed())
 
     @property
@@ -61,12 +55,12 @@ class Generator(HostGenerator):
         return self.initial_seed()
 
     def clone_state(self) -> "Generator":
-        clone = Generator(self.device)
+        clone = Generator(self.device, self._mask)
         clone.set_state(self.get_state())
         return clone
 
     def __reduce__(self) -> Any:
-        return Generator, (self.device,), self.get_state()
+        return Generator, (self.device, self._mask), self.get_state()
 
     def __setstate__(self, state: Any) -> None:
         self.set_state(state)
@@ -203,7 +197,10 @@ def _set_rng_state(new_state: torch.Tensor) -> None:
 STAND_INS = {
     **dict.fromkeys(["torch.set_rng_state", "torch.random.set_rng_state"], _set_rng_state),
     "torch.Generator": _standing_in(
-        torch.Generator, lambda x: Generator(torch.device(x)), False, HostGenerator
+        torch.Generator,
+        lambda x: Generator(torch.device(x), in_force().seed_mask),
+        False,
+        HostGenerator,
     ),
     "torch.Stream": _standing_in(torch.Stream, Stream, True),
     "torch.Event": _standing_in(torch.Event, lambda _, **options: Event(**options), True),

@@ -69,12 +69,13 @@ class _Tracker(OperatorMode):
 
 class Gpus(Accelerator):
     sees_subclasses = True
+    seed_mask = 0x9E3779B9  # Any of the low 32 bits would do. Like real ones, all GPUs draw alike.
 
     def __init__(self, count: int, capacity: int) -> None:
         super().__init__("cuda", count)
         self.memories = [Memory(index, capacity) for index in range(count)]
         self._devices = [torch.device(self.kind, index) for index in range(count)]
-        self.generators = tuple(map(handles.Generator, self._devices))
+        self.generators = tuple(handles.Generator(x, self.seed_mask) for x in self._devices)
         for generator in self.generators:
             generator.manual_seed(torch.initial_seed())
         self.scope, self._tracker = _Scope(), _Tracker(self)
