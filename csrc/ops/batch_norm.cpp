@@ -6,6 +6,7 @@
 #include "ops/op.h"
 #include "ops/primitives.h"
 #include "ops/strides.h"
+#include "ops/wide_floats.h"
 
 namespace rt::ops {
 namespace {
@@ -139,11 +140,10 @@ Tensor batch_norm_in_training(const Tensor& input, const Tensor* weight, const T
 }
 
 OpList batch_norm_ops() {
-  constexpr DTypeSet kWide = only(DType::Float32) | only(DType::Float64);
   // clang-format off
   return {
-    {"channel_norm", kWide, "input: tensor, kind: str, groups: int, eps: number, weight: tensor|none, bias: tensor|none, running_mean: tensor|none = None, running_var: tensor|none = None, momentum: number = 0", channel_norm},
-    {"channel_norm_backward", kWide, "input: tensor, kind: str, groups: int, eps: number, weight: tensor|none, mean: tensor, variance: tensor, grad: tensor, constant: bool, needs_input: bool", channel_norm_backward},
+    {"channel_norm", kWideFloats, "input: tensor, kind: str, groups: int, eps: number, weight: tensor|none, bias: tensor|none, running_mean: tensor|none = None, running_var: tensor|none = None, momentum: number = 0", channel_norm},
+    {"channel_norm_backward", kWideFloats, "input: tensor, kind: str, groups: int, eps: number, weight: tensor|none, mean: tensor, variance: tensor, grad: tensor, constant: bool, needs_input: bool", channel_norm_backward},
   };
   // clang-format on
 }

@@ -61,7 +61,7 @@ void check_ranks(const Tensor& a, const Tensor& b, int left_rank, int right_rank
 }
 
 template <int LeftRank, int RightRank>
-Result fixed_product(const Call& call) {
+Result fixed_matmul(const Call& call) {
   check_ranks(call.tensor(0), call.tensor(1), LeftRank, RightRank);
   return matmul(call);
 }
@@ -127,7 +127,7 @@ Tensor blend(const Call& call, Tensor out, const Tensor& a, Operand b) {
   return at_matmul_precision(out);
 }
 
-Tensor add_product(const Call& call, const Tensor& a, const Tensor& b) {
+Tensor add_matmul(const Call& call, const Tensor& a, const Tensor& b) {
   const Tensor& input = call.tensor(0);
   if (call.real(3) == 1 && call.real(4) == 1 && b.rank() > 1 && input.shape() == Dims{b.size(-1)}) {
     return multiply(a, b, &input, a.dtype());
@@ -138,19 +138,19 @@ Tensor add_product(const Call& call, const Tensor& a, const Tensor& b) {
 }
 
 template <int LeftRank, int RightRank>
-Result add_fixed_product(const Call& call) {
+Result add_fixed_matmul(const Call& call) {
   check_ranks(call.tensor(1), call.tensor(2), LeftRank, RightRank);
-  return add_product(call, call.tensor(1), call.tensor(2));
+  return add_matmul(call, call.tensor(1), call.tensor(2));
 }
 
-// A sum of products is one matmul with the depths laid end to end.
+// A sum of matmuls is one matmul with the depths laid end to end.
 Result addbmm(const Call& call) {
   const Tensor &a = call.tensor(1), &b = call.tensor(2);
   check_ranks(a, b, 3, 3);
   require(a.size(2) == b.size(1), "the shapes cannot be multiplied");
   const int64_t depth = a.size(0) * a.size(2);
-  return add_product(call, reshape(a.transpose(0, 1), {a.size(1), depth}),
-                     reshape(b, {depth, b.size(2)}));
+  return add_matmul(call, reshape(a.transpose(0, 1), {a.size(1), depth}),
+                    reshape(b, {depth, b.size(2)}));
 }
 
 Result outer(const Call& call) {
@@ -178,15 +178,15 @@ OpList matmul_ops() {
   return {
     {"linear", kFloats, "input: tensor, weight: tensor, bias: tensor|none = None", linear},
     {"matmul", kFloats, "input: tensor, other: tensor", matmul},
-    {"mm", kFloats, "input: tensor, mat2: tensor", fixed_product<2, 2>},
-    {"bmm", kFloats, "input: tensor, mat2: tensor", fixed_product<3, 3>},
+    {"mm", kFloats, "input: tensor, mat2: tensor", fixed_matmul<2, 2>},
+    {"bmm", kFloats, "input: tensor, mat2: tensor", fixed_matmul<3, 3>},
     {"grouped_mm", kNumbers, "input: tensor, mat2: tensor, offs: tensor, bias: none = None, out_dtype: dtype|none = None", grouped_matmul},
-    {"mv", kFloats, "input: tensor, vec: tensor", fixed_product<2, 1>},
-    {"dot", kFloats, "input: tensor, tensor: tensor", fixed_product<1, 1>},
+    {"mv", kFloats, "input: tensor, vec: tensor", fixed_matmul<2, 1>},
+    {"dot", kFloats, "input: tensor, tensor: tensor", fixed_matmul<1, 1>},
     {"outer", kNumbers, "input: tensor, vec2: tensor", outer},
-    {"addmm", kFloats, "input: tensor, mat1: tensor, mat2: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_product<2, 2>},
-    {"addmv", kFloats, "input: tensor, mat: tensor, vec: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_product<2, 1>},
-    {"baddbmm", kFloats, "input: tensor, batch1: tensor, batch2: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_product<3, 3>},
+    {"addmm", kFloats, "input: tensor, mat1: tensor, mat2: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_matmul<2, 2>},
+    {"addmv", kFloats, "input: tensor, mat: tensor, vec: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_matmul<2, 1>},
+    {"baddbmm", kFloats, "input: tensor, batch1: tensor, batch2: tensor, *, beta: number = 1, alpha: number = 1", add_fixed_matmul<3, 3>},
     {"addbmm", kFloats, "input: tensor, batch1: tensor, batch2: tensor, *, beta: number = 1, alpha: number = 1", addbmm},
     {"addr", kFloats, "input: tensor, vec1: tensor, vec2: tensor, *, beta: number = 1, alpha: number = 1", addr},
   };

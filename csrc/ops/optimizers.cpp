@@ -2,6 +2,7 @@
 #include "common/optimizer_tasks.h"
 #include "ops/op.h"
 #include "ops/primitives.h"
+#include "ops/wide_floats.h"
 
 namespace rt::ops {
 namespace {
@@ -110,11 +111,10 @@ Result adam_step(const Call& call) {
 
 OpList optimizer_ops() {
   // Torch rounds the half types after each of its many operations, which one pass would not do.
-  constexpr DTypeSet kWide = only(DType::Float32) | only(DType::Float64);
   // clang-format off
   return {
-    {"sgd_step", kWide, "parameters: tensors, gradients: tensors, state: tensors, lr: number, weight_decay: number, maximize: bool, momentum: number, dampening: number, nesterov: bool", sgd_step},
-    {"adam_step", kWide, "parameters: tensors, gradients: tensors, state: tensors, lr: number, weight_decay: number, maximize: bool, beta1: number, beta2: number, eps: number, decoupled_weight_decay: bool, amsgrad: bool", adam_step},
+    {"sgd_step", kWideFloats, "parameters: tensors, gradients: tensors, state: tensors, lr: number, weight_decay: number, maximize: bool, momentum: number, dampening: number, nesterov: bool", sgd_step},
+    {"adam_step", kWideFloats, "parameters: tensors, gradients: tensors, state: tensors, lr: number, weight_decay: number, maximize: bool, beta1: number, beta2: number, eps: number, decoupled_weight_decay: bool, amsgrad: bool", adam_step},
   };
   // clang-format on
 }

@@ -1,4 +1,5 @@
 #include "ops/pooling.h"
+#include "ops/wide_floats.h"
 
 namespace rt::ops {
 namespace {
@@ -129,7 +130,7 @@ OpList pooling_ops() {
     {"max_pool3d", kFloats, kMax, max_pool<3>},
     {"avg_pool1d", kFloats, "input: tensor, kernel_size: ints, stride: ints|none = None, padding: ints = 0, ceil_mode: bool = False, count_include_pad: bool = True", avg_pool<1>},
     {"avg_pool2d", kFloats, kAverage, avg_pool<2>},
-    {"avg_pool3d", only(DType::Float32) | only(DType::Float64), kAverage, avg_pool<3>},
+    {"avg_pool3d", kWideFloats, kAverage, avg_pool<3>},
   };
   for (const char* signature : {"input: tensor, output_size: int", "input: tensor, output_size: ints|gaps"}) {
     ops.emplace_back("adaptive_avg_pool1d", kFloats, signature, adaptive_pool<Sum, 1>);

@@ -4,6 +4,7 @@
 #include "ops/invoke.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
+#include "ops/wide_floats.h"
 
 namespace rt::ops {
 namespace {
@@ -162,7 +163,6 @@ Result lstm(const Call& call) {
 }  // namespace
 
 OpList recurrent_ops() {
-  constexpr DTypeSet kWideFloats = only(DType::Float32) | only(DType::Float64);
   // clang-format off
   constexpr const char* kOneState = "input: tensor, hx: tensor, params: tensors, has_biases: bool, num_layers: int, dropout: number, train: bool, bidirectional: bool, batch_first: bool";
   constexpr const char* kTwoStates = "input: tensor, hx: tensors, params: tensors, has_biases: bool, num_layers: int, dropout: number, train: bool, bidirectional: bool, batch_first: bool";

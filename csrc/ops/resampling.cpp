@@ -8,6 +8,7 @@
 #include "ops/promotion.h"
 #include "ops/reals.h"
 #include "ops/strides.h"
+#include "ops/wide_floats.h"
 
 namespace rt::ops {
 namespace {
@@ -189,7 +190,7 @@ OpList resampling_ops() {
   return {
     {"interpolate", kFloats, "input: tensor, size: int|none = None, scale_factor: number|reals|none = None, mode: str = 'nearest', align_corners: bool|none = None, recompute_scale_factor: bool|none = None, antialias: bool = False", interpolate},
     {"interpolate", kFloats, "input: tensor, size: ints, scale_factor: none = None, mode: str = 'nearest', align_corners: bool|none = None, recompute_scale_factor: bool|none = None, antialias: bool = False", interpolate},
-    {"grid_sample", only(DType::Float32) | only(DType::Float64), "input: tensor, grid: tensor, mode: str = 'bilinear', padding_mode: str = 'zeros', align_corners: bool", grid_sample},
+    {"grid_sample", kWideFloats, "input: tensor, grid: tensor, mode: str = 'bilinear', padding_mode: str = 'zeros', align_corners: bool", grid_sample},
   };
   // clang-format on
 }
