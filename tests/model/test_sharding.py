@@ -19,7 +19,7 @@ TESTS = Path(__file__).parents[1]
 def test_on_two_ranks(tmp_path):
     pytest.importorskip("transformers", "5.27")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
-    command = [sys.executable, TESTS / "model" / "sharded_checks.py", tmp_path]
+    command = [sys.executable, "-m", "model.sharded_checks", tmp_path]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("all passed\n")
