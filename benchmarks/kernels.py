@@ -115,7 +115,7 @@ def _label(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-BATCHED_PRODUCTS = [
+BATCHED_MATMULS = [
     Kernel("12 of 128x64 by its transpose", "a @ b.mT", {"a": (12, 128, 64), "b": (12, 128, 64)}),
     Kernel("12 of 128x128 by 128x64", "a @ b", {"a": (12, 128, 128), "b": (12, 128, 64)}),
     Kernel("192 of 64x64 by 64x32", "a @ b", {"a": (192, 64, 64), "b": (192, 64, 32)}),
@@ -195,7 +195,7 @@ def sections(options: argparse.Namespace) -> list[Section]:
     )
     return [
         Section("Linear", list(_linear_layers()), seconds=1, caption=cold),
-        Section("Batched matmul", BATCHED_PRODUCTS, seconds=1, caption=warm),
+        Section("Batched matmul", BATCHED_MATMULS, seconds=1, caption=warm),
         Section("Convolution", CONVOLUTIONS, seconds=1),
         Section("Attention", ATTENTION, seconds=1),
         Section("Norms and softmax", NORMS, seconds=0.5),

@@ -18,9 +18,9 @@ class Models:
     """One model twice: captured, and uncaptured to check its tokens."""
 
     def __init__(self, name: str, weights: str | None) -> None:
-        model, twin = (load_pretrained(name, torch.float32) for _ in range(2))
+        model, second = (load_pretrained(name, torch.float32) for _ in range(2))
         self.captured: Any = rt.accelerate(model, weights=weights, compile=True)
-        self._uncaptured = rt.accelerate(twin, weights=weights)
+        self._uncaptured = rt.accelerate(second, weights=weights)
 
     def same_tokens(self, generate: Generate) -> torch.Tensor:
         """Which new tokens come before their text's first difference. It warms the graphs, too."""

@@ -100,7 +100,7 @@ def admitting(kind: str) -> Names:
     """For a kind that torch has not heard of."""
     has_autocast = torch._C._is_autocast_available
     fused = [*torch.utils._foreach_utils._get_fused_kernels_supported_devices(), kind]
-    # Checkpointing sees a saved result before it has moved to the device, and its twin afterwards.
+    # Checkpointing sees a saved result before it has moved to the device, and its copy afterwards.
     checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns | {
         "default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
     }

@@ -74,13 +74,13 @@ def with_a_gradient_inside(model, x):
     checkpoint(penalized, x, use_reentrant=False).sum().backward()
 
 
-def backward_with_dispatch_off(model, x):
+def backward_without_torch_function(model, x):
     loss = checkpoint(model, x, use_reentrant=False).sum()
     with torch._C.DisableTorchFunctionSubclass():
         loss.backward()
 
 
-@pytest.mark.parametrize("run", [nested, with_a_gradient_inside, backward_with_dispatch_off])
+@pytest.mark.parametrize("run", [nested, with_a_gradient_inside, backward_without_torch_function])
 def test_unusual_checkpoints(run):
     assert profile_beside_torch(run).native["linear"] >= 2
 
