@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import itertools
 import math
 import pickle
@@ -71,7 +72,7 @@ def test_what_cannot_be_captured_runs_once_a_call_with_its_submodules_captured(c
     line = Printing.forward.__code__.co_firstlineno + 2
     assert list(explanation.reasons) == [""]
     assert "print" in explanation.reasons[""]
-    assert f"{__file__}:{line}" in explanation.reasons[""]
+    assert f"{inspect.getfile(Printing)}:{line}" in explanation.reasons[""]
     assert list(explanation.captured) == ["layers.0", "layers.1"]
     assert explanation.graphs == 2
     assert explanation.replays == sum(explanation.captured.values()) >= 10

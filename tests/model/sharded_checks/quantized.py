@@ -89,7 +89,7 @@ def a_cut_through_blocks_keeps_the_values_and_says_so():
     alone = rt.accelerate(network(hidden=96), weights="int4")
     with pytest.warns(UserWarning, match="cuts through the blocks") as caught:
         model = tensor_parallel(copy.deepcopy(alone))
-    assert caught[0].filename == __file__
+    assert caught[0].filename == tensor_parallel.__code__.co_filename
     assert_equal(values(model), values(alone))
     assert local(rt.accelerate(model, weights="int4")[1].down.weight).format
 
