@@ -4,6 +4,7 @@
 #include "bindings/devices.h"
 #include "bindings/torch_allocations.h"
 #include "cuda/device.h"
+#include "cuda/pinned.h"
 
 namespace rt::bindings {
 namespace {
@@ -42,6 +43,14 @@ bool upload(nb::handle target, nb::handle source) {
   return true;
 }
 
+nb::object pinned(int ordinal, int64_t bytes) {
+  const DisableTorchFunction off;
+  const std::shared_ptr<Buffer> buffer = cuda::pinned_buffer(ordinal, bytes);
+  const Tensor tensor =
+      Tensor::borrow(host_device(), buffer->data(), {bytes}, {1}, DType::UInt8).sharing(buffer);
+  return to_python(tensor, torch.tensor_type);
+}
+
 }  // namespace
 
 void define_cuda(nb::module_& module) {
@@ -53,6 +62,7 @@ void define_cuda(nb::module_& module) {
     return nb::make_tuple(found.devices, found.reason);
   });
   module.def("upload", upload);
+  module.def("pinned", pinned);
 }
 
 }  // namespace rt::bindings

@@ -6,6 +6,7 @@
 #include "bindings/native_call.h"
 #include "bindings/observer.h"
 #include "bindings/placement.h"
+#include "bindings/streams.h"
 #include "ops/dropout.h"
 
 namespace rt::bindings {
@@ -115,6 +116,7 @@ class Dispatch {
         (reported == Reported::Always && !is_property()) ||
         (reported == Reported::UnlessView && !indexes_a_view(PyTuple_GET_ITEM(args_, 1)));
     if (counts && !attempt.is_invalid) report(attempt.reason);
+    if (reported != Reported::Never && !is_property()) notice_streams();
     nb::object result = run_in_torch();
     if ((counts && attempt.is_invalid) ||
         (reported == Reported::UnlessUnchanged && is_tensor(result.ptr()) &&

@@ -9,6 +9,7 @@
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "bindings/signals.h"
+#include "bindings/streams.h"
 #include "bindings/weights.h"
 
 NB_MODULE(_native, module) {
@@ -31,6 +32,7 @@ NB_MODULE(_native, module) {
   define_npu(module);
   define_cuda(module);
   define_devices(module);
+  define_streams(module);
   define_generators(module);
   define_routes(module);
   define_dispatch(module);

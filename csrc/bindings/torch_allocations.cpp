@@ -3,6 +3,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "bindings/streams.h"
+
 namespace rt::bindings {
 namespace {
 
@@ -23,19 +25,17 @@ nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides
   PyObject* const args[] = {sizes.ptr(), steps.ptr(), torch.dtypes[int(dtype)],
                             torch_device_of(device)};
   PyObject* made;
-  const auto attempt = [&] { made = PyObject_Vectorcall(torch.empty_strided, args, 2, keywords); };
-  park_if_ended(attempt);
-  if (!made && PyErr_ExceptionMatches(torch.out_of_memory_error)) {
-    PyErr_Clear();
-    device.empty_cache();  // Torch has emptied its own.
-    park_if_ended(attempt);
-  }
+  park_if_ended([&] { made = PyObject_Vectorcall(torch.empty_strided, args, 2, keywords); });
   return checked(made);
 }
 
 }  // namespace
 
-TorchAllocations::TorchAllocations() : outer_(std::exchange(innermost, this)) {}
+TorchAllocations::TorchAllocations() : outer_(innermost) {
+  notice_streams();
+  innermost = this;
+}
+
 TorchAllocations::~TorchAllocations() { innermost = outer_; }
 
 void* TorchAllocations::allocate(Device& device, const Dims& shape, const Dims& strides,

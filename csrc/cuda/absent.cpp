@@ -1,5 +1,6 @@
 // Linked in place of this folder's other files, but for support.cpp, when the build has no CUDA.
 #include "cuda/device.h"
+#include "cuda/pinned.h"
 
 namespace rt::cuda {
 
@@ -10,5 +11,7 @@ Availability availability() {
 }
 
 Device& device(int) { unsupported(availability().reason); }
+
+std::shared_ptr<Buffer> pinned_buffer(int, size_t) { unsupported(availability().reason); }
 
 }  // namespace rt::cuda

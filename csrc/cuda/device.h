@@ -10,7 +10,7 @@
 namespace rt::cuda {
 
 // What the program around the backend decides. By default, work goes to the default stream and new
-// tensors come from our pool.
+// tensors come from `cudaMalloc`.
 struct Host {
   void* (*current_stream)(int ordinal) = [](int) -> void* { return nullptr; };
   // As Device::allocate_externally.

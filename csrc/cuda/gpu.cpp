@@ -11,15 +11,15 @@ std::string version_text(int version) { return message(version / 1000, '.', vers
 
 }  // namespace
 
-Gpu::Gpu(int ordinal, const cudaDeviceProp& properties, Pool* pool)
-    : Device(message("cuda:", ordinal), MemoryKind::Discrete, std::unique_ptr<MemorySource>(pool),
+Gpu::Gpu(int ordinal, const cudaDeviceProp& properties, GpuMemory* memory)
+    : Device(message("cuda:", ordinal), MemoryKind::Discrete, std::unique_ptr<MemorySource>(memory),
              0, {dlpack::kCuda, ordinal}),
       ordinal(ordinal),
       multiprocessors(properties.multiProcessorCount),
       resident_threads(properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor),
       block_shared_bytes(properties.sharedMemPerBlockOptin),
       kernels_(),
-      pool_(*pool) {}
+      source_(*memory) {}
 
 void Gpu::copy_from_host(void* target, const void* source, size_t bytes) {
   uploader_.upload(OnGpu(ordinal), target, source, bytes);
@@ -29,6 +29,7 @@ void Gpu::copy_to_host(void* target, const void* source, size_t bytes) {
   const OnGpu gpu(ordinal);
   require_supported(!gpu.is_capturing(),
                     "the host cannot read a value while a CUDA graph is captured");
+  const OutsideCaptures outside;
   RT_CUDA_CALL(cudaMemcpyAsync, target, source, bytes, cudaMemcpyDeviceToHost, gpu.stream());
   RT_CUDA_CALL(cudaStreamSynchronize, gpu.stream());
 }
@@ -40,7 +41,7 @@ void Gpu::synchronize() {
 
 void Gpu::empty_cache() {
   const std::lock_guard lock(allocator().mutex());
-  pool_.reclaim();
+  source_.reclaim();
 }
 
 std::string architectures() { return RT_CUDA_ARCHITECTURES; }
@@ -71,8 +72,8 @@ Device& device(int ordinal) {
     if (ordinal < 0 || ordinal >= found.devices) fail("there is no device cuda:", ordinal);
     cudaDeviceProp properties;
     RT_CUDA_CALL(cudaGetDeviceProperties, &properties, ordinal);
-    gpu = &register_device(
-        std::make_unique<Gpu>(ordinal, properties, new Pool(ordinal, properties.totalGlobalMem)));
+    gpu = &register_device(std::make_unique<Gpu>(
+        ordinal, properties, new GpuMemory(ordinal, properties.totalGlobalMem)));
   }
   return *gpu;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/one_pass.h"
-#include "cuda/pool.h"
+#include "cuda/memory.h"
 #include "cuda/uploader.h"
 
 namespace rt::cuda {
@@ -29,7 +29,7 @@ class GpuKernels final : public Kernels, public OnePassReductions {
 
 class Gpu final : public Device {
  public:
-  Gpu(int ordinal, const cudaDeviceProp& properties, Pool* pool);
+  Gpu(int ordinal, const cudaDeviceProp& properties, GpuMemory* memory);
 
   static const Gpu& of(const Tensor& tensor) { return static_cast<const Gpu&>(tensor.device()); }
 
@@ -52,7 +52,7 @@ class Gpu final : public Device {
 
  private:
   const GpuKernels kernels_;
-  Pool& pool_;  // The allocator owns it.
+  GpuMemory& source_;  // The allocator owns it.
   Uploader uploader_;
 };
 

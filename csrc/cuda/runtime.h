@@ -44,4 +44,16 @@ class OnGpu {
   int previous_;
 };
 
+// While it lives, the calling thread may allocate, free and wait for a stream or an event, whatever
+// any thread is capturing. By default that would spoil the capture.
+class OutsideCaptures {
+ public:
+  OutsideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCaptures(const OutsideCaptures&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 }  // namespace rt::cuda

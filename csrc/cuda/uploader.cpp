@@ -7,6 +7,7 @@ namespace rt::cuda {
 void Uploader::upload(const OnGpu& gpu, void* target, const void* source, size_t bytes) {
   require_supported(!gpu.is_capturing(),
                     "host memory cannot be copied while a CUDA graph is captured");
+  const OutsideCaptures outside;
   const std::lock_guard lock(mutex_);
   for (size_t done = 0; done < bytes; done += kSlotBytes) {
     Slot& slot = slots_[next_ ^= 1];

@@ -3,13 +3,37 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
+
+from remotetensor._torch.lookup import private
 
 Group = dict[str, Any]
 Gather = Callable[[Group], Any]
 
 _GATHER = "_init_group"
 """`step` calls it on each group, after the closure. It makes state, and lists what to update."""
+
+
+_FOREACH = "Updating a GPU's tensors together"
+_foreach_types = private("torch.optim.optimizer._foreach_supported_types", _FOREACH, [])
+_clips_together = private(
+    "torch.nn.utils.clip_grad._has_foreach_support", _FOREACH, lambda *_, **__: False
+)
+
+
+def admit_to_foreach(kind: type[Tensor]) -> None:
+    """On a GPU, optimizers and gradient clipping then take its tensors together, as plain ones."""
+    _foreach_types.append(kind)  # Optimizers never do so on the CPU.
+
+    # Clipping has a list of types too, but that one counts on the CPU as well.
+    def has_foreach_support(tensors: list[Tensor], device: torch.device) -> Any:
+        others = tensors if device.type == "cpu" else [x for x in tensors if type(x) is not kind]
+        return _clips_together(others, device)
+
+    vars(clip_grad)["_has_foreach_support"] = has_foreach_support
 
 
 def home_of_step(optimizer: Optimizer) -> str | None:

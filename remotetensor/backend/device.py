@@ -60,6 +60,9 @@ class GraphPass(enum.Flag):
     SKIP_UNUSED_SLOTS = enum.auto()
 
 
+Arrival = Callable[[], torch.UntypedStorage]
+"""Waits for a transfer, and gives the memory that it filled."""
+
 _current = threading.local()
 
 
@@ -159,6 +162,10 @@ class Device:
     def memory_stats(self) -> MemoryStats:
         return MemoryStats(*native.memory_stats(self.name))
 
+    def bytes_in_buffers(self) -> int:
+        """What is allocated, less what others keep there, such as a library's workspace."""
+        return self.memory_stats().allocated
+
     def reset_peak_memory(self) -> None:
         native.reset_peak_memory(self.name)
 
@@ -177,13 +184,20 @@ class Device:
         return target.copy_(source)
 
     def pin(self, data: Tensor) -> Tensor:
-        """A host tensor's values, in the memory that this device reads fastest."""
+        """Flat bytes of the host's, in the memory that this device reads fastest."""
         return data
 
-    def prefetch(self, size: int, copy: Callable[[], object]) -> Callable[[], object]:
-        """Starts `copy`, of `size` bytes to the device, and gives a function that waits for it."""
-        copy()
-        return lambda: None
+    def prefetch(self, size: int, fill: Callable[[torch.UntypedStorage], object]) -> Arrival:
+        """Starts `fill`, which copies `size` bytes into a buffer that lasts for one use."""
+        fill(memory := self.allocate(size))
+        return lambda: memory
+
+    def wait_for_prefetches(self) -> None:
+        """Afterwards the sources of those that were started may be written to."""
+
+    def notice_stream(self) -> bool:
+        """Told of a stream, the current one, that is new to it. True once it has taken note."""
+        return False
 
     def synchronize(self) -> None:
         native.synchronize(self.name)

@@ -112,6 +112,10 @@ def wait_for_queues() -> bool:
     return bool(names)
 
 
+def notice_stream(name: str) -> bool:
+    return _named(name).notice_stream()
+
+
 def devices_among(values: Sequence[object]) -> list[Device]:
     """Those, besides the host, that hold the tensors among some values: in order, each once.
 

@@ -28,21 +28,18 @@ def move_in_place(
 
     Only the steps given to `run` change a tensor. One that was cut short can be run again.
     """
-    staying = {
-        id(t): t for t in (_staying_on_host(tensors) if not device or device.is_host else ())
-    }
+    on_host = _staying_on_host(tensors) if not device or device.is_host else []
+    staying = {id(t): t for t in (*on_host, *(x for x in tensors if _stays_on_gpu(x, device)))}
     moving = {id(tensor): tensor for tensor in tensors if id(tensor) not in staying}
     followers = views.other_views(list(moving.values()))
     spans = _spans([*moving.values(), *followers])
     spans = [span for span in spans if any(id(tensor) in moving for tensor in span.tensors)]
     # All memory is claimed first, so running out changes nothing. Its pages are touched only as
     # the old ones are let go, so the process does not hold the model twice.
-    # Within a GPU, where that would hold it twice, each span claims its memory in turn.
-    targets = [None if span.stays_on_device(device) else span.claim(device) for span in spans]
+    targets = [span.claim(device) for span in spans]
     set_class = make_remote if device else make_plain
-    for span, claimed in zip(spans, targets, strict=True):
+    for span, target in zip(spans, targets, strict=True):
         source = device_of(span.tensors[0])
-        target = span.claim(device) if claimed is None else claimed
         span.copy_to(target)
         profiler.record_transfer(source, device or backend.host(), target.nbytes())
         run(functools.partial(span.put_on, target, moving, set_class))
@@ -50,7 +47,13 @@ def move_in_place(
         run(functools.partial(set_class, tensor))
     backend.native.trim_heap()
     if spans and device:
-        device.synchronize()  # Any stream may read the weights from now on.
+        device.wait_for_queue()  # Any stream may read the weights from now on.
+
+
+def _stays_on_gpu(tensor: torch.Tensor, device: Device | None) -> bool:
+    """Ours and torch's tensors there have one allocator, so only the class has to change."""
+    home = device_of(tensor)
+    return home.is_discrete and device in (None, home)
 
 
 def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -84,10 +87,6 @@ class _Span:
     start: int
     end: int
     tensors: list[torch.Tensor]
-
-    def stays_on_device(self, device: Device | None) -> bool:
-        first = self.tensors[0]
-        return not first.is_cpu and device in (None, device_of(first))
 
     def claim(self, device: Device | None) -> torch.UntypedStorage:
         size = self.end - self.start

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
-from remotetensor.backend import empty_cache, native, reset_peak_memory
+from remotetensor.backend import empty_cache, native, notice_stream, reset_peak_memory
 from remotetensor.dispatch import autograd, imitations, optimizers
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
 from remotetensor.dispatch.fallback import discrete, mapped, resizing, special_calls
@@ -145,7 +145,7 @@ def _on_call(hook: Function) -> Function:
 
 
 def install() -> None:
-    """Fills the native module's routing table. Torch only gains a hook for its optimizers."""
+    """Fills the native module's routing table. Of torch, only the optimizers hear of us."""
     native.set_hooks(
         untraced(name_of),
         untraced(special_calls.with_foreign_operands),
@@ -155,6 +155,7 @@ def install() -> None:
         _on_call(discrete.upload_operands),
         _on_call(discrete.retry),
     )
+    native.set_stream_hook(untraced(notice_stream))
     for op in native.operations():
         _route_operation(op)
     native.route_to_op(torch.linalg.norm, "linalg_norm", "norm", False, False, None)

@@ -18,6 +18,7 @@ from remotetensor.model import (
     offloading,
     parameters,
     pipelines,
+    recurrent,
 )
 from remotetensor.model.calibration.examples import Calibration, collect
 from remotetensor.model.destination import Destination, is_plain_and_movable
@@ -163,6 +164,7 @@ def _make_plain(transaction: Transaction) -> None:
         for device in set(map(device_of, [*remote, *weights])):
             transaction.on_commit.callback(device.empty_cache)
         transaction.move(remote, None)
+    recurrent.flatten_on_commit(transaction)
     transaction.on_commit.callback(encoder_masks.leave_to_torch, model)
     transaction.on_commit.callback(capture.remove, model)
     transaction.on_commit.callback(layers.give_back, model)

@@ -10,7 +10,7 @@ from remotetensor.backend import Device, device_of, get_device, host, kind_of
 from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.core import storage
 from remotetensor.core.tensor import PLAIN_TYPES, RemoteTensor, make_remote
-from remotetensor.model import checkpoint_files, encoder_masks, offloading
+from remotetensor.model import checkpoint_files, encoder_masks, offloading, recurrent
 from remotetensor.model.parameters import named_tensors, wrapped_weights
 from remotetensor.model.sharding import afterwards
 from remotetensor.model.transaction import Transaction
@@ -49,9 +49,11 @@ class Destination:
         transaction.replace((weight, weight.copied(self.device)) for weight in elsewhere)
         self._move_floats(transaction)
         transaction.on_commit.callback(encoder_masks.keep_fast_path_results, transaction.model)
+        recurrent.flatten_on_commit(transaction)
         if weights:  # The commit lets go of the floats.
             transaction.on_commit.callback(backend.native.trim_heap)
-            transaction.on_commit.callback(host().empty_cache)
+            for device in {host(), self.device}:
+                transaction.on_commit.callback(device.empty_cache)
 
     def _move_floats(self, transaction: Transaction) -> None:
         tensors = [tensor for _, tensor in named_tensors(transaction.model)]

@@ -14,7 +14,7 @@ def _allocated(devices: list[str]) -> dict[str, int]:
     with torch.inference_mode(False):
         torch.ones((), device="cpu", requires_grad=True).backward()
     gc.collect()
-    return {device: backend.memory_stats(device).allocated for device in devices}
+    return {device: backend.get_device(device).bytes_in_buffers() for device in devices}
 
 
 @contextmanager

@@ -33,9 +33,9 @@ class Toy(backend.Device):
     def record_fallback(self, size, multiply_adds):
         self.fallbacks.append(size)
 
-    def prefetch(self, size, copy):
+    def prefetch(self, size, fill):
         self.prefetches.append(size)
-        return super().prefetch(size, copy)
+        return super().prefetch(size, fill)
 
 
 @pytest.fixture(autouse=True)

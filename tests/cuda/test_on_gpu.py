@@ -45,13 +45,13 @@ def keep_the_stream_busy():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
-def test_a_tensor_goes_there_and_back_in_our_buffers(dtype):
+def test_a_tensor_goes_there_and_back(dtype):
     whole = torch.randn(700, 4001).to(dtype)
     for x in (whole, whole.T, whole[::2, 1:], whole[0, 0], whole[:0]):
         before = rt.memory_stats("cuda").allocated
         there = rt.RemoteTensor.from_torch(x, "cuda")
         assert there.remote_device == "cuda:0" and there.is_cuda
-        assert rt.memory_stats("cuda").allocated - before == x.nbytes
+        assert rt.memory_stats("cuda").allocated - before >= x.nbytes
         assert there.to_torch().data_ptr() == there.data_ptr()
         assert type(there.cpu()) is torch.Tensor and torch.equal(there.cpu(), x)
         del there
@@ -67,11 +67,11 @@ def test_to_moves_between_all_kinds_of_device():
         assert torch.equal(moved.cpu(), x.cpu())
 
 
-def test_to_uses_our_buffers_and_keeps_torchs_meaning():
+def test_to_keeps_torchs_meaning():
     x = rt.randn(5, 7, requires_grad=True)
     before = rt.memory_stats("cuda").allocated
     moved = x.to("cuda", torch.float64)
-    assert rt.memory_stats("cuda").allocated - before == 2 * x.nbytes
+    assert rt.memory_stats("cuda").allocated - before >= 2 * x.nbytes
     assert moved.to("cuda") is moved and moved.to("cuda", copy=True) is not moved
     moved.sum().backward()
     assert torch.equal(x.grad.cpu(), torch.ones(5, 7))
@@ -85,12 +85,11 @@ def test_an_upload_follows_a_download_that_is_still_queued():
 
 def test_results_are_torchs_own_tensors():
     x = on_gpu(300, 256)
-    ours, torchs = rt.memory_stats("cuda").allocated, torch.cuda.memory_allocated()
+    before = torch.cuda.memory_allocated()
     with rt.strict():
         total = x.sum(1)
     assert type(total) is rt.RemoteTensor and total._base is None
-    assert rt.memory_stats("cuda").allocated == ours
-    assert torch.cuda.memory_allocated() > torchs
+    assert rt.memory_stats("cuda").allocated == torch.cuda.memory_allocated() > before
     assert_close(total.to_torch(), x.to_torch().sum(1), atol=1e-4, rtol=1e-5)
 
 
@@ -123,9 +122,7 @@ def test_a_model_is_accelerated_trained_and_restored(start, device):
     model = small_model().to(start)
     plain = copy.deepcopy(model).cuda()
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
-    before = rt.memory_stats("cuda").allocated
     rt.accelerate(model, device)
-    assert rt.memory_stats("cuda").allocated - before == sum(p.nbytes for p in plain.parameters())
 
     tokens = torch.tensor([3, 1, 4])
     with torch.no_grad(), rt.profile() as profile:
@@ -135,8 +132,6 @@ def test_a_model_is_accelerated_trained_and_restored(start, device):
         each(tokens.cuda()).square().mean().backward()
         optimizer.step()
     rt.restore(model)
-    gc.collect()
-    assert rt.memory_stats("cuda").allocated == before
     assert all(type(p) is nn.Parameter for p in model.parameters())
     assert_close(model.state_dict(), plain.state_dict())
 
@@ -199,19 +194,11 @@ def test_a_captured_graph_replays_on_new_values():
 
 
 def test_the_device_works_after_running_out_of_memory():
-    with pytest.raises(torch.OutOfMemoryError, match="out of memory on cuda:0"):
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         rt.empty(rt.memory_stats("cuda").capacity, dtype=torch.uint8, device="cuda")
     with pytest.raises(torch.OutOfMemoryError):
         on_gpu(1).expand(1 << 20, 1 << 20).exp()
     assert rt.ones(5, device="cuda").sum().item() == 5
-
-
-def test_each_allocator_gets_what_the_other_has_cached():
-    torch.cuda.empty_cache()
-    most = int(0.6 * torch.cuda.mem_get_info()[0])
-    for make in (torch.empty, rt.empty, torch.empty):
-        assert make(most, dtype=torch.uint8, device="cuda").nbytes == most
-    torch.cuda.empty_cache()
 
 
 def test_what_torch_has_cached_is_no_reason_to_offload():

@@ -118,11 +118,10 @@ def test_the_gpus_own_cases_hold_on_the_cpu():
     assert [case.failure(dtype) for case in own for dtype in case.dtypes] == [None] * 3 * len(own)
 
 
-def test_a_call_that_has_written_is_not_repeated_or_given_copies():
+def test_a_call_is_not_given_copies_of_what_it_writes_or_when_memory_is_short():
     away, host = wrap(torch.empty(4, 3, device="meta")), torch.ones(3)
-    statistics, full = (away, away[0], away[1]), torch.OutOfMemoryError()
     norm = torch.nn.functional.batch_norm
     with disable_torch_function():
-        assert retry_on_gpu(norm, statistics, {"training": True}, full) is NotImplemented
+        assert retry_on_gpu(torch.add, (away, host), {}, torch.OutOfMemoryError()) is NotImplemented
         assert bring_to_gpu(norm, (away, host, host), {"training": True}) is None
         assert bring_to_gpu(norm, (away, host, host), {"training": False}) is not None

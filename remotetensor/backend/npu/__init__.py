@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from remotetensor.backend import _native as native
-from remotetensor.backend.device import Device, Usage
+from remotetensor.backend.device import Arrival, Device, Usage
 from remotetensor.backend.npu import settings
 from remotetensor.backend.registry import register
 
@@ -30,10 +30,12 @@ class Npu(Device):
     def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
         native.record_fallback(size, multiply_adds())
 
-    def prefetch(self, size: int, copy: Callable[[], object]) -> Callable[[], object]:
-        def wait() -> None:
-            copy()  # Only the clock runs ahead, so no write in between is missed.
+    def prefetch(self, size: int, fill: Callable[[torch.UntypedStorage], object]) -> Arrival:
+        def arrive() -> torch.UntypedStorage:
+            fill(memory)  # Only the clock runs ahead, so no write in between is missed.
             native.finish_prefetch(size)
+            return memory
 
+        memory = self.allocate(size)
         native.start_prefetch(size)
-        return wait
+        return arrive

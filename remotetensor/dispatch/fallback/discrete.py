@@ -43,11 +43,5 @@ def retry(call: CallInfo[Tensor], error: Exception) -> Any:
     Beyond the native operations, only torch knows which operands may stay on the host, such as
     indices and lengths. So they are moved once it has refused them.
     """
-    if not isinstance(error, torch.OutOfMemoryError):
-        moved = upload_operands(call)
-        return call.function(*moved[0], **moved[1]) if moved else NotImplemented
-    device = _device_of(call)
-    if device is None or call.may_write:  # Some writes may have happened.
-        return NotImplemented
-    device.empty_cache()
-    return call.run()
+    moved = None if isinstance(error, torch.OutOfMemoryError) else upload_operands(call)
+    return call.function(*moved[0], **moved[1]) if moved else NotImplemented

@@ -82,8 +82,8 @@ class OffloadedWeight(RoutedWeight):
         if isinstance(weight, OffloadedWeight):
             weight = weight.on_host()
         part = parts_of(weight)[0]
-        # A RemoteTensor's buffer must go back to its device.
-        part = part.detach().clone() if isinstance(part, RemoteTensor) else part
+        # A RemoteTensor's buffer must go back to its device. A GPU's is copied in any case.
+        part = part.detach().clone() if isinstance(part, RemoteTensor) and part.is_cpu else part
         (data, layout), encoding = _bytes_and_layout(part), PLAIN
         if isinstance(weight, WrappedWeight):
             layout, encoding = Layout.of(weight), weight.encoding()
@@ -163,7 +163,7 @@ class OffloadedWeight(RoutedWeight):
     def write_values(self, values: Tensor, write: Write) -> None:
         with self.streamer.lock, inference_mode(False), torch.no_grad():
             self.streamer.drop_prefetched()
-            self.streamer.device.synchronize()  # A GPU may still be copying the old values.
+            self.streamer.device.wait_for_prefetches()  # A GPU may be copying the old values.
             new = self._scratch_copy()
             block_format = getattr(new, "block_format", None)
             if isinstance(new, WrappedWeight):

@@ -11,7 +11,7 @@ from remotetensor.weights.offloaded.files import CheckpointFile, WeightFile
 from remotetensor.weights.offloaded.safetensors_header import Entry
 from remotetensor.weights.offloaded.spill import Spilled
 
-_STAGED_AT_ONCE = 1 << 22
+_STAGED_AT_ONCE = 1 << 22  # Torch rounds pinned memory up to a power of two.
 _GRAIN = 32768  # Torch copies up to this many elements on the calling thread.
 
 
@@ -82,11 +82,11 @@ class InFile(NamedTuple):
         if target.is_cpu and not self.conversion:
             return self.contents.read(self.offset, target)
         stored, wanted = self.conversion or (torch.uint8, torch.uint8)
-        # A GPU copies later, so its staging memory cannot be used twice.
-        room = min(self.size, _STAGED_AT_ONCE) if target.is_cpu else self.size
-        staging = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=not target.is_cpu)
+        room = min(self.size, _STAGED_AT_ONCE)
         for index, piece in enumerate(target.view(wanted).split(room // stored.itemsize)):
-            staged = staging[: len(piece) * stored.itemsize]
+            # A GPU copies later. Torch reuses a pinned piece once that is done.
+            size, pins = len(piece) * stored.itemsize, not target.is_cpu
+            staged = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pins)
             self.contents.read(self.offset + index * room, staged)
             _copy(piece, staged.view(stored))
 

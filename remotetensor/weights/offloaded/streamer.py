@@ -103,18 +103,17 @@ class Streamer:
 
     def _send(self, stored: Stored) -> Callable[[], Tensor]:
         """Starts a transfer. The result waits for it, and gives the bytes on the device."""
-        buffer = storage.bytes_of(self.device.allocate(stored.size), 0, stored.size)
 
-        def read() -> None:
+        def read(memory: torch.UntypedStorage) -> None:
             with profiler.timed("stream", "a read of offloaded weights"):
-                stored.source.read_into(buffer)
+                stored.source.read_into(storage.bytes_of(memory, 0, stored.size))
 
         wait = self.device.prefetch(stored.size, read)
 
         def arrive() -> Tensor:
-            wait()
+            memory = wait()
             profiler.charge("stream")
-            return buffer
+            return storage.bytes_of(memory, 0, stored.size)
 
         return arrive
 

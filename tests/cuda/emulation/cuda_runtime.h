@@ -51,19 +51,21 @@ enum cudaError_t {
   cudaErrorNoKernelImageForDevice,
   cudaErrorUnsupportedPtxVersion,
   cudaErrorStreamCaptureUnsupported,
+  cudaErrorStreamCaptureInvalidated,
   cudaErrorLaunchFailure,
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
-enum { cudaHostAllocDefault, cudaEventDisableTiming, cudaStreamNonBlocking };
-enum { cudaMemAllocationTypePinned = 1, cudaMemLocationTypeDevice = 1 };
-enum { cudaMemAccessFlagsProtReadWrite = 3 };
+enum cudaStreamCaptureMode {
+  cudaStreamCaptureModeGlobal,
+  cudaStreamCaptureModeThreadLocal,
+  cudaStreamCaptureModeRelaxed
+};
+enum { cudaHostAllocDefault, cudaHostAllocPortable, cudaEventDisableTiming, cudaStreamNonBlocking };
 
 using cudaStream_t = struct CUstream*;
 using cudaEvent_t = struct CUevent*;
-using cudaMemPool_t = struct CUpool*;
 using cudaGraph_t = struct CUgraph*;
 using cudaGraphExec_t = struct CUgraph*;
 
@@ -71,17 +73,6 @@ struct cudaDeviceProp {
   size_t totalGlobalMem;
   int multiProcessorCount, maxThreadsPerMultiProcessor;
   size_t sharedMemPerBlockOptin;
-};
-struct cudaMemLocation {
-  int type, id;
-};
-struct cudaMemPoolProps {
-  int allocType;
-  cudaMemLocation location;
-};
-struct cudaMemAccessDesc {
-  cudaMemLocation location;
-  int flags;
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -96,7 +87,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int ordinal);
 cudaError_t cudaGetDevice(int*);
 cudaError_t cudaSetDevice(int);
 cudaError_t cudaDeviceSynchronize();
-cudaError_t cudaDeviceCanAccessPeer(int*, int ordinal, int peer);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned);
 cudaError_t cudaStreamSynchronize(cudaStream_t);
@@ -105,17 +95,16 @@ cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
 cudaError_t cudaEventSynchronize(cudaEvent_t);
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*);
 cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode);
 cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t*);
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t*, cudaGraph_t, unsigned long long);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
 
 cudaError_t cudaHostAlloc(void**, size_t, unsigned);
-cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*);
-cudaError_t cudaMemPoolSetAccess(cudaMemPool_t, const cudaMemAccessDesc*, size_t);
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t);
-cudaError_t cudaMallocFromPoolAsync(void**, size_t, cudaMemPool_t, cudaStream_t);
-cudaError_t cudaFreeAsync(void*, cudaStream_t);
+cudaError_t cudaFreeHost(void*);
+cudaError_t cudaMalloc(void**, size_t);
+cudaError_t cudaFree(void*);
 cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t);
 
 namespace rt::emulation {

@@ -13,7 +13,7 @@ inline constexpr size_t kMemoryBytes = 512 << 20, kBlockSharedBytes = 99 << 10;
 
 inline int driver_version = CUDART_VERSION;
 inline bool has_kernel_image = true;
-inline int64_t launches = 0, device_waits = 0;
+inline int64_t launches = 0, device_waits = 0, pinned_bytes = 0;
 
 // What a kernel did wrong. As on a GPU, every later call fails; unlike there, a test may clear it.
 inline std::string fault;

@@ -4,6 +4,7 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -13,7 +14,10 @@ using namespace rt::emulation;
 using Work = std::function<void()>;
 
 struct CUgraph {
-  std::vector<Work> steps;
+  cudaStreamCaptureMode mode;
+  std::thread::id capturer = std::this_thread::get_id();
+  bool is_spoilt = false;
+  std::vector<Work> steps = {};
 };
 
 struct CUstream {
@@ -33,19 +37,14 @@ struct CUevent {
   int64_t position = 0;
 };
 
-struct CUpool {
-  int gpu;
-};
-
 namespace {
 
 struct Machine {
   int current = 0;
   std::deque<CUstream> streams{{0}, {1}};  // First, each GPU's default stream.
   std::list<CUevent> events;
-  std::list<CUpool> pools;
   std::list<CUgraph> graphs;
-  std::list<std::vector<char>> pinned;
+  std::map<void*, size_t> pinned;
   std::map<void*, std::pair<int, size_t>> buffers;
   size_t used[kGpus] = {};
 };
@@ -64,9 +63,42 @@ cudaError_t enqueue(cudaStream_t handle, Work work) {
   return health();
 }
 
+cudaError_t spoil(CUgraph& graph) {
+  graph.is_spoilt = true;
+  return cudaErrorStreamCaptureUnsupported;
+}
+
 cudaError_t finish(CUstream& stream) {
-  if (stream.capture) return cudaErrorStreamCaptureUnsupported;
+  if (stream.capture) return spoil(*stream.capture);
   stream.run_until(stream.end());
+  return health();
+}
+
+thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
+
+// For the calls that cudaThreadExchangeStreamCaptureMode's manual names potentially unsafe.
+cudaError_t refusal_during_captures() {
+  for (CUstream& stream : machine.streams) {
+    CUgraph* const graph = stream.capture;
+    if (!graph || thread_mode == cudaStreamCaptureModeRelaxed) continue;
+    const bool forbids = graph->capturer == std::this_thread::get_id()
+                             ? graph->mode != cudaStreamCaptureModeRelaxed
+                             : graph->mode == cudaStreamCaptureModeGlobal &&
+                                   thread_mode == cudaStreamCaptureModeGlobal;
+    if (forbids) return spoil(*graph);
+  }
+  return cudaSuccess;
+}
+
+// What freeing does first. It waits for the work that is queued, and not for a capture.
+cudaError_t wait_implicitly() {
+  if (const cudaError_t status = refusal_during_captures()) return status;
+  bool was_idle = true;
+  for (CUstream& stream : machine.streams) {
+    was_idle &= stream.queue.empty();
+    stream.run_until(stream.end());
+  }
+  device_waits += !was_idle;
   return health();
 }
 
@@ -127,7 +159,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
   machine.streams.push_back({machine.current});
   return answer(stream, &machine.streams.back());
 }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return finish(resolve(stream)); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (const cudaError_t status = refusal_during_captures()) return status;
+  return finish(resolve(stream));
+}
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return answer(event, &machine.events.emplace_back());
@@ -136,6 +171,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return answer(event, {&resolve(stream), resolve(stream).end()});
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (const cudaError_t status = refusal_during_captures()) return status;
   if (event->stream) event->stream->run_until(event->position);
   return health();
 }
@@ -144,11 +180,16 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   return answer(status, resolve(stream).capture ? cudaStreamCaptureStatusActive
                                                 : cudaStreamCaptureStatusNone);
 }
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
-  return answer(&stream->capture, &machine.graphs.emplace_back());
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return answer(mode, std::exchange(thread_mode, *mode));
+}
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  machine.graphs.push_back({mode});
+  return answer(&stream->capture, &machine.graphs.back());
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  return answer(graph, std::exchange(stream->capture, nullptr));
+  *graph = std::exchange(stream->capture, nullptr);
+  return (*graph)->is_spoilt ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
 }
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long) {
@@ -161,34 +202,34 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
 }
 
 cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned) {
-  return answer<void*>(data, machine.pinned.emplace_back(bytes).data());
-}
-cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
-  machine.pools.push_back({properties->location.id});
-  return answer(pool, &machine.pools.back());
-}
-cudaError_t cudaDeviceCanAccessPeer(int* can, int ordinal, int peer) {
-  return answer<int>(can, ordinal != peer);
-}
-cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* access, size_t) {
-  return access->location.id == pool->gpu ? cudaErrorInvalidValue : cudaSuccess;
-}
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
-
-cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t pool, cudaStream_t) {
-  if (machine.used[pool->gpu] + bytes > kMemoryBytes) return cudaErrorMemoryAllocation;
-  machine.used[pool->gpu] += bytes;
+  if (const cudaError_t status = refusal_during_captures()) return status;
   *data = operator new(bytes, kAlignment);
-  std::memset(*data, 0xff, std::min<size_t>(bytes, 1 << 20));  // NaN, if it is read unwritten.
-  machine.buffers[*data] = {pool->gpu, bytes};
+  pinned_bytes += machine.pinned[*data] = bytes;
   return cudaSuccess;
 }
-cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
-  return enqueue(stream, [=] {
-    const auto [gpu, bytes] = machine.buffers.extract(data).mapped();
-    machine.used[gpu] -= bytes;
-    operator delete(data, kAlignment);
-  });
+cudaError_t cudaFreeHost(void* data) {
+  if (const cudaError_t status = wait_implicitly()) return status;
+  pinned_bytes -= machine.pinned.extract(data).mapped();
+  operator delete(data, kAlignment);
+  return cudaSuccess;
+}
+
+// There are no memory pools, as on a virtual GPU.
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  if (const cudaError_t status = refusal_during_captures()) return status;
+  if (machine.used[machine.current] + bytes > kMemoryBytes) return cudaErrorMemoryAllocation;
+  machine.used[machine.current] += bytes;
+  *data = operator new(bytes, kAlignment);
+  std::memset(*data, 0xff, std::min<size_t>(bytes, 1 << 20));  // NaN, if it is read unwritten.
+  machine.buffers[*data] = {machine.current, bytes};
+  return cudaSuccess;
+}
+cudaError_t cudaFree(void* data) {
+  if (const cudaError_t status = wait_implicitly()) return status;
+  const auto [gpu, bytes] = machine.buffers.extract(data).mapped();
+  machine.used[gpu] -= bytes;
+  operator delete(data, kAlignment);
+  return cudaSuccess;
 }
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {

@@ -2,6 +2,7 @@
 #include <utility>
 #include "cuda/kernels/launch.cuh"
 
+#include "cuda/pinned.h"
 #include "emulation.h"
 #include "twins.h"
 
@@ -79,17 +80,40 @@ TEST(an_index_out_of_range_stops_the_kernel) {
 TEST(released_buffers_go_back_when_they_are_needed_or_many) {
   Device& gpu = cuda::device(0);
   gpu.empty_cache();
-  const auto take = [&](double share) {
-    return Tensor::empty(gpu, {int64_t(share * kMemoryBytes)}, UInt8);
+  const auto use = [&](double share) {
+    const Tensor tensor = Tensor::empty(gpu, {int64_t(share * kMemoryBytes)}, UInt8);
+    launch(CopyTask{tensor.narrow(0, 0, 64), Scalar(1)});
+    return tensor;
   };
   const int64_t waits = emulation::device_waits;
-  take(0.4);
+  use(0.4);
   CHECK(emulation::device_waits == waits);
   {
-    const Tensor large = take(0.8);
+    const Tensor large = use(0.8);
     CHECK(emulation::device_waits == waits + 1);
   }
   CHECK(emulation::device_waits == waits + 2 && gpu.allocator().stats().allocated == 0);
+}
+
+TEST(pinned_memory_is_not_rounded_up_and_goes_back) {
+  constexpr int64_t kBytes = 17 << 20;
+  const int64_t before = emulation::pinned_bytes;
+  auto buffer = cuda::pinned_buffer(0, kBytes);
+  CHECK(emulation::pinned_bytes == before + kBytes);
+  buffer = {};
+  CHECK(emulation::pinned_bytes == before);
+}
+
+TEST(the_emulation_reports_a_spoilt_capture) {
+  cudaStream_t stream;
+  cudaGraph_t graph;
+  void* data;
+  RT_CUDA_CALL(cudaStreamCreateWithFlags, &stream, cudaStreamNonBlocking);
+  for (bool allocates : {false, true}) {
+    RT_CUDA_CALL(cudaStreamBeginCapture, stream, cudaStreamCaptureModeThreadLocal);
+    CHECK((allocates ? cudaMalloc(&data, 64) : cudaDeviceSynchronize()) != cudaSuccess);
+    CHECK(cudaStreamEndCapture(stream, &graph) == cudaErrorStreamCaptureInvalidated);
+  }
 }
 
 TEST(operations_do_not_wait_and_only_a_long_tail_takes_a_second_launch) {

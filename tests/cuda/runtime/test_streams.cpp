@@ -1,7 +1,9 @@
 // The tests that call the CUDA runtime themselves, and so are compiled for each of the two.
 #include <cstring>
+#include <future>
 
 #include "cuda/gpu.h"
+#include "cuda/pinned.h"
 #include "twins.h"
 
 namespace rt::testing {
@@ -59,6 +61,26 @@ TEST(a_captured_graph_replays_on_new_values) {
     x.device().copy_from_host(x.bytes(), values.bytes(), values.distinct_bytes());
     RT_CUDA_CALL(cudaGraphLaunch, executable, side.stream);
     expect_same("a replay", several_steps(values), out, 0);
+  }
+}
+
+TEST(memory_comes_and_goes_on_any_thread_while_another_stream_is_captured) {
+  const HeapTensor values = sixteenths({5000}, Float32);
+  const auto use_memory = [&] {
+    Tensor::empty(cuda::device(0), {int64_t{cuda::GpuMemory::kMostWaitingBytes} + 1}, UInt8);
+    cuda::pinned_buffer(0, 5000);
+    expect_same("a round trip", values, to_gpu(values), kExact);
+    cuda::device(0).empty_cache();
+  };
+  cuda::device(0);
+  cudaStream_t captured;
+  RT_CUDA_CALL(cudaStreamCreateWithFlags, &captured, cudaStreamNonBlocking);
+  for (const auto mode : {cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal}) {
+    RT_CUDA_CALL(cudaStreamBeginCapture, captured, mode);
+    use_memory();
+    std::async(std::launch::async, use_memory).get();
+    cudaGraph_t graph;
+    RT_CUDA_CALL(cudaStreamEndCapture, captured, &graph);
   }
 }
 

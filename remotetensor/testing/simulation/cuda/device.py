@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from remotetensor._torch.modes import enable_torch_function, torch_function_enabled
-from remotetensor.backend import Device, MemoryStats, Support
+from remotetensor.backend import Support
+from remotetensor.backend.cuda.memory import InTorchMemory
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.testing.simulation.accelerator import Place
@@ -50,7 +51,7 @@ class GpusWithOurTensors(Gpus):
         return copied
 
 
-class SimulatedGpu(Device):
+class SimulatedGpu(InTorchMemory):
     """It also keeps our CUDA kernels from a real GPU."""
 
     kind = "cuda"
@@ -68,21 +69,6 @@ class SimulatedGpu(Device):
 
     def supports_graphs(self) -> Support:
         return _IN_TORCH
-
-    def allocate(self, size: int) -> torch.UntypedStorage:
-        return torch.UntypedStorage(size, device=self.name)
-
-    def memory_stats(self) -> MemoryStats:
-        cuda, index = torch.cuda, self.index
-        used = cuda.memory_allocated, cuda.memory_reserved, cuda.max_memory_allocated
-        allocated, reserved, peak = (ask(index) for ask in used)
-        return MemoryStats(allocated, reserved, peak, cuda.mem_get_info(index)[1])
-
-    def reset_peak_memory(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self.index)
-
-    def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
 
     def synchronize(self) -> None:
         pass

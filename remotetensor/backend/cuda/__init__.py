@@ -8,14 +8,19 @@ from torch import Tensor
 
 from remotetensor._torch.modes import is_watched
 from remotetensor.backend import _native as native
-from remotetensor.backend.device import Device, Support
+from remotetensor.backend.cuda.memory import Buffers, InTorchMemory
+from remotetensor.backend.cuda.prefetch import Prefetcher
+from remotetensor.backend.device import Arrival, Support
 from remotetensor.backend.registry import register
 
 
 @register
-class Cuda(Device):
+class Cuda(InTorchMemory):
     kind = "cuda"
-    is_discrete = True
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._buffers = Buffers()
 
     @classmethod
     @functools.cache
@@ -53,20 +58,35 @@ class Cuda(Device):
         return Support("on CUDA, each operation is a kernel of its own")
 
     def allocate(self, size: int) -> torch.UntypedStorage:
-        with torch.cuda.device(self.index):
-            # A graph keeps only torch's memory alive between replays.
-            if size == 0 or torch.cuda.is_current_stream_capturing():
-                return torch.UntypedStorage(size, device=self.name)
-        try:
-            return super().allocate(size)
-        except torch.OutOfMemoryError:
-            torch.cuda.empty_cache()  # The pool has emptied its own.
+        self._buffers.add(memory := self._take(size))
+        return memory
+
+    def _take(self, size: int) -> torch.UntypedStorage:
+        # The native device keeps the count for `testing.fail_allocation`.
+        if (left := native.fail_allocation(self.name, 0)) == 1:
+            raise torch.OutOfMemoryError(f"out of memory on {self} (an injected failure)")
+        if left:
+            native.fail_allocation(self.name, left - 1)
         return super().allocate(size)
 
+    def notice_stream(self) -> bool:
+        with torch.cuda.device(self.index):
+            if is_watched() or torch.cuda.is_current_stream_capturing():
+                return False
+            stream = torch.cuda.current_stream()
+        # Another library's stream has its address for an id. Its owner may destroy it.
+        if not stream.cuda_stream or stream.stream_id != stream.cuda_stream:
+            self._buffers.add_stream(stream)
+        return True
+
+    def bytes_in_buffers(self) -> int:
+        return self._buffers.size()
+
     def free_memory(self) -> int:
-        torch.cuda.empty_cache()  # The driver counts what is cached as in use.
-        self.empty_cache()
-        return torch.cuda.mem_get_info(self.index)[0]
+        self.empty_cache()  # The driver counts what is cached as in use.
+        stats, share = self.memory_stats(), torch.cuda.get_per_process_memory_fraction(self.index)
+        allowed = max(int(share * stats.capacity) - stats.reserved, 0)
+        return min(torch.cuda.mem_get_info(self.index)[0], allowed)
 
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
         """From pageable memory, it does not wait for the GPU."""
@@ -77,7 +97,11 @@ class Cuda(Device):
         return target.copy_(source)
 
     def pin(self, data: Tensor) -> Tensor:
-        return data.pin_memory()
+        try:
+            pinned = native.pinned(self.index, data.nbytes)
+        except torch.OutOfMemoryError:
+            return data  # Copies from it are slower, and no less right.
+        return pinned.copy_(data)
 
     def wait_for_queue(self) -> None:
         with torch.cuda.device(self.index):
@@ -86,13 +110,11 @@ class Cuda(Device):
                 torch.cuda.current_stream().synchronize()
 
     @functools.cached_property
-    def _copy_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.index)
+    def _prefetcher(self) -> Prefetcher:
+        return Prefetcher(self.index)
 
-    def prefetch(self, size: int, copy: Callable[[], object]) -> Callable[[], object]:
-        # The memory may last have held a weight that a kernel in the queue has yet to read.
-        self._copy_stream.wait_stream(torch.cuda.current_stream(self.index))
-        with torch.cuda.stream(self._copy_stream):
-            copy()
-        copied = self._copy_stream.record_event()
-        return lambda: torch.cuda.current_stream(self.index).wait_event(copied)
+    def prefetch(self, size: int, fill: Callable[[torch.UntypedStorage], object]) -> Arrival:
+        return self._prefetcher.start(self._take(size), fill)
+
+    def wait_for_prefetches(self) -> None:
+        self._prefetcher.stream.synchronize()

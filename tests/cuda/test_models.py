@@ -1,0 +1,92 @@
+"""Moving and training a model on a GPU: a simulated one, and a real one where there is one."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import remotetensor as rt
+from remotetensor.backend.cuda import Cuda
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    if request.param == "real" and (reason := Cuda.available().reason):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    with rt.testing.simulate_cuda() if request.param == "simulated" else contextlib.nullcontext():
+        yield request.param
+
+
+def spy(monkeypatch, name):
+    calls, function = [], getattr(torch, name)
+    monkeypatch.setattr(torch, name, lambda *a, **k: (calls.append(name), function(*a, **k))[1])
+    return calls
+
+
+def test_a_model_that_is_there_keeps_its_memory(gpu):
+    model = nn.Sequential(nn.Linear(256, 256), nn.LSTM(4, 4)).cuda()
+    addresses = [x.data_ptr() for x in model.parameters()]
+    rt.reset_peak_memory("cuda")
+    before = rt.memory_stats("cuda")
+    for change, kind in ((rt.accelerate, rt.RemoteTensor), (rt.restore, nn.Parameter)):
+        change(model)
+        assert [(type(x), x.data_ptr()) for x in model.parameters()] == [
+            (kind, address) for address in addresses
+        ]
+    assert rt.memory_stats("cuda").peak == before.allocated
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_is_flattened_once_it_has_arrived(gpu, kind, monkeypatch):
+    layer, x = kind(8, 16, num_layers=2), torch.randn(5, 3, 8)
+    expected, flatten, seen = layer(x)[0], kind.flatten_parameters, []
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(
+        kind, "flatten_parameters", lambda self: (seen.append(self), flatten(self))[1]
+    )
+    rt.accelerate(layer)
+    assert not seen
+    for change in (lambda model: rt.accelerate(model, "cuda"), rt.restore):
+        change(layer)
+        assert seen
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "RNN module weights")
+            assert_close(layer(x.cuda())[0].cpu(), expected, atol=1e-4, rtol=1e-4)
+        if gpu == "real":
+            assert len({weight.untyped_storage() for weight in layer.parameters()}) == 1
+        else:  # It has no cuDNN, so `restore` finds them apart again.
+            seen.clear()
+
+
+def train(model, **options):
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.ones(9, 8, device=model[0].bias.device)).square().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        optimizer.step()
+    return [x.detach().cpu() for x in model.parameters()]
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+def test_gradients_are_clipped_and_applied_together(gpu, options, monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+    expected = train(copy.deepcopy(model).cuda(), **options)
+    step = "_fused_adamw_" if options else "_foreach_addcdiv_"
+    calls = [spy(monkeypatch, name) for name in (step, "_foreach_norm", "_foreach_clamp_min_")]
+    assert_close(train(rt.accelerate(model, "cuda"), **options), expected)
+    assert list(map(len, calls)) == [2, 2, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_elsewhere_they_still_reach_our_kernels_one_by_one(device):
+    model = rt.accelerate(nn.Sequential(nn.Linear(8, 8)), device)
+    with rt.profile() as profile:
+        train(model)
+    assert profile.native["norm"] and not any("foreach" in name for name in profile.fallback)
