@@ -17,6 +17,8 @@ from remotetensor._torch.lookup import COMPILE, GRAPHS, MissingInTorch, needed_f
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_MOST_SHARED_ANSWERS = 4096
+
 log_api_usage = private("torch._C._log_api_usage_once", COMPILE)
 """What Dynamo puts in a graph for calling a module."""
 
@@ -106,11 +108,22 @@ def new_fake_mode() -> tuple[Any, Any]:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    _forget_earlier_environments(ShapeEnv)
     environment: Any = ShapeEnv()
     environment._get_user_frame = lambda: None  # Only for logs, and it imports most of Inductor.
     mode = FakeTensorMode(shape_env=environment, static_shapes=True)
     mode.cache_enabled = False  # Filling it takes longer than the calls, which seldom repeat.
     return mode, environment
+
+
+def _forget_earlier_environments(kind: type) -> None:
+    """Torch memoizes their methods on the class, some without a limit, and so keeps them all."""
+    for method in vars(kind).values():
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
+    shared: Any = getattr(sys.modules[kind.__module__], "_maybe_evaluate_static_worker", None)
+    if hasattr(shared, "cache_info") and shared.cache_info().currsize > _MOST_SHARED_ANSWERS:
+        shared.cache_clear()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """One graph serves every size that takes the same path through Python, and no other size."""
 
 import copy
+import gc
 import math
 import random
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from common import assert_close, randn
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import remotetensor as rt
 from graph.support import assert_like_torch
@@ -302,3 +304,12 @@ def test_random_programs_agree_with_torch_at_random_shapes(seed):
 
     shapes = [[rng.choice((1, 2, 3, 4, 5, 6, 7, 8, 9)) for _ in range(3)] for _ in range(8)]
     graphs_for(function, matrices(*shapes), freeze=bool(seed % 2))
+
+
+def test_the_symbols_of_dropped_graphs_are_freed():
+    def environments_after_a_trace():
+        graphs_for(lambda x: x + 1 if x.size(0) > x.size(1) else x, matrices((3, 4), (5, 6)))
+        gc.collect()
+        return sum(type(x) is ShapeEnv for x in gc.get_objects())
+
+    assert environments_after_a_trace() >= environments_after_a_trace()
