@@ -60,3 +60,14 @@ def test_a_call_that_is_left_to_torch(call):
         actual = call(rt.RemoteTensor.from_torch(images()))
     assert sum(profile.fallback.values()) == 1
     torch.testing.assert_close(actual.to_torch(), call(images()), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_convolutions_padding_is_zeros_to_an_infinite_weight(groups):
+    """As in torch's own kernel. oneDNN, which torch prefers at most sizes, skips the padding."""
+    x, weight = torch.ones(2, 4, 5, 5), torch.ones(4, 4 // groups, 3, 3)
+    weight[..., 0, 0] = math.inf
+    with rt.strict():
+        actual = F.conv2d(rt.RemoteTensor.from_torch(x), weight, padding=1, groups=groups)
+    expected = F.conv2d(F.pad(x, (1, 1, 1, 1)), weight, groups=groups)
+    torch.testing.assert_close(actual.to_torch(), expected, equal_nan=True)
