@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/placement.h"
+#include "bindings/stand_in.h"
 #include "common/buffer_device.h"
 #include "common/elementwise_rows.h"
 #include "graph/overloads.h"
@@ -56,6 +57,7 @@ std::function<Support(const ops::Op&)> support_of(std::string_view name) {
     return [device](const ops::Op& op) { return op.support_on(*device); };
   };
   if (const Device* device = registered_device(name)) return ask(device);
+  if (stand_in && stand_in->name() == name) return ask(stand_in);
   for (const Driver& driver : registered_drivers()) {
     if (driver.kind != kind_of(name)) continue;
     return [&driver](const ops::Op& op) {
@@ -105,8 +107,12 @@ std::vector<std::string_view> names_of(std::span<Device* const> devices) {
 
 }  // namespace
 
+Device* find_named(std::string_view name) {
+  return stand_in && stand_in->name() == name ? stand_in : find_device(name);
+}
+
 Device& device_named(std::string_view name) {
-  Device* const device = find_device(name);
+  Device* const device = find_named(name);
   if (!device) fail("there is no device named ", name);
   return *device;
 }

@@ -5,7 +5,10 @@
 
 namespace rt::bindings {
 
-// Throws InvalidArgument if there is none. The name is in full, with its index.
+// Null if there is none. The name is in full, with its index.
+Device* find_named(std::string_view name);
+
+// Likewise, but it throws InvalidArgument.
 Device& device_named(std::string_view name);
 
 // Each registers a kind of device and adds the functions that only it has. No other file of the

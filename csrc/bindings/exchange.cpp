@@ -1,5 +1,6 @@
 #include "bindings/exchange.h"
 
+#include "bindings/stand_in.h"
 #include "core/mapped_memory.h"
 #include "core/registry.h"
 
@@ -107,6 +108,10 @@ void prefetch_tensors(std::span<PyObject* const> objects) {
 
 Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
   if (exported.device.type != dlpack::kCpu) return find_discrete_device(exported.device);
+  if (stand_in) [[unlikely]] {
+    Device* const mapped = mapped_device_at(exported.data);
+    return mapped ? mapped : stand_in;
+  }
   if (!MappedMemory::in_use()) return nullptr;
   // An empty tensor exports a null address, but its storage still has one.
   void* const address = exported.data ? exported.data : storage_address(object);
@@ -116,8 +121,9 @@ Device* accelerator_holding(PyObject* object, const dlpack::Tensor& exported) {
 Device* mapped_device_of(PyObject* object) {
   dlpack::Tensor exported;
   const bool may_be_mapped = MappedMemory::in_use() && is_tensor(object);
-  return may_be_mapped && locate(object, exported, false) ? accelerator_holding(object, exported)
-                                                          : nullptr;
+  if (!may_be_mapped || !locate(object, exported, false)) return nullptr;
+  Device* const device = accelerator_holding(object, exported);
+  return device == stand_in ? nullptr : device;
 }
 
 Device* accelerator_holding(PyObject* tensor) {

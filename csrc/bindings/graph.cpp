@@ -1,4 +1,5 @@
-// Runs a graph for Python: one call, which holds the GIL only for the steps that torch takes.
+// Runs a graph for Python: one call, which holds the GIL only for the steps that torch takes. On a
+// discrete device it holds it throughout, since steps only allocate in torch and join a queue.
 #include "bindings/graph.h"
 
 #include <nanobind/stl/optional.h>
@@ -10,6 +11,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/devices.h"
+#include "bindings/graph_memory.h"
 #include "bindings/growing.h"
 #include "bindings/native_call.h"
 #include "bindings/signals.h"
@@ -108,6 +110,8 @@ class Run final : public graph::Host {
         fill(slots_[slot], {std::shared_ptr<void>(), input});
       }
     }
+    std::optional<DisableTorchFunction> for_torchs_steps;
+    if (is_discrete_) for_torchs_steps.emplace();
     std::exception_ptr failure;
     leave_python();
     try {
@@ -118,7 +122,7 @@ class Run final : public graph::Host {
     if (thread_) enter_python();
     if (failure) std::rethrow_exception(failure);
     log_.flush();
-    return to_objects(plan_.outputs);
+    return to_objects(plan_.outputs, appends_);
   }
 
   Slot run(int step, std::span<Slot>) override {
@@ -126,7 +130,9 @@ class Run final : public graph::Host {
     log_.flush();
     Slot slot;
     {
-      const nb::object arguments = nb::make_tuple(step, to_objects(plan_.steps[step].reads));
+      // Torch's attention reads a discrete device's cache where it lies.
+      const nb::object arguments =
+          nb::make_tuple(step, to_objects(plan_.steps[step].reads, appends_ && !is_discrete_));
       const nb::object result = call(call_torch_, arguments.ptr());
       const DisableTorchFunction off;
       fill(slot, hold(result));
@@ -135,9 +141,23 @@ class Run final : public graph::Host {
     return slot;
   }
 
-  bool watches_steps() const override { return log_.is_wanted(); }
-  void begin_step(int step) override { log_.begin(plan_.steps[step]); }
-  void end_step(int step, bool launched) override { log_.end(step, launched); }
+  bool watches_steps() const override { return is_discrete_ || log_.is_wanted(); }
+
+  void begin_step(int step) override {
+    if (is_discrete_) {
+      dropped_.clear();
+      memory_.begin_step();
+    }
+    if (log_.is_wanted()) log_.begin(plan_.steps[step]);
+  }
+
+  void end_step(int step, bool launched) override {
+    if (is_discrete_) {
+      memory_.end_step(slots_[plan_.steps[step].result]);
+      if (launched && log_.is_timing()) device_.synchronize();
+    }
+    log_.end(step, launched);
+  }
 
   bool wants_pause() override { return reports_each_step_ || signal_timer_.is_due(); }
 
@@ -146,12 +166,12 @@ class Run final : public graph::Host {
     take_gil();
     log_.flush();
     handle_signals();
-    thread_ = PyEval_SaveThread();
+    release_gil();
   }
 
  private:
   void leave_python() {
-    thread_ = PyEval_SaveThread();
+    release_gil();
     launch_.emplace(device_);
   }
 
@@ -161,8 +181,12 @@ class Run final : public graph::Host {
     dropped_.clear();
   }
 
+  void release_gil() {
+    if (!is_discrete_) thread_ = PyEval_SaveThread();
+  }
+
   void take_gil() {
-    park_if_ended([&] { PyEval_RestoreThread(std::exchange(thread_, nullptr)); });
+    if (thread_) park_if_ended([&] { PyEval_RestoreThread(std::exchange(thread_, nullptr)); });
   }
 
   // Slots are released without the GIL, so their objects wait until it is held again.
@@ -182,8 +206,8 @@ class Run final : public graph::Host {
       slot.value = Scalar(PyFloat_AS_DOUBLE(object.ptr()));
     } else {
       Tensor& tensor = slot.value.emplace<Tensor>();
-      slot.opaque =
-          !is_tensor(object.ptr()) || borrow_tensor(object.ptr(), tensor) || !place(tensor);
+      slot.opaque = !is_tensor(object.ptr()) || borrow_tensor(object.ptr(), tensor, is_discrete_) ||
+                    !place(tensor);
     }
   }
 
@@ -198,33 +222,39 @@ class Run final : public graph::Host {
     return true;
   }
 
-  nb::list to_objects(const std::vector<int>& indices) {
+  nb::list to_objects(const std::vector<int>& indices, bool may_grow) {
     const DisableTorchFunction off;
     nb::list objects;
     for (int index : indices) {
       Slot& slot = slots_[index];
+      if (is_discrete_) StepMemory::expose(slot);
       if (slot.object && !slot.is_view) {
         objects.append(nb::handle(static_cast<PyObject*>(slot.object.get())));
       } else {
-        objects.append(make_object(slot));
+        objects.append(make_object(slot, may_grow));
       }
     }
     return objects;
   }
 
-  nb::object make_object(const Slot& slot) const {
+  nb::object make_object(const Slot& slot, bool may_grow) const {
     if (const Scalar* number = std::get_if<Scalar>(&slot.value)) return to_number(*number);
-    if (const Tensor* tensor = std::get_if<Tensor>(&slot.value)) return make_tensor(slot, *tensor);
+    if (const Tensor* tensor = std::get_if<Tensor>(&slot.value))
+      return make_tensor(slot, *tensor, may_grow);
     nb::list pieces;
     for (const Tensor& piece : std::get<std::vector<Tensor>>(slot.value)) {
-      pieces.append(make_tensor(slot, piece));
+      pieces.append(make_tensor(slot, piece, may_grow));
     }
     return nb::tuple(pieces);
   }
 
   // A view gets all of its base's storage, as in torch.
-  nb::object make_tensor(const Slot& slot, const Tensor& tensor) const {
-    if (nb::object growing = appends_ ? as_growing(tensor) : nb::object()) return growing;
+  nb::object make_tensor(const Slot& slot, const Tensor& tensor, bool may_grow) const {
+    if (nb::object growing = may_grow ? as_growing(tensor) : nb::object()) return growing;
+    if (is_discrete_ && tensor.numel() == 0) {
+      return empty_in_torch(device_, tensor.shape(), tensor.strides(), tensor.dtype());
+    }
+    if (is_discrete_ && tensor.buffer()) return to_python(tensor);  // It lies in a reserve.
     if (tensor.numel() == 0 && !tensor.buffer()) {
       return to_python(Tensor::empty(tensor.device(), tensor.shape(), tensor.dtype()));
     }
@@ -244,6 +274,7 @@ class Run final : public graph::Host {
   const std::vector<bool>& may_grow_;
   const bool appends_;
   Device& device_;
+  const bool is_discrete_ = device_.memory() == MemoryKind::Discrete;
   const nb::handle call_torch_;
   StepLog log_;
   // Only Python reads a simulated device's clock.
@@ -252,7 +283,8 @@ class Run final : public graph::Host {
   std::optional<SingleLaunch> launch_;
   SignalTimer signal_timer_;
   std::vector<nb::object> dropped_;
-  std::vector<Slot> slots_;  // After `dropped_`, which it fills as it is destroyed.
+  StepMemory memory_;
+  std::vector<Slot> slots_;  // After those two, which it fills as it is destroyed.
 };
 
 }  // namespace

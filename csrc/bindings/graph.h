@@ -17,4 +17,7 @@ void define_graph_routes(nb::module_& module);
 // Adds the Plan class, which runs a graph.
 void define_graph(nb::module_& module);
 
+// Adds the ReplayKey class, which says which captured graph serves a call.
+void define_graph_keys(nb::module_& module);
+
 }  // namespace rt::bindings

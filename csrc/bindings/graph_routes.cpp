@@ -1,9 +1,14 @@
 // A graph's calls take the routes of eager calls, and a few more.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <unordered_map>
 
 #include "bindings/arguments.h"
+#include "bindings/devices.h"
 #include "bindings/graph.h"
 #include "common/elementwise_rows.h"
 #include "graph/overloads.h"
@@ -54,6 +59,32 @@ nb::object match_call(nb::handle function, nb::tuple args, nb::dict kwargs) {
   return nb::none();
 }
 
+using Layouts = std::vector<std::pair<std::vector<int64_t>, nb::handle>>;
+
+// Why a device would not take an operation on tensors of these shapes and dtypes, if it would not.
+std::optional<std::string_view> supports_call(std::string_view device_name, std::string_view name,
+                                              const Layouts& layouts) {
+  Device& device = device_named(device_name);
+  const std::vector<const ops::Op*> overloads = graph::overloads_named(name);
+  if (overloads.empty()) fail("there is no operation named ", name);
+  ops::Call call;
+  call.count = 1;
+  auto& tensors = call.values[0].emplace<std::vector<Tensor>>();
+  for (const auto& [sizes, dtype] : layouts) {
+    const auto type = std::ranges::find(torch.dtypes, dtype.ptr());
+    if (type == std::end(torch.dtypes) || sizes.size() > kMaxRank)
+      return "no kernel for this dtype";
+    const Dims shape(sizes.data(), sizes.data() + sizes.size());
+    tensors.push_back(Tensor::borrow(device, nullptr, shape, contiguous_strides(shape),
+                                     DType(type - torch.dtypes)));
+  }
+  FallbackReason reason = nullptr;
+  for (const ops::Op* op : overloads) {
+    if (!(reason = op->support_on(device, call).reason)) return std::nullopt;
+  }
+  return reason;
+}
+
 // For each overload: its name, its parameters' names, and the dtypes that its tensors may have.
 nb::list graph_overloads() {
   nb::list overloads;
@@ -85,6 +116,7 @@ nb::dict elementwise_steps() {
 void define_graph_routes(nb::module_& module) {
   module.def("route_in_graphs", route_in_graphs);
   module.def("match_call", match_call);
+  module.def("supports_call", supports_call);
   module.def("graph_overloads", graph_overloads);
   module.def("elementwise_steps", elementwise_steps);
 }

@@ -1,5 +1,6 @@
 #include "bindings/growing.h"
 
+#include "bindings/graph_memory.h"
 #include "bindings/shortcuts.h"
 #include "common/copy_of.h"
 #include "graph/reserve.h"
@@ -17,7 +18,10 @@ nb::object leave_reserve(nb::handle growing) {
   const Tensor rows = rows_of(growing.ptr());
   const std::shared_ptr<Reserve> reserve = Reserve::holding(rows);
   if (!reserve || reserve->give_up_to(rows)) return nb::none();
-  return to_python(copy_of(rows, contiguous_strides(rows.shape()), rows.dtype()));
+  std::optional<TorchAllocations> in_torch;
+  if (rows.device().memory() == MemoryKind::Discrete) in_torch.emplace();
+  const Tensor copy = copy_of(rows, contiguous_strides(rows.shape()), rows.dtype());
+  return in_torch ? in_torch->to_python(copy) : to_python(copy);
 }
 
 }  // namespace
@@ -42,6 +46,7 @@ void settle(PyObject* growing) {
 }
 
 void define_growing(nb::module_& module) {
+  Reserve::allocate_discrete = allocate_in_torch;
   module.def("leave_reserve", leave_reserve);
   module.def("set_growing_type", [](nb::type_object type, nb::callable settle) {
     growing_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());

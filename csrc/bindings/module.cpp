@@ -9,6 +9,7 @@
 #include "bindings/routes.h"
 #include "bindings/shortcuts.h"
 #include "bindings/signals.h"
+#include "bindings/stand_in.h"
 #include "bindings/streams.h"
 #include "bindings/weights.h"
 
@@ -40,6 +41,8 @@ NB_MODULE(_native, module) {
   define_weights(module);
   define_graph_routes(module);
   define_graph(module);
+  define_graph_keys(module);
+  define_stand_in(module);
   define_growing(module);
   define_guards(module);
   define_quantized(module);

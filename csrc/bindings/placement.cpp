@@ -1,6 +1,7 @@
 #include "bindings/placement.h"
 
 #include "bindings/containers.h"
+#include "bindings/devices.h"
 
 namespace rt::bindings {
 namespace {
@@ -26,7 +27,7 @@ Device* device_of(PyObject* object) {
     return checked(PyObject_GetAttr(reinterpret_cast<PyObject*>(owner), attribute));
   };
   if (of(Py_TYPE(object)).is(of(torch.remote_type))) return accelerator_holding(object);
-  return find_device(nb::str(of(object)).c_str());
+  return find_named(nb::str(of(object)).c_str());
 }
 
 }  // namespace

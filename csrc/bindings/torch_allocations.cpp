@@ -12,11 +12,14 @@ thread_local TorchAllocations* innermost = nullptr;
 
 // The GIL guards these, and they are never released.
 PyObject* torch_device_of(const Device& device) {
+  if (device.dlpack().type == dlpack::kCpu) return torch.cpu_device;
   static auto& known = *new std::unordered_map<const Device*, PyObject*>;
   PyObject*& object = known[&device];
   const nb::handle make(reinterpret_cast<PyObject*>(torch.device_type));
   return object ? object : object = make(device.name().c_str()).release().ptr();
 }
+
+}  // namespace
 
 nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides, DType dtype) {
   static PyObject* const keywords =
@@ -29,8 +32,6 @@ nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides
   return checked(made);
 }
 
-}  // namespace
-
 TorchAllocations::TorchAllocations() : outer_(innermost) {
   notice_streams();
   innermost = this;
@@ -41,11 +42,32 @@ TorchAllocations::~TorchAllocations() { innermost = outer_; }
 void* TorchAllocations::allocate(Device& device, const Dims& shape, const Dims& strides,
                                  DType dtype) {
   if (!innermost) return nullptr;
+  if (std::vector<Allocation>* spares = innermost->spares) {
+    const auto spare = std::ranges::find_if(*spares, [&](const Allocation& each) {
+      const Tensor& x = each.tensor;
+      return x.dtype() == dtype && x.shape() == shape && x.strides() == strides;
+    });
+    if (spare != spares->end()) {
+      innermost->allocations_.push_back(std::move(*spare));
+      spares->erase(spare);
+      return innermost->allocations_.back().tensor.bytes();
+    }
+  }
   Allocation made{empty_in_torch(device, shape, strides, dtype), {}};
   if (const FallbackReason reason = borrow_tensor(made.object.ptr(), made.tensor, true)) {
     unsupported(reason);
   }
   return innermost->allocations_.emplace_back(std::move(made)).tensor.bytes();
+}
+
+TorchAllocations::Allocation* TorchAllocations::holding(const Tensor& tensor) {
+  for (Allocation& each : allocations_) {
+    const Tensor& made = each.tensor;
+    const std::byte* end =
+        made.bytes() + span_of(made.shape(), made.strides()) * size_of(made.dtype());
+    if (made.bytes() <= tensor.bytes() && tensor.bytes() < end) return &each;
+  }
+  return nullptr;
 }
 
 nb::object TorchAllocations::to_python(const Tensor& tensor) const {

@@ -11,6 +11,11 @@ namespace rt::bindings {
 // GIL.
 class TorchAllocations {
  public:
+  struct Allocation {
+    nb::object object;
+    Tensor tensor;
+  };
+
   TorchAllocations();
   ~TorchAllocations();
   TorchAllocations(const TorchAllocations&) = delete;
@@ -18,16 +23,21 @@ class TorchAllocations {
   // The RemoteTensor for one that was made in this scope.
   nb::object to_python(const Tensor& tensor) const;
 
+  // The one of this scope's that a tensor lies in, or null.
+  Allocation* holding(const Tensor& tensor);
+
   // For Device::allocate_externally. Null outside any such scope.
   static void* allocate(Device& device, const Dims& shape, const Dims& strides, DType dtype);
 
+  // If set, one of these is taken in place of a new tensor of the same layout.
+  std::vector<Allocation>* spares = nullptr;
+
  private:
-  struct Allocation {
-    nb::object object;
-    Tensor tensor;
-  };
   std::vector<Allocation> allocations_;
   TorchAllocations* const outer_;
 };
+
+// A plain tensor from torch's allocator for a discrete device.
+nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides, DType dtype);
 
 }  // namespace rt::bindings

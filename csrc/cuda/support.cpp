@@ -37,7 +37,8 @@ Support supports_some_calls(const OpInfo& op) {
       return is_one_of(op, {"linear"}) ? Support{} : kLeftToCublas;
     case OpFamily::Fused:
     case OpFamily::Composite:
-      return is_program(op) || is_one_of(op, {"fused_linear"}) ? Support{} : kNoKernel;
+      return is_program(op) || is_one_of(op, {"fused_linear", "append", "laid_out"}) ? Support{}
+                                                                                     : kNoKernel;
     case OpFamily::Conversion:
     case OpFamily::Padding:
     case OpFamily::Creation: return {Support::TorchIsFaster, "copies and fills are left to torch"};
@@ -54,8 +55,8 @@ int64_t rows_of(const Tensor& input) {
 Support supports(const OpInfo& op, Operands operands) {
   if (const Support support = supports_some_calls(op); support.reason || operands.empty())
     return support;
-  bool suits =
-      is_program(op) || is_one_of(op, {"all", "any", "quantized_embedding", "dequantize_rows"});
+  bool suits = is_program(op) ||
+               is_one_of(op, {"all", "any", "laid_out", "quantized_embedding", "dequantize_rows"});
   for (const Tensor* tensor : operands) {
     if (tensor->numel() == 0) return {Support::No, "an operand is empty"};
     if (tensor->dtype() == DType::Float64) return kNoKernelForDType;

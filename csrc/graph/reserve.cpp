@@ -5,6 +5,7 @@
 #include <map>
 
 #include "common/kernels.h"
+#include "core/registry.h"
 
 namespace rt::graph {
 namespace {
@@ -36,10 +37,21 @@ std::atomic<bool> results_grow = false;
 // A short cache doubles, and a long one grows by a quarter.
 int64_t spare_rows(int64_t rows) { return std::max(std::min<int64_t>(rows, 128), rows / 4); }
 
+bool is_foreign(const Device& device) {
+  return device.memory() == MemoryKind::Discrete && Reserve::allocate_discrete;
+}
+
+size_t bytes_of(const Dims& shape, DType dtype) {
+  return span_of(shape, contiguous_strides(shape)) * size_of(dtype);
+}
+
 }  // namespace
 
 Reserve::Reserve(Device& device, const Dims& capacity, DType dtype, int dim, int64_t used)
-    : Buffer(device.allocator(), span_of(capacity, contiguous_strides(capacity)) * size_of(dtype)),
+    : Buffer((is_foreign(device) ? host_device() : device).allocator(),
+             is_foreign(device) ? 0 : bytes_of(capacity, dtype)),
+      bytes_(bytes_of(capacity, dtype)),
+      foreign_(is_foreign(device) ? allocate_discrete(device, bytes_) : nullptr),
       capacity_(capacity),
       dtype_(dtype),
       dim_(dim),
@@ -62,7 +74,9 @@ std::shared_ptr<Reserve> Reserve::holding(const Tensor& tensor) {
 
 bool Reserve::give_up_to(const Tensor& tensor) {
   results_grow = false;
-  if (has_spare_ || tensor.shape() != capacity_ || !tensor.is_contiguous()) return false;
+  // `record_stream` does nothing to memory that torch has only borrowed.
+  if (foreign_ || has_spare_ || tensor.shape() != capacity_ || !tensor.is_contiguous())
+    return false;
   forget(*this);
   return true;
 }

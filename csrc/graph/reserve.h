@@ -24,10 +24,18 @@ class Reserve : public Buffer, public std::enable_shared_from_this<Reserve> {
   Reserve(Device& device, const Dims& capacity, DType dtype, int dim, int64_t used);
   ~Reserve();
 
+  // Where a discrete device's reserves come from, if not from its allocator.
+  static inline std::shared_ptr<std::byte> (*allocate_discrete)(Device&, int64_t bytes) = nullptr;
+
+  std::byte* data() const { return foreign_ ? foreign_.get() : Buffer::data(); }
+  size_t bytes() const { return bytes_; }
+
  private:
   // A tensor on the same rows as `input`, and on `count` more.
   std::optional<Tensor> extend(const Tensor& input, int dim, int64_t count);
 
+  const size_t bytes_;
+  const std::shared_ptr<std::byte> foreign_;  // If it is set, the Buffer is empty.
   const Dims capacity_;
   const DType dtype_;
   const int dim_;

@@ -20,6 +20,10 @@ def add_device(name: str, memory: Buffer, operations: list[str], /) -> None:
 def supports(device: str, op: str, /) -> str | None:
     """Why a device, or a kind of device, takes no call of an operation. None if it takes some."""
 
+def use_stand_in(kind: str, /) -> None:
+    """Puts torch's CPU tensors on "standin:0", which supports what a kind does, or "" nothing."""
+
+def remove_stand_in() -> None: ...
 def step_with_number(
     is_discrete: bool, step: str, index: int, number: float, dtype: torch.dtype, /
 ) -> tuple[str, float]: ...
@@ -137,6 +141,9 @@ def route_in_graphs(function: _Function, op: str, name: str, /) -> None: ...
 def match_call(
     function: _Function, args: tuple[Any, ...], kwargs: dict[str, Any], /
 ) -> tuple[int, str, list[Any], Any, bool] | None: ...
+def supports_call(
+    device: str, op: str, layouts: Sequence[tuple[Sequence[int], torch.dtype]], /
+) -> str | None: ...
 def active_mode() -> str | None: ...
 
 class Plan:
@@ -156,6 +163,13 @@ class Plan:
         report_steps: Callable[[list[tuple[int, int, int]]], None] | None,
         /,
     ) -> list[Any]: ...
+
+class ReplayKey:
+    def __init__(
+        self, device: str, copied: list[int], in_place: list[int], written: list[int], /
+    ) -> None: ...
+    def __call__(self, sources: tuple[Any, ...], /) -> bytes | str:
+        """What a capture assumes of them, or why none can serve them."""
 
 def set_growing_type(cls: type, settle: _Function, /) -> None: ...
 def leave_reserve(growing: Any, /) -> Any: ...
