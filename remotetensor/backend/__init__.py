@@ -10,6 +10,7 @@ except ModuleNotFoundError:
 
 from remotetensor.backend import cpu, npu, cuda  # isort: skip  # In the order of `devices()`.
 from remotetensor.backend.device import Device, GraphPass, MemoryStats, Support
+from remotetensor.backend.graph_pool import GraphPool
 from remotetensor.backend.registry import (
     DeviceName,
     device_for,
@@ -18,6 +19,7 @@ from remotetensor.backend.registry import (
     devices_among,
     get_device,
     host,
+    is_capturing,
     kind_of,
     kinds,
     mapped_device_of,
@@ -31,6 +33,7 @@ __all__ = [
     "Device",
     "DeviceName",
     "GraphPass",
+    "GraphPool",
     "MemoryStats",
     "Support",
     "cpu",
@@ -42,6 +45,7 @@ __all__ = [
     "empty_cache",
     "get_device",
     "host",
+    "is_capturing",
     "kind_of",
     "kinds",
     "mapped_device_of",

@@ -2,13 +2,14 @@
 
 import enum
 import threading
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from remotetensor.backend import _native as native
+from remotetensor.backend.graph_pool import GraphPool
 
 
 class MemoryStats(NamedTuple):
@@ -127,6 +128,12 @@ class Device:
         """Whether it has a kernel for an operation. That may still decline some arguments."""
         return Support(native.supports(self.name, op))
 
+    def supports_call(
+        self, op: str, operands: Sequence[tuple[Sequence[int], torch.dtype]]
+    ) -> Support:
+        """Likewise, for tensors of these shapes and dtypes."""
+        return Support(native.supports_call(self.name, op, operands))
+
     def matmul_dtype(self) -> torch.dtype:
         """What it rounds the operands of a float32 matmul to."""
         return torch.float32
@@ -144,6 +151,20 @@ class Device:
     def supports_graphs(self) -> Support:
         """Whether the native executor runs its graphs. Otherwise they run call by call."""
         return Support()
+
+    @property
+    def graph_pool(self) -> GraphPool | None:
+        """If it can capture a graph's launches, and replay them as one."""
+        return None
+
+    @classmethod
+    def is_capturing(cls) -> bool:
+        """Whether what the calling thread launches on a discrete kind is recorded, and not run."""
+        return False
+
+    def attend_to_growing_cache(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Torch's attention, for a graph whose keys have another length in each call."""
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
     def record_fallback(self, size: int, multiply_adds: Callable[[], int]) -> None:
         """Told, if it is mapped, that the host has run a call on `size` bytes of its tensors."""

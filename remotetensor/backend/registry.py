@@ -116,6 +116,14 @@ def notice_stream(name: str) -> bool:
     return _named(name).notice_stream()
 
 
+def is_capturing() -> bool:
+    """Whether the calling thread's stream is being captured, as inside `torch.cuda.graph`."""
+    for kind in _kinds.values():  # noqa: SIM110
+        if kind.is_discrete and kind.is_capturing():
+            return True
+    return False
+
+
 def devices_among(values: Sequence[object]) -> list[Device]:
     """Those, besides the host, that hold the tensors among some values: in order, each once.
 

@@ -14,7 +14,7 @@ import torch
 from remotetensor._torch.compiler import hide_from_dynamo
 from remotetensor._torch.modes import disable_torch_function, inference_mode
 from remotetensor._torch.tracing import without_modes
-from remotetensor.backend import native
+from remotetensor.backend import device_of, is_capturing, native
 from remotetensor.core.tensor import RemoteTensor
 
 _METADATA = frozenset(
@@ -58,7 +58,14 @@ def settle(value: object) -> None:
     with _one_at_a_time, without_modes(), inference_mode(torch.Tensor.is_inference(value)):
         if type(value) is not GrowingTensor:
             return
+        if is_capturing() and (device := device_of(value)).is_discrete:
+            raise RuntimeError(
+                f"a cache that a graph has grown on {device} is first used during a capture: "
+                "call `contiguous()` on its tensors before the capture begins"
+            )
         if (copy := native.leave_reserve(value)) is not None:
+            if (device := device_of(copy)).is_discrete:
+                device.wait_for_queue()  # Its user takes it for finished, on whatever stream.
             object.__setattr__(value, "data", copy)
         object.__setattr__(value, "__class__", RemoteTensor)
 

@@ -17,17 +17,18 @@ from remotetensor._torch.compiler import hide_from_dynamo
 from remotetensor._torch.modes import function_mode_enabled
 from remotetensor._torch.modules import parameter_at
 from remotetensor._torch.profiling import torch_is_profiling
-from remotetensor.backend import native
+from remotetensor.backend import is_capturing, native
 from remotetensor.graph.frontends.freezer import Freezer
 from remotetensor.graph.frontends.trace_cache import EAGER, Pace, TraceCache
 from remotetensor.graph.frontends.trace_recorder import Unrolls
 from remotetensor.graph.frontends.traced_graph import Call
 from remotetensor.graph.frontends.tracer import Trace, thread
 from remotetensor.graph.ir.dag import GraphError
+from remotetensor.graph.runtime.replayer import Replayer
+from remotetensor.graph.runtime.rough_agreement import agree
 from remotetensor.graph.runtime.runner import Runner
 from remotetensor.graph.state.observer import transparent_code
 from remotetensor.model.forward_wrapper import ForwardWrapper
-from remotetensor.model.rough_agreement import agree
 from remotetensor.model.schedule import Progress, Schedule, is_generating
 from remotetensor.model.turnstile import Crowded, Turnstile
 
@@ -109,6 +110,12 @@ class CapturedForward(ForwardWrapper):
         return self._cache.runners.latest
 
     @property
+    def replayers(self) -> list[Replayer]:
+        """Those of the graphs that it keeps, from the one that was last used."""
+        runners = sorted(self._cache.runners, key=lambda runner: -runner.last_used)
+        return [runner.replayer for runner in runners if runner.replayer]
+
+    @property
     def reason(self) -> str | None:
         """Why its calls, or some of them, run eagerly."""
         if self.is_active and not self._warm_up + self.replays and self.is_bypassed():
@@ -149,7 +156,7 @@ class CapturedForward(ForwardWrapper):
             if self._rests and time.monotonic() < self.shared.pace.resumes:
                 self._rested += 1
                 return (self._call if self._rested % _SETTLED else self._call_timed)(args, kwargs)
-            if function_mode_enabled() or native.active_mode():
+            if function_mode_enabled() or native.active_mode() or is_capturing():
                 self._skipped = _IN_A_MODE
                 return self._call_whole(args, kwargs)
             self._skipped, call = None, Call(args, kwargs)

@@ -21,10 +21,18 @@ class Explanation:
     """The replays of each module that has had some."""
     latest: dict[str, object] = dataclasses.field(repr=False)
     """The graph that each of those last ran. Printing one shows what was fused."""
+    single_launches: dict[str, int]
+    """On a GPU, how many calls of the graphs that each module keeps ran as one CUDA graph."""
+    step_by_step: dict[str, str]
+    """Why a module's last graph launched its kernels one at a time there."""
 
     def __str__(self) -> str:
         lines = [f"graphs: {self.graphs}, replays: {self.replays}"]
         lines += [f"  {name or 'the model'}: {n} replays" for name, n in self.captured.items()]
+        for name, count in self.single_launches.items():
+            lines.append(f"  {name or 'the model'} ran as a single launch {count} times")
+        for name, reason in self.step_by_step.items():
+            lines.append(f"  {name or 'the model'} launches step by step: {reason}")
         lines += [f"  {name or 'the model'} runs eagerly: {x}" for name, x in self.reasons.items()]
         return "\n".join(lines)
 
@@ -42,4 +50,8 @@ def explain(model: nn.Module | Callable[..., object]) -> Explanation:
     captured = {name: forward.replays for name, forward in forwards.items() if forward.replays}
     graphs = sum(forward.graphs for forward in forwards.values())
     latest: dict[str, object] = {name: x.latest for name, x in forwards.items() if x.latest}
-    return Explanation(graphs, sum(captured.values()), reasons, captured, latest)
+    replayers = {name: x.replayers for name, x in forwards.items() if x.replayers}
+    launches = {name: n for name, x in replayers.items() if (n := sum(y.replays for y in x))}
+    stepwise = {name: x[0].reason for name, x in replayers.items() if x[0].reason}
+    replays = sum(captured.values())
+    return Explanation(graphs, replays, reasons, captured, latest, launches, stepwise)

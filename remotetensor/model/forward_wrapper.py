@@ -12,6 +12,12 @@ from remotetensor._torch.modules import TRANSFORMERS_PROCESSORS
 from remotetensor.graph.state.snapshot import Transparent
 from remotetensor.model.logits_processors import make_ids_remote
 
+_COMPILED_CALL = "get_compiled_call"
+_METHODS_OF_GENERATE = {
+    TRANSFORMERS_PROCESSORS: "_logits_processors",
+    _COMPILED_CALL: "_compiled_call",
+}
+
 
 def _of_wrapped(name: str) -> Any:
     return property(lambda self: getattr(self.__wrapped__, name))
@@ -64,8 +70,9 @@ class ForwardWrapper(Transparent):
 
     def attach(self) -> None:
         vars(self.module).update(forward=self, __getstate__=self._state_of_module)
-        if hasattr(type(self.module), TRANSFORMERS_PROCESSORS):
-            vars(self.module).setdefault(TRANSFORMERS_PROCESSORS, self._logits_processors)
+        for name, own in _METHODS_OF_GENERATE.items():
+            if hasattr(type(self.module), name):
+                vars(self.module).setdefault(name, getattr(self, own))
 
     def detach(self) -> None:
         if self.of(self.module) is self:
@@ -85,6 +92,12 @@ class ForwardWrapper(Transparent):
         make_ids_remote(processors := method(self.module, *args, **kwargs))
         return processors
 
+    def _compiled_call(self, compile_config: Any = None) -> Any:
+        """On a GPU, `generate` would otherwise give a static cache's steps to Inductor unasked."""
+        if compile_config is None:
+            return self.module.__call__
+        return getattr(type(self.module), _COMPILED_CALL)(self.module, compile_config)
+
     def _state_of_module(self) -> Any:
         """A pickle opens without remotetensor, and a shallow copy must not call the original."""
         state = type(self.module).__getstate__(self.module)
@@ -96,8 +109,9 @@ class ForwardWrapper(Transparent):
 
     def _leave(self, attributes: dict[str, Any]) -> None:
         attributes.pop("__getstate__", None)
-        if getattr(attributes.get(TRANSFORMERS_PROCESSORS), "__self__", None) is self:
-            del attributes[TRANSFORMERS_PROCESSORS]
+        for name in _METHODS_OF_GENERATE:
+            if getattr(attributes.get(name), "__self__", None) is self:
+                del attributes[name]
         self._give_way(attributes)
 
     def _give_way(self, attributes: dict[str, Any]) -> None:

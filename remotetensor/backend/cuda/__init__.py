@@ -5,22 +5,26 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
+from remotetensor._torch.cuda import flash_attention
 from remotetensor._torch.modes import is_watched
 from remotetensor.backend import _native as native
+from remotetensor.backend.cuda.graphs import CudaGraphs
 from remotetensor.backend.cuda.memory import Buffers, InTorchMemory
 from remotetensor.backend.cuda.prefetch import Prefetcher
-from remotetensor.backend.device import Arrival, Support
+from remotetensor.backend.device import Arrival, GraphPass, Support
 from remotetensor.backend.registry import register
 
 
 @register
 class Cuda(InTorchMemory):
     kind = "cuda"
+    graph_passes = GraphPass.APPEND_IN_PLACE | GraphPass.MERGE_QUANTIZED_MATMULS
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._buffers = Buffers()
+        self._buffers, self._graphs = Buffers(), CudaGraphs(index)
 
     @classmethod
     @functools.cache
@@ -55,7 +59,38 @@ class Cuda(InTorchMemory):
         torch.cuda.init()  # Our kernels run on its streams.
 
     def supports_graphs(self) -> Support:
-        return Support("on CUDA, each operation is a kernel of its own")
+        return self.available()
+
+    @property
+    def graph_pool(self) -> CudaGraphs:
+        return self._graphs
+
+    @classmethod
+    def is_capturing(cls) -> bool:
+        return CudaGraphs.is_capturing()
+
+    def attend_to_growing_cache(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """On recent GPUs torch prefers cuDNN, which makes a plan for each length and stride."""
+        given = query, key, value, attn_mask, dropout_p, is_causal
+        is_plain = attn_mask is None and not dropout_p and query.size(-1) % 8 == 0
+        if is_plain and can_use_flash_attention(SDPAParams(*given, enable_gqa)):
+            return flash_attention(query, key, value, is_causal, scale)
+        return super().attend_to_growing_cache(*given, scale=scale, enable_gqa=enable_gqa)
+
+    def empty_cache(self) -> None:
+        self._graphs.give_back()
+        super().empty_cache()
 
     def allocate(self, size: int) -> torch.UntypedStorage:
         self._buffers.add(memory := self._take(size))

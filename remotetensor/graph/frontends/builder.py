@@ -67,6 +67,7 @@ class Graph:
         frozen = FrozenConstants(device_for(constants) if device is None else get_device(device))
         # Nothing tells a tensor that was made for this graph from one that is kept: copy them all.
         capture = Capture(dag, nodes, frozen, freeze, lambda x: replay(x, ()), temporaries=list)
+        capture.is_recorded_on_host = True
         return CompiledGraph(capture)
 
 

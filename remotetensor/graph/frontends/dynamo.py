@@ -10,7 +10,7 @@ import torch
 from remotetensor import profiler
 from remotetensor._torch.compiler import drop_guards_on_parts, ends_in_a_break, module_table_of
 from remotetensor._torch.modes import disable_torch_function, enable_torch_function
-from remotetensor.backend import device_for, device_of, host, native
+from remotetensor.backend import device_for, device_of, host, is_capturing, native
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.graph.frontends import dynamo_freezer
 from remotetensor.graph.frontends.fx_import import import_graph
@@ -23,6 +23,7 @@ from remotetensor.weights.base import WrappedWeight, is_foreign
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 
 _OPTIONS = ("freeze", "print")
+_CAPTURING = "the stream is being captured"
 
 
 def compile_graph(
@@ -59,6 +60,8 @@ class _Imported:
         self._dag, self._cache = import_graph(module), GraphCache(show=show)
         tensors = [x for x in examples if isinstance(x, torch.Tensor)]
         self._remote = any(isinstance(x, RemoteTensor) for x in tensors)
+        # Dynamo does guard the devices that torch knows.
+        self._discrete = device if (device := device_for(tensors)).is_discrete else None
         # Dynamo has already traced what such a subclass adds to each call.
         foreign: Any = [f"an operand is a {type(x).__name__}" for x in tensors if is_foreign(x)]
         reasons = foreign or [device_of(x).supports_graphs().reason for x in tensors]
@@ -86,10 +89,11 @@ class _Imported:
 
     def __call__(self, *inputs: Any) -> Any:
         piece = self._piece
-        if reason := self._dag.fallback_reason or native.active_mode():
+        reason = self._dag.fallback_reason or native.active_mode()
+        if reason := reason or (_CAPTURING if self._discrete and is_capturing() else None):
             with piece.noting_writes(inputs) if piece else contextlib.nullcontext():
                 return self._run_module(reason, inputs)
-        device = device_for(inputs) if self._remote else host()
+        device = self._discrete or (device_for(inputs) if self._remote else host())
         if piece:
             return piece.runner(inputs, device, self._capture)(inputs)
         runner = self._cache.find(device, inputs)

@@ -17,7 +17,7 @@ from torch import Tensor
 from remotetensor._torch.compiler import CompiledCall
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.tensors import base_of, read_version
-from remotetensor.backend import Device
+from remotetensor.backend import Device, device_of
 from remotetensor.graph.frontends import stamps
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime.cache import GraphCache
@@ -142,6 +142,8 @@ class Piece:
         self._ends_in_a_break, self._show = ends_in_a_break, show
         self._buffers = [index for index, home in homes.items() if home == "buffers"]
         self._loose = [index for index, home in homes.items() if home is None]
+        self._unseen: list[int] | None = None
+        """Buffers that eager code between graphs could write without our knowing."""
 
     def _copy_for(self, call: CompiledCall) -> _Copy:
         owner = call.owner or Piece
@@ -196,6 +198,10 @@ class Piece:
 
     def _weights(self, inputs: Sequence[Any], call: CompiledCall, copy: _Copy) -> dict[int, Tensor]:
         left_out = copy.replaced.get(self, ())
+        if self._unseen is None:
+            self._unseen = [i for i in self._buffers if device_of(inputs[i]).is_discrete]
+        if self._unseen and (self._ends_in_a_break or call.depth > 1):
+            left_out = {*left_out, *self._unseen}
         if self._loose:
             given = _ids_in(call.arguments)
             left_out = {*left_out, *(i for i in self._loose if id(inputs[i]) in given)}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor.backend import Device
+from remotetensor.backend import Device, device_of
 from remotetensor.graph.frontends.stamps import Stamp, facts_of, same_samples
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.state import aspects
@@ -51,7 +51,7 @@ class Freezer:
         stamps = []
         with disable_torch_function():
             for weight in weights if self.is_on else ():
-                if self.follows_writes and weight.is_inference():  # Its writes are not counted.
+                if self.follows_writes and _hides_writes(weight):
                     self._live[id(weight)] = weight
                 if id(weight) not in self._live:
                     if id(weight) not in self._stamps:
@@ -92,6 +92,11 @@ class Freezer:
             del self._live[key]
         for constants in self._constants.values():
             constants.retain(is_wanted)
+
+
+def _hides_writes(weight: Tensor) -> bool:
+    """An inference tensor counts none. Sampling a GPU's weight would make each call wait."""
+    return weight.is_inference() or device_of(weight).is_discrete
 
 
 def _has_parameters(stamps: list[Stamp]) -> bool:

@@ -85,6 +85,8 @@ class Recorder:
         """Whether calls ran in one that they do not record, such as autocast."""
         self.gradients = GradientObserver(self.dag)
         self._fakes = Fakes()
+        # Inputs that are only declared are taken for the host's, until a device is chosen.
+        self._device_of_constants = host().torch_device if examples is None else None
         self.symbols = sizes.Symbols(self.dag, self._fakes.environment)
         self.values = ValueGuards(self.dag, examples)
 
@@ -113,7 +115,7 @@ class Recorder:
             if isinstance(tensor, WrappedWeight):
                 tensor.catch_up()
             with disable_torch_function():
-                fake = self._fake(tensor, tensor.device)
+                fake = self._fake(tensor, self._device_of_constants or tensor.device)
             node = self.dag.add_constant(describe(tensor), tensor)
             self.constants[id(tensor)] = self._proxy(node, fake)
         return self.constants[id(tensor)]

@@ -228,11 +228,13 @@ class TraceCache:
         recorder, freezer = trace.recorder, self._freezer
         constants = [node.value for node in recorder.dag.constants]
         freezer.admit(x for x in constants if x in trace.snapshot)
-        frozen = freezer.on(self._device or device_for([*trace.snapshot.inputs, *constants]))
-        graph = TracedGraph(trace, freezer, frozen)
+        recorded_on = device_for([*trace.snapshot.inputs, *constants])
+        frozen = freezer.on(self._device or recorded_on)
+        graph = TracedGraph(trace, freezer, frozen, not recorded_on.is_discrete)
         capture = Capture(recorder.dag, trace.outputs, frozen, freezer.is_on, guards_layouts=False)
         capture.source, capture.serves, capture.may_append = graph, graph.serves, True
         capture.temporaries = functools.partial(filter, trace.snapshot.is_temporary)
+        capture.is_recorded_on_host = not recorded_on.is_discrete
         capture.is_interpreted = not freezer.follows_writes
         if recorder.opened:
             capture.state_guards.append(guards.same_implementations(recorder.opened))

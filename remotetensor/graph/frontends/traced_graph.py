@@ -36,7 +36,9 @@ class Call:
 
 
 class TracedGraph:
-    def __init__(self, trace: Trace, freezer: Freezer, frozen: FrozenConstants) -> None:
+    def __init__(
+        self, trace: Trace, freezer: Freezer, frozen: FrozenConstants, is_recorded_on_host: bool
+    ) -> None:
         freeze = freezer.is_on
         snapshot, recorder = trace.snapshot, trace.recorder
         dag, inputs = recorder.dag, snapshot.inputs
@@ -81,7 +83,7 @@ class TracedGraph:
         if recorder.gradients.was_read:  # Otherwise the graph serves every gradient mode.
             mode = trace.mode
             self._on_inputs.append(lambda given: gradient_mode_of(given, freeze) == mode)
-        if same_values := recorder.values.compile(frozen, freeze):
+        if same_values := recorder.values.compile(frozen, freeze, is_recorded_on_host):
             self._on_inputs.append(same_values)
 
     def needs_gradients(self, inputs: Sequence[Tensor]) -> bool:

@@ -15,6 +15,7 @@ from remotetensor.graph.ir.dag import Dag, GraphError, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import substitute
 from remotetensor.graph.passes.freezing import FrozenConstants
+from remotetensor.graph.passes.matching import is_tensor
 from remotetensor.graph.runtime import interpreter
 from remotetensor.graph.runtime.runner import Capture, Runner
 
@@ -48,12 +49,20 @@ def _refusing_random_numbers(function: Function, part: Dag) -> Iterator[None]:
     error = cannot_read(function, "which are random")
     if instances_in([(x.call.args, x.call.kwargs) for x in part.nodes], torch.Generator):
         raise error
-    writes = any(node.effect is Effect.WRITES for node in part.nodes)
-    before = torch.get_rng_state() if writes else None
+    written = (x for node in part.nodes for x in node.written if is_tensor(x))
+    generators = list(map(_default_generator, {x.tensor.device for x in written}))
+    before = [generator.get_state() for generator in generators]
     yield
-    if before is not None and not torch.equal(before, torch.get_rng_state()):
-        torch.set_rng_state(before)
-        raise error
+    for generator, state in zip(generators, before, strict=True):
+        if not torch.equal(state, generator.get_state()):
+            generator.set_state(state)
+            raise error
+
+
+def _default_generator(device: torch.device | None) -> Any:
+    module = torch if device is None else getattr(torch, device.type, torch)
+    own = getattr(module, "default_generators", None)
+    return own[device.index] if own and device else torch.default_generator
 
 
 class ValueGuards:
@@ -87,12 +96,15 @@ class ValueGuards:
             self._reads.append((function, kept, repr(result)))
         return result
 
-    def compile(self, frozen: FrozenConstants, freeze: bool) -> Callable[[Any], bool] | None:
+    def compile(
+        self, frozen: FrozenConstants, freeze: bool, is_recorded_on_host: bool
+    ) -> Callable[[Any], bool] | None:
         """Whether other inputs give the same values."""
         if not self._reads:
             return None
         outputs = instances_in([kept for _, kept, _ in self._reads], Node)
         capture = Capture(self._part(self._nodes), outputs, frozen, freeze, guards_layouts=False)
+        capture.is_recorded_on_host = is_recorded_on_host
         runner, positions = Runner(capture), {node: i for i, node in enumerate(outputs)}
         reads = []
         for function, kept, expected in self._reads:

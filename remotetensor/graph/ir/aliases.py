@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import torch
+
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor.core import storage
 from remotetensor.graph.ir.dag import Dag, Node
@@ -24,7 +26,8 @@ def viewed_by(node: Node) -> list[Node]:
 def memory_of(tensor: Any) -> Hashable:
     if isinstance(tensor, WrappedWeight):
         return id(tensor.shared)
-    return tensor.untyped_storage() if storage.is_in_host_memory(tensor) else None
+    is_stored = isinstance(tensor, torch.Tensor) and storage.has_storage(tensor)
+    return tensor.untyped_storage() if is_stored else None
 
 
 def _sharing_storage(sources: list[Node], written: set[Node]) -> list[Node]:

@@ -49,6 +49,8 @@ class Node(Value):
         """Whether it is one of those calls."""
         self.is_on_host = False
         """Whether the code has put it there, though the graph's device is another."""
+        self.left_to_torch: str | None = None
+        """Why neither a pass nor a kernel may take it, if only the graph's device shows that."""
         self.fuses: tuple[str, ...] = ()
         """The operations that it stands for, if a pass has made it of several."""
         self.origin = NOWHERE
@@ -115,7 +117,7 @@ class Node(Value):
         if self.recorded in overrides.implemented:
             self.binding = IMPLEMENTED
         else:
-            self.binding = bind(self.call, "its result is for the CPU" if self.is_on_host else None)
+            self.binding = bind(self.call, self.left_to_torch)
         self.effect, self.written = effect_of(self.call, self.binding, self.info)
         for operand in self.operands:
             operand.users[self] = None

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor.backend import native
+from remotetensor._torch.modes import disable_torch_function
+from remotetensor.backend import device_for, native
 from remotetensor.dispatch.call_info import Function
+from remotetensor.dispatch.kernels import kernel
 from remotetensor.graph.ir import programs
 from remotetensor.weights.quantized import expert_kernels, kernels
 
@@ -100,19 +102,34 @@ def row_program(
     return programs.evaluate(program, inputs).to(dtype, copy=True)
 
 
+_fused_rows = kernel("fused_rows", "fused")
+
+
+def _activated(x: Tensor, program: str) -> Tensor:
+    """A device that has left a large matmul to torch may still have a kernel for this."""
+    result = NotImplemented
+    if device_for([x]).is_discrete:
+        with disable_torch_function():
+            result = _fused_rows([x], program, out=torch.empty_like(x))
+    return programs.evaluate(program, [x]) if result is NotImplemented else result
+
+
 def _finish(out: Tensor, channels: Sequence[int], **epilogue: Any) -> Tensor:
     result, activation = out, epilogue["activation"]
     for name, apply in (("inner_bias", torch.add), ("scale", torch.mul), ("bias", torch.add)):
         if (vector := epilogue.get(name)) is not None:
             result = apply(result, vector.view(channels))
     result = result if epilogue["residual"] is None else result + epilogue["residual"]
-    return (programs.evaluate(activation, [result]) if activation else result).to(out.dtype)
+    return (_activated(result, activation) if activation else result).to(out.dtype)
 
 
 @routed("fused_linear", "linear")
 def fused_linear(input: Tensor, weight: Tensor, **epilogue: Any) -> Tensor:
     """`activation((input @ weight.T + inner_bias) * scale + bias + residual)`"""
-    return _finish(F.linear(input, weight), [-1], **epilogue)
+    bias = epilogue.get("bias")
+    is_plain = bias is not None and bias.dtype == input.dtype and epilogue.get("scale") is None
+    product = F.linear(input, weight, epilogue.pop("bias") if is_plain else None)
+    return _finish(product, [-1], **epilogue)
 
 
 @routed("fused_conv2d", "conv2d")
@@ -161,7 +178,8 @@ def fused_quantized_linear(
     layers = zip(packed, formats, rows, each_bias, strict=True)
     products = [quantized_linear(input, *layer) for layer in layers]
     up = products.pop() if gated else None
-    out = _finish(torch.cat(products, -1), [-1], residual=residual, activation=activation)
+    joined = torch.cat(products, -1) if len(products) > 1 else products[0]
+    out = _finish(joined, [-1], residual=residual, activation=activation)
     return out if up is None else out * up
 
 

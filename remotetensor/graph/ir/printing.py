@@ -1,6 +1,6 @@
 """A compiled graph as text: one line for each kernel, and for each call of torch."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.operations import BOOKKEEPING
@@ -12,8 +12,8 @@ class _Name(str):
         return str(self)
 
 
-def listing(dag: Dag, device: str, declined: Collection[Node]) -> str:
-    """`declined` holds the nodes that a kernel has turned down while the graph ran."""
+def listing(dag: Dag, device: str, declined: Mapping[Node, str]) -> str:
+    """`declined` has the nodes that match an overload but that no kernel takes, with why."""
     names = {node: _Name(node.name or f"c{i}") for i, node in enumerate(dag.constants)}
     names |= {node: _Name(node.name) for node in dag.inputs}
     lines: list[str] = []
@@ -31,7 +31,7 @@ def listing(dag: Dag, device: str, declined: Collection[Node]) -> str:
             described = f": {node.info}" if isinstance(node.info, TensorInfo) else ""
             line = f"  {names[node]}{described} = {_call(node, names)}"
             if not node.op or node in declined:
-                reason = node.binding.fallback_reason or "the kernel declined these arguments"
+                reason = node.binding.fallback_reason or declined[node]
                 line += f"  # calls torch: {reason}"
                 in_torch += 1
             elif node.fuses:

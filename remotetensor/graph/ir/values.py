@@ -28,6 +28,8 @@ class TensorInfo:
     """The shape in the call that was recorded, for choosing between algorithms."""
     ordinary: bool = True
     """False if kernels cannot read it: it is sparse, say, or a wrapper around other tensors."""
+    device: torch.device | None = dataclasses.field(default=None, compare=False)
+    """Where torch had it when it was recorded. None for a value that a pass has added."""
 
     @property
     def rank(self) -> int:
@@ -96,7 +98,8 @@ def _describe_tensor(tensor: torch.Tensor) -> TensorInfo:
     )
     strides = [size_and_example(stride)[1] for stride in tensor.stride()] if ordinary else None
     order = None if strides is None else _dense_order(example, strides)
-    return TensorInfo(tuple(size for size, _ in sizes), tensor.dtype, order, example, ordinary)
+    shape = tuple(size for size, _ in sizes)
+    return TensorInfo(shape, tensor.dtype, order, example, ordinary, tensor.device)
 
 
 def _dense_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:

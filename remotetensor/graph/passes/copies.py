@@ -10,7 +10,8 @@ from remotetensor.graph.passes.matching import as_list, either_way, is_number, i
 _RESHAPES = ("reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 
 
-def remove_copies(dag: Dag) -> None:
+def remove_copies(dag: Dag, keeps_layouts: bool = False) -> None:
+    """`keeps_layouts` is for a graph with steps in torch, whose fast kernels need dense rows."""
     aliases = Aliases(dag)
     for node in dag.walk():
         if _returns_its_input(node):
@@ -18,6 +19,9 @@ def remove_copies(dag: Dag) -> None:
         elif node not in aliases.observed:
             _simplify_view(node)
             source = _same_values(node)
+            lays_out = keeps_layouts and node.op in ("clone", "contiguous")
+            if source and lays_out and not source.tensor.is_contiguous:
+                continue
             if source and source not in aliases.changing:
                 node.replace_by(source)
 

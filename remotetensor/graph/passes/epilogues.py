@@ -2,15 +2,16 @@
 
 import torch
 
+from remotetensor.backend import Device
 from remotetensor.graph.ir import programs
 from remotetensor.graph.ir.dag import Dag, Node
-from remotetensor.graph.passes import formulas
+from remotetensor.graph.passes import discrete, formulas
 from remotetensor.graph.passes.batch_norm import SCALE_SHIFT
 from remotetensor.graph.passes.fused_matmul import FusedMatmul, can_be_folded, combined
 from remotetensor.graph.passes.matching import column, either_way, is_tensor, names_of
 
 
-def absorb(dag: Dag) -> None:
+def absorb(dag: Dag, device: Device | None = None) -> None:
     for node in dag.walk():
         if node.is_constant or node.inherits_layout or not formulas.is_fusible(node):
             continue
@@ -18,6 +19,8 @@ def absorb(dag: Dag) -> None:
             matmul = FusedMatmul.of(producer) if producer.feeds_only(node) else None
             made, wanted = producer.tensor, node.tensor
             if not matmul or (made.shape, made.dtype) != (wanted.shape, wanted.dtype):
+                continue
+            if not discrete.takes(device, matmul.op, (matmul.input, matmul.weight)):
                 continue
             if _extend(dag, matmul, producer, node):
                 node.fuses, node.origin = names_of(producer, node), producer.origin

@@ -83,7 +83,9 @@ def fold(dag: Dag, frozen: FrozenConstants, evaluate: Evaluate) -> None:
     values: dict[Node, Any] = {x: frozen.derived.get(digests[x]) for x in tensors if _is_needed(x)}
     if missing := [node for node, value in values.items() if value is None]:
         for node, new in zip(missing, evaluate(dag.copy(missing, only_constant=True)), strict=True):
-            values[node] = moved(new, frozen.device) if type(new) is RemoteTensor else new
+            may_be_elsewhere = frozen.device.is_discrete and not node.tensor.ordinary
+            moves = type(new) is RemoteTensor and not may_be_elsewhere
+            values[node] = moved(new, frozen.device) if moves else new
             frozen.derived[digests[node]] = values[node]
     for node, value in values.items():
         node.replace_by(dag.add_constant(node.info, value))

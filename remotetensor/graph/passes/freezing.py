@@ -43,10 +43,11 @@ class FrozenConstants:
         self._epoch += len(self._copies) < count
 
     def is_live(self, weight: torch.Tensor) -> bool:
+        if id(weight) in self._live:
+            return True
         with disable_torch_function():
             memory = memory_of(weight) if self._live else None
-            shares = memory is not None and memory in map(memory_of, self._live.values())
-        return shares or id(weight) in self._live
+            return memory is not None and memory in map(memory_of, self._live.values())
 
     def stays_frozen(self) -> Callable[[], bool]:
         """A guard that no weight that is frozen now has since been found to be written."""

@@ -58,6 +58,11 @@ class FusedMatmul:
         """The shape of a bias."""
         return self.weight.shape[:1] if self.rows is None else (self.rows,)
 
+    @property
+    def op(self) -> str:
+        """The operation that it is stored as."""
+        return _FUSED[self.weight.rank].__name__ if self.rows is None else "fused_quantized_linear"
+
     @staticmethod
     def of(node: Any) -> "FusedMatmul | None":
         if is_op(node, "fused_quantized_linear") and len(node["rows"]) == 1:

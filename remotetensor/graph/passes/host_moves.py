@@ -31,4 +31,5 @@ def why_not_on_one_device(dag: Dag) -> str | None:
 def leave_results_on_host(dag: Dag) -> None:
     for node in filter(_moves_to_host, dag.output.operands):
         node.is_on_host = node.shares_memory = True
+        node.left_to_torch = "its result is for the CPU"
         node.rebind()

@@ -6,6 +6,7 @@ from remotetensor.graph.passes import (
     appending,
     batch_norm,
     copies,
+    discrete,
     epilogues,
     folding,
     gelu,
@@ -30,48 +31,54 @@ from remotetensor.graph.passes.freezing import FrozenConstants
 
 
 def optimize(
-    dag: Dag, frozen: FrozenConstants, evaluate: folding.Evaluate, may_append: bool
+    dag: Dag, frozen: FrozenConstants, evaluate: folding.Evaluate, may_append: bool, relocates: bool
 ) -> None:
     """Rewrites a graph for `frozen`'s device. Call it with gradients off.
 
-    With `may_append`, its results may be GrowingTensors.
+    With `may_append`, its results may be GrowingTensors. With `relocates`, it was recorded on the
+    host for a discrete device.
     """
+    device = frozen.device
     quantized_ops.follow_changes(dag)
+    if device.is_discrete and not relocates:
+        discrete.leave_other_devices_to_torch(dag, device)
+    if device.is_discrete:
+        discrete.leave_other_dtypes_to_torch(dag, device)
     quantized_ops.spell_as_lookups(dag)
     spelling.spell_as_views(dag)
-    if frozen.device.is_host:
+    if device.is_host:
         positions.spell_natively(dag)
-    else:
+    elif relocates or not device.is_discrete:
         host_moves.leave_results_on_host(dag)
     layouts.correct_predictions(dag)
-    if frozen.device.is_host:
+    if device.is_host:
         images.respell(dag)
     in_place.remove_local_writes(dag)
     folding.fold_quantized_views(dag, frozen)
     spelling.spell_as_linear(dag)
     quantized_ops.open_weights(dag)
     quantized_experts.open_stacks(dag)
-    copies.remove_copies(dag)
+    copies.remove_copies(dag, device.is_discrete)
     folding.mark_constant(dag)
 
     rms_norm.recognize(dag)
     gelu.recognize(dag)
     rotary.recognize(dag)
-    grouped_heads.share(dag)
-    if GraphPass.SKIP_UNUSED_SLOTS in frozen.device.graph_passes:
+    grouped_heads.share(dag, device.is_discrete)
+    if GraphPass.SKIP_UNUSED_SLOTS in device.graph_passes:
         static_caches.skip_unused_slots(dag)
     unused_rows.skip(dag)
     batch_norm.split(dag)
-    shared_inputs.merge_matmuls(dag)
-    if GraphPass.MERGE_QUANTIZED_MATMULS in frozen.device.graph_passes:
-        shared_inputs.merge_quantized_matmuls(dag)
-    epilogues.absorb(dag)
+    shared_inputs.merge_matmuls(dag, device)
+    if GraphPass.MERGE_QUANTIZED_MATMULS in device.graph_passes:
+        shared_inputs.merge_quantized_matmuls(dag, device)
+    epilogues.absorb(dag, device)
     rows.fuse(dag)
-    epilogues.absorb(dag)  # Again, for the activations that take several steps.
-    if GraphPass.PACK_WEIGHTS in frozen.device.graph_passes:
+    epilogues.absorb(dag, device)  # Again, for the activations that take several steps.
+    if GraphPass.PACK_WEIGHTS in device.graph_passes:
         prepacking.pack_weights(dag)
 
-    if may_append and GraphPass.APPEND_IN_PLACE in frozen.device.graph_passes:
+    if may_append and GraphPass.APPEND_IN_PLACE in device.graph_passes:
         appending.append_in_place(dag)
     layouts.restore_observed(dag)
     folding.mark_constant(dag)  # Again: passes have added calls under results and written values.

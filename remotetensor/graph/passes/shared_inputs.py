@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from remotetensor.backend import Device
 from remotetensor.graph.ir import operations
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import TensorInfo
-from remotetensor.graph.passes import epilogues, formulas
+from remotetensor.graph.passes import discrete, epilogues, formulas
 from remotetensor.graph.passes.fused_matmul import FusedMatmul
 from remotetensor.graph.passes.matching import either_way, is_inner, is_op, is_tensor, names_of
 
@@ -19,26 +20,33 @@ from remotetensor.graph.passes.matching import either_way, is_inner, is_op, is_t
 _MOST_LAYERS = 8
 
 
-def merge_matmuls(dag: Dag) -> None:
+def merge_matmuls(dag: Dag, device: Device | None = None) -> None:
     """Float weights are joined, so they must be constant."""
-    for group in _groups(dag, _float_kind):
+    for group in _groups(dag, device, _float_kind):
         weight, bias = _joined(dag, [node["weight"] for node in group]), None
         if given := next(filter(None, (node["bias"] for node in group)), None):
             bias = _joined(dag, [x["bias"] or _zeros(dag, given, x.shape[-1]) for x in group])
         _share_out(dag.add(_wide_info(group), F.linear, group[0]["input"], weight, bias), group)
 
 
-def merge_quantized_matmuls(dag: Dag) -> None:
+def merge_quantized_matmuls(dag: Dag, device: Device | None = None) -> None:
     """Quantized weights are read where they lie. A lone matmul can then take an epilogue."""
+
+    def is_native(node: Any) -> bool:
+        is_matmul = is_op(node, "quantized_linear")
+        return is_matmul and bool(discrete.takes(device, "fused_quantized_linear", node.operands))
+
     for node in dag.walk():
         for gate, up in either_way(node) if is_op(node, "mul") and _can_move(node) else ():
-            if _merge_gate(node, gate, up):
+            if is_native(up) and _merge_gate(node, gate, up):
                 break
-    for group in _groups(dag, _quantized_kind, _MOST_LAYERS):
+    for group in _groups(
+        dag, device, lambda x: _bias_kind(x) if is_native(x) else None, _MOST_LAYERS
+    ):
         wide = dag.add(_wide_info(group), operations.fused_quantized_linear, *_layers(group))
         _share_out(wide, group)
     for node in dag.walk():
-        if is_op(node, "quantized_linear"):
+        if is_native(node):
             node.become(operations.fused_quantized_linear, *_layers([node]))
 
 
@@ -69,7 +77,7 @@ def _can_move(node: Node) -> bool:
 
 
 def _groups(
-    dag: Dag, kind_of: Callable[[Node], Any], most: int | None = None
+    dag: Dag, device: Device | None, kind_of: Callable[[Node], Any], most: int | None = None
 ) -> Iterator[list[Node]]:
     """Each set of matmuls of one input and kind, during a walk that has reached its first."""
     aliases = Aliases(dag)
@@ -77,7 +85,11 @@ def _groups(
     for node in dag.walk():
         kind = None if node.is_constant else kind_of(node)
         # Each result becomes a slice of the wide one, with other strides than torch's.
-        if kind is not None and node not in aliases.observed:
+        if (
+            kind is not None
+            and node not in aliases.observed
+            and discrete.can_be_a_slice(device, node)
+        ):
             groups[node["input"], node.epoch, kind].append(node)
 
     by_first = {group[0]: group[:most] for group in groups.values() if len(group) > 1}
@@ -93,10 +105,8 @@ def _float_kind(node: Node) -> Any:
     return weight.shape[1:] if can_merge else None
 
 
-def _quantized_kind(node: Node) -> Any:
+def _bias_kind(node: Node) -> Any:
     """Whether it has a bias. Its operands must be ready by the time that the group's first runs."""
-    if not is_op(node, "quantized_linear"):
-        return None
     bias = node["bias"]
     return bias is not None if bias is None or bias.is_constant or bias.is_source else None
 

@@ -8,14 +8,18 @@ import torch
 
 from remotetensor import profiler
 from remotetensor._torch.modes import function_mode_enabled
-from remotetensor.backend import native
+from remotetensor.backend import is_capturing, native
 from remotetensor.graph.ir.dag import Dag, Node
 
 
 def is_in_a_mode() -> bool:
-    """Whether a tracer, autocast or the like needs to see each call."""
+    """Whether a tracer, autocast or the like needs to see each call.
+
+    So does the user's own capture of a stream: checks would wait for values that never come, and
+    it would go on reading a graph's constants after they were freed.
+    """
     is_traced = torch.compiler.is_dynamo_compiling() or function_mode_enabled()
-    return is_traced or native.active_mode() is not None
+    return is_traced or native.active_mode() is not None or is_capturing()
 
 
 def gradient_mode(enabled: bool | None) -> contextlib.AbstractContextManager[None]:

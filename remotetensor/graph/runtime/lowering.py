@@ -1,25 +1,25 @@
 """Turns a graph into the native executor's plan, and runs that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from remotetensor import profiler
-from remotetensor._torch.modes import autocast_off, disable_torch_function, enable_torch_function
+from remotetensor._torch.modes import autocast_off, disable_torch_function
 from remotetensor._torch.tensors import increment_versions
-from remotetensor.backend import Device, device_of, host, native
-from remotetensor.core.tensor import RemoteTensor
+from remotetensor.backend import Device, device_of, native, wait_for_queues
+from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor
 from remotetensor.graph.ir import operations, printing
-from remotetensor.graph.ir.aliases import Aliases, viewed_by
-from remotetensor.graph.ir.binding import UNMATCHED
+from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import TensorInfo, substitute
-from remotetensor.graph.passes import pipeline
+from remotetensor.graph.passes import discrete, pipeline
 from remotetensor.graph.passes.freezing import FrozenConstants
+from remotetensor.graph.runtime.replayer import Replayer
+from remotetensor.graph.runtime.torch_steps import TorchSteps
 
 _NO_SLOT = _WHOLE = -1
-_NESTED = (Node, list, tuple, dict, slice)
 
 
 class Step(NamedTuple):
@@ -35,11 +35,13 @@ class Step(NamedTuple):
     channels_last: bool = False
 
 
-def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]]) -> Step:
+def _step(
+    node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]], may_be_native: bool
+) -> Step:
     """Steps with equal literals share the tuple in `known`, and so the native copy of it."""
     reads = [slots[operand] for operand in node.operands]
     binding = node.binding
-    if not node.op:
+    if not (node.op and may_be_native):
         return Step(reads)
     literals, bindings = [], []
     for parameter, value in enumerate(binding.arguments.values()):
@@ -65,21 +67,11 @@ def _step(node: Node, slots: dict[Node, int], known: dict[Any, tuple[Any, ...]])
     )
 
 
-def _caller(node: Node) -> Callable[[list[Any]], Any]:
-    """Makes a node's call on its operands' values, without a search where they come first."""
-    function, args, kwargs = node.call.function, node.call.args, node.call.kwargs
-    count = len(node.operands)
-    leads = list(map(id, args[:count])) == list(map(id, node.operands))
-    rest = args[count:]
-    if leads and not any(isinstance(x, _NESTED) for x in (*rest, *kwargs.values())):
-        return lambda values: function(*values, *rest, **kwargs)
-    return lambda values: node.run(dict(zip(node.operands, values, strict=True)).__getitem__)
-
-
 class Executable:
     """A graph that is ready to run on its device, where no gradient is needed."""
 
-    def __init__(self, dag: Dag, device: Device) -> None:
+    def __init__(self, dag: Dag, device: Device, relocates: bool = False) -> None:
+        """With `relocates`, it was recorded on the host, for a discrete device."""
         self._dag, self._device = dag, device
         opened = [node for node in dag.constants if node.wrapper and node.users]
         used = [node.wrapper or node for node in dag.constants if node.users]
@@ -91,33 +83,57 @@ class Executable:
         self._wrappers = [(slots[node.wrapper], node.part) for node in opened if node.wrapper]
 
         aliases = Aliases(dag)
-        # torch notes its own writes.
-        targets = [x for node in dag.nodes if node.op for x in node.written]
+        # torch notes its own writes, except in a replay.
+        pool = device.graph_pool
+        writers = (node for node in dag.nodes if node.op or (pool and node.call.is_known))
+        targets = [x for node in writers for x in node.written]
         written = {alias for target in targets for alias in aliases.group(target)}
         self._written = [slots[node] for node in sources if node in written]
         self._returned = [slots[node] for node in sources if node in aliases.returned]
         self._outputs_are_flat = list(dag.output.call.args) == dag.output.operands
         known: dict[Any, tuple[Any, ...]] = {}
-        steps = tuple(_step(node, slots, known) for node in dag.nodes)
+        # Torch lets go of the GIL while it waits for a value, and the executor would not.
+        waiting = [node for node in dag.nodes if device.is_discrete and node.op == "item"]
+        steps = tuple(_step(node, slots, known, node not in waiting) for node in dag.nodes)
         outputs = [slots[node] for node in dag.output.operands]
         growing = [slots[node["input"]] for node in dag.nodes if node.op == "append"]
         self._plan = native.Plan(device.name, len(sources), steps, outputs, growing)
-        self._declined: set[Node] = set()
-        self._calls: dict[int, Callable[[list[Any]], Any]] = {}
+        self._torch_steps = TorchSteps(dag, device)
+        self._calls_directly = device.is_discrete and not relocates
+
+        read, staying = [x for x in sources if x.users], written | aliases.addressed
+        self._movable = [slots[x] for x in read if relocates and x not in staying]
+        self.replayer = None
+        if pool:
+            # Weights are read in place, also those that Dynamo passes as inputs.
+            copied = {x for x in dag.inputs if x.value is None} - staying
+            roles = [[slots[x] for x in read if (x in copied) is y] for y in (True, False)]
+            self.replayer = Replayer(dag, device, pool, roles[0], roles[1], self._written)
 
     @staticmethod
-    def of(dag: Dag, frozen: FrozenConstants, may_append: bool) -> "Executable":
+    def of(dag: Dag, frozen: FrozenConstants, may_append: bool, relocates: bool) -> "Executable":
         """Rewrites the graph by every pass, and lowers it."""
+        device = frozen.device
+
+        def evaluate(part: Dag) -> Any:
+            return Executable(part, device, relocates)([])
+
         with profiler.unobserved(), autocast_off(), torch.inference_mode(False), torch.no_grad():
-            pipeline.optimize(
-                dag, frozen, lambda part: Executable(part, frozen.device)([]), may_append
-            )
+            pipeline.optimize(dag, frozen, evaluate, may_append, relocates)
+        if device.is_discrete:
+            device.wait_for_queue()  # Any stream may read the constants from now on.
+        executable = Executable(dag, device, relocates)
         for node in dag.inputs:
             node.value = None  # The graph must not keep a model alive.
-        return Executable(dag, frozen.device)
+        return executable
 
     def __str__(self) -> str:
-        return printing.listing(self._dag, self._device.name, self._declined)
+        declined = dict.fromkeys(self._torch_steps.declined, "the kernel declined these arguments")
+        for node in self._dag.nodes:
+            if node.op and (reason := discrete.takes(self._device, node.op, node.operands).reason):
+                declined[node] = reason
+        listing = printing.listing(self._dag, self._device.name, declined)
+        return f"{listing}\n{self.replayer}" if self.replayer else listing
 
     def __call__(self, inputs: Sequence[Any], result_type: type = RemoteTensor) -> Any:
         """Results that are not the inputs themselves are of `result_type`."""
@@ -126,11 +142,9 @@ class Executable:
             sources += tuple([getattr(sources[slot], part) for slot, part in self._wrappers])
         if self._written:
             _announce_writes([sources[slot] for slot in self._written])
-        if profiler.is_open():
-            results = self._plan.run(sources, self._call_torch_from_origin, self._report)
-            profiler.charge("graph")
-        else:
-            results = self._plan.run(sources, self._call_torch, None)
+        if self._movable:
+            sources = self._uploaded(sources)
+        results = self.replayer(self._run, sources) if self.replayer else self._run(sources)
 
         passed_through = {id(sources[slot]) for slot in self._returned}
         other_type = torch.Tensor if result_type is RemoteTensor else RemoteTensor
@@ -142,41 +156,24 @@ class Executable:
         by_node = dict(zip(self._dag.output.operands, results, strict=True))
         return self._dag.output.run(by_node.__getitem__)
 
-    def _call_torch_from_origin(self, index: int, values: list[Any]) -> Any:
-        with profiler.coming_from(self._dag.nodes[index].origin):
-            return self._call_torch(index, values)
+    def _run(self, sources: tuple[Any, ...]) -> list[Any]:
+        steps = self._torch_steps
+        if not profiler.is_open():
+            is_direct = self._calls_directly and not profiler.is_listening()
+            return self._plan.run(sources, steps.call_directly if is_direct else steps.call, None)
+        wait_for_queues()
+        results = self._plan.run(sources, steps.call_from_origin, self._report)
+        profiler.charge("graph")
+        return results
 
-    def _call_torch(self, index: int, values: list[Any]) -> Any:
-        """Makes a step's call as eager code would: it is placed, reported or refused likewise."""
-        node = self._dag.nodes[index]
-        if node.op and node.op not in operations.BOOKKEEPING:
-            self._declined.add(node)
-        call = self._calls.get(index) or self._calls.setdefault(index, _caller(node))
-        if not (self._device.is_host and RemoteTensor in map(type, values)):
-            by_node = dict(zip(node.operands, values, strict=True))
-            if not self._make_reportable(node, by_node) and profiler.is_listening():
-                call = profiler.falling_back(node.call.name, "no native kernel")(call)
-            values = list(by_node.values())
-        with enable_torch_function():
-            result = call(values)
-        is_placed = self._device.is_host or node.is_on_host
-        if is_placed or not isinstance(node.info, TensorInfo) or viewed_by(node):
-            return result
-        stays = not node.info.ordinary or device_of(result) == self._device
-        return result if stays else RemoteTensor.from_torch(result, self._device)
-
-    def _make_reportable(self, node: Node, values: dict[Node, Any]) -> bool:
-        """A call that has no operand on the graph's device would go unnoticed. False if it must."""
-        tensors = [operand for operand, x in values.items() if isinstance(x, torch.Tensor)]
-        remote = [x for x in values.values() if isinstance(x, RemoteTensor)]
-        if not tensors or any(self._device in (host(), device_of(x)) for x in remote):
-            return True
-        is_usual = node.binding is not UNMATCHED or node.call.is_known
-        if self._device.is_host and is_usual and tensors[0].tensor.ordinary:
-            with disable_torch_function():
-                values[tensors[0]] = values[tensors[0]].as_subclass(RemoteTensor)
-            return True
-        return False
+    def _uploaded(self, sources: tuple[Any, ...]) -> tuple[Any, ...]:
+        placed = list(sources)
+        with disable_torch_function():
+            for slot in self._movable:
+                x = sources[slot]
+                if type(x) in ORDINARY_TYPES and x.is_cpu and device_of(x) is not self._device:
+                    placed[slot] = RemoteTensor.from_torch(x, self._device)
+        return tuple(placed)
 
     def _report(self, times: list[tuple[int, int, int]]) -> None:
         """Takes the index, start and end of some steps. A simulated device's come one at a time."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetensor.backend import device_of
+from remotetensor.backend import device_of, is_capturing
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor, as_remote
 from remotetensor.graph.ir.aliases import Aliases
@@ -16,6 +16,7 @@ from remotetensor.graph.passes import freezing
 from remotetensor.graph.passes.host_moves import why_not_on_one_device
 from remotetensor.graph.runtime import guards, interpreter
 from remotetensor.graph.runtime.lowering import Executable
+from remotetensor.graph.runtime.replayer import Replayer
 from remotetensor.weights import WrappedWeight
 
 
@@ -48,6 +49,8 @@ class Capture:
     """False if the frontend's own guards cover those of the constants."""
     may_append: bool = False
     """Whether the frontend's guards take a GrowingTensor for the tensor that it stands for."""
+    is_recorded_on_host: bool = False
+    """Whether its tensors are to be on the graph's device, though the recorded ones were not."""
     source: Any = None
     """What the frontend keeps with the graph."""
 
@@ -57,6 +60,11 @@ class Runner:
 
     def __init__(self, capture: Capture) -> None:
         recorded, self.device = capture.dag, capture.frozen.device
+        if is_capturing():  # Its constants would not be computed.
+            raise GraphError("a graph cannot be made while a device's stream is being captured")
+        relocates = self.device.is_discrete and capture.is_recorded_on_host
+        # Torch has otherwise put each value where the code wants it.
+        self._may_move = relocates or not self.device.is_discrete
         self._rebuild, self._result_type = capture.rebuild, capture.result_type
         self._fallback = capture.fallback or Runner.interpret
         self._may_need_gradients, self.source = capture.may_need_gradients, capture.source
@@ -70,8 +78,9 @@ class Runner:
             self.interpreted = recorded.copy(capture.outputs, for_gradients=True)
         calls = (self.interpreted.nodes or dag.nodes) if capture.may_need_gradients else ()
         self.enables_gradients = any(node.gradients for node in calls)
-        why_spread = None if self.device.is_host else why_not_on_one_device(dag)
-        self._has_one_device = why_spread is None
+        is_placed = self.device.is_host or not self._may_move
+        why_spread = None if is_placed else why_not_on_one_device(dag)
+        self._has_one_device = self._may_move and why_spread is None
         why_not_here = self.device.supports_graphs().reason
         self.fallback_reason = why_not_here or recorded.fallback_reason or why_spread
 
@@ -80,7 +89,7 @@ class Runner:
         self.live_constants = guards.SameLayouts(self._take_weights(capture, dag))
         self._executable = None
         if not self.fallback_reason:
-            self._executable = Executable.of(dag, capture.frozen, capture.may_append)
+            self._executable = Executable.of(dag, capture.frozen, capture.may_append, relocates)
         layouts = [self.live_constants] if capture.guards_layouts else []
         self.serves = capture.serves
         self._guards: list[guards.StateGuard] = [same_calls, *capture.state_guards, *layouts]
@@ -122,6 +131,11 @@ class Runner:
     def __str__(self) -> str:
         return str(self._executable or f"graph that runs call by call: {self.fallback_reason}")
 
+    @property
+    def replayer(self) -> Replayer | None:
+        """If its device can capture it."""
+        return self._executable.replayer if self._executable else None
+
     def is_stale(self) -> bool:
         for holds in self._guards:  # noqa: SIM110
             if not holds():
@@ -145,7 +159,7 @@ class Runner:
     def place(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The inputs as RemoteTensors, on the graph's device unless it needs their very memory."""
         staying = {*self.written_inputs, *self.addressed_inputs}
-        return [self._placed(x, move=i not in staying) for i, x in enumerate(inputs)]
+        return [self._placed(x, self._may_move and i not in staying) for i, x in enumerate(inputs)]
 
     def _needs_gradients(self, inputs: Sequence[Any]) -> bool:
         is_on = self.enables_gradients or torch.is_grad_enabled()
