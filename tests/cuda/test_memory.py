@@ -54,6 +54,7 @@ def machine(monkeypatch):
 
     machine.on = on
     monkeypatch.setattr(torch.cuda, "stream", on)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "Stream", lambda *_, **__: Stream(machine, "copies"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: machine.current)
@@ -84,6 +85,12 @@ def test_they_wait_for_no_stream_that_is_captured_or_that_may_be_destroyed(machi
     assert not machine.gpu.notice_stream()
     machine.gpu.allocate(10)
     assert machine.log == []
+
+
+def test_a_process_that_cannot_use_cuda_is_not_asked_for_its_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.delattr(torch.cuda, "device")
+    assert not Cuda(0).notice_stream()
 
 
 def test_an_allocation_can_be_made_to_fail(machine):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import warnings
 
 import pytest
@@ -17,6 +18,8 @@ from remotetensor.backend.cuda import Cuda
 def gpu(request):
     if request.param == "real" and (reason := Cuda.available().reason):
         pytest.skip(reason)
+    if request.param == "real":
+        gc.collect()
     torch.manual_seed(0)
     with rt.testing.simulate_cuda() if request.param == "simulated" else contextlib.nullcontext():
         yield request.param
@@ -39,6 +42,12 @@ def test_a_model_that_is_there_keeps_its_memory(gpu):
             (kind, address) for address in addresses
         ]
     assert rt.memory_stats("cuda").peak == before.allocated
+
+
+def test_memory_is_counted_to_the_byte_whoever_asked_for_it(gpu):
+    before = rt.memory_stats("cuda").allocated
+    held = rt.ones(3, device="cuda"), torch.ones(5, device="cuda")
+    assert rt.memory_stats("cuda").allocated - before == sum(x.nbytes for x in held)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

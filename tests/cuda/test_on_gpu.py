@@ -51,7 +51,7 @@ def test_a_tensor_goes_there_and_back(dtype):
         before = rt.memory_stats("cuda").allocated
         there = rt.RemoteTensor.from_torch(x, "cuda")
         assert there.remote_device == "cuda:0" and there.is_cuda
-        assert rt.memory_stats("cuda").allocated - before >= x.nbytes
+        assert rt.memory_stats("cuda").allocated - before == x.nbytes
         assert there.to_torch().data_ptr() == there.data_ptr()
         assert type(there.cpu()) is torch.Tensor and torch.equal(there.cpu(), x)
         del there
@@ -71,7 +71,7 @@ def test_to_keeps_torchs_meaning():
     x = rt.randn(5, 7, requires_grad=True)
     before = rt.memory_stats("cuda").allocated
     moved = x.to("cuda", torch.float64)
-    assert rt.memory_stats("cuda").allocated - before >= 2 * x.nbytes
+    assert rt.memory_stats("cuda").allocated - before == 2 * x.nbytes
     assert moved.to("cuda") is moved and moved.to("cuda", copy=True) is not moved
     moved.sum().backward()
     assert torch.equal(x.grad.cpu(), torch.ones(5, 7))
@@ -85,11 +85,11 @@ def test_an_upload_follows_a_download_that_is_still_queued():
 
 def test_results_are_torchs_own_tensors():
     x = on_gpu(300, 256)
-    before = torch.cuda.memory_allocated()
+    before = rt.memory_stats("cuda").allocated
     with rt.strict():
         total = x.sum(1)
     assert type(total) is rt.RemoteTensor and total._base is None
-    assert rt.memory_stats("cuda").allocated == torch.cuda.memory_allocated() > before
+    assert rt.memory_stats("cuda").allocated == before + total.nbytes
     assert_close(total.to_torch(), x.to_torch().sum(1), atol=1e-4, rtol=1e-5)
 
 

@@ -105,6 +105,8 @@ class Cuda(InTorchMemory):
         return super().allocate(size)
 
     def notice_stream(self) -> bool:
+        if not torch.cuda.is_initialized():  # In a forked child, calls on the host must still work.
+            return False
         with torch.cuda.device(self.index):
             if is_watched() or torch.cuda.is_current_stream_capturing():
                 return False

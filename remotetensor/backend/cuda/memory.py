@@ -18,10 +18,12 @@ class InTorchMemory(Device):
         return torch.UntypedStorage(size, device=self.name)
 
     def memory_stats(self) -> MemoryStats:
-        cuda, index = torch.cuda, self.index
-        used = cuda.memory_allocated, cuda.memory_reserved, cuda.max_memory_allocated
-        allocated, reserved, peak = (ask(index) for ask in used)
-        return MemoryStats(allocated, reserved, peak, cuda.mem_get_info(index)[1])
+        stats = torch.cuda.memory_stats(self.index)
+        # Only torch's default allocator knows the sizes before their rounding.
+        held = "requested" if stats.get("requested_bytes.all.peak") else "allocated"
+        names = f"{held}_bytes.all.current", "reserved_bytes.all.current", f"{held}_bytes.all.peak"
+        allocated, reserved, peak = (stats.get(name, 0) for name in names)
+        return MemoryStats(allocated, reserved, peak, torch.cuda.mem_get_info(self.index)[1])
 
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.index)

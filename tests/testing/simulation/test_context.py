@@ -136,7 +136,7 @@ def test_our_tools_see_the_simulated_gpu():
             rt.accelerate(mlp(), "cuda")(randn(2, 8).cuda())
         assert profile.fallback["linear"] and not profile.native
         assert rt.testing.compare(mlp(), randn(2, 8), device="cuda").ok
-        with pytest.raises(AssertionError, match="512 bytes on cuda:0"), rt.testing.no_leaks():
+        with pytest.raises(AssertionError, match="8 bytes on cuda:0"), rt.testing.no_leaks():
             kept = rt.ones(2, device="cuda")
         assert kept.is_cuda
 

@@ -162,10 +162,12 @@ def test_threads_take_turns_in_the_window(route):
 
 def test_gradients_reach_the_inputs_within_the_budget(route):
     plain, device = stack().requires_grad_(False), route["device"]
-    before = allocated(device)
-    model = rt.accelerate(copy.deepcopy(plain), max_memory=4 * LAYER, **route)
-    rt.reset_peak_memory(device)
-    model(torch.ones(WIDTH, device=model[0].weight.device, requires_grad=True)).sum().backward()
+    for _ in range(2 if device == "cuda" else 1):  # The first pass makes cuBLAS's workspaces.
+        model = None
+        before = allocated(device)
+        model = rt.accelerate(copy.deepcopy(plain), max_memory=4 * LAYER, **route)
+        rt.reset_peak_memory(device)
+        model(torch.ones(WIDTH, device=model[0].weight.device, requires_grad=True)).sum().backward()
     assert rt.memory_stats(device).peak - before < 5 * LAYER
 
     def derivatives(network):
