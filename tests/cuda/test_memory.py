@@ -101,6 +101,21 @@ def test_an_allocation_can_be_made_to_fail(machine):
         assert len(machine.gpu.allocate(10)) == 10
 
 
+def test_replays_give_up_their_memory_for_a_buffer(machine, monkeypatch):
+    graphs = [object()]
+
+    def allocate(_, size):
+        if graphs or size > 10:
+            raise torch.OutOfMemoryError
+        return torch.UntypedStorage(size)
+
+    monkeypatch.setattr(cuda_memory.InTorchMemory, "allocate", allocate)
+    monkeypatch.setattr(machine.gpu.graph_pool, "give_back", lambda: graphs and graphs.pop())
+    assert len(machine.gpu.allocate(10)) == 10
+    with pytest.raises(torch.OutOfMemoryError):
+        machine.gpu.allocate(11)
+
+
 def test_a_prefetch_is_ordered_between_the_kernels_before_and_after_it(machine):
     arrive = machine.gpu.prefetch(10, lambda _: machine.log.append(f"{machine.current.name} fills"))
     memory = weakref.ref(arrive())

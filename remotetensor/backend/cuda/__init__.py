@@ -102,6 +102,11 @@ class Cuda(InTorchMemory):
             raise torch.OutOfMemoryError(f"out of memory on {self} (an injected failure)")
         if left:
             native.fail_allocation(self.name, left - 1)
+        try:
+            return super().allocate(size)
+        except torch.OutOfMemoryError:
+            if not self._graphs.give_back():  # Torch cannot free what replays hold.
+                raise
         return super().allocate(size)
 
     def notice_stream(self) -> bool:
