@@ -23,6 +23,7 @@ class GpuKernels final : public Kernels, public OnePassReductions {
   void run(const FusedMatmulTask&) const override;
   void run(const DequantizeTask&) const override;
   void run(const QuantizedMatmulTask&) const override;
+  void run(const FusedQuantizedMatmulTask&) const override;
   void find_extremes(ReduceOp, const Tensor&, const Tensor&, const Tensor&) const override;
   void sum_squared_deviations(const ReduceTask&) const override;
 };

@@ -28,8 +28,8 @@ Support supports_some_calls(const OpInfo& op) {
       return is_one_of(op, {"softmax", "log_softmax", "layer_norm", "rms_norm"}) ? Support{}
                                                                                  : kNoKernel;
     case OpFamily::Quantized:
-      return is_one_of(op, {"quantized_linear", "fused_quantized_linear", "quantized_embedding",
-                            "dequantize_rows"})
+      return is_one_of(op, {"quantized_linear", "fused_quantized_linear", "quantized_experts",
+                            "quantized_embedding", "dequantize_rows"})
                  ? Support{}
                  : kNoKernel;
     case OpFamily::Matmul:

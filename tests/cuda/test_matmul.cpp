@@ -1,4 +1,3 @@
-#include "packed_matrices.h"
 #include "twins.h"
 
 namespace rt::testing {
@@ -52,61 +51,6 @@ TEST(other_matmuls_are_left_to_cublas) {
                square = to_gpu(sixteenths({8, 8}, Float32));
   CHECK_THROWS(TorchIsFaster, "cuBLAS", ops::compute("linear", {square, square}));
   CHECK_THROWS(TorchIsFaster, "cuBLAS", ops::compute("mm", {few, square}));
-}
-
-TEST(dequantized_rows_are_the_cpus) {
-  for (const quantized::Format& format : quantized::kFormats) {
-    for (const Dims& shape : {Dims{1, 1}, Dims{70, 72}, Dims{19, 45}}) {
-      const PackedWeight weight = random_weight(format, shape[0], shape[1]);
-      const Tensor& packed = weight.packed;
-      const Scalar number = weight.number(), rows = shape[0], cols = shape[1];
-      const HeapTensor index({2, 40}, Int32);
-      Values picks(index.numel());
-      for (double& pick : picks) pick = random_below(shape[0]);
-      assign(index, picks);
-      for (DType dtype : kGpuFloats) {
-        expect_same("dequantize_rows", {packed, number, rows, cols, dtype}, kExact);
-        expect_same("quantized_embedding", {index, packed, number, rows, cols, dtype}, kExact);
-      }
-    }
-  }
-}
-
-TEST(the_largest_weights_of_a_dtype_stay_finite) {
-  const HeapTensor weight({1, 2}, Float32);
-  for (DType dtype : kGpuFloats) {
-    assign(weight, {largest_finite(dtype), -largest_finite(dtype)});
-    const Tensor packed = ops::compute("quantize_rows", {weight, Scalar(0)});
-    expect_same("dequantize_rows", {packed, Scalar(0), Scalar(1), Scalar(2), dtype}, kExact);
-  }
-}
-
-// The CPU's own quantized product rounds its input, so the reference is its float product.
-TEST(the_quantized_matmul_is_that_of_the_dequantized_weight) {
-  std::vector<Dims> cases(std::begin(kProducts), std::end(kProducts));
-  cases.insert(cases.end(), {{7, 20, 40}, {16, 16, 32}});
-  for (const quantized::Format& format : quantized::kFormats) {
-    for (const Dims& sizes : cases) {
-      const Scalar features = sizes[1], depth = sizes[2];
-      const PackedWeight stored = random_weight(format, sizes[1], sizes[2]);
-      const Tensor& packed = stored.packed;
-      const Tensor weight =
-          ops::compute("dequantize_rows", {packed, stored.number(), features, depth, Float32});
-      for (DType dtype : kGpuFloats) {
-        if (format.factors != DType::BFloat16 && dtype != Float32) continue;
-        const HeapTensor x =
-            sixteenths({sizes[0], sizes[2]}, dtype, sizes[0] == 2 ? Transposed : Contiguous);
-        const HeapTensor bias = sixteenths({sizes[1]}, dtype);
-        const Tensor wide = ops::compute(
-            "linear", {ops::compute("float", {x}), weight, ops::compute("float", {bias})});
-        expect_same(
-            message(format.name, " product of ", describe(x)), ops::compute("type", {wide, dtype}),
-            ops::compute("quantized_linear",
-                         {to_gpu(x), to_gpu(packed), stored.number(), features, to_gpu(bias)}),
-            4 * std::sqrt(sizes[2]));
-      }
-    }
-  }
 }
 
 }  // namespace

@@ -25,6 +25,17 @@ inline dim3 threadIdx, blockIdx;
 void __syncthreads();
 void __trap();
 uint32_t __shfl_xor_sync(unsigned mask, uint32_t word, unsigned distance);
+inline uint32_t __shfl_sync(unsigned mask, uint32_t word, unsigned lane) {
+  return __shfl_xor_sync(mask, word, (threadIdx.x ^ lane) % 32);
+}
+
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+template <class T>
+T __ldcs(const T* address) {
+  return *address;
+}
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }

@@ -125,5 +125,20 @@ TEST(operations_do_not_wait_and_only_a_long_tail_takes_a_second_launch) {
   }
 }
 
+TEST(gated_quantized_layers_are_one_launch_that_fills_the_gpu) {
+  const Tensor x = to_gpu(sixteenths({1, 32}, Float32));
+  const Tensor packed =
+      to_gpu(ops::compute("quantize_rows", {sixteenths({16, 32}, Float32), Scalar(1)}));
+  x.device().synchronize();
+  const int64_t launches = emulation::launches, waits = emulation::device_waits,
+                blocks = emulation::blocks_started;
+  const Tensor out = ops::compute("fused_quantized_linear",
+                                  {x, std::vector{packed, packed}, Dims{1, 1}, Dims{16, 16}},
+                                  {{"activation", std::string_view("silu x0")}, {"gated", true}});
+  CHECK(emulation::launches == launches + 1 && emulation::device_waits == waits);
+  x.device().synchronize();
+  CHECK(emulation::blocks_started - blocks >= emulation::kMultiprocessors);
+}
+
 }  // namespace
 }  // namespace rt::testing
