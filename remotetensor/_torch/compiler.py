@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import sys
 import threading
@@ -110,7 +111,8 @@ def new_fake_mode() -> tuple[Any, Any]:
 
     _forget_earlier_environments(ShapeEnv)
     environment: Any = ShapeEnv()
-    environment._get_user_frame = lambda: None  # Only for logs, and it imports most of Inductor.
+    # It is only for logs, and imports most of Inductor. Torch 2.11 needs some frame all the same.
+    environment._get_user_frame = inspect.currentframe
     mode = FakeTensorMode(shape_env=environment, static_shapes=True)
     mode.cache_enabled = False  # Filling it takes longer than the calls, which seldom repeat.
     return mode, environment
