@@ -1,5 +1,6 @@
 """Pieces of work in random shapes and places. Each checks its result, or runs out of memory."""
 
+import contextlib
 import copy
 
 import torch
@@ -104,7 +105,21 @@ def in_place(chance, name=None, device=None):
     assert_close(x, expected, **CLOSE)
 
 
-class Models:
+class Service:
+    """Work for a soak. `all_work` gives each kind, with how often to choose it."""
+
+    captured = ()
+    """The models whose graphs are counted."""
+
+    def context(self, number):
+        """It is entered around that round's threads."""
+        return contextlib.nullcontext()
+
+    def finish_passes(self):
+        pass
+
+
+class Models(Service):
     """The work on models, which all threads share."""
 
     def __init__(self):
@@ -182,7 +197,6 @@ class Models:
             model(TOKENS)
 
     def all_work(self):
-        """Each kind, with how often to choose it."""
         return {
             eager: 30,
             any_kernel: 10,
