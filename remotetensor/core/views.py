@@ -28,6 +28,16 @@ def other_views(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def tensors_on(storages: Iterable[torch.UntypedStorage]) -> list[Tensor]:
     wanted = {storage for storage in storages if storage.nbytes()}
+    found = _search(wanted)
+    counts = Counter(tensor.untyped_storage() for tensor in found)
+    if any(storage_users(x) > counts[x] for x in wanted) and gc.get_freeze_count():
+        # `gc.freeze` may hide the rest. To freeze again would make newer objects leak.
+        gc.unfreeze()
+        return _search(wanted)
+    return found
+
+
+def _search(wanted: set[torch.UntypedStorage]) -> list[Tensor]:
     # Torch keeps no list of them, but every instance refers to its class.
     classes = (Tensor, *Tensor.__subclasses__())
     return [

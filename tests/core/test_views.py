@@ -43,6 +43,15 @@ def test_a_view_follows_through_accelerate_and_restore(device, name):
     assert_follows(later, VIEWS[name], model[3].weight)
 
 
+@pytest.mark.parametrize("options", [{"device": "npu"}, {"max_memory": 40_000}], ids=str)
+def test_a_view_follows_in_a_process_that_has_frozen_its_objects(options):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+    view = model[-1].weight.detach()
+    gc.freeze()  # As a server does before it forks.
+    rt.accelerate(model, **options)
+    assert_follows(view, torch.detach, model[-1].weight)
+
+
 @each_device
 def test_parameters_stay_parts_of_the_flat_tensor_that_they_were_cut_from(device):
     model = mlp()
