@@ -10,6 +10,13 @@ import remotetensor as rt
 from remotetensor import backend
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Many tests collect garbage, which takes a second if it has to walk torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=backend.native.instruction_sets())
 def on_each_instruction_set(request):
     before = backend.native.instruction_set()
@@ -34,12 +41,10 @@ def implements():
 
 @pytest.fixture
 def allocated():
-    """Gives the CPU's bytes in use, after a collection that skips what is older than the test."""
+    """Gives the CPU's bytes in use, after a collection."""
 
     def measure():
         gc.collect()
         return rt.memory_stats("cpu").allocated
 
-    gc.freeze()
-    yield measure
-    gc.unfreeze()
+    return measure
