@@ -87,6 +87,7 @@ def test_a_name_read_later_stops_only_its_feature(monkeypatch):
     assert_close(model(x), mlp()(x))
 
 
+@pytest.mark.slow
 def test_if_a_mode_cannot_be_asked_about_torch_runs_every_call():
     printed = run_script("""
         import torch, warnings
@@ -101,6 +102,7 @@ def test_if_a_mode_cannot_be_asked_about_torch_runs_every_call():
     assert printed.endswith("torch.bfloat16\n")
 
 
+@pytest.mark.slow
 def test_dynamo_is_loaded_only_to_compile():
     printed = run_script("""
         import sys, torch, remotetensor as rt

@@ -149,6 +149,7 @@ def test_graphs_run_on_it(capture):
     assert_close(result, reference(x.cpu()))
 
 
+@pytest.mark.slow
 def test_it_can_be_torchs_device():
     printed = run_script("""
         import torch

@@ -43,6 +43,7 @@ def test_the_list_has_each_operation_of_a_device_with_its_dtypes(capsys, monkeyp
     assert listed("linear") == {"linear": on_cpu["linear"]}
 
 
+@pytest.mark.slow
 def test_a_mismatch_a_fallback_and_an_error_each_fail_the_command():
     run = subprocess.run(
         [sys.executable, "-c", WITH_PLANTED_FAULTS], capture_output=True, text=True

@@ -85,6 +85,7 @@ def test_info_describes_this_installation(report):
     assert facts["torch"] == torch.__version__
 
 
+@pytest.mark.slow
 def test_running_the_module_passes_on_the_exit_status():
     command = [sys.executable, "-m", "remotetensor", "bench", "--device", "abacus"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

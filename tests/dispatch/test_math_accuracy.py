@@ -202,6 +202,7 @@ def test_gelu_is_relu_in_the_far_tails(dtype: torch.dtype) -> None:
 
 
 @pytest.mark.skipif("baseline" not in rt.backend.native.instruction_sets(), reason="needs x86")
+@pytest.mark.slow
 def test_without_fused_multiply_add_steps_overflow_where_torchs_do() -> None:
     run_script("""
         import os

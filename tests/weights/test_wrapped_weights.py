@@ -169,6 +169,7 @@ def test_cpu_brings_streamed_weights_along_with_the_others():
 
 
 @pytest.mark.parametrize("options", [{"weights": "int8"}, {"max_memory": 16_000}], ids=str)
+@pytest.mark.slow
 def test_a_model_can_be_sent_to_a_spawned_process(options):
     layers = rt.accelerate(nn.Sequential(*(nn.Linear(48, 48) for _ in range(4))), **options)
     child = torch.multiprocessing.get_context("spawn").Process(target=layers, args=(randn(48),))

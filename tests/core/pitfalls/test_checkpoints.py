@@ -27,6 +27,7 @@ def test_a_saved_state_keeps_its_ties(tmp_path, keep_vars, zipped):
     assert loaded["0.weight"].data_ptr() == loaded["1.weight"].data_ptr()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_where_remotetensor_is_missing(tmp_path):
     torch.save(rt.accelerate(tied()).state_dict(), tmp_path / "state.pt")
     script = """

@@ -49,6 +49,7 @@ def test_the_device_works_after_running_out_of_memory(exhaust):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_the_process_holds_one_copy_of_the_weights_and_stays_flat():
     printed = run_script("""
         import random, re, torch, remotetensor as rt

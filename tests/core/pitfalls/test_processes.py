@@ -22,6 +22,7 @@ class Doubled(torch.utils.data.TensorDataset):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_data_loader_workers(method):
     x = randn(6, 1 << 16)
     dataset = Doubled(remote(x) + 0)

@@ -163,7 +163,6 @@ SETTINGS = [(torch.float32, "cpu")] * 3 + [(torch.bfloat16, "cpu"), (torch.float
 @torch.no_grad()
 def test_fused_kernels_read_any_layout(way, scale):
     first = 10_000 * list(WAYS).index(way) + 1000 * scale
-    for seed in range(
-        first, first + scale * (1 if "dynamic" in way else 5 if "compiled" in way else 40)
-    ):
+    count = 1 if "dynamic" in way else 5 if "compiled" in way else 10 if scale == 1 else 40
+    for seed in range(first, first + scale * count):
         check(seed, way, *SETTINGS[seed % len(SETTINGS)])

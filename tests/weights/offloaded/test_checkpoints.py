@@ -151,6 +151,7 @@ def test_a_damaged_header_is_explained(tmp_path, name):
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_file_larger_than_memory(tmp_path, device):
     size = 4 * 2048**2
     count = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // size

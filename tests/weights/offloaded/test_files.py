@@ -36,6 +36,7 @@ def test_a_file_has_no_name_and_goes_with_its_model(tmp_path):
     assert not files_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_no_file(tmp_path):
     code = f"""
 import torch, remotetensor as rt

@@ -152,6 +152,7 @@ def test_dead_weights_are_kept_for_a_child_and_no_longer(tmp_path, spilled):
     assert disk_used(tmp_path) == count
 
 
+@pytest.mark.slow
 def test_a_child_that_drops_its_weights_leaves_its_parents(spilled):
     with forked(lambda: (rt.restore(spilled), gc.collect())) as advance:
         advance()
