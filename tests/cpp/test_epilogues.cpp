@@ -223,6 +223,19 @@ TEST(fused_convolution_in_every_engine) {
   check_convolution(Weights::InPlace, {{1, 15, 17, 33}, 12}, Contiguous);
 }
 
+TEST(filters_packed_during_the_call) {
+  check_convolution(Weights::InPlace, {{1, 19, 9, 8}, 150, {1, 1}, {1, 1}, {0, 0}}, ChannelsLast);
+  check_convolution(Weights::InPlace, {{2, 6, 9, 8}, 42, {3, 3}, {1, 1}, {1, 1}, {1, 1}, 2},
+                    ChannelsLast);
+  for (Layout layout : {ChannelsLast, Contiguous}) {
+    check_convolution(Weights::InPlace, {.input = {1, 80, 6, 6}, .filters = 80, .points = 16},
+                      layout);
+    check_convolution(Weights::InPlace,
+                      {.input = {1, 48, 11, 12}, .filters = 80, .points = 36, .outlier = -1e6},
+                      layout);
+  }
+}
+
 TEST(packed_linear_in_every_tile_and_across_blocks) {
   for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 16}) {
     for (int64_t cols : {1, 4, 8, 16, 28, 48, 64, 85})

@@ -3,9 +3,10 @@
 //
 // In a volume it runs across the height and the width. With the slices of a pixel next to each
 // other, the taps along the depth are further channels, and each output slice is an image.
-#include "common/winograd.h"
 #include "core/parallel.h"
+#include "cpu/convolution/filters.h"
 #include "cpu/convolution/volumes.h"
+#include "cpu/convolution/winograd.h"
 #include "cpu/kernels/staging.h"
 #include "cpu/simd/instructions.h"
 
@@ -27,76 +28,11 @@ bool suits(const VolumeConvolutionTask& task) {
 }
 
 bool is_cheaper(const Dims& out, int64_t channels) {
-  // In multiply-adds: writing a weight and reading it back, transforming a value, changing its
-  // layout, and a multiply-add of these thin matmuls.
-  constexpr double kWeightCost = 40, kTransformCost = 12, kLayoutCost = 20, kProductCost = 1.2;
-  constexpr double kMargin = 0.85;  // The direct way rounds less.
   const double positions = 1.0 * out[2] * out[3] * out[4], values = 1.0 / channels + 1.0 / out[1];
   const double squares = 1.0 * out[2] * ceil_div(out[3], kOutputs) * ceil_div(out[4], kOutputs);
   const double cost = kPoints * squares * (kProductCost + kTransformCost * values) +
-                      (kPoints + 9) * kWeightCost + positions * kLayoutCost * values;
+                      (kPoints + 9) * kAheadCost + positions * kLayoutCost * values;
   return cost < 9 * positions * kMargin;
-}
-
-RT_INLINE std::array<V, kSide> transform_taps(V a, V b, V c) {
-  static constexpr auto kFactors = [] {
-    std::array<std::array<float, 3>, kSide> factors{};
-    for (int i = 0; i < 3 * kSide; ++i)
-      factors[i / 3][i % 3] = winograd_tap_factor<kOutputs>(i / 3, i % 3);
-    return factors;
-  }();
-  std::array<V, kSide> points;
-#pragma GCC unroll 6
-  for (int i = 0; i < kSide; ++i)
-    points[i] = fma(a, kFactors[i][0], fma(b, kFactors[i][1], c * kFactors[i][2]));
-  return points;
-}
-
-// As PackedConvolutionTask takes them. Undefined if a tap is so large that it would spoil others,
-// or if all are whole numbers: such filters count things, and their sums are expected to be exact.
-Tensor transform_filters(const Tensor& weight) {
-  const Dims &shape = weight.shape(), &strides = weight.strides();
-  const int64_t panels = shape[0] / kPackedCols, channels = shape[2] * shape[1];
-  const int64_t depth = 9 * channels, panel_elements = channels * kPackedCols;
-  const Tensor packed =
-      Tensor::empty(weight.device(), {kPoints + 9, panels, channels, kPackedCols}, DType::Float32);
-  const int64_t plane = panels * panel_elements;
-  std::atomic<bool> is_tame = true, has_fractions = false;
-  parallel_for(
-      panels, ceil_div(kElementGrain, depth * kPackedCols), [&](int64_t panel, int64_t end) {
-        const Scratch<float> taps(depth * kPackedCols);
-        typename V::Mask wild{}, fractional{};
-        for (; panel < end; ++panel) {
-          copy_tile(Tile::of(taps.data(), kPackedCols),
-                    Tile::of(weight, panel * kPackedCols * depth, 1, depth), depth, kPackedCols);
-          float* const points = packed.data<float>() + panel * panel_elements;
-          float* const plain = packed.data<float>() + kPoints * plane + panel * 9 * panel_elements;
-          for (int64_t at = 0; at < panel_elements; at += V::kLanes) {
-            const int64_t channel = at / kPackedCols;
-            const int64_t k = channel / shape[1] * strides[2] + channel % shape[1] * strides[1];
-            std::array<V, kSide> rows[3];
-            for (int y = 0; y < 3; ++y) {
-              V row[3];
-              for (int x = 0; x < 3; ++x) {
-                const int64_t tap = k + y * strides[3] + x * strides[4];
-                row[x] = V::load(&taps[tap * kPackedCols + at % kPackedCols]);
-                row[x].store(plain + (y * 3 + x) * panel_elements + at);
-                wild = wild | !(abs(row[x]) < kLargestWinogradTap);
-                fractional = fractional | (rint(row[x]) != row[x]);
-              }
-              rows[y] = transform_taps(row[0], row[1], row[2]);
-            }
-            for (int x = 0; x < kSide; ++x) {
-              const auto column = transform_taps(rows[0][x], rows[1][x], rows[2][x]);
-              for (int y = 0; y < kSide; ++y)
-                column[y].store(points + (y * kSide + x) * plane + at);
-            }
-          }
-        }
-        if (any(wild)) is_tame = false;
-        if (any(fractional)) has_fractions = true;
-      });
-  return is_tame && has_fractions ? packed : Tensor();
 }
 
 // What `count` output slices read of [channels, depth, height, width], from `first` on, as
@@ -157,6 +93,77 @@ void convolve_part(const VolumeConvolutionTask& task, const Part& part, const Te
 }
 
 }  // namespace
+
+Tensor transform_filters(const Tensor& weight) {
+  const Dims &shape = weight.shape(), &strides = weight.strides();
+  const int64_t panels = shape[0] / kPackedCols, channels = shape[2] * shape[1];
+  const int64_t depth = 9 * channels, panel_elements = channels * kPackedCols;
+  const Tensor packed =
+      Tensor::empty(weight.device(), {kPoints + 9, panels, channels, kPackedCols}, DType::Float32);
+  const int64_t plane = panels * panel_elements;
+  std::atomic<bool> is_tame = true, has_fractions = false;
+  parallel_for(
+      panels, ceil_div(kElementGrain, depth * kPackedCols), [&](int64_t panel, int64_t end) {
+        const Scratch<float> taps(depth * kPackedCols);
+        typename V::Mask wild{}, fractional{};
+        for (; panel < end; ++panel) {
+          copy_tile(Tile::of(taps.data(), kPackedCols),
+                    Tile::of(weight, panel * kPackedCols * depth, 1, depth), depth, kPackedCols);
+          float* const points = packed.data<float>() + panel * panel_elements;
+          float* const plain = packed.data<float>() + kPoints * plane + panel * 9 * panel_elements;
+          for (int64_t at = 0; at < panel_elements; at += V::kLanes) {
+            const int64_t channel = at / kPackedCols;
+            const int64_t k = channel / shape[1] * strides[2] + channel % shape[1] * strides[1];
+            std::array<V, kSide> rows[3];
+            for (int y = 0; y < 3; ++y) {
+              V row[3];
+              for (int x = 0; x < 3; ++x) {
+                const int64_t tap = k + y * strides[3] + x * strides[4];
+                row[x] = V::load(&taps[tap * kPackedCols + at % kPackedCols]);
+                row[x].store(plain + (y * 3 + x) * panel_elements + at);
+                wild = wild | !(abs(row[x]) < kLargestWinogradTap);
+                fractional = fractional | (rint(row[x]) != row[x]);
+              }
+              rows[y] = transform_taps<kOutputs>(row[0], row[1], row[2]);
+            }
+            for (int x = 0; x < kSide; ++x) {
+              const auto column = transform_taps<kOutputs>(rows[0][x], rows[1][x], rows[2][x]);
+              for (int y = 0; y < kSide; ++y)
+                column[y].store(points + (y * kSide + x) * plane + at);
+            }
+          }
+        }
+        if (any(wild)) is_tame = false;
+        if (any(fractional)) has_fractions = true;
+      });
+  return is_tame && has_fractions ? packed : Tensor();
+}
+
+Method cheapest_method(const ConvolutionTask& task) {
+  const Dims &shape = task.weight.shape(), &out = task.out.shape();
+  if (shape[2] != 3 || shape[3] != 3 || task.groups != 1 || task.stride != AxisPair{1, 1} ||
+      task.dilation != AxisPair{1, 1} || shape[0] % kPackedCols || shape[1] % kPackedCols) {
+    return Method::Direct;
+  }
+  constexpr int kMostSquares = 128;  // Beyond so many, the points and products leave the cache.
+  const auto squares = [&](int side) {
+    return 1.0 * out[0] * ceil_div(out[2], side) * ceil_div(out[3], side);
+  };
+  const bool in_place = is_channels_last(task.out);
+  const double values = 1.0 / shape[1] + 1.0 / shape[0];
+  const double point = kProductCost + kTransformCost * values;
+  const double layout = in_place ? 0 : squares(1) * kLayoutCost * values;
+  const auto within_cache = [&](int side) {
+    if (squares(side) > kMostSquares) return HUGE_VAL;
+    return (side + 2) * (side + 2) * (squares(side) * point + kWeightCost) + layout;
+  };
+  // Large images of other layouts are better copied in parts, as volumes are.
+  const double ahead =
+      in_place ? kPoints * squares(kOutputs) * point + (kPoints + 9) * kAheadCost : HUGE_VAL;
+  const double costs[] = {9 * (squares(1) + 2 * kWeightCost) * kMargin, within_cache(2),
+                          within_cache(4), ahead};
+  return Method(std::ranges::min_element(costs) - costs);
+}
 
 bool convolve_volume_by_winograd(const VolumeConvolutionTask& task, const float* bias) {
   if (!suits(task)) return false;

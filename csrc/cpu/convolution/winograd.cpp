@@ -3,11 +3,11 @@
 //
 // The transform mixes all of a square's pixels into each of its results, and so their rounding
 // errors, infinities and NaNs too. A square in which that would show is computed the direct way.
-#include "common/winograd.h"
+#include "cpu/convolution/winograd.h"
 
 #include "core/parallel.h"
 #include "cpu/caches.h"
-#include "cpu/convolution/algorithms.h"
+#include "cpu/convolution/filters.h"
 #include "cpu/fusion/epilogue.h"
 #include "cpu/gemm/packed_gemm.h"
 #include "cpu/scratch.h"
@@ -29,8 +29,9 @@ class Squares {
   using Pixels = const float* [kSide][kSide];
 
  public:
-  Squares(const PackedConvolutionTask& task, const float* bias)
+  Squares(const PackedConvolutionTask& task, const float* scale, const float* bias)
       : task_(task),
+        scale_(scale),
         bias_(bias),
         channels_(task.input.size(1)),
         filters_(task.out.size(1)),
@@ -54,6 +55,20 @@ class Squares {
         run_block(first, squares * (*block + 1) / blocks - first, false);
       }
     });
+  }
+
+  // For a task whose filters are not packed. All threads share every stage.
+  bool run_unpacked() const {
+    const int64_t count = task_.out.size(0) * down_ * across_, plane = plane_for(count);
+    const Tensor both = Tensor::empty(task_.out.device(), {2 * kPoints * plane}, DType::Float32);
+    float *const products = both.data<float>(), *const points = products + kPoints * plane;
+    const Scratch<bool> is_even(count);
+    from_inputs(0, count, true, points, is_even.data());
+    if (!multiply_points<Outputs>({task_.packed, count, points, products, plane})) return false;
+    const bool all_even = std::count(is_even.data(), is_even.data() + count, false) == 0;
+    const Tensor plain = all_even ? Tensor() : FilterPacker(task_.packed, nullptr).packed(1);
+    to_outputs(0, count, true, products, is_even.data(), all_even ? nullptr : plain.data<float>());
+    return true;
   }
 
  private:
@@ -91,9 +106,32 @@ class Squares {
     return std::min<int64_t>(Outputs, task_.out.size(3) - at.x);
   }
 
+  // An odd number of cache lines apart, the points of a square fall into different sets.
+  int64_t plane_for(int64_t squares) const {
+    return (squares * zeros_.size() / kPackedCols | 1) * kPackedCols;
+  }
+
+  void from_inputs(int64_t first, int64_t count, bool shared, float* points, bool* is_even) const {
+    parallel_for(count, shared ? 1 : count, [&](int64_t i, int64_t end) {
+      for (; i < end; ++i)
+        is_even[i] = from_input(corner(first + i), points + i * channels_, plane_for(count));
+    });
+  }
+
+  // `plain` is the filters, packed without the transform.
+  void to_outputs(int64_t first, int64_t count, bool shared, const float* products,
+                  const bool* is_even, const float* plain) const {
+    parallel_for(count, shared ? 1 : count, [&](int64_t i, int64_t end) {
+      for (; i < end; ++i) {
+        const Corner at = corner(first + i);
+        is_even[i] ? to_output(at, products + i * filters_, plane_for(count))
+                   : compute_directly(at, plain);
+      }
+    });
+  }
+
   void run_block(int64_t first, int64_t count, bool shared) const {
-    // An odd number of cache lines apart, the points of a square fall into different sets.
-    const int64_t plane = (count * zeros_.size() / kPackedCols | 1) * kPackedCols;
+    const int64_t plane = plane_for(count);
     // A thread on its own writes each point's products over the point before.
     const int64_t lead = shared ? kPoints : 1;
     const int64_t size = (lead + kPoints) * plane;
@@ -102,15 +140,8 @@ class Squares {
     const Tensor common = Tensor::empty(task_.out.device(), {shared ? size : 0}, DType::Float32);
     float* const products = shared ? common.data<float>() : own.data();
     float* const points = products + lead * plane;
-    const auto each_square = [&](auto body) {
-      parallel_for(count, shared ? 1 : count, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) body(i);
-      });
-    };
     const Scratch<bool> is_even(count);
-    each_square([&](int64_t i) {
-      is_even[i] = from_input(corner(first + i), points + i * channels_, plane);
-    });
+    from_inputs(first, count, shared, points, is_even.data());
     const PackedGemm gemm{.batches = kPoints,
                           .rows = count,
                           .cols = filters_,
@@ -124,10 +155,8 @@ class Squares {
                           .out_stride = filters_,
                           .out_batch_stride = plane};
     gemm.run(shared ? gemm.workers() : 1);
-    each_square([&](int64_t i) {
-      const Corner at = corner(first + i);
-      is_even[i] ? to_output(at, products + i * filters_, plane) : compute_directly(at);
-    });
+    to_outputs(first, count, shared, products, is_even.data(),
+               gemm.b + kPoints * channels_ * filters_);
   }
 
   // Returns whether the square's pixels are even enough for its points to be used.
@@ -194,7 +223,7 @@ class Squares {
     return true;
   }
 
-  [[gnu::noinline]] void compute_directly(const Corner& at) const {
+  [[gnu::noinline]] void compute_directly(const Corner& at, const float* plain) const {
     Pixels pixels;
     find_pixels(at, pixels);
     const int64_t line = kSide * channels_, segments[] = {0, line, 2 * line};
@@ -209,10 +238,9 @@ class Squares {
                .grid = {channels_, width, line, height},
                .segments = segments,
                .segment_length = 3 * channels_,
-               .b = task_.packed.data<float>() + kPoints * channels_ * filters_,
+               .b = plain,
                .out = sums.data(),
-               .out_stride = filters_,
-               .bias = bias_}
+               .out_stride = filters_}
         .run(1);
     const int64_t length = width * filters_;
     const Tensor* const added = task_.epilogue.residual;
@@ -220,12 +248,16 @@ class Squares {
       float* const out = pixel(task_.out, at.image, at.y + y, at.x);
       const float* const residual = added ? pixel(*added, at.image, at.y + y, at.x) : nullptr;
       for (int64_t i = 0; i < length; i += V::kLanes) {
-        const V sum = V::load(&sums[y * length + i]);
+        const V sum =
+            fma(V::load(&sums[y * length + i]), scale_at(i % filters_), bias_at(i % filters_));
         (residual ? sum + V::load(residual + i) : sum).store(out + i);
       }
     }
     if (task_.epilogue.activation) activate(at);
   }
+
+  V scale_at(int64_t filter) const { return scale_ ? V::load(scale_ + filter) : V(1); }
+  V bias_at(int64_t filter) const { return bias_ ? V::load(bias_ + filter) : V(0); }
 
   void activate(const Corner& at) const {
     for (int y = 0; y < height_of(at); ++y) {
@@ -250,13 +282,13 @@ class Squares {
         const std::array<V, Outputs> column = Winograd<Outputs>::to_output(line);
         unrolled<Outputs>([&](int y) { rows[y][x] = column[y]; });
       }
-      const V bias = V::load((bias_ ? bias_ : zeros_.data()) + c);
+      const V scale = scale_at(c), bias = bias_at(c);
       for (int y = 0; y < height; ++y) {
         const std::array<V, Outputs> sums = Winograd<Outputs>::to_output(rows[y]);
         unrolled<Outputs>([&](int x) {
           if (x >= width) return;
           const int64_t offset = y * line_stride + x * filters + c;
-          V sum = sums[x] + bias;
+          V sum = fma(sums[x], scale, bias);
           if (residual) sum = sum + V::load(residual + offset);
           (relu ? max(V(0), sum) : sum).store(out + offset);
         });
@@ -266,7 +298,7 @@ class Squares {
   }
 
   const PackedConvolutionTask& task_;
-  const float* const bias_;
+  const float *const scale_, *const bias_;
   const int64_t channels_, filters_, down_, across_;
   const std::vector<float> zeros_;  // A pixel of the padding.
 };
@@ -274,7 +306,23 @@ class Squares {
 }  // namespace
 
 void convolve_by_winograd(const PackedConvolutionTask& task, const float* bias) {
-  task.packed.size(0) == 16 + 9 ? Squares<2>(task, bias).run() : Squares<4>(task, bias).run();
+  task.packed.size(0) == 16 + 9 ? Squares<2>(task, nullptr, bias).run()
+                                : Squares<4>(task, nullptr, bias).run();
+}
+
+bool convolve_unpacked_by_winograd(const PackedConvolutionTask& task, Method method,
+                                   const float* scale, const float* bias) {
+  const Tensor filters = method == Method::TransformedAhead
+                             ? transform_filters(task.packed.unsqueeze(2))
+                             : task.packed;
+  if (!filters.defined()) return false;
+  const Tensor input = as_channels_last(task.input);
+  const PackedConvolutionTask ready{task.out,     input,         filters,      task.stride,
+                                    task.padding, task.dilation, task.epilogue};
+  if (method == Method::SmallSquares) return Squares<2>(ready, scale, bias).run_unpacked();
+  if (method == Method::LargeSquares) return Squares<4>(ready, scale, bias).run_unpacked();
+  Squares<4>(ready, scale, bias).run();
+  return true;
 }
 
 }  // namespace rt::cpu::RT_ISA

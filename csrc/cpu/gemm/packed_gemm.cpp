@@ -69,7 +69,8 @@ class Worker {
       const float* const following = &slice == &plan_.slices.back()
                                          ? weights_of(std::min(task + 1, plan_.tasks - 1))
                                          : part + slice.depth * kPackedCols;
-      multiply_slice(slice, task % plan_.across * plan_.blocking.cols, part, following, new_band);
+      multiply_slice(slice, task % plan_.across * plan_.blocking.cols, part,
+                     gemm_.upcoming ? gemm_.upcoming + (part - gemm_.b) : following, new_band);
     }
   }
 

@@ -33,6 +33,9 @@ struct PackedGemm {
   int64_t residual_stride = 0;
   const Program* activation = nullptr;
 
+  // Memory of one B's size to prefetch in place of B itself, which is then in the cache already.
+  const float* upcoming = nullptr;
+
   // As many threads as pay for themselves.
   int workers() const;
   // One worker goes through the batches in order.

@@ -1,6 +1,7 @@
 // Chooses a convolution's algorithm, and gives it the layout that it wants.
 #include "core/parallel.h"
 #include "cpu/caches.h"
+#include "cpu/convolution/channels_last.h"
 #include "cpu/convolution/volumes.h"
 #include "cpu/kernels/staging.h"
 
@@ -133,11 +134,12 @@ void convolve(const ConvolutionTask& task, const Epilogue& epilogue) {
 }  // namespace
 
 void VectorKernels::run(const ConvolutionTask& task) const {
-  if (run_as_matmul(task)) return;
+  if (run_as_matmul(task) || convolve_channels_last(task, {})) return;
   with_float_type(task.out.dtype(), [&]<class T> { convolve<T>(task, {}); });
 }
 
 void VectorKernels::run(const FusedConvolutionTask& task) const {
+  if (convolve_channels_last(task.convolution, task.epilogue)) return;
   Epilogue epilogue = task.epilogue;
   Tensor residual;
   if (epilogue.residual) {

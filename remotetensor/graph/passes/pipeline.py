@@ -5,6 +5,7 @@ from remotetensor.graph.ir.dag import Dag
 from remotetensor.graph.passes import (
     appending,
     batch_norm,
+    channels_last,
     copies,
     discrete,
     epilogues,
@@ -77,6 +78,7 @@ def optimize(
     epilogues.absorb(dag, device)  # Again, for the activations that take several steps.
     if GraphPass.PACK_WEIGHTS in device.graph_passes:
         prepacking.pack_weights(dag)
+        channels_last.lay_out_chains(dag)
 
     if may_append and GraphPass.APPEND_IN_PLACE in device.graph_passes:
         appending.append_in_place(dag)
