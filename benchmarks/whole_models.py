@@ -82,6 +82,8 @@ class Models:
         explanation = rt.explain(self.ours)
         if reason := next(iter(explanation.reasons.values()), None):
             return f"not captured whole: {reason}"
+        if reason := next(iter(explanation.step_by_step.values()), None):
+            return f"not captured as one launch: {reason}"
         return "" if explanation.replays else "never captured"
 
 
