@@ -103,7 +103,8 @@ def _reads_its_hub_names(model: Any) -> bool:
     renamings = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
     usual = get_model_conversion_mapping(model, add_legacy=False)
     kept = (x for x in usual if isinstance(x, WeightRenaming) and not isinstance(x, PrefixChange))
-    backwards, state = [x.reverse_transform() for x in kept][::-1], model.state_dict()
+    backwards: list[Any] = [x.reverse_transform() for x in kept][::-1]
+    state = model.state_dict()
     renamed = {apply_renamings(name, backwards) for name in state} - state.keys()
     read = (rename_source_key(x, renamings, [], model.base_model_prefix, state) for x in renamed)
     return all(name in state for name, _ in read)

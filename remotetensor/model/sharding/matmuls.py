@@ -102,7 +102,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return _local_linear(input, weight, bias, placements)
         if formulas_are_safe():
             return _Linear.apply(input, weight, bias, placements)  # type: ignore[no-any-return]
-    return _in_torch(F.linear, (input, weight, bias), {})
+    return _in_torch(F.linear, (input, weight, bias), {})  # type: ignore[no-any-return]
 
 
 def _in_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -27,8 +27,8 @@ _SETTINGS: dict[str, tuple[str | None, tuple[object, ...]]] = {
 _EPSILONS = ("layer_norm_epsilon", "layer_norm_eps", "norm_eps")
 # No file states the attention's scale, which differs in these, the 27B models. By their layers.
 _LARGEST_GEMMAS = {("gemma2", 46), ("gemma3_text", 62)}
-# Heads, and the encoders of images and sound: the model's results do not depend on them.
-_OTHER_PARTS = re.compile(r"(output|lm_head|cls|v|a|mm|mtp)\.")
+# Heads, the encoders of images and sound, and a table that T5 never reads.
+_OTHER_PARTS = re.compile(r"(output|lm_head|cls|v|a|mm|mtp)\.|.*\.cross_attn_rel_b\.")
 _LAYER = re.compile(r"(?:blk|(?:model\.)?layers)\.(\d+)\.(attn_[kv])?")
 
 
