@@ -93,6 +93,24 @@ def test_a_process_that_cannot_use_cuda_is_not_asked_for_its_stream(monkeypatch)
     assert not Cuda(0).notice_stream()
 
 
+def test_a_freed_buffer_that_waits_for_a_stream_is_not_counted(monkeypatch):
+    def segment(device, **sizes):
+        blocks = [{"state": state, "requested_size": size} for state, size in sizes.items()]
+        return {"device": device, "blocks": blocks}
+
+    segments = [
+        segment(0, active_allocated=10, active_pending_free=20, inactive=40),
+        segment(1, active_allocated=80),
+    ]
+    current = {"requested": 30, "allocated": 512, "active": 1024, "reserved": 2 * MIB}
+    stats = {f"{name}_bytes.all.current": size for name, size in current.items()}
+    stats["requested_bytes.all.peak"] = 70
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda _: stats)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda include_traces: segments)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 4 * MIB))
+    assert Cuda(0).memory_stats() == (10, 2 * MIB, 70, 4 * MIB)
+
+
 def test_an_allocation_can_be_made_to_fail(machine):
     with rt.testing.fail_allocation(2):
         machine.gpu.allocate(10)

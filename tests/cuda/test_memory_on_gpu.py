@@ -61,7 +61,9 @@ def test_a_freed_buffer_waits_for_a_stream_that_reads_it(read):
         for _ in range(4):
             square @ square
         total = read(x)
+    held = rt.memory_stats("cuda").allocated - x.nbytes
     del x
+    assert rt.memory_stats("cuda").allocated == held
     successors = [rt.zeros(MIB, device="cuda") for _ in range(8)]
     side.synchronize()
     assert total.item() == len(successors[0])

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from typing import Any
 
 import torch
 
@@ -23,7 +24,18 @@ class InTorchMemory(Device):
         held = "requested" if stats.get("requested_bytes.all.peak") else "allocated"
         names = f"{held}_bytes.all.current", "reserved_bytes.all.current", f"{held}_bytes.all.peak"
         allocated, reserved, peak = (stats.get(name, 0) for name in names)
+        if held == "requested" and (
+            stats["active_bytes.all.current"] > stats["allocated_bytes.all.current"]
+        ):
+            allocated = self._requested_by_live_blocks()
         return MemoryStats(allocated, reserved, peak, torch.cuda.mem_get_info(self.index)[1])
+
+    def _requested_by_live_blocks(self) -> int:
+        """Torch's count includes a freed block that waits for a stream, until it next allocates."""
+        snapshot: Any = torch.cuda.memory_snapshot
+        segments = (x for x in snapshot(include_traces=False) if x["device"] == self.index)
+        blocks = (block for segment in segments for block in segment["blocks"])
+        return sum(x["requested_size"] for x in blocks if x["state"] == "active_allocated")
 
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.index)
