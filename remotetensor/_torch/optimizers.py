@@ -26,6 +26,8 @@ _clips_together = private(
 
 def admit_to_foreach(kind: type[Tensor]) -> None:
     """On a GPU, optimizers and gradient clipping then take its tensors together, as plain ones."""
+    if kind in _foreach_types:
+        return
     _foreach_types.append(kind)  # Optimizers never do so on the CPU.
 
     # Clipping has a list of types too, but that one counts on the CPU as well.

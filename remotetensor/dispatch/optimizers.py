@@ -14,13 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from remotetensor._torch.compiler import untraced
 from remotetensor._torch.distributed import is_dtensor, local_of
 from remotetensor._torch.modes import disable_torch_function, function_mode_enabled
-from remotetensor._torch.optimizers import (
-    Gather,
-    Group,
-    admit_to_foreach,
-    home_of_step,
-    intercepting,
-)
+from remotetensor._torch.optimizers import Gather, Group, home_of_step, intercepting
 from remotetensor._torch.tensors import increment_versions
 from remotetensor.backend import mapped_device_of, native
 from remotetensor.core.tensor import ORDINARY_TYPES, RemoteTensor
@@ -140,4 +134,3 @@ def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, An
 
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    admit_to_foreach(RemoteTensor)

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
+from remotetensor._torch.optimizers import admit_to_foreach
 from remotetensor.backend import empty_cache, native, notice_stream, reset_peak_memory
+from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch import autograd, imitations, optimizers
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
 from remotetensor.dispatch.fallback import discrete, mapped, resizing, special_calls
@@ -144,8 +146,14 @@ def _on_call(hook: Function) -> Function:
     return untraced(lambda func, args, kwargs, *more: hook(CallInfo(func, args, kwargs), *more))
 
 
+def _on_new_stream(device: str) -> bool:
+    """The first call on a GPU gets here, so torch stays as it is for a program that uses none."""
+    admit_to_foreach(RemoteTensor)
+    return notice_stream(device)
+
+
 def install() -> None:
-    """Fills the native module's routing table. Of torch, only the optimizers hear of us."""
+    """Fills the native module's routing table. Torch only gains a hook for its optimizers."""
     native.set_hooks(
         untraced(name_of),
         untraced(special_calls.with_foreign_operands),
@@ -155,7 +163,7 @@ def install() -> None:
         _on_call(discrete.upload_operands),
         _on_call(discrete.retry),
     )
-    native.set_stream_hook(untraced(notice_stream))
+    native.set_stream_hook(untraced(_on_new_stream))
     for op in native.operations():
         _route_operation(op)
     native.route_to_op(torch.linalg.norm, "linalg_norm", "norm", False, False, None)

@@ -8,10 +8,14 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad
+from torch.optim import optimizer as optimizers
 from torch.testing import assert_close
 
 import remotetensor as rt
+from remotetensor import backend
 from remotetensor.backend.cuda import Cuda
+from remotetensor.dispatch import routes
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
@@ -72,6 +76,16 @@ def test_a_recurrent_layer_is_flattened_once_it_has_arrived(gpu, kind, monkeypat
             seen.clear()
 
 
+@contextlib.contextmanager
+def as_after_a_call_on_a_gpu():
+    types, supports = optimizers._foreach_supported_types[:], clip_grad._has_foreach_support
+    routes._on_new_stream("cpu")
+    try:
+        yield
+    finally:
+        optimizers._foreach_supported_types[:], clip_grad._has_foreach_support = types, supports
+
+
 def train(model, **options):
     optimizer = torch.optim.AdamW(model.parameters(), **options)
     for _ in range(2):
@@ -89,13 +103,22 @@ def test_gradients_are_clipped_and_applied_together(gpu, options, monkeypatch):
     expected = train(copy.deepcopy(model).cuda(), **options)
     step = "_fused_adamw_" if options else "_foreach_addcdiv_"
     calls = [spy(monkeypatch, name) for name in (step, "_foreach_norm", "_foreach_clamp_min_")]
-    assert_close(train(rt.accelerate(model, "cuda"), **options), expected)
+    with as_after_a_call_on_a_gpu() if gpu == "simulated" else contextlib.nullcontext():
+        assert_close(train(rt.accelerate(model, "cuda"), **options), expected)
     assert list(map(len, calls)) == [2, 2, 2]
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_elsewhere_they_still_reach_our_kernels_one_by_one(device):
     model = rt.accelerate(nn.Sequential(nn.Linear(8, 8)), device)
-    with rt.profile() as profile:
+    with as_after_a_call_on_a_gpu(), rt.profile() as profile:
         train(model)
     assert profile.native["norm"] and not any("foreach" in name for name in profile.fallback)
+
+
+def test_without_a_gpu_torch_keeps_its_own_choice_of_foreach():
+    if backend.native.discrete_devices():
+        pytest.skip("a GPU has been used")
+    train(rt.accelerate(nn.Sequential(nn.Linear(8, 8))))
+    assert rt.RemoteTensor not in optimizers._foreach_supported_types
+    assert clip_grad._has_foreach_support is torch.utils._foreach_utils._has_foreach_support
