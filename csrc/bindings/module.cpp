@@ -11,6 +11,7 @@
 #include "bindings/signals.h"
 #include "bindings/stand_in.h"
 #include "bindings/streams.h"
+#include "bindings/torch_allocations.h"
 #include "bindings/weights.h"
 
 NB_MODULE(_native, module) {
@@ -34,6 +35,7 @@ NB_MODULE(_native, module) {
   define_cuda(module);
   define_devices(module);
   define_streams(module);
+  define_torch_allocations(module);
   define_generators(module);
   define_routes(module);
   define_dispatch(module);

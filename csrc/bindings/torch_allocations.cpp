@@ -11,6 +11,8 @@ namespace {
 thread_local TorchAllocations* innermost = nullptr;
 
 // The GIL guards these, and they are never released.
+PyObject* on_out_of_memory = nullptr;
+
 PyObject* torch_device_of(const Device& device) {
   if (device.dlpack().type == dlpack::kCpu) return torch.cpu_device;
   static auto& known = *new std::unordered_map<const Device*, PyObject*>;
@@ -27,9 +29,18 @@ nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides
   const nb::object sizes = to_tuple(shape), steps = to_tuple(strides);
   PyObject* const args[] = {sizes.ptr(), steps.ptr(), torch.dtypes[int(dtype)],
                             torch_device_of(device)};
-  PyObject* made;
-  park_if_ended([&] { made = PyObject_Vectorcall(torch.empty_strided, args, 2, keywords); });
-  return checked(made);
+  const auto make = [&] {
+    PyObject* made;
+    park_if_ended([&] { made = PyObject_Vectorcall(torch.empty_strided, args, 2, keywords); });
+    return checked(made);
+  };
+  try {
+    return make();
+  } catch (const nb::python_error& error) {
+    if (!on_out_of_memory || !error.matches(torch.out_of_memory_error)) throw;
+    if (!is_true(call(on_out_of_memory, nb::make_tuple(device.name().c_str()).ptr()))) throw;
+  }
+  return make();
 }
 
 TorchAllocations::TorchAllocations() : outer_(innermost) {
@@ -81,6 +92,11 @@ nb::object TorchAllocations::to_python(const Tensor& tensor) const {
     return object;
   }
   throw std::logic_error("a result on a discrete device is not one of torch's tensors");
+}
+
+void define_torch_allocations(nb::module_& module) {
+  module.def("set_out_of_memory_hook",
+             [](nb::callable hook) { on_out_of_memory = hook.release().ptr(); });
 }
 
 }  // namespace rt::bindings

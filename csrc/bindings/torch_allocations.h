@@ -40,4 +40,6 @@ class TorchAllocations {
 // A plain tensor from torch's allocator for a discrete device.
 nb::object empty_in_torch(Device& device, const Dims& shape, const Dims& strides, DType dtype);
 
+void define_torch_allocations(nb::module_& module);
+
 }  // namespace rt::bindings

@@ -116,6 +116,12 @@ def notice_stream(name: str) -> bool:
     return _named(name).notice_stream()
 
 
+def make_room(name: str) -> bool:
+    """Drops a device's captured graphs, whose memory torch cannot free. False if none went."""
+    pool = _named(name).graph_pool
+    return pool is not None and pool.give_back()
+
+
 def is_capturing() -> bool:
     """Whether the calling thread's stream is being captured, as inside `torch.cuda.graph`."""
     for kind in _kinds.values():  # noqa: SIM110

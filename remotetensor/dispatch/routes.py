@@ -8,7 +8,7 @@ from torch import Tensor
 
 from remotetensor._torch.compiler import untraced
 from remotetensor._torch.optimizers import admit_to_foreach
-from remotetensor.backend import empty_cache, native, notice_stream, reset_peak_memory
+from remotetensor.backend import empty_cache, make_room, native, notice_stream, reset_peak_memory
 from remotetensor.core.tensor import RemoteTensor
 from remotetensor.dispatch import autograd, imitations, optimizers
 from remotetensor.dispatch.call_info import NAMESPACES, CallInfo, Function, name_of
@@ -164,6 +164,7 @@ def install() -> None:
         _on_call(discrete.retry),
     )
     native.set_stream_hook(untraced(_on_new_stream))
+    native.set_out_of_memory_hook(untraced(make_room))
     for op in native.operations():
         _route_operation(op)
     native.route_to_op(torch.linalg.norm, "linalg_norm", "norm", False, False, None)

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from graph.discrete import stand_in
 from torch import nn
 
 import remotetensor as rt
@@ -132,6 +133,25 @@ def test_replays_give_up_their_memory_for_a_buffer(machine, monkeypatch):
     assert len(machine.gpu.allocate(10)) == 10
     with pytest.raises(torch.OutOfMemoryError):
         machine.gpu.allocate(11)
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("has_graphs", [True, False])
+def test_replays_give_up_their_memory_for_a_kernels_result(has_graphs):
+    x, full = rt.ones(3), [True]
+
+    def empty_strided(size, _, **options):
+        if full:
+            raise torch.OutOfMemoryError
+        return torch.empty(size, **options)
+
+    with stand_in.in_use() as device, torch.library._scoped_library("aten", "IMPL") as library:
+        device.graph_pool.give_back = lambda: has_graphs and full.pop()
+        library.impl("empty_strided", empty_strided, "CPU")
+        outcome = contextlib.nullcontext() if has_graphs else pytest.raises(torch.OutOfMemoryError)
+        with rt.strict(), outcome:
+            assert (x + x).tolist() == [2, 2, 2]
+    assert bool(full) != has_graphs
 
 
 def test_a_prefetch_is_ordered_between_the_kernels_before_and_after_it(machine):

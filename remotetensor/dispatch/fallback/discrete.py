@@ -43,8 +43,8 @@ def retry(call: CallInfo[Tensor], error: Exception) -> Any:
     Beyond the native operations, only torch knows which operands may stay on the host, such as
     indices and lengths. So they are moved once it has refused them.
     """
-    if isinstance(error, torch.OutOfMemoryError):  # Torch cannot free what replays hold.
-        pool = backend.device_for(call.operands).graph_pool
-        return call.run() if pool and pool.give_back() and not call.may_write else NotImplemented
+    if isinstance(error, torch.OutOfMemoryError):
+        has_room = backend.make_room(backend.device_for(call.operands).name)
+        return call.run() if has_room and not call.may_write else NotImplemented
     moved = upload_operands(call)
     return call.function(*moved[0], **moved[1]) if moved else NotImplemented
