@@ -69,6 +69,7 @@ class Matmul:
         with rt.profile() as profile:
             result = F.linear(x, quantized[-1])
         error = relative_error(result, F.linear(x.float(), plain[0].float()))
+        ways: list[tuple[Callable[..., Tensor], list[Any]]]
         ways = [(F.linear, plain), (_dequantizing_linear, quantized), (F.linear, quantized)]
         calls = [target.without_launches(partial(_through_all, f, x, each)) for f, each in ways]
         in_floats, dequantizing, ours = (
