@@ -13,9 +13,8 @@ namespace rt::cpu::RT_ISA {
 namespace {
 
 // A channels-last copy with zeros around it, so that patches have no bounds to check.
-Tensor padded_copy(const Tensor& input, AxisPair padding) {
+Tensor padded_copy(const Tensor& input, AxisPair padding, const Dims& shape) {
   const int64_t channels = input.size(1), height = input.size(2), width = input.size(3);
-  const Dims shape{input.size(0), channels, height + 2 * padding[0], width + 2 * padding[1]};
   const Tensor copy =
       Tensor::empty(input.device(), shape, channels_last_strides(shape), DType::Float32);
   const int64_t length = shape[3] * channels, margin = padding[1] * channels;
@@ -30,7 +29,7 @@ Tensor padded_copy(const Tensor& input, AxisPair padding) {
           const int64_t offset = i / shape[2] * input.stride(0) + y * input.stride(2);
           copy_tile(Tile::of(line + margin, channels),
                     Tile::of(input, offset, input.stride(3), input.stride(1)), width, channels);
-          std::fill_n(line + length - margin, margin, 0);
+          std::fill(line + margin + width * channels, line + length, 0);
         }
       });
   return copy;
@@ -40,8 +39,15 @@ Tensor padded_copy(const Tensor& input, AxisPair padding) {
 template <class Run>
 void as_gemm(const PackedConvolutionTask& task, AxisPair taps, int64_t groups, const float* bias,
              Run run) {
-  const bool ready = task.padding == AxisPair{} && is_channels_last(task.input);
-  const Tensor input = ready ? task.input : padded_copy(task.input, task.padding);
+  Dims padded = task.input.shape();
+  for (int axis : {0, 1}) {
+    // The padding that follows the input is whatever the last output reads.
+    const int64_t last =
+        (task.out.size(2 + axis) - 1) * task.stride[axis] + (taps[axis] - 1) * task.dilation[axis];
+    padded[2 + axis] = std::max(padded[2 + axis] + task.padding[axis], last + 1);
+  }
+  const bool ready = padded == task.input.shape() && is_channels_last(task.input);
+  const Tensor input = ready ? task.input : padded_copy(task.input, task.padding, padded);
   const Tensor &out = task.out, *residual = task.epilogue.residual;
   const int64_t pixel = input.size(1), line = input.size(3) * pixel;
   const int64_t channels = pixel / groups, filters = out.size(1);

@@ -10,7 +10,7 @@ from common import plain, remote
 import remotetensor as rt
 from remotetensor.graph.passes import channels_last
 
-from ..support import after, assert_like_torch, in_every_way, native_calls
+from ..support import CLOSE, after, assert_like_torch, in_every_way, native_calls
 
 LAST = torch.channels_last
 # The input's shape, the weight's, and the other arguments.
@@ -82,6 +82,25 @@ def test_an_outlier_spoils_only_the_outputs_that_read_it(name, outlier):
         tensors[operand][0, 3, 1, 1] = outlier
         actual, expected = eagerly(*tensors, {"padding": 1}), F.conv2d(*tensors, padding=1)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("taps", [(2, 2), (1, 2), (4, 3)])
+def test_more_padding_after_the_image_than_before(taps):
+    x = torch.randn(2, 5, 9, 8).contiguous(memory_format=LAST)
+    weight, same = torch.randn(20, 5, *taps), {"padding": "same"}
+    torch.testing.assert_close(eagerly(x, weight, same), F.conv2d(x, weight, **same), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding"), [(3, 1, 0), (3, 2, 1), (4, 2, 1), (6, 2, 3)]
+)
+def test_a_transposed_convolution(taps, stride, padding):
+    x = torch.randn(2, 32, 9, 8).contiguous(memory_format=LAST)
+    arguments = torch.randn(32, 48, taps, taps) / 9, torch.randn(48), stride, padding, stride - 1
+    with rt.strict():
+        actual = plain(F.conv_transpose2d(remote(x), *arguments))
+    torch.testing.assert_close(actual, F.conv_transpose2d(x, *arguments), **CLOSE)
 
 
 def test_a_huge_scale_is_not_multiplied_into_the_filters():
