@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -76,3 +77,23 @@ def test_the_process_holds_one_copy_of_the_weights_and_stays_flat():
     assert later[0] - warm[0] < 16
     assert later[1] - warm[1] < 8
     assert later[2] == warm[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_new_block_can_get_a_huge_page_and_is_freed_on_its_own():
+    def mapping_of(address):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            start, end = (int(x, 16) for x in line.split()[0].split("-"))
+            if start <= address < end:
+                return start, end
+
+    rt.empty_cache()
+    blocks = []
+    for number in range(10):  # More than one run of 64 MiB.
+        blocks.append(rt.empty(7_000_001, dtype=torch.uint8))
+        last = blocks[-1].data_ptr() + 7_000_000
+        assert mapping_of(last)[1] > last | (2 * MIB - 1)
+        blocks[-1].fill_(number)
+    del blocks[::2]
+    rt.empty_cache()
+    assert [(x.min().item(), x.max().item()) for x in blocks] == [(n, n) for n in range(1, 10, 2)]
