@@ -26,7 +26,11 @@ void convert_rows(const Tile& target, const Tile& source, int64_t rows, int64_t 
     }
 #pragma GCC unroll 2
     for (; i < cols; ++i) {
-      to[i] = std::is_same_v<From, bool> ? cast<To>(from[i] != 0) : cast<To>(from[i]);
+      if constexpr (std::is_same_v<From, bool>) {
+        to[i] = cast<To>(std::min<Stored>(from[i], 1));
+      } else {
+        to[i] = cast<To>(from[i]);
+      }
     }
   }
 }
