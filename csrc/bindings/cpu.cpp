@@ -1,4 +1,5 @@
-// The host: its processor, its heap and its files.
+// The host: its processor, its heap, its files, and what only it computes.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -7,10 +8,33 @@
 #include "cpu/device.h"
 #include "cpu/file.h"
 #include "cpu/host_memory.h"
+#include "cpu/nucleus.h"
 #include "cpu/precision.h"
 #include "cpu/scratch.h"
 
 namespace rt::bindings {
+namespace {
+
+// For each row, or nothing.
+std::optional<std::vector<float>> least_in_nuclei(nb::handle probabilities, double dropped,
+                                                  size_t fewest) {
+  Tensor rows;
+  if (borrow_tensor(probabilities.ptr(), rows) || &rows.device() != &cpu::device() ||
+      rows.dtype() != DType::Float32 || rows.rank() != 2 || !rows.is_contiguous()) {
+    return {};
+  }
+  std::vector<float> result;
+  const size_t length = rows.size(1);
+  for (int64_t row = 0; row < rows.size(0); ++row) {
+    const std::span values(rows.data<float>() + row * length, length);
+    const std::optional<float> least = cpu::least_in_nucleus(values, dropped, fewest);
+    if (!least) return {};
+    result.push_back(*least);
+  }
+  return result;
+}
+
+}  // namespace
 
 void define_cpu(nb::module_& module) {
   cpu::device();
@@ -25,6 +49,7 @@ void define_cpu(nb::module_& module) {
       .def(nb::init<>())
       .def("__enter__", [](Precision& self) { self.emplace(); })
       .def("__exit__", [](Precision& self, nb::args) { self.reset(); });
+  module.def("least_in_nuclei", least_in_nuclei);
   module.def("trim_heap", cpu::trim_heap);
   module.def("read_file", [](int descriptor, int64_t offset, nb::handle target) {
     Tensor bytes;

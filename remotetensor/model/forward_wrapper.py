@@ -10,7 +10,7 @@ from torch import nn
 
 from remotetensor._torch.modules import TRANSFORMERS_PROCESSORS
 from remotetensor.graph.state.snapshot import Transparent
-from remotetensor.model.logits_processors import make_ids_remote
+from remotetensor.model.logits_processors import make_ids_remote, spare_sorting
 
 _COMPILED_CALL = "get_compiled_call"
 _METHODS_OF_GENERATE = {
@@ -90,6 +90,7 @@ class ForwardWrapper(Transparent):
     def _logits_processors(self, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(type(self.module), TRANSFORMERS_PROCESSORS)
         make_ids_remote(processors := method(self.module, *args, **kwargs))
+        spare_sorting(processors)
         return processors
 
     def _compiled_call(self, compile_config: Any = None) -> Any:
