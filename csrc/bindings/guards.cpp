@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <bit>
-#include <unordered_set>
+#include <bitset>
 
 #include "bindings/growing.h"
 
@@ -253,31 +253,62 @@ class ConstantGuards {
   const Guard* last_failed_ = nullptr;
 };
 
+// For looking up many objects that are seldom in it, while it is out of the cache: most take one
+// read, which need not wait for the one before.
+class ObjectSet {
+ public:
+  explicit ObjectSet(const nb::list& objects) {
+    for (nb::handle each : objects) sorted_.push_back(each.ptr()), filter_.set(hash(each.ptr()));
+    std::ranges::sort(sorted_);
+  }
+
+  bool contains(PyObject* object) const {
+    return filter_[hash(object)] && std::ranges::binary_search(sorted_, object);
+  }
+
+ private:
+  static constexpr int kHashBits = 17;
+
+  static size_t hash(PyObject* object) {
+    return reinterpret_cast<uintptr_t>(object) * 0x9e3779b97f4a7c15 >> (64 - kHashBits);
+  }
+
+  std::bitset<1 << kHashBits> filter_;
+  std::vector<PyObject*> sorted_;
+};
+
 // Guards on objects that may be others in each call, if they are alike and alias alike.
 class VariableGuards {
  public:
-  VariableGuards(const nb::list& given, size_t count, const nb::list& constants) : count_(count) {
+  VariableGuards(const nb::list& given, size_t count, const nb::list& constants)
+      : count_(count), constants_(constants) {
     for (nb::handle each : given) guards_.emplace_back(each);
-    for (nb::handle each : constants) constants_.insert(each.ptr());
   }
 
   // Each variable's object, or None. The first is `root`.
   nb::object bind(nb::handle root) const {
     std::vector<nb::object> bound(count_, nb::none());
     std::vector<PyObject*> distinct;
+    distinct.reserve(count_);
+    for (const Guard& guard : guards_) {
+      __builtin_prefetch(guard.expected.data());
+      __builtin_prefetch(guard.variables.data());
+    }
     const auto bind_one = [&](int variable, PyObject* value) {
       if (value == Py_None) return false;
       if (!bound[variable].is_none()) return same_value(bound[variable].ptr(), value);
       bound[variable] = nb::borrow(value);
-      if (PyTuple_Check(value) || PyLong_CheckExact(value)) return true;
-      distinct.push_back(value);
-      return !constants_.contains(value);
+      if (!PyTuple_Check(value) && !PyLong_CheckExact(value)) distinct.push_back(value);
+      return true;
     };
     bind_one(0, root.ptr());
     for (const Guard& guard : guards_) {
       PyObject* const actual =
           guard.subject == kConstant ? guard.object : bound[guard.subject].ptr();
       if (!guard.matches(actual, bind_one)) return nb::none();
+    }
+    if (std::ranges::any_of(distinct, [this](PyObject* x) { return constants_.contains(x); })) {
+      return nb::none();
     }
     std::ranges::sort(distinct);
     return std::ranges::adjacent_find(distinct) == distinct.end() ? nb::cast(bound) : nb::none();
@@ -286,7 +317,7 @@ class VariableGuards {
  private:
   size_t count_;
   std::vector<Guard> guards_;
-  std::unordered_set<PyObject*> constants_;
+  ObjectSet constants_;
 };
 
 // The tensors' dtypes, devices and ranks as bytes, and each one's sizes and strides in one list.

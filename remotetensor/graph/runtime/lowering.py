@@ -80,7 +80,8 @@ class Executable:
         sources = [*given, *opened]
         slots = {node: slot for slot, node in enumerate((*sources, *dag.nodes))}
         # A wrapper may be given other parts at any time, so they are looked up in each call.
-        self._wrappers = [(slots[node.wrapper], node.part) for node in opened if node.wrapper]
+        self._wrappers = [slots[node.wrapper] for node in opened if node.wrapper]
+        self._parts = [node.part for node in opened]
 
         aliases = Aliases(dag)
         # torch notes its own writes, except in a replay.
@@ -139,7 +140,7 @@ class Executable:
         """Results that are not the inputs themselves are of `result_type`."""
         sources = (*inputs, *self._constants)
         if self._wrappers:
-            sources += tuple([getattr(sources[slot], part) for slot, part in self._wrappers])
+            sources += tuple(map(getattr, map(sources.__getitem__, self._wrappers), self._parts))
         if self._written:
             _announce_writes([sources[slot] for slot in self._written])
         if self._movable:
