@@ -1,4 +1,4 @@
-"""Fits the polynomials of csrc/cpu/math and writes them to coefficients.h.
+"""Fits the polynomials of csrc/cpu/math and csrc/cuda/kernels, and writes their coefficients.
 
 Run `python tools/fit_polynomials.py`; it needs mpmath, and clang-format on the PATH.
 """
@@ -16,6 +16,7 @@ from mpmath import mp  # type: ignore[import-untyped, unused-ignore]
 Real: TypeAlias = Any  # mpmath's mpf, which has no type stubs.
 
 HEADER = Path(__file__).resolve().parent.parent / "csrc/cpu/math/coefficients.h"
+CUDA_HEADER = HEADER.parents[2] / "cuda/kernels/coefficients.cuh"
 WORKING_DIGITS = 120  # The normal equations square an already large condition number.
 SAMPLE_COUNT = 200
 REWEIGHTING_ROUNDS = 20
@@ -318,11 +319,33 @@ def polynomial_declarations() -> list[str]:
     return declarations
 
 
+def cuda_header() -> str:
+    """A GPU has an instruction for 2^x, so its best polynomial is another."""
+    single = PRECISIONS[0]
+    problem = Problem(
+        "kNormalTail",
+        "normal_cdf(-x) = 2^(x P(x) - 1)",
+        (0, 6),
+        lambda x: mp.log(2 * mp.ncdf(-x), 2) / x,
+        lambda x: x * mp.ln2 * max(mp.ncdf(-x), mp.mpf(2) ** -20),
+    )
+    fit = Fitter(problem, single).shortest_fit()
+    if fit.coefficients[-1] >= 0:
+        raise ValueError("the tail must go on falling beyond the interval")
+    return (
+        f"{PROLOGUE.splitlines()[0]}\n#pragma once\n\n#include <array>\n\nnamespace rt::cuda {{\n\n"
+        f"// {problem.formula}, from the constant term. Error: {fit.error:.2f} * 2^-24.\n"
+        f"inline constexpr std::array {problem.name}"
+        f"{{{', '.join(map(single.literal, fit.coefficients))}}};\n\n}}  // namespace rt::cuda\n"
+    )
+
+
 def main() -> None:
     mp.dps = WORKING_DIGITS
     sections = [PROLOGUE, *constant_declarations(), *polynomial_declarations(), EPILOGUE]
     HEADER.write_text("\n".join(sections))
-    subprocess.run(["clang-format", "-i", HEADER], check=True)
+    CUDA_HEADER.write_text(cuda_header())
+    subprocess.run(["clang-format", "-i", HEADER, CUDA_HEADER], check=True)
 
 
 if __name__ == "__main__":

@@ -106,6 +106,22 @@ TEST(copies_keep_every_bit) {
   }
 }
 
+TEST(joined_tensors_agree_in_packs_and_with_tails) {
+  for (DType dtype : {Bool, DType::BFloat16, Float32, Int64}) {
+    for (const Dims& shape : {Dims{3, 5, 32}, Dims{1, 1, 4099}, Dims{2, 3, 6}}) {
+      const HeapTensor first = sixteenths(shape, dtype),
+                       second = sixteenths(shape, dtype, PaddedRows);
+      for (const Scalar dim : {Scalar(1), Scalar(2)}) {
+        const auto joined = [&](std::vector<Tensor> pieces) {
+          return ops::compute("cat", {pieces, dim});
+        };
+        expect_same("cat", joined({first, second}), joined({to_gpu(first), to_gpu(second)}),
+                    kExact);
+      }
+    }
+  }
+}
+
 TEST(what_has_no_kernel_is_refused) {
   const Tensor doubles = to_gpu(sixteenths({8}, Float64)), one = to_gpu(sixteenths({1}, Float32));
   CHECK_THROWS(Unsupported, "no CUDA kernel", ops::compute("exp", {doubles}));

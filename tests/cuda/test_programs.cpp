@@ -202,6 +202,38 @@ TEST(programs_take_totals_of_rows_of_any_length) {
   }
 }
 
+// They have quicker formulas than the CPU's, which must hold far into both tails.
+TEST(activations_hold_over_the_whole_range) {
+  Values values{FLT_MAX, -FLT_MAX, 1e20, -1e20, 1e4, -1e4, 1e-30, -1e-30};
+  for (int i = -1600; i < 1600; ++i) values.push_back(i / 16.0 + 0.01);
+  const HeapTensor x({std::ssize(values)}, Float32), out(x.shape(), Float32);
+  assign(x, values);
+  for (const char* text : {"sigmoid x0", "silu x0"}) expect_program(text, {x}, {out}, 0);
+  for (const char* text : {"gelu x0", "gelu_tanh x0"}) expect_program(text, {x}, {out}, 0.5);
+}
+
+// As graphs write them, with the steps that need no instruction, or share one.
+TEST(the_formulas_of_models_round_where_they_should) {
+  for (DType dtype : {DType::BFloat16, DType::Float16}) {
+    const std::string round = message("; to_", name_of(dtype), " ");
+    for (int64_t width : {64, 128}) {
+      const HeapTensor stored = random_tensor({2, 5, 3, width}, dtype);
+      const HeapTensor cos = random_tensor({5, width}, dtype),
+                       sin = random_tensor({5, width}, dtype);
+      const HeapTensor out({2, 3, 5, width}, dtype), wide(out.shape(), Float32);
+      const Tensors inputs{stored.transpose(1, 2), cos, sin};
+      const std::string rotary = "mul x0 x1" + round + "t0; rotate_half x0" + round +
+                                 "t2; mul t3 x2" + round + "t4; add t1 t5 1" + round + "t6";
+      expect_program(rotary, inputs, {out}, kExact);
+      expect_program(rotary + " -> t7 t7", inputs, {out, wide}, kExact);
+      expect_program(rotary + " -> t3 t4", inputs, {out, wide}, kExact);
+      expect_program("mul x0 x1; rotate_half t0" + round + "t1; mul t2 x2; mul t3 1", inputs,
+                     {wide}, kExact);
+      expect_program("mul x0 x1; rotate_half x2; mul t1 t0", inputs, {wide}, kExact);
+    }
+  }
+}
+
 TEST(a_total_has_the_nan_of_any_thread) {
   const HeapTensor x = sixteenths({4, 1200}, Float32), out({4, 1}, Float32);
   Values values = values_of(x);

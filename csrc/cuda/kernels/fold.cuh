@@ -49,8 +49,9 @@ inline constexpr int kLoadsInFlight = Width == 1 ? 8 : 4;
 
 // A team folds one segment (the grid's y) of one line. Along a line, a pack's elements end up in
 // one output. Across lines, a "line" is `Width` of them, and each element has an output of its own.
+// Unless it is told that three blocks will do, the compiler spills the largest totals.
 template <class F, class T, int Width>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, sizeof(typename F::Total) > 8 ? 3 : 0)
     fold_lines(const __grid_constant__ FoldArguments arguments) {
   using Total = typename F::Total;
   constexpr bool kMerges = std::is_same_v<T, Totals>;

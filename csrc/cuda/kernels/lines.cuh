@@ -32,10 +32,13 @@ struct Lines {
     require_32_bit_offsets(tensor);
     const int64_t count = shape[0] * shape[2];
     const bool across = shape[2] > 1;
-    const Teams::Limits limits{kPacksHeld<Width>, kMostLineThreads, across ? 16 : 1,
+    // A thread visits its packs in turn, so while the GPU has threads to spare it gets only one.
+    const Gpu& gpu = Gpu::of(tensor);
+    const bool is_small = !across && count * (shape[1] / Width) <= gpu.resident_threads / 4;
+    const Teams::Limits limits{is_small ? 1 : kPacksHeld<Width>, kMostLineThreads, across ? 16 : 1,
                                kMostLineThreads};
     return {uint32_t(count), uint32_t(shape[1]), Divisor::of(shape[2]),
-            Teams::plan(Gpu::of(tensor), count, shape[1] / Width, across, limits)};
+            Teams::plan(gpu, count, shape[1] / Width, across, limits)};
   }
 
   dim3 blocks() const { return dim3(teams.blocks_for(count)); }

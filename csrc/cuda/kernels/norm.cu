@@ -35,17 +35,15 @@ __global__ void __launch_bounds__(kMostLineThreads)
   const float scale = 1 / sqrtf(team.sum(squares) / length + arguments.epsilon);
 
   row.pass([&](float (&values)[Width], uint32_t offset, uint32_t column) {
+    // Both loads are under way before either is waited for.
+    Pack<T, Width> weights{}, biases{};
+    if (arguments.weight) weights = load_pack<Width>(arguments.weight, column);
+    if (arguments.bias) biases = load_pack<Width>(arguments.bias, column);
 #pragma unroll
-    for (float& x : values) x = (x - mean) * scale;
-    if (arguments.weight) {
-      const Pack<T, Width> weights = load_pack<Width>(arguments.weight, column);
-#pragma unroll
-      for (int i = 0; i < Width; ++i) values[i] *= weights[i];
-    }
-    if (arguments.bias) {
-      const Pack<T, Width> biases = load_pack<Width>(arguments.bias, column);
-#pragma unroll
-      for (int i = 0; i < Width; ++i) values[i] += biases[i];
+    for (int i = 0; i < Width; ++i) {
+      values[i] = (values[i] - mean) * scale;
+      if (arguments.weight) values[i] *= weights[i];
+      if (arguments.bias) values[i] += biases[i];
     }
     store_pack(arguments.out, offset, values);
   });

@@ -1,6 +1,7 @@
 // The number type that common/functors.h computes with: one scalar in each thread.
 #pragma once
 
+#include "cuda/kernels/coefficients.cuh"
 #include "cuda/kernels/launch.cuh"
 
 namespace rt::cuda {
@@ -19,6 +20,21 @@ RT_OUT_OF_LINE(fmod, (float x, float y) { return fmodf(x, y); })
 RT_OUT_OF_LINE(pow, (float x, float y) { return powf(x, y); })
 // clang-format on
 #undef RT_OUT_OF_LINE
+
+// One instruction each, which is right to an ulp or two, and takes subnormal numbers for zero.
+#ifdef __CUDA_ARCH__
+#define RT_QUICK(name, instruction, exact)                \
+  RT_DEVICE float quick_##name(float x) {                 \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                             \
+  }
+#else
+#define RT_QUICK(name, instruction, exact) \
+  RT_DEVICE float quick_##name(float x) { return std::abs(exact) < FLT_MIN ? 0 : exact; }
+#endif
+RT_QUICK(exp2, "ex2", exp2f(x))
+RT_QUICK(reciprocal, "rcp", 1 / x)
+#undef RT_QUICK
 
 struct Float {
   using Element = float;
@@ -86,7 +102,41 @@ RT_BINARY(pow, pow_once)
 
 RT_DEVICE Float fma(Float a, Float b, Float c) { return fmaf(a.value, b.value, c.value); }
 
-// By erf, as torch's GELU is on a GPU.
-RT_DEVICE Float normal_cdf(Float x) { return fma(erf(x * 0.7071067811865476), 0.5, 0.5); }
+// For the functors that divide by 1 + exp(x). Such a divisor needs none of the branches of a
+// correctly rounded division, and the quotient is still within two roundings. If x `IsRounded`
+// already, one more rounding of it does little harm, and makes the exponential two instructions.
+template <bool IsRounded>
+struct Logistic {
+  float value;
+
+  template <class From>
+    requires std::is_arithmetic_v<From>
+  RT_DEVICE Logistic(From from) : value(static_cast<float>(from)) {}
+
+  friend RT_DEVICE Logistic operator-(Logistic x) { return -x.value; }
+  friend RT_DEVICE Logistic operator+(Logistic a, Logistic b) { return a.value + b.value; }
+  friend RT_DEVICE Logistic operator*(Logistic a, Logistic b) { return a.value * b.value; }
+  friend RT_DEVICE Logistic fma(Logistic a, Logistic b, Logistic c) {
+    return fmaf(a.value, b.value, c.value);
+  }
+  friend RT_DEVICE Logistic exp(Logistic x) {
+    return IsRounded ? quick_exp2(x.value * 1.442695041f) : expf(x.value);
+  }
+  // The quarters keep the reciprocal of the largest floats normal.
+  friend RT_DEVICE Logistic operator/(Logistic a, Logistic b) {
+    return a.value * 0.25f * quick_reciprocal(b.value * 0.25f);
+  }
+};
+
+// To an absolute error of about epsilon, like torch's, in half the instructions of erff.
+RT_DEVICE Float normal_cdf(Float x) {
+  constexpr auto kTail = kNormalTail;
+  const Float size = abs(x);
+  Float sum = kTail.back();
+#pragma unroll
+  for (int i = kTail.size() - 2; i >= 0; --i) sum = fma(sum, size, kTail[i]);
+  const Float tail = quick_exp2(fma(sum, size, -1).value);
+  return select(x > 0, 1 - tail, tail);
+}
 
 }  // namespace rt::cuda

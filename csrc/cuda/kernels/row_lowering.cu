@@ -1,5 +1,6 @@
 // Turns a program's steps into instructions, at most one for each step and each output.
 #include <optional>
+#include <utility>
 
 #include "cuda/kernels/row_arguments.cuh"
 
@@ -8,7 +9,7 @@ namespace {
 
 using Action = Program::Action;
 using Argument = Program::Argument;
-using Form = Instruction::Form;
+using enum Instruction::Flag;
 
 constexpr int kMostInstructions = std::extent_v<decltype(RowArguments::code)>;
 
@@ -20,15 +21,12 @@ std::optional<DType> rounding_of(const Program::Step& step) {
   return {};
 }
 
-Source staged_as(const RowTensor& input) {
-  switch (input.access) {
-    case Access::HalfOctets:
-    case Access::HalfQuads:
-      return input.dtype == DType::BFloat16 ? Source::BFloat16s : Source::Float16s;
-    case Access::BoolQuads: return Source::Bools;
-    case Access::Single: return Source::Single;
-    default: return Source::Floats;
+uint32_t staged_as(const RowTensor& input) {
+  if (input.access & (Access::kHalfOctets | Access::kHalfQuads)) {
+    return input.dtype == DType::BFloat16 ? Source::kBFloat16s : Source::kFloat16s;
   }
+  if (input.access == Access::kBoolQuads) return Source::kBools;
+  return input.access == Access::kSingle ? Source::kSingle : Source::kFloats;
 }
 
 class Lowering {
@@ -38,6 +36,7 @@ class Lowering {
     arguments.inputs = program.inputs;
     for (int i = 0; i < program.inputs; ++i) {
       arguments.tensors[i].cell = needs.cells;
+      arguments.stages_elements |= arguments.tensors[i].access >= Access::kElements;
       needs.cells += cells_of(staged_as(arguments.tensors[i]));
     }
     const int steps = program.steps.size();
@@ -63,8 +62,10 @@ class Lowering {
 
   // An instruction, before its values have places.
   struct Draft {
-    int result, arity;  // The result is a step, or -1.
+    Argument result;
+    int arity;
     Argument operands[kMaxArity];
+    bool starts_in_accumulator = false;
   };
 
   Argument resolved(Argument argument) const {
@@ -76,19 +77,25 @@ class Lowering {
   bool is_single(Argument value) const {
     if (value.source == Argument::Step) return steps_[value.index].is_single;
     return value.source == Argument::Number ||
-           arguments_.tensors[value.index].access == Access::Single;
+           arguments_.tensors[value.index].access == Access::kSingle;
   }
   const RowTensor& output(int number) const { return arguments_.tensors[program_.inputs + number]; }
   void count_use(Argument value) {
     if (value.source == Argument::Step) ++steps_[value.index].uses;
   }
 
+  bool has_precision(Argument value, DType dtype) const {
+    if (value.source != Argument::Step) {
+      return value.source == Argument::Input && arguments_.tensors[value.index].dtype == dtype;
+    }
+    const Program::Step& step = program_.steps[value.index];
+    if (step.action == Action::RotateHalf) return has_precision(resolved(step.arguments[0]), dtype);
+    return rounding_of(step) == dtype;
+  }
+
   // Whether the value is of that precision already, or else is only stored in it.
   bool needs_no_rounding(int index, Argument value, DType dtype) const {
-    if (value.source == Argument::Input && arguments_.tensors[value.index].dtype == dtype)
-      return true;
-    if (value.source == Argument::Step && rounding_of(program_.steps[value.index]) == dtype)
-      return true;
+    if (has_precision(value, dtype)) return true;
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       if (program_.outputs[i] == index && output(i).dtype != dtype) return false;
     }
@@ -120,59 +127,88 @@ class Lowering {
     steps_[index].is_single = single || step.reduces();
   }
 
-  Instruction& emit(const Draft& draft, Form form, Opcode opcode) {
+  Instruction& emit(const Draft& draft, Opcode opcode, uint32_t flags = 0) {
+    if (draft.result.source == Argument::Step && is_single(draft.result)) flags |= kIsSingle;
     drafts_[arguments_.instructions] = draft;
-    const bool single = draft.result >= 0 && steps_[draft.result].is_single;
-    return arguments_.code[arguments_.instructions++] = {
-               form, opcode, DType::Float32, single, 0, {}, Instruction::kUnsaved, {}};
+    return arguments_.code[arguments_.instructions++] = {uint32_t(opcode) | flags, 0, {}, 0, 0, 0};
+  }
+
+  // The last instruction, if it gives that value and has none of these flags.
+  Instruction* last_giving(Argument value, uint32_t without) {
+    const int last = arguments_.instructions - 1;
+    const bool suits =
+        last >= 0 && same(value, drafts_[last].result) && !(arguments_.code[last].flags & without);
+    return suits ? arguments_.code + last : nullptr;
   }
 
   void emit_step(int index) {
     const Program::Step& step = program_.steps[index];
-    Draft draft{index, 0, {}};
+    Draft draft{{Argument::Step, index}, 0, {}};
     for (Argument argument : step.arguments) draft.operands[draft.arity++] = resolved(argument);
     if (step.action == Action::Elementwise) return emit_elementwise(draft, step.op);
     if (const auto rounding = rounding_of(step)) return emit_rounding(draft, *rounding);
-    static_assert(int(Action::RotateHalf) - int(Action::Sum) ==
-                  int(Opcode::RotateHalf) - int(Opcode::Sum));
+    if (step.action == Action::RotateHalf) return void(emit(draft, Opcode::Copy, kRotates));
+    static_assert(int(Action::RmsNorm) - int(Action::Sum) ==
+                  int(Opcode::RmsNorm) - int(Opcode::Sum));
     const auto opcode = Opcode(int(Opcode::Sum) + int(step.action) - int(Action::Sum));
-    emit(draft, Form::Unary, opcode).index = needs.totals;
-    needs.totals += opcode == Opcode::LayerNorm ? 2 : opcode != Opcode::RotateHalf;
+    const bool normalizes = opcode == Opcode::LayerNorm || opcode == Opcode::RmsNorm;
+    emit(draft, opcode, normalizes ? kNormalizes : Instruction::Flag{}).earlier_totals =
+        needs.totals;
+    if (normalizes && is_single(draft.result)) return;
+    needs.totals += opcode == Opcode::LayerNorm ? 2 : 1;
   }
 
   void emit_elementwise(Draft draft, ElementwiseOp op) {
-    Opcode opcode = Opcode(op);
-    Form form = draft.arity == 1 ? Form::Unary : Form::Binary;
-    if (steps_[draft.result].is_single || !(is_unrolled(op) || op == ElementwiseOp::where)) {
-      form = Form::ByQuads;
-    } else if (op == ElementwiseOp::where) {
-      opcode = Opcode::Unless;
+    using enum ElementwiseOp;
+    if (is_single(draft.result) || !(is_unrolled(op) || op == where)) {
+      emit(draft, Opcode(op), kByQuads);
+    } else if (op == where) {
       std::swap(draft.operands[0], draft.operands[2]);
-    } else if ((op == ElementwiseOp::add || op == ElementwiseOp::sub) &&
-               is_one(draft.operands[2])) {
-      opcode = op == ElementwiseOp::add ? Opcode::Plus : Opcode::Minus;
+      emit(draft, Opcode::Unless, kIsBinary);
+    } else if ((op == add || op == sub) && is_one(draft.operands[2])) {
       draft.arity = 2;
+      op == add ? emit(draft, Opcode(add), kIsBinary | kAdds)
+                : emit(draft, Opcode::Minus, kIsBinary);
+    } else if (op == mul) {
+      emit_product(draft);
+    } else {
+      emit(draft, Opcode(op), draft.arity > 1 ? kIsBinary : Instruction::Flag{});
     }
-    emit(draft, form, opcode);
+  }
+
+  // It takes the place of a rotation that serves only as its first factor.
+  void emit_product(Draft draft) {
+    uint32_t flags = kIsBinary | kMultiplies;
+    Argument& factor = draft.operands[0];
+    const Instruction* last = last_giving(factor, kIsBinary | kToBFloat16 | kToFloat16);
+    if (last && last->flags & kRotates && steps_[factor.index].uses == 1) {
+      factor = drafts_[--arguments_.instructions].operands[0];
+      flags |= kRotates;
+    }
+    emit(draft, Opcode(ElementwiseOp::mul), flags);
   }
 
   // It joins the instruction before it, if nothing needs that one's result unrounded.
   void emit_rounding(const Draft& draft, DType dtype) {
-    const int last = arguments_.instructions - 1;
+    const uint32_t flag = dtype == DType::BFloat16 ? kToBFloat16 : kToFloat16;
     const Argument value = draft.operands[0];
-    if (last >= 0 && same(value, {Argument::Step, drafts_[last].result}) &&
-        steps_[value.index].uses == 1 && arguments_.code[last].rounding == DType::Float32) {
-      drafts_[last].result = draft.result;
-      arguments_.code[last].rounding = dtype;
+    Instruction* last = last_giving(value, kToBFloat16 | kToFloat16);
+    if (last && value.source == Argument::Step && steps_[value.index].uses == 1) {
+      drafts_[last - arguments_.code].result = draft.result;
+      last->flags |= flag;
     } else {
-      emit(draft, Form::Unary, Opcode::Copy).rounding = dtype;
+      emit(draft, Opcode::Copy, flag);
     }
   }
 
   void emit_stores(int index) {
+    const Argument value = steps_[index].value;
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       if (program_.outputs[i] != index) continue;
-      emit({-1, 1, {steps_[index].value}}, Form::Unary, Opcode::Store).index = program_.inputs + i;
+      Instruction* last = last_giving(value, kByQuads | kStores);
+      if (!last) last = &emit({value, 1, {value}}, Opcode::Copy);
+      last->flags |= kStores;
+      last->stored = program_.inputs + i;
     }
   }
 
@@ -180,52 +216,48 @@ class Lowering {
   void follow_accumulator() {
     Argument held{Argument::Step, -1};
     for (int at = 0; at < arguments_.instructions; ++at) {
-      Instruction& instruction = arguments_.code[at];
-      auto& [result, arity, operands] = drafts_[at];
-      const bool commutes =
-          instruction.opcode == Opcode::Plus || instruction.opcode == Opcode(ElementwiseOp::mul);
+      const uint32_t flags = arguments_.code[at].flags;
+      auto& [result, arity, operands, starts_in_accumulator] = drafts_[at];
+      const bool commutes = flags & (kAdds | kMultiplies) && !(flags & kRotates);
       if (commutes && same(operands[1], held)) std::swap(operands[0], operands[1]);
-      const bool accumulates = instruction.form != Form::ByQuads;
-      for (int i = 0; i < arity; ++i) {
-        if (accumulates && i < 2 && same(operands[i], held) && held.source != Argument::Number) {
-          instruction.sources[i] = Source::Accumulator;
-        } else if (operands[i].source == Argument::Step) {
-          steps_[operands[i].index].last_read = at;
-        }
+      if (!(flags & kByQuads))
+        starts_in_accumulator = same(operands[0], std::exchange(held, result));
+      for (int i = starts_in_accumulator; i < arity; ++i) {
+        if (operands[i].source == Argument::Step) steps_[operands[i].index].last_read = at;
       }
-      if (accumulates) held = result < 0 ? operands[0] : Argument{Argument::Step, result};
     }
   }
 
   void assign_cells() {
     for (int at = 0; at < arguments_.instructions; ++at) {
       Instruction& instruction = arguments_.code[at];
-      const auto& [result, arity, operands] = drafts_[at];
-      for (int i = 0; i < arity; ++i) {
-        if (instruction.sources[i] != Source::Accumulator) place(instruction, i, operands[i]);
+      const auto& [result, arity, operands, starts_in_accumulator] = drafts_[at];
+      for (int i = starts_in_accumulator; i < arity; ++i) {
+        instruction.sources |= source_of(operands[i]) << i * Source::kBits;
+        instruction.operands[i] = word_for(operands[i]);
       }
-      if (result >= 0 && (steps_[result].last_read >= 0 || instruction.form == Form::ByQuads)) {
-        instruction.saved = steps_[result].cell = take_cells(steps_[result], at);
-      }
+      if (same(result, operands[0])) continue;  // It only stores.
+      Step& step = steps_[result.index];
+      if (step.last_read < 0 && !(instruction.flags & kByQuads)) continue;
+      instruction.flags |= kSaves;
+      instruction.saved = step.cell = take_cells(cells_of(source_of(result)), at, step.last_read);
     }
   }
 
-  void place(Instruction& instruction, int i, Argument value) const {
-    if (value.source == Argument::Number) {
-      instruction.sources[i] = Source::Number;
-      instruction.operands[i] = std::bit_cast<uint32_t>(float(program_.numbers[value.index]));
-    } else if (value.source == Argument::Input) {
-      instruction.sources[i] = staged_as(arguments_.tensors[value.index]);
-      instruction.operands[i] = arguments_.tensors[value.index].cell;
-    } else {
-      instruction.sources[i] = is_single(value) ? Source::Single : Source::Floats;
-      instruction.operands[i] = steps_[value.index].cell;
-    }
+  uint32_t source_of(Argument value) const {
+    if (value.source == Argument::Number) return Source::kNumber;
+    if (value.source == Argument::Input) return staged_as(arguments_.tensors[value.index]);
+    return is_single(value) ? Source::kSingle : Source::kFloats;
+  }
+
+  uint32_t word_for(Argument value) const {
+    if (value.source == Argument::Input) return arguments_.tensors[value.index].cell;
+    if (value.source == Argument::Step) return steps_[value.index].cell;
+    return std::bit_cast<uint32_t>(float(program_.numbers[value.index]));
   }
 
   // An instruction reads a quad before it writes that quad, so it may take its operand's cells.
-  uint16_t take_cells(const Step& step, int at) {
-    const int size = cells_of(step.is_single ? Source::Single : Source::Floats);
+  uint16_t take_cells(int size, int at, int until) {
     Slot* slot = std::find_if(slots_, slots_ + slot_count_, [&](const Slot& candidate) {
       return candidate.size == size && candidate.busy_until <= at;
     });
@@ -233,7 +265,7 @@ class Lowering {
       slots_[slot_count_++] = {needs.cells, size, 0};
       needs.cells += size;
     }
-    slot->busy_until = step.last_read;
+    slot->busy_until = until;
     return slot->first;
   }
 

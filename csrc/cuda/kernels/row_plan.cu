@@ -1,4 +1,6 @@
 // How a program's tensors move, and how its rows are shared among threads.
+#include <numeric>
+
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/row_arguments.cuh"
 #include "cuda/kernels/team.cuh"
@@ -29,15 +31,15 @@ bool moves_in_packs(const RowLoops& loops, int index, int64_t first_half, int wi
          is_aligned(tensor, width);
 }
 
-Access access_to(const RowLoops& loops, int index, int64_t first_half) {
+uint8_t access_to(const RowLoops& loops, int index, int64_t first_half) {
   const Tensor& tensor = *loops.tensors()[index];
   if (moves_in_packs(loops, index, first_half, kQuad)) {
-    if (is_half(tensor.dtype())) return Access::HalfQuads;
-    return tensor.dtype() == DType::Bool ? Access::BoolQuads : Access::FloatQuads;
+    if (is_half(tensor.dtype())) return Access::kHalfQuads;
+    return tensor.dtype() == DType::Bool ? Access::kBoolQuads : Access::kFloatQuads;
   }
   // To a sum, a row that repeats one element has them all.
   const bool is_expanded = loops.whole_rows && tensor.rank() > 0 && tensor.size(-1) > 1;
-  return loops.stride(0, index) == 0 && !is_expanded ? Access::Single : Access::Elements;
+  return loops.stride(0, index) == 0 && !is_expanded ? Access::kSingle : Access::kElements;
 }
 
 // Returns whether a thread's quads lie in pairs. Halves then move 16 bytes at a time, but floats
@@ -52,16 +54,17 @@ bool describe_tensors(const RowLoops& loops, int64_t first_half, std::span<RowTe
     described.access = access_to(loops, i, first_half);
     described.column_stride = loops.stride(0, i);
     for (int level = 1; level < loops.depth(); ++level) {
-      described.strides[level - 1] = loops.stride(level, i);
+      const int64_t inside = level > 1 ? loops.size(level - 1) * loops.stride(level - 1, i) : 0;
+      described.gains[level - 1] = loops.stride(level, i) - inside;
       described.is_reused |= loops.stride(level, i) == 0 && loops.size(level) > 1;
     }
-    in_pairs &= described.access == Access::HalfQuads
+    in_pairs &= described.access == Access::kHalfQuads
                     ? moves_in_packs(loops, i, first_half, 2 * kQuad)
-                    : described.access != Access::FloatQuads;
+                    : described.access != Access::kFloatQuads;
     ++i;
   }
   for (RowTensor& tensor : tensors) {
-    if (in_pairs && tensor.access == Access::HalfQuads) tensor.access = Access::HalfOctets;
+    if (in_pairs && tensor.access == Access::kHalfQuads) tensor.access = Access::kHalfOctets;
   }
   return in_pairs;
 }
@@ -74,10 +77,9 @@ int64_t most_threads(const Gpu& gpu, int cells) {
   return std::min<int64_t>(warps * kWarpThreads, kMostRowThreads);
 }
 
-// A team that takes totals is a power of two within a warp, or else whole warps.
 int64_t team_for(int64_t members) {
-  return members <= kWarpThreads ? std::bit_ceil(uint64_t(members))
-                                 : round_up(members, kWarpThreads);
+  constexpr int64_t kSegment = RowGeometry::kSegment;
+  return members <= kSegment ? std::bit_ceil(uint64_t(members)) : round_up(members, kSegment);
 }
 
 }  // namespace
@@ -101,11 +103,17 @@ RowPlan::RowPlan(const RowProgramTask& task) {
       windows = ceil_div(members, most_threads(gpu, cells));
     }
     members = team_for(ceil_div(members, windows));
-    threads = windows > 1 ? members : std::max<int64_t>(threads / members, 1) * members;
+    // A block has whole warps and whole teams, and only one team if that takes windows.
+    int64_t fewest = std::lcm(members, kWarpThreads);
+    if (windows > 1 || fewest > std::min(most_threads(gpu, cells), 2 * kUsualThreads)) {
+      fewest = members = round_up(members, kWarpThreads);
+    }
+    threads = windows > 1 ? fewest : std::max<int64_t>(threads / fewest, 1) * fewest;
   }
 
   RowGeometry& geometry = arguments.geometry;
   geometry.threads = threads;
+  geometry.cell_stride = threads * kCellBytes;
   geometry.rows = loops.count(1);
   geometry.windows = windows;
   geometry.members = Divisor::of(members);
@@ -114,8 +122,9 @@ RowPlan::RowPlan(const RowProgramTask& task) {
   geometry.member_step = in_pairs ? 2 * kQuad : kQuad;
   geometry.quad_step = in_pairs ? kQuad : members * kQuad;
   geometry.length = length;
-  geometry.last_level = std::max(loops.depth() - 1, RowGeometry::kFewestLevels) - 1;
-  for (int level = 0; level <= geometry.last_level; ++level) {
+  geometry.inverse_length = 1.0 / length;
+  geometry.levels = loops.depth() - 1;
+  for (int level = 0; level < std::max(geometry.levels, RowGeometry::kHeldLevels); ++level) {
     geometry.sizes[level] = Divisor::of(level + 1 < loops.depth() ? loops.size(level + 1) : 1);
   }
   blocks = ceil_div(geometry.rows * members, threads);

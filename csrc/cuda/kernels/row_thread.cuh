@@ -10,24 +10,25 @@ namespace rt::cuda {
 // The calling thread's cells. Those of neighbouring threads lie side by side, in different banks.
 class Cells {
  public:
-  RT_DEVICE explicit Cells(const RowGeometry& geometry) : geometry_(geometry) {}
+  RT_DEVICE explicit Cells(const RowGeometry& geometry)
+      : geometry_(geometry), own_(dynamic_shared_memory(threadIdx.x * kCellBytes)) {}
 
   // Counts bytes from the start of cell `first`, through the cells that follow it.
   RT_DEVICE char* at(uint32_t first, uint32_t byte = 0) const {
-    const uint32_t cell = first + byte / kCellBytes;
-    return dynamic_shared_memory() +
-           ((cell * geometry_.threads + threadIdx.x) * kCellBytes + byte % kCellBytes);
+    return own_ + first * geometry_.cell_stride + byte / kCellBytes * geometry_.cell_stride +
+           byte % kCellBytes;
   }
 
   RT_DEVICE float single(uint32_t cell) const { return (*reinterpret_cast<Floats*>(at(cell)))[0]; }
   RT_DEVICE void save_single(uint32_t cell, float x) const { save(cell, {x, x, x, x}); }
 
   template <int Count>
-  RT_DEVICE void save(uint32_t first, const float (&values)[Count]) const {
+  RT_DEVICE void save(uint32_t first, const float (&values)[Count], bool is_single = false) const {
 #pragma unroll
     for (int i = 0; i < Count; i += kQuad) {
-      *reinterpret_cast<Floats*>(at(first + i / kQuad)) =
+      *reinterpret_cast<Floats*>(at(first, i * sizeof(float))) =
           Floats::of({values[i], values[i + 1], values[i + 2], values[i + 3]});
+      if (is_single) break;
     }
   }
 
@@ -35,13 +36,13 @@ class Cells {
   template <int Count>
   RT_DEVICE void read(float (&values)[Count], const Instruction& instruction, int index,
                       uint32_t first = 0) const {
-    const Source source = instruction.sources[index];
+    const uint32_t source = instruction.source(index);
     const uint32_t operand = instruction.operands[index];
-    if (source == Source::BFloat16s) return read_as<BFloat16>(values, operand, first);
-    if (source == Source::Float16s) return read_as<Float16>(values, operand, first);
-    if (source == Source::Floats) return read_as<float>(values, operand, first);
-    if (source == Source::Bools) return read_as<bool>(values, operand, first);
-    const float value = source == Source::Single ? single(operand) : __uint_as_float(operand);
+    if (source & Source::kBFloat16s) return read_as<BFloat16>(values, operand, first);
+    if (source & Source::kFloat16s) return read_as<Float16>(values, operand, first);
+    if (source & Source::kFloats) return read_as<float>(values, operand, first);
+    if (source & Source::kBools) return read_as<bool>(values, operand, first);
+    const float value = source & Source::kSingle ? single(operand) : __uint_as_float(operand);
 #pragma unroll
     for (float& x : values) x = value;
   }
@@ -61,6 +62,7 @@ class Cells {
   }
 
   const RowGeometry& geometry_;
+  char* const own_;
 };
 
 // A thread past the last row has no elements, but it runs, since its team may meet.
@@ -71,9 +73,10 @@ class RowThread {
     uint32_t row = geometry.members.divide(thread);
     column_ = (thread - row * geometry.members.value) * geometry.member_step;
     if (row >= geometry.rows) row = 0, column_ = kPastAnyRow;
+    turns_[0] = row;
 #pragma unroll
-    for (int level = 0; level < kLastHeldLevel; ++level) position_[level] = split(row, level);
-    position_[kLastHeldLevel] = row;
+    for (int level = 1; level < kHeldLevels; ++level)
+      turns_[level] = geometry.sizes[level - 1].divide(turns_[level - 1]);
   }
 
   RT_DEVICE void move_by(int windows) {
@@ -90,47 +93,46 @@ class RowThread {
 
   // All copies are under way before the first load that must be waited for. A quad outside the row
   // gets the row's first elements, so that it needs no branch.
-  RT_DEVICE void stage(const RowTensor* inputs, int count) const {
+  RT_DEVICE void stage(const RowArguments& arguments) const {
     uint32_t columns[kQuads];
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad)
       columns[quad] = inside(quad) > 0 ? column_of(quad) : 0;
-    bool has_others = false;
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const RowTensor& input = inputs[i];
+    for (int i = 0; i < arguments.inputs; ++i) {
+      const RowTensor& input = arguments.tensors[i];
       const uint32_t start = start_of(input);
-      if (input.access == Access::HalfOctets) {
+      if (input.access & Access::kHalfOctets) {
         copy_packs<Float16, 2 * kQuad>(input, start, columns);
-      } else if (input.access == Access::FloatQuads) {
+      } else if (input.access & Access::kFloatQuads) {
         copy_packs<float, kQuad>(input, start, columns);
-      } else if (input.access == Access::HalfQuads) {
+      } else if (input.access & Access::kHalfQuads) {
         copy_packs<Float16, kQuad>(input, start, columns);
-      } else if (input.access == Access::BoolQuads) {
+      } else if (input.access & Access::kBoolQuads) {
         copy_packs<bool, kQuad>(input, start, columns);
-      } else {
-        has_others = true;
       }
     }
+    if (arguments.stages_elements) {
 #pragma unroll 1
-    for (int i = 0; has_others && i < count; ++i) load_elements(inputs[i]);
+      for (int i = 0; i < arguments.inputs; ++i) load_elements(arguments.tensors[i]);
+    }
     wait_for_copies();
   }
 
   RT_DEVICE void store(const RowTensor& out, const float (&values)[kHeld]) const {
     const uint32_t start = start_of(out);
     const bool is_brain = out.dtype == DType::BFloat16;
-    if (out.access == Access::HalfOctets) {
+    if (out.access & Access::kHalfOctets) {
       is_brain ? store_packs<BFloat16, 2 * kQuad>(out, start, values)
                : store_packs<Float16, 2 * kQuad>(out, start, values);
-    } else if (out.access == Access::FloatQuads) {
+    } else if (out.access & Access::kFloatQuads) {
       store_packs<float, kQuad>(out, start, values);
-    } else if (out.access == Access::HalfQuads) {
+    } else if (out.access & Access::kHalfQuads) {
       is_brain ? store_packs<BFloat16, kQuad>(out, start, values)
                : store_packs<Float16, kQuad>(out, start, values);
-    } else if (out.access == Access::BoolQuads) {
+    } else if (out.access & Access::kBoolQuads) {
       store_packs<bool, kQuad>(out, start, values);
-    } else if (out.access == Access::Single) {
+    } else if (out.access & Access::kSingle) {
       Untyped{out.data, out.dtype}.store({values[0]}, {start}, starts_row());
     } else {
       store_elements(out, start, values);
@@ -140,26 +142,18 @@ class RowThread {
   const Cells cells;
 
  private:
-  static constexpr int kLastHeldLevel = RowGeometry::kFewestLevels - 1;
+  static constexpr int kHeldLevels = RowGeometry::kHeldLevels;
   // A half has at most 2^30 elements, rounded up. With windows, no team is past the last row.
   static constexpr uint32_t kPastAnyRow = (1 << 30) + 1024;
 
-  RT_DEVICE uint32_t split(uint32_t& index, int level) const {
-    const uint32_t whole = index;
-    index = geometry_.sizes[level].divide(whole);
-    return whole - index * geometry_.sizes[level].value;
-  }
-
   RT_DEVICE uint32_t start_of(const RowTensor& tensor) const {
-    uint32_t start = 0, rest = position_[kLastHeldLevel];
+    uint32_t start = 0, turns = turns_[kHeldLevels - 1];
 #pragma unroll
-    for (int level = 0; level < kLastHeldLevel; ++level)
-      start += position_[level] * tensor.strides[level];
-    if (geometry_.last_level == kLastHeldLevel)
-      return start + rest * tensor.strides[kLastHeldLevel];
+    for (int level = 0; level < kHeldLevels; ++level) start += turns_[level] * tensor.gains[level];
 #pragma unroll 1
-    for (int level = kLastHeldLevel; level <= geometry_.last_level; ++level) {
-      start += split(rest, level) * tensor.strides[level];
+    for (int level = kHeldLevels; level < geometry_.levels; ++level) {
+      turns = geometry_.sizes[level - 1].divide(turns);
+      start += turns * tensor.gains[level];
     }
     return start;
   }
@@ -195,11 +189,11 @@ class RowThread {
 
   RT_DEVICE void load_elements(const RowTensor& input) const {
     const Untyped memory{input.data, input.dtype};
-    if (input.access == Access::Single) {
+    if (input.access & Access::kSingle) {
       float value[1];
       memory.load(value, {start_of(input)});
       cells.save_single(input.cell, value[0]);
-    } else if (input.access == Access::Elements) {
+    } else if (input.access & Access::kElements) {
       uint32_t offsets[kHeld];
       float values[kHeld];
       locate(offsets, input, start_of(input), 0);
@@ -233,8 +227,8 @@ class RowThread {
   }
 
   const RowGeometry& geometry_;
-  uint32_t column_;                                // Of its first element.
-  uint32_t position_[RowGeometry::kFewestLevels];  // The last stands for all further loops.
+  uint32_t column_;              // Of its first element.
+  uint32_t turns_[kHeldLevels];  // That each loop has made in all, before its row.
 };
 
 }  // namespace rt::cuda

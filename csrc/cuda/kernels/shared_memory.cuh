@@ -5,9 +5,12 @@
 
 namespace rt::cuda {
 
-RT_DEVICE char* dynamic_shared_memory() {
+// The address is hidden from the compiler, which would otherwise work it out again at every use.
+RT_DEVICE char* dynamic_shared_memory(uint32_t offset) {
   extern __shared__ uint4 dynamic_shared[];
-  return reinterpret_cast<char*>(dynamic_shared);
+  uint32_t address = __cvta_generic_to_shared(dynamic_shared) + offset;
+  asm volatile("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
 }
 
 // Starts to copy 4, 8 or 16 aligned bytes, which need no register on their way. Unless they are

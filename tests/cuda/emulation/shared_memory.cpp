@@ -60,7 +60,7 @@ void copy_async(void* shared, const void* global, size_t bytes) {
 
 using rt::emulation::state;
 
-char* rt::cuda::dynamic_shared_memory() { return state.memory.data(); }
+char* rt::cuda::dynamic_shared_memory(uint32_t offset) { return state.memory.data() + offset; }
 
 void rt::cuda::wait_for_copies() {
   for (const auto [shared, global, bytes] : state.pending[threadIdx.x]) {

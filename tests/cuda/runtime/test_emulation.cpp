@@ -116,6 +116,15 @@ TEST(the_emulation_reports_a_spoilt_capture) {
   }
 }
 
+TEST(a_program_is_one_launch_however_long_its_rows) {
+  for (int64_t length : {67, 768, 20000}) {
+    const std::vector<Tensor> inputs{to_gpu(sixteenths({length}, DType::Float16))};
+    const int64_t before = emulation::launches, waits = emulation::device_waits;
+    ops::compute("fused_rows", {inputs, std::string_view("sin x0; layer_norm t0 1e-5")});
+    CHECK(emulation::launches - before == 1 && emulation::device_waits == waits);
+  }
+}
+
 TEST(operations_do_not_wait_and_only_a_long_tail_takes_a_second_launch) {
   for (const auto& [length, launches] : {std::pair{8192, 1}, {8195, 2}, {67, 1}}) {
     const Tensor x = to_gpu(sixteenths({length}, DType::Float16));

@@ -9,7 +9,7 @@ void copy_async(void* shared, const void* global, size_t bytes);
 
 namespace rt::cuda {
 
-char* dynamic_shared_memory();
+char* dynamic_shared_memory(uint32_t offset);
 void wait_for_copies();
 
 template <int Bytes, bool Reused = true>
