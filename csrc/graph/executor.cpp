@@ -83,7 +83,7 @@ bool run_native(const Step& step, const Device& device, std::span<Slot> slots, D
   if (step.destination != kNoSlot) {
     call.destination = std::get<Tensor>(slots[step.destination].value);
   }
-  if (step.op->support_on(device, call).reason) return false;
+  if (!is_native(*step.op, step.op->support_on(device, call))) return false;
 
   ops::Result result = step.op->run(call);
   launched = !std::holds_alternative<std::monostate>(result.value);

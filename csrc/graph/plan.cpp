@@ -64,7 +64,7 @@ void list_fetches(Plan& plan) {
 
 void prepare(Plan& plan) {
   for (Step& step : plan.steps) {
-    if (step.op && step.op->support_on(*plan.device).reason) step.op = nullptr;
+    if (step.op && !is_native(*step.op, step.op->support_on(*plan.device))) step.op = nullptr;
   }
   find_last_reads(plan);
   list_fetches(plan);

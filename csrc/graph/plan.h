@@ -43,6 +43,13 @@ struct Plan {
   int slot_count = 0;
 };
 
+// Whether a step is ours, given its device's answer. That includes the copies which eager code
+// leaves to torch, since they take less time than a graph's call back into it.
+inline bool is_native(const ops::Op& op, Support support) {
+  const bool copies = op.family == OpFamily::Conversion || op.family == OpFamily::Indexing;
+  return !support.reason || (copies && support.answer == Support::TorchIsFaster);
+}
+
 // Leaves to the host the steps that the device does not support. Then fills in the fields after
 // `donated_format` and `outputs`, withdraws each donation that is needed later, and renumbers the
 // results so that they reuse released slots. A slot that is read before it is written is an

@@ -9,8 +9,9 @@ namespace rt::cuda {
 
 inline constexpr int kBlockThreads = 256;
 
-// What a kernel that has dynamic shared memory may declare besides.
-inline constexpr int kStaticSharedBytes = 1024;
+// Room beside dynamic shared memory, for up to 1 KB that a kernel declares and the 1 KB of the
+// system.
+inline constexpr int kStaticSharedBytes = 2048;
 inline int most_dynamic_shared_bytes(const Gpu& gpu) {
   return gpu.block_shared_bytes - kStaticSharedBytes;
 }
