@@ -234,6 +234,26 @@ TEST(the_formulas_of_models_round_where_they_should) {
   }
 }
 
+// It has an instruction of its own, which its near misses must not get.
+TEST(softmax_is_known_only_when_it_is_whole) {
+  const HeapTensor x = sixteenths({4, 72}, Float32), y = sixteenths({4, 1}, Float32);
+  const HeapTensor out(x.shape(), Float32), other(x.shape(), Float32);
+  Values values = values_of(x);
+  std::fill_n(values.begin(), 80, -INFINITY);
+  values[150] = NAN;
+  assign(x, values);
+  const std::string softmax = "add x0 x1 1; amax t0; sub t0 t1 1; exp t2; sum t3; div t3 t4";
+  for (int step = 0; step <= 5; ++step) {
+    expect_program(message(softmax, " -> t5 t", step), {x, y}, {out, other}, 0);
+  }
+  for (const char* text : {"amax x0; sub x0 t0 2; exp t1; sum t2; div t2 t3; mul t4 x1",
+                           "amax x0; sub x1 t0 1; exp t1; sum t2; div t2 t3",
+                           "amax x1; sub x1 t0 1; exp t1; sum t2; div t2 t3; mul t4 x0",
+                           "amax x0; sub x0 t0 1; exp t1; sum t2; div t3 t2; mul t4 x1"}) {
+    expect_program(text, {x, y}, {out}, 0);
+  }
+}
+
 TEST(a_total_has_the_nan_of_any_thread) {
   const HeapTensor x = sixteenths({4, 1200}, Float32), out({4, 1}, Float32);
   Values values = values_of(x);

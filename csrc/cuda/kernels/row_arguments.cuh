@@ -42,6 +42,7 @@ enum class Opcode : uint8_t {
   Min,
   LayerNorm,
   RmsNorm,
+  Softmax,
   Minus,   // Without an alpha.
   Unless,  // `where` with its operands reversed, since a masked value is most often the last
            // result.

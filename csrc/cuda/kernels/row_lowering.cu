@@ -43,7 +43,14 @@ class Lowering {
     for (int index = 0; index < steps; ++index) resolve(index);
     for (int output : program.outputs) count_use(steps_[output].value);
     for (int index = 0; index < steps; ++index) {
-      if (same(steps_[index].value, {Argument::Step, index})) emit_step(index);
+      if (starts_softmax(index)) {
+        const Draft draft{
+            {Argument::Step, index + 4}, 1, {resolved(program.steps[index].arguments[0])}};
+        emit(draft, Opcode::Softmax).earlier_totals = std::exchange(needs.totals, needs.totals + 2);
+        index += 4;
+      } else if (same(steps_[index].value, {Argument::Step, index})) {
+        emit_step(index);
+      }
       emit_stores(index);
     }
     follow_accumulator();
@@ -125,6 +132,24 @@ class Lowering {
       single &= is_single(resolved(argument));
     }
     steps_[index].is_single = single || step.reduces();
+  }
+
+  // amax x; sub x t0 1; exp t1; sum t2; div t2 t3, where nothing else needs the first four.
+  bool starts_softmax(int first) const {
+    if (first + 4 >= std::ssize(program_.steps)) return false;
+    const Program::Step* step = &program_.steps[first];
+    const auto is = [&](int i, ElementwiseOp op) {
+      return step[i].action == Action::Elementwise && step[i].op == op;
+    };
+    const auto reads = [&](int i, int argument, int earlier, int uses) {
+      return same(step[i].arguments[argument], {Argument::Step, first + earlier}) &&
+             steps_[first + earlier].uses == uses;
+    };
+    return step[0].action == Action::Max && is(1, ElementwiseOp::sub) &&
+           is(2, ElementwiseOp::exp) && step[3].action == Action::Sum &&
+           is(4, ElementwiseOp::div) && same(step[1].arguments[0], step[0].arguments[0]) &&
+           is_one(step[1].arguments[2]) && reads(1, 1, 0, 1) && reads(2, 0, 1, 1) &&
+           reads(3, 0, 2, 2) && reads(4, 0, 2, 2) && reads(4, 1, 3, 1);
   }
 
   Instruction& emit(const Draft& draft, Opcode opcode, uint32_t flags = 0) {

@@ -99,6 +99,7 @@ class Machine {
   case int(ElementwiseOp::name): apply_unary<ElementwiseOp::name, functors::functor>(values); break;
       RT_ELEMENTWISE_TABLE(RT_ROW)
 #undef RT_ROW
+      case int(Opcode::Softmax): return softmax(values, instruction);
       case int(Opcode::Sum):
       case int(Opcode::Mean): return reduce<SumFold>(values, instruction);
       case int(Opcode::Max): return reduce<ExtremeFold<true>>(values, instruction);
@@ -186,6 +187,19 @@ class Machine {
     if (instruction.opcode() == Opcode::Mean) total /= arguments_.geometry.length;
 #pragma unroll
     for (float& x : values) x = total;
+    return true;
+  }
+
+  RT_DEVICE bool softmax(Values& values, const Instruction& instruction) {
+    float largest = thread_.own_part<LargestNumberFold>(values);
+    if (!thread_.complete<LargestNumberFold>(largest, instruction.earlier_totals)) return false;
+#pragma unroll
+    for (float& x : values) x = expf(x - largest);
+    float total = thread_.own_part<SumFold>(values);
+    if (!thread_.complete<SumFold>(total, instruction.earlier_totals + 1)) return false;
+    const float scale = 1 / total;
+#pragma unroll
+    for (float& x : values) x *= scale;
     return true;
   }
 

@@ -24,6 +24,13 @@ struct ExtremeFold {
   static RT_DEVICE float add(float part, float x) { return combine(part, x); }
 };
 
+// For softmax, where a NaN reaches every result through the sum.
+struct LargestNumberFold {
+  static constexpr float kIdentity = -INFINITY;
+  static RT_DEVICE float combine(float a, float b) { return fmaxf(a, b); }
+  static RT_DEVICE float add(float part, float x) { return fmaxf(part, x); }
+};
+
 // A thread on its way through the windows of its row, and through the passes over them.
 class RowMember : public RowThread {
  public:

@@ -18,7 +18,7 @@ inline int64_t launches = 0, device_waits = 0, pinned_bytes = 0;
 // What a kernel did wrong. As on a GPU, every later call fails; unlike there, a test may clear it.
 inline std::string fault;
 
-inline int64_t blocks_started = 0;
+inline int64_t blocks_started = 0, async_copies = 0;
 
 // Runs `thread` once for each thread of the block `blockIdx`.
 void run_block(unsigned threads, const std::function<void()>& thread);

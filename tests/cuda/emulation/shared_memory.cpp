@@ -53,6 +53,7 @@ void copy_async(void* shared, const void* global, size_t bytes) {
     fault = "an asynchronous copy is misaligned or out of bounds";
     return;
   }
+  ++async_copies;
   state.pending[threadIdx.x].push_back({shared, global, bytes});
 }
 

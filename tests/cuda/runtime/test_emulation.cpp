@@ -1,5 +1,6 @@
 // Faults and shortages that only an emulated machine can be given, and that it notices them.
 #include <utility>
+#include "common/fused_tasks.h"
 #include "cuda/kernels/launch.cuh"
 
 #include "cuda/pinned.h"
@@ -122,6 +123,23 @@ TEST(a_program_is_one_launch_however_long_its_rows) {
     const int64_t before = emulation::launches, waits = emulation::device_waits;
     ops::compute("fused_rows", {inputs, std::string_view("sin x0; layer_norm t0 1e-5")});
     CHECK(emulation::launches - before == 1 && emulation::device_waits == waits);
+  }
+}
+
+TEST(a_program_reads_the_rows_of_models_16_bytes_at_a_time_and_once) {
+  const std::pair<std::string_view, Dims> cases[] = {{"layer_norm x0 1e-5; mul t0 x1", {4, 768}},
+                                                     {"rotate_half x0; mul t0 x1", {32, 64}}};
+  for (DType dtype : kGpuFloats) {
+    for (const auto& [text, shape] : cases) {
+      const std::vector inputs{to_gpu(sixteenths(shape, dtype)),
+                               to_gpu(sixteenths({shape[1]}, dtype))};
+      const Tensor out = Tensor::empty(cuda::device(0), shape, dtype);
+      out.device().synchronize();
+      const int64_t before = emulation::async_copies;
+      launch(RowProgramTask{out, {&out, 1}, inputs, *Program::parse(text), shape, Float32});
+      out.device().synchronize();
+      CHECK((emulation::async_copies - before) * 16 == 2 * out.distinct_bytes());
+    }
   }
 }
 
