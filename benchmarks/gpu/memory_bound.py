@@ -100,6 +100,12 @@ def _spelled_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
+def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    x = x.unflatten(-1, (-1, cos.shape[-1])).transpose(0, 1)
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
 def _formulas(target: Target, dtype: torch.dtype) -> Iterator[Kernel]:
     kernel = partial(Kernel, target=target, dtype=dtype, is_traced=True)
     narrow, wide = _rows(target, 768), _rows(target, 4096)
@@ -107,6 +113,8 @@ def _formulas(target: Target, dtype: torch.dtype) -> Iterator[Kernel]:
     yield kernel("silu(gate) * up", lambda gate, up: F.silu(gate) * up, [wide, wide])
     yield kernel("layer_norm(x + residual)", _residual_norm, [narrow] * 2 + [narrow[1:]] * 2)
     yield kernel("RMS norm as Llama spells it", _spelled_rms_norm, [wide, wide[1:]])
+    for head in (target.size(64), target.size(128)):
+        yield kernel(f"rotary, heads of {head}", _rotary, [wide] + [(wide[0], head)] * 2)
     yield kernel(
         "softmax(x / 8 + mask)", lambda x, mask: (x / 8 + mask).softmax(-1), [narrow, narrow[1:]]
     )

@@ -81,6 +81,8 @@ class Device:
     """Whether torch knows it too, and has kernels and an allocator for it."""
     is_simulated: ClassVar[bool] = False
     graph_passes: ClassVar[GraphPass] = GraphPass(0)
+    longest_fused_row: ClassVar[int | None] = None
+    """Along longer rows, its kernels for single operations are faster than a row program."""
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"{self.kind}:{index}"

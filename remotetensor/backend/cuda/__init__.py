@@ -21,6 +21,7 @@ from remotetensor.backend.registry import register
 class Cuda(InTorchMemory):
     kind = "cuda"
     graph_passes = GraphPass.APPEND_IN_PLACE | GraphPass.MERGE_QUANTIZED_MATMULS
+    longest_fused_row = 16384  # What one block of threads holds.
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

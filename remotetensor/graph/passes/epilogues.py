@@ -22,15 +22,17 @@ def absorb(dag: Dag, device: Device | None = None) -> None:
                 continue
             if not discrete.takes(device, matmul.op, (matmul.input, matmul.weight)):
                 continue
-            if _extend(dag, matmul, producer, node):
+            if _extend(dag, matmul, producer, node, device):
                 node.fuses, node.origin = names_of(producer, node), producer.origin
                 matmul.store_in(node)
                 break
 
 
-def _extend(dag: Dag, matmul: FusedMatmul, producer: Node, node: Node) -> bool:
+def _extend(
+    dag: Dag, matmul: FusedMatmul, producer: Node, node: Node, device: Device | None
+) -> bool:
     if node.operands == [producer]:
-        return add_activation(matmul, producer, node)
+        return add_activation(matmul, producer, node, device)
     if matmul.activation or matmul.residual:
         return False
     if node.op == "row_program" and node["program"] == SCALE_SHIFT:
@@ -58,7 +60,7 @@ def _extend(dag: Dag, matmul: FusedMatmul, producer: Node, node: Node) -> bool:
     return True
 
 
-def add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
+def add_activation(matmul: FusedMatmul, producer: Node, node: Node, device: Device | None) -> bool:
     if formulas.row_length(node) is not None:
         return False
     writer = programs.Writer()
@@ -67,7 +69,7 @@ def add_activation(matmul: FusedMatmul, producer: Node, node: Node) -> bool:
         value = writer.include(matmul.activation, [value])
     if rounding := formulas.ROUNDINGS.get(node.dtype):
         value = writer.step(rounding, value)
-    formulas.write(writer, node, {producer: value})
+    formulas.write(writer, node, {producer: value}, device)
     matmul.activation = str(writer)
     return len(writer.steps) <= programs.MAX_STEPS
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from remotetensor.backend import native
+from remotetensor.backend import Device, host, native
 from remotetensor.graph.ir import programs
 from remotetensor.graph.ir.dag import Node
 from remotetensor.graph.ir.operations import CASTS
@@ -18,6 +18,7 @@ _COMPOUND = "var std norm vector_norm softmax log_softmax layer_norm rms_norm"
 _ROW_WISE = (*programs.REDUCTIONS, *_COMPOUND.split())
 _OTHERS = "min max rsub rdiv pow clamp hardtanh masked_fill row_program"
 _FUSIBLE = frozenset((*_DIRECT, *_OTHERS.split(), *_ROW_WISE, *CASTS))
+_WITH_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "div", "pow", *COMPARISONS))
 _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
 
@@ -76,7 +77,9 @@ def row_length(node: Node) -> Any:
     return _rows_of(node).shape[-1] if node.op in _ROW_WISE else None
 
 
-def write(writer: programs.Writer, node: Node, written: dict[Node, str]) -> None:
+def write(
+    writer: programs.Writer, node: Node, written: dict[Node, str], device: Device | None
+) -> None:
     """Appends a node's steps, and notes the last in `written`. Other operands become inputs."""
 
     def name(value: Any) -> Any:
@@ -85,15 +88,26 @@ def write(writer: programs.Writer, node: Node, written: dict[Node, str]) -> None
         return [name(item) for item in value] if isinstance(value, list | tuple) else value
 
     arguments = {key: name(value) for key, value in node.binding.arguments.items()}
-    dtype = (node.operands[0] if node.op in COMPARISONS else node).dtype
-    if dtype in ROUNDINGS and node.op in ("add", "sub", "rsub", *COMPARISONS):
-        # torch rounds a number to a half type before it adds or compares.
-        for key in ("input", "other"):
-            if not isinstance(arguments[key], str):
-                arguments[key] = torch.tensor(arguments[key], dtype=dtype, device="cpu").item()
-    result = _steps(writer, node, arguments)
+    if node.op in _WITH_NUMBERS:
+        result = _arithmetic(writer, node, arguments, device or host())
+    else:
+        result = _steps(writer, node, arguments)
     rounding = ROUNDINGS.get(node.dtype)
     written[node] = writer.step(rounding, result) if rounding else result
+
+
+def _arithmetic(writer: programs.Writer, node: Node, given: dict[str, Any], device: Device) -> str:
+    """Whether torch rounds a Python number to a half type first depends on the device."""
+    name, operands = str(node.op), [given["input"], given.get("other", given.get("exponent"))]
+    if name == "pow" and (power := _POWERS.get(operands[1])):
+        return writer.step(power, operands[0])
+    if name == "rsub":
+        name, operands = "sub", operands[::-1]
+    dtype = (node.operands[0] if name in COMPARISONS else node).dtype
+    for index, x in enumerate(operands):
+        if not isinstance(x, str):
+            name, operands[index] = device.step_with_number(name, index, float(x), dtype)
+    return writer.step(name, *operands, *([given["alpha"]] if "alpha" in given else []))
 
 
 def _steps(writer: programs.Writer, node: Node, given: dict[str, Any]) -> str:
@@ -101,15 +115,8 @@ def _steps(writer: programs.Writer, node: Node, given: dict[str, Any]) -> str:
     match node.op:
         case "row_program":
             return writer.include(given["program"], given["inputs"])
-        case "div":
-            return step("div", x, given["other"])
-        case "rsub":
-            return step("sub", given["other"], x, given["alpha"])
         case "rdiv":
             return step("mul", step("reciprocal", x), given["other"])
-        case "pow":
-            power = _POWERS.get(given["exponent"])
-            return step(power, x) if power else step("pow", x, given["exponent"])
         case "hardtanh":
             return step("clamp", x, given["min_val"], given["max_val"])
         case "clamp":

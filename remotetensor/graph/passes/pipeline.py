@@ -74,7 +74,7 @@ def optimize(
     if GraphPass.MERGE_QUANTIZED_MATMULS in device.graph_passes:
         shared_inputs.merge_quantized_matmuls(dag, device)
     epilogues.absorb(dag, device)
-    rows.fuse(dag)
+    rows.fuse(dag, device)
     epilogues.absorb(dag, device)  # Again, for the activations that take several steps.
     if GraphPass.PACK_WEIGHTS in device.graph_passes:
         prepacking.pack_weights(dag)

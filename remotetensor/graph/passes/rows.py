@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from remotetensor.backend import Device
 from remotetensor.graph.ir import operations, programs
 from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.effects import Effect
@@ -12,16 +13,18 @@ from remotetensor.graph.passes import formulas
 from remotetensor.graph.passes.matching import is_last_dim, is_op, names_of
 
 
-def fuse(dag: Dag) -> None:
+def fuse(dag: Dag, device: Device | None = None) -> None:
     _drop_unused_indices(dag)
     _keep_reduced_dimensions(dag)
     position = {node: index for index, node in enumerate(dag.nodes)}
     fusible = {node for node in dag.nodes if not node.is_constant and formulas.is_fusible(node)}
+    if longest := device and device.longest_fused_row:
+        fusible -= {x for x in fusible if type(n := formulas.row_length(x)) is int and n > longest}
     for root in reversed(dag.nodes):
         if root in fusible and not root.is_dead:
-            group = _group_ending_in(root, fusible, position)
+            group = _group_ending_in(root, fusible, position, device)
             if len(group) > 1:
-                _rewrite(group)
+                _rewrite(group, device)
     dag.drop_dead()
 
 
@@ -48,7 +51,9 @@ def _keep_reduced_dimensions(dag: Dag) -> None:
             node.become(Tensor.squeeze, kept, -1)
 
 
-def _group_ending_in(root: Node, fusible: set[Node], position: dict[Node, int]) -> list[Node]:
+def _group_ending_in(
+    root: Node, fusible: set[Node], position: dict[Node, int], device: Device | None
+) -> list[Node]:
     """The root, and the nodes that feed nothing but it and each other, in order."""
     group: list[Node] = []
     length, steps, inputs = 1, 0, set[Node]()
@@ -58,7 +63,7 @@ def _group_ending_in(root: Node, fusible: set[Node], position: dict[Node, int]) 
         # Every value has rows of one length, or else is one number for each row.
         own = {formulas.row_length(node), *node.shape[-1:], length} - {None, 1}
         writer = programs.Writer()
-        formulas.write(writer, node, {})
+        formulas.write(writer, node, {}, device)
         more_inputs = inputs - {node} | set(node.operands)
         fits = steps + len(writer.steps) <= programs.MAX_STEPS
         if len(own) > 1 or not fits or len(more_inputs) > programs.MAX_INPUTS:
@@ -79,10 +84,10 @@ def _domain(node: Node) -> tuple[Any, ...]:
     return node.epoch, node.rank, node.shape[:-1], formulas.compute_dtype_of(node)
 
 
-def _rewrite(group: list[Node]) -> None:
+def _rewrite(group: list[Node], device: Device | None) -> None:
     root, writer, written = group[-1], programs.Writer(), dict[Node, str]()
     for node in group:
-        formulas.write(writer, node, written)
+        formulas.write(writer, node, written, device)
     if formulas.compute_dtype_of(root).itemsize == 8 and all(
         x.dtype.itemsize < 8 or not x.dtype.is_floating_point for x in writer.inputs
     ):

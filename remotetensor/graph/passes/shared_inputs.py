@@ -38,7 +38,7 @@ def merge_quantized_matmuls(dag: Dag, device: Device | None = None) -> None:
 
     for node in dag.walk():
         for gate, up in either_way(node) if is_op(node, "mul") and _can_move(node) else ():
-            if is_native(up) and _merge_gate(node, gate, up):
+            if is_native(up) and _merge_gate(node, gate, up, device):
                 break
     for group in _groups(
         dag, device, lambda x: _bias_kind(x) if is_native(x) else None, _MOST_LAYERS
@@ -50,7 +50,7 @@ def merge_quantized_matmuls(dag: Dag, device: Device | None = None) -> None:
             node.become(operations.fused_quantized_linear, *_layers([node]))
 
 
-def _merge_gate(node: Node, gate: Any, up: Any) -> bool:
+def _merge_gate(node: Node, gate: Any, up: Any, device: Device | None) -> bool:
     """`activation(linear(x)) * linear(x)` never stores its two factors apart."""
     if gate is up or not (is_tensor(gate) and is_inner(up, node, "quantized_linear")):
         return False
@@ -64,7 +64,7 @@ def _merge_gate(node: Node, gate: Any, up: Any) -> bool:
     if not is_alike or (gate["bias"] is None) != (up["bias"] is None):
         return False
     matmul = FusedMatmul(gate["input"], gate["packed"])
-    if not all(epilogues.add_activation(matmul, x.operands[0], x) for x in steps[:-1]):
+    if not all(epilogues.add_activation(matmul, x.operands[0], x, device) for x in steps[:-1]):
         return False
     node.fuses, node.origin = names_of(gate, up, *steps), gate.origin.shared_with([up.origin])
     options = {"activation": matmul.activation, "gated": True}
