@@ -53,9 +53,10 @@ RT_DEVICE T finish(float sum, const Arguments<T>& arguments, uint32_t row, uint3
   return convert<T>(arguments.activation(rounded(x + value(arguments.residual, -0.0f))));
 }
 
-// Rows and features past the last repeat it, and are not stored.
+// Rows and features past the last repeat it, and are not stored. Several rows need more than 64
+// registers on sm_80, which the compiler takes only if it is told that three blocks will do.
 template <class T, int Rows, int Width>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, Rows > 1 && Width > 1 ? 3 : 0)
     multiply_rows(const __grid_constant__ Arguments<T> arguments) {
   const Team team(arguments.teams);
   const uint32_t first_feature = team.line * kFeatures;
