@@ -49,8 +49,9 @@ def _refusing_random_numbers(function: Function, part: Dag) -> Iterator[None]:
     error = cannot_read(function, "which are random")
     if instances_in([(x.call.args, x.call.kwargs) for x in part.nodes], torch.Generator):
         raise error
-    written = (x for node in part.nodes for x in node.written if is_tensor(x))
-    generators = list(map(_default_generator, {x.tensor.device for x in written}))
+    writers = [node for node in part.nodes if node.effect is Effect.WRITES]
+    touched = (x for node in writers for x in (node, *node.written) if is_tensor(x))
+    generators = list(map(_default_generator, {x.tensor.device for x in touched}))
     before = [generator.get_state() for generator in generators]
     yield
     for generator, state in zip(generators, before, strict=True):

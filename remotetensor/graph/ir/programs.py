@@ -86,8 +86,9 @@ def evaluate(program: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         if name in REDUCTIONS:
             result = getattr(torch, name)(*operands, -1, keepdim=True)
         else:
-            if name == "where":  # Two numbers would give the default dtype.
-                operands[1] = torch.as_tensor(operands[1], dtype=dtype)
+            # Two numbers would give the default dtype.
+            if name == "where" and isinstance(operands[1], float):
+                operands[1] = operands[0].new_ones(()) * operands[1]
             result = (_STEPS.get(name) or getattr(F, name, None) or getattr(torch, name))(*operands)
         values[f"t{index}"] = result.to(dtype)
     return values[f"t{index}"]

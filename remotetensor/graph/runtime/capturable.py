@@ -18,10 +18,6 @@ from remotetensor.graph.runtime.device_graph import NotReplayable
 
 _OUR_OPERATORS = ("quantized_linear", "quantized_embedding", "dequantize_rows")
 
-# They read a value on the host, though no tag says so.
-_UNTAGGED_READS = ("histc", "tolist", "is_nonzero", "linalg_check_errors")
-_LINEAR_ALGEBRA_WITHOUT_READS = ("linalg_vector_norm", "linalg_norm", "linalg_cross")
-
 
 def why_not_as_written(dag: Dag) -> str | None:
     return next(filter(None, map(_why_not_node, dag.nodes)), None)
@@ -56,24 +52,33 @@ def inspecting(device: torch.device) -> Iterator[None]:
 
 def _why_not_operator(call: CallInfo[Tensor], device: torch.device) -> str | None:
     operator: Any = call.function
-    name, tags = call.name, operator.tags
-    is_ours = operator.namespace == "remotetensor" and name in _OUR_OPERATORS
+    is_ours = operator.namespace == "remotetensor" and call.name in _OUR_OPERATORS
     if operator.namespace not in ("aten", "prim") and not is_ours:
         return "may do more than launch kernels"
+    if call.name == "lift_fresh":  # It follows an upload, as of a list, that no mode sees.
+        return "makes a tensor of the host's values"
     target = call.kwargs.get("device") or device
     if target.type != device.type or any(x.device != device for x in call.operands):
         return "uses another device's memory"
-    # Attention's and a recurrent layer's tags are for their dropout.
-    may_drop = "attention" in name or name in ("cudnn_rnn", "lstm", "gru", "dropout")
-    drops = any(map(call.argument, ("dropout_p", "dropout", "p"))) and (
-        call.argument("train") is not False
-    )
-    if torch.Tag.nondeterministic_seeded in tags and (drops or not may_drop):
+    if torch.Tag.nondeterministic_seeded in operator.tags and not _has_idle_dropout(call):
         return "draws random numbers"
+    return "reads a value on the host" if _reads_values(call, operator.tags) else None
+
+
+def _has_idle_dropout(call: CallInfo[Tensor]) -> bool:
+    if "attention" in call.name:
+        return not call.argument("dropout_p")
+    may_drop = call.name in ("cudnn_rnn", "lstm", "gru", "rnn_tanh", "rnn_relu", "dropout")
+    return may_drop and not (call.argument("train") and any(map(call.argument, ("dropout", "p"))))
+
+
+def _reads_values(call: CallInfo[Tensor], tags: Any) -> bool:
+    name = call.name
     if name in ("index", "index_put", "index_put_impl"):
-        reads = any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(call.args[1]))
-    elif name.startswith("linalg_") and name not in _LINEAR_ALGEBRA_WITHOUT_READS:
-        reads = True
-    else:
-        reads = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
-    return "reads a value on the host" if reads or name in _UNTAGGED_READS else None
+        return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(call.args[1]))
+    if name in ("masked_fill", "index_fill"):
+        return isinstance(call.argument("value"), Tensor)
+    if name.startswith("linalg_"):  # They check a status.
+        return name not in ("linalg_vector_norm", "linalg_norm", "linalg_cross")
+    is_tagged = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    return is_tagged or name in ("histc", "is_nonzero")

@@ -104,6 +104,21 @@ def test_weights_are_read_in_place_wherever_they_move(pool):
     assert pool.captures == 2
 
 
+def test_a_quantized_weight_is_followed_and_never_captured_as_a_wrapper():
+    layer, other = (rt.accelerate(nn.Linear(128, 128), weights="int8") for _ in range(2))
+    x = torch.randn(2, 128)
+
+    def function(x):
+        return steps(layer(x) / 16)
+
+    with stand_in.in_use() as device:
+        fast, whole = warmed(function, x), warmed(lambda x: steps(layer.weight * x[0]), x)
+        assert device.graph_pool.captures == 1 and "another tensor subclass" in str(whole)
+        layer.weight.data = other.weight.data
+        assert_close([fast(x) for _ in range(4)], [function(x)] * 4)
+        assert device.graph_pool.captures == 2
+
+
 def test_a_frozen_model_follows_a_write_that_no_counter_shows():
     layer = rt.accelerate(Layer().eval(), compile=True, freeze=True)
     with stand_in.in_use() as device:
@@ -175,6 +190,7 @@ def test_a_branch_on_a_value_is_checked_before_each_replay(pool):
         (lambda x: nn.functional.dropout(x), "draws random numbers"),
         (lambda x: x[x > 0].sum(), "reads a value on the host"),
         (lambda x: torch.linalg.inv(x[:, :5]), "reads a value on the host"),
+        (lambda x: x[:, [0, 2]], "makes a tensor of the host's values"),
     ],
 )
 def test_what_a_capture_would_get_wrong_is_never_captured(pool, last, reason):
