@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "bindings/torch_allocations.h"
+#include "common/kernels.h"
 #include "core/registry.h"
 
 namespace rt::bindings {
@@ -24,12 +25,16 @@ class StandIn final : public Device {
   Support supports(const OpInfo& op, Operands operands) const override {
     return driver ? driver->supports(op, operands) : Support{Support::No, "it has no kernels"};
   }
-  const Kernels& kernels() const override { return host_device().kernels(); }
+  const Kernels& kernels() const override { return driver ? host_device().kernels() : none_; }
   void* allocate_externally(const Dims& shape, const Dims& strides, DType dtype) override {
     return TorchAllocations::allocate(*this, shape, strides, dtype);
   }
 
   const Driver* driver = nullptr;
+
+ private:
+  const struct : Kernels {
+  } none_{};
 };
 
 void use_stand_in(std::string_view kind) {

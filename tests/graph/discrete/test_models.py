@@ -11,7 +11,7 @@ from graph.discrete import stand_in
 
 transformers = pytest.importorskip("transformers")
 
-LAYERS = 2
+LAYERS = 1
 SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 
 
@@ -45,7 +45,7 @@ def test_bert_is_one_launch(dtype, padding):
         assert "single launch 2 times" in str(explanation)
         counts = stand_in.count_steps(model, *batches[0])
     # In a layer: two norms with their residuals and GELU; six matmuls and attention.
-    assert counts.ours <= 3 * LAYERS + 3 and counts.torchs <= 7 * LAYERS + 12
+    assert counts.ours <= 3 * LAYERS + 3 and counts.torchs <= 7 * LAYERS + 8
 
 
 def generate(model, ids, cache):
@@ -56,16 +56,14 @@ def generate(model, ids, cache):
 
 @pytest.mark.parametrize(
     "dtype, weights, cache",
-    [
-        *but_slow(
-            (torch.bfloat16, "int4", None),
-            (torch.bfloat16, "int4", "static"),
-            (torch.bfloat16, None, None),
-            (torch.bfloat16, None, "static"),
-            (torch.float32, None, None),
-            (torch.float32, None, "static"),
-        )
-    ],
+    but_slow(
+        (torch.bfloat16, "int4", None),
+        (torch.bfloat16, "int4", "static"),
+        (torch.bfloat16, None, None),
+        (torch.bfloat16, None, "static"),
+        (torch.float32, None, None),
+        (torch.float32, None, "static"),
+    ),
 )
 def test_llama_generates(dtype, weights, cache):
     reference, ids = llama(dtype, weights), torch.randint(128, (1, 6))
@@ -83,7 +81,7 @@ def test_llama_generates(dtype, weights, cache):
     if weights and not cache:
         # In a layer: two norms, four matmuls, two rotations and two appends; attention.
         ours, torchs = (int(listing.split(x)[0].split()[-1]) for x in (" native", " in torch"))
-        assert ours <= 10 * LAYERS + 6 and torchs <= LAYERS + 3
+        assert ours <= 10 * LAYERS + 6 and torchs <= LAYERS + 2
 
 
 def test_generate_does_not_hand_a_captured_model_to_inductor():

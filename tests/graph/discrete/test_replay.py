@@ -12,9 +12,10 @@ from torch import nn
 
 import remotetensor as rt
 from graph.discrete import stand_in
-from graph.support import WAYS
+from graph.passes.test_aliasing import random_function
+from graph.support import CLOSE, WAYS
 from remotetensor.backend import graph_pool
-from remotetensor.graph.runtime import device_graph
+from remotetensor.graph.runtime import device_graph, replayer
 
 
 def steps(x):
@@ -82,6 +83,25 @@ def test_results_alias_each_other_and_inputs_as_in_torch(pool):
     assert actual[0] is actual[1] and actual[3] is x
     assert actual[2].data_ptr() == actual[0][0, 1:].data_ptr()
     assert (actual[4].data_ptr(), actual[5].data_ptr()) == (x[1, 2:].data_ptr(), table.data_ptr())
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_random_mixtures_of_calls_views_and_writes(pool, monkeypatch, seeds):
+    monkeypatch.setattr(replayer, "_OVERHEAD_STEPS", 0)
+    for seed in seeds:
+        function, ours = random_function(seed), [torch.empty(2, 8, 8, 8) for _ in range(2)]
+        fast = rt.trace(function, *ours, freeze=seed % 2 == 0)
+        for _ in range(3):
+            theirs = [x.normal_().clone() for x in ours]
+            actual, expected = fast(*ours), function(*theirs)
+            assert_close((actual, ours), (expected, theirs), **CLOSE)
+            assert list(map(significant_strides, actual)) == list(
+                map(significant_strides, expected)
+            )
+        assert "failed" not in str(fast) and "did not give" not in str(fast), f"{seed}: {fast}"
+    assert pool.launches >= len(seeds)
 
 
 @pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[:1].expand(4, 8), lambda x: x[:, ::2]])
