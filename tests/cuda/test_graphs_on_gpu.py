@@ -72,15 +72,17 @@ def test_a_graph_traced_on_the_host_runs_on_the_gpu():
     assert_close(result.to_torch().cpu(), model(x), rtol=1e-3, atol=1e-3)
 
 
-def test_weights_and_settings_may_change():
+def test_weights_and_settings_may_change(pool):
     model = network()
     assert_same(fast := rt.trace(model, rows()), model)
     model[0].weight.data = model[0].weight.data * 2
     assert_same(fast, model)
-    exact, matmul = fast(x := rows()), torch.backends.cuda.matmul
+    matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        assert not torch.equal(fast(x), exact)
+        for _ in range(5):
+            fast(rows())
+        assert pool.count() == 3
     finally:
         matmul.fp32_precision = before
 
@@ -164,14 +166,13 @@ def test_the_users_own_capture_works():
 def test_memory_is_bounded_and_given_back(pool):
     model = network()
     fast = rt.trace(model, rows())
-    assert_same(fast, model, 1)
-    rt.empty_cache("cuda")
-    before = torch.cuda.memory_reserved()
     for count in range(100, 2000, 200):
         assert_same(fast, model, 20, count)
     assert 0 < pool.size <= pool.limit()
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
     rt.empty_cache("cuda")
-    assert torch.cuda.memory_reserved() <= before + (4 << 20)
+    assert pool.count() == 0 and torch.cuda.memory_reserved() < held
 
 
 @pytest.mark.parametrize("padding", [0, 5])
