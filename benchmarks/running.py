@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 import torch
 
 from benchmarks.report import print_header, print_section
-from benchmarks.suite import Benchmark, Row, Section
+from benchmarks.suite import Benchmark, Row, Section, median_row
 from remotetensor.cli.display import make_progress
 from remotetensor.cli.info import describe_machine
-from remotetensor.cli.usage import UsageError, first_line, positive_float
+from remotetensor.cli.usage import UsageError, first_line, positive_float, positive_int
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,9 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--seconds", type=positive_float, help="how long to time each row (default: by suite)"
+    )
+    parser.add_argument(
+        "--runs", type=positive_int, default=1, help="measure each table that often: give medians"
     )
     parser.add_argument("--markdown", action="store_true", help="print Markdown, for the docs")
 
@@ -36,7 +39,8 @@ def run_sections(
     print_header(describe_machine() | describe_ceilings(), options.markdown)
     all_agree = True
     for section in selected:
-        rows = _measure(section, options.seconds)
+        runs = [_measure(section, options.seconds) for _ in range(options.runs)]
+        rows = {name: median_row([run[name] for run in runs]) for name in runs[0]}
         print_section(section, rows, options.markdown)
         all_agree &= all(row.agrees for row in rows.values())
     return 0 if all_agree else 1

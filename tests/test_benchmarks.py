@@ -15,6 +15,7 @@ with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(Path(__file__).parents[1])
     from benchmarks import scaling
     from benchmarks.gpu.__main__ import SUITES, main
+    from benchmarks.suite import Row, median_row
 
 
 @pytest.fixture
@@ -63,3 +64,14 @@ def test_a_row_that_raises_fails_the_run_and_leaves_the_others(run, implements):
 def test_scaling_takes_the_powers_of_two_below_torchs_threads(monkeypatch, most, counts):
     monkeypatch.setattr(torch, "get_num_threads", lambda: most)
     assert [section.benchmarks[0].count for section in scaling.sections(Namespace())] == counts
+
+
+def test_several_runs_give_each_cells_median_and_hide_no_wrong_result():
+    runs = [
+        Row({"Time": "1.2 s", "Rate": "950", "Error": "1e-06"}, "under 1.0x"),
+        Row({"Time": "990 ms", "Rate": "1,100", "Error": "9e-07"}),
+        Row({"Time": "80 ms", "Rate": "2,000", "Error": "2e-06"}),
+    ]
+    assert median_row(runs) == Row({"Time": "990 ms", "Rate": "1,100", "Error": "1e-06"})
+    assert median_row([runs[0], *runs[:2]]).shortfall == "under 1.0x"
+    assert not median_row([*runs, Row({}, agrees=False)]).agrees
