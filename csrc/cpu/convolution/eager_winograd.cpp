@@ -145,7 +145,6 @@ Method cheapest_method(const ConvolutionTask& task) {
       task.dilation != AxisPair{1, 1} || shape[0] % kPackedCols || shape[1] % kPackedCols) {
     return Method::Direct;
   }
-  constexpr int kMostSquares = 128;  // Beyond so many, the points and products leave the cache.
   const auto squares = [&](int side) {
     return 1.0 * out[0] * ceil_div(out[2], side) * ceil_div(out[3], side);
   };
@@ -154,15 +153,15 @@ Method cheapest_method(const ConvolutionTask& task) {
   const double point = kProductCost + kTransformCost * values;
   const double layout = in_place ? 0 : squares(1) * kLayoutCost * values;
   const auto within_cache = [&](int side) {
-    if (squares(side) > kMostSquares) return HUGE_VAL;
-    return (side + 2) * (side + 2) * (squares(side) * point + kWeightCost) + layout;
+    const double transforms = std::ceil(squares(side) / kMostSquares);
+    return (side + 2) * (side + 2) * (squares(side) * point + transforms * kWeightCost);
   };
+  const double costs[] = {9 * (squares(1) + 2 * kWeightCost) * kMargin - layout, within_cache(2),
+                          within_cache(4),
+                          kPoints * squares(kOutputs) * point + (kPoints + 9) * kAheadCost};
+  const Method cheapest = Method(std::ranges::min_element(costs) - costs);
   // Large images of other layouts are better copied in parts, as volumes are.
-  const double ahead =
-      in_place ? kPoints * squares(kOutputs) * point + (kPoints + 9) * kAheadCost : HUGE_VAL;
-  const double costs[] = {9 * (squares(1) + 2 * kWeightCost) * kMargin, within_cache(2),
-                          within_cache(4), ahead};
-  return Method(std::ranges::min_element(costs) - costs);
+  return cheapest == Method::TransformedAhead && !in_place ? Method::Direct : cheapest;
 }
 
 bool convolve_volume_by_winograd(const VolumeConvolutionTask& task, const float* bias) {

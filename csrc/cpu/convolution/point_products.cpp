@@ -1,5 +1,4 @@
 // For small images, transformed filters are used so few times that they must not leave the cache.
-#include "core/parallel.h"
 #include "cpu/blocking.h"
 #include "cpu/caches.h"
 #include "cpu/convolution/filters.h"
@@ -20,35 +19,36 @@ struct Block {
   int64_t first_filter, filters, first_channel, channels;
 };
 
-// One thread's share.
 template <int Outputs>
-class Worker {
+class Multiplier {
   static constexpr int kSide = Outputs + 2, kPoints = kSide * kSide;
 
  public:
-  explicit Worker(const PointProducts& task)
+  explicit Multiplier(const PointProducts& task)
       : task_(task),
-        filters_(task.weight.size(0)),
+        end_filter_(task.first_filter + task.filters),
         channels_(task.weight.size(1)),
         weights_(task.weight.data<float>()),
         by_taps_(task.weight.stride(1) == 1),
         depth_(even_piece(channels_, most_depth(), kPrefetchSpacing)),
         // An odd number of cache lines apart, the points fall into different sets.
         point_stride_(depth_ * kBlockFilters + kLineFloats),
-        transformed_(kPoints * point_stride_) {}
+        products_stride_(task.squares * kBlockFilters + kLineFloats),
+        transformed_(kPoints * point_stride_),
+        products_(kPoints * products_stride_) {}
 
-  void run(int64_t first_filter, int64_t first_square, int64_t squares) {
-    for (Block block = block_at(first_filter, 0); block.first_filter == first_filter;) {
-      const int64_t end = block.first_channel + block.channels;
+  FilterTraits run() {
+    for (Block block = block_at(task_.first_filter, 0); block.filters > 0;) {
+      const int64_t filter = block.first_filter, end = block.first_channel + block.channels;
       const Block next =
-          end < channels_ ? block_at(first_filter, end) : block_at(first_filter + kBlockFilters, 0);
+          end < channels_ ? block_at(filter, end) : block_at(filter + kBlockFilters, 0);
       transform(block);
-      multiply(block, next, first_square, squares);
+      multiply(block, next);
+      if (end == channels_) task_.finish(filter, block.filters, products_.data(), products_stride_);
       block = next;
     }
+    return traits_;
   }
-
-  bool is_tame = true, has_fractions = false;
 
  private:
   static int64_t most_depth() {
@@ -56,7 +56,7 @@ class Worker {
   }
 
   Block block_at(int64_t filter, int64_t channel) const {
-    return {filter, std::min(kBlockFilters, filters_ - filter), channel,
+    return {filter, std::min(kBlockFilters, end_filter_ - filter), channel,
             std::min(depth_, channels_ - channel)};
   }
 
@@ -81,8 +81,8 @@ class Worker {
               run_of(block.first_filter + col, block.first_channel + first, V::kLanes, run),
               9 * channels_, [&](int i, V column) { taps[run * V::kLanes + i] = column; });
         }
-        for (int i = 0; !has_fractions && i < 9 * V::kLanes; ++i)
-          has_fractions = any(rint(taps[i]) != taps[i]);
+        for (int i = 0; !traits_.has_fractions && i < 9 * V::kLanes; ++i)
+          traits_.has_fractions = any(rint(taps[i]) != taps[i]);
 #pragma GCC unroll 1
         for (int c = 0; c < V::kLanes; ++c, target += width) {
           std::array<V, kSide> columns[3];
@@ -100,23 +100,22 @@ class Worker {
           });
         }
         constexpr float kMostEnergy = kLargestWinogradTap * kLargestWinogradTap;
-        if (any(!(energy[0] + energy[1] + energy[2] < kMostEnergy))) is_tame = false;
+        if (any(!(energy[0] + energy[1] + energy[2] < kMostEnergy))) traits_.is_tame = false;
       }
     }
   }
 
   // The tiles share the prefetching of the `next` filters.
-  void multiply(const Block& block, const Block& next, int64_t first_square,
-                int64_t squares) const {
+  void multiply(const Block& block, const Block& next) const {
+    const int64_t squares = task_.squares;
     const int64_t tiles = ceil_div(squares, kTileRows), tiles_per_run = kPoints * tiles / 9;
     const int64_t share = ceil_div(std::max<int64_t>(next.filters, 0), tiles_per_run);
     const int64_t low = squares / tiles, high_tiles = squares % tiles;
     int64_t fetched = 0;
     int run = 0;
     for (int point = 0; point < kPoints; ++point) {
-      const int64_t plane = point * task_.plane;
-      const float* a = task_.points + plane + first_square * channels_ + block.first_channel;
-      float* c = task_.products + plane + first_square * filters_ + block.first_filter;
+      const float* a = task_.points + point * task_.plane + block.first_channel;
+      float* c = &products_[point * products_stride_];
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int rows = low + (tile < high_tiles);
         Prefetch ahead;
@@ -131,12 +130,11 @@ class Worker {
         const int64_t step =
             tile + 1 < tiles ? rows * channels_ : task_.plane - (squares - rows) * channels_;
         prefetch_rows(a + step, channels_, block.channels);
-        prefetch_rows(c, filters_, block.filters);
-        const Addend<float> sums{block.first_channel > 0 ? c : nullptr, filters_};
+        const Addend<float> sums{block.first_channel > 0 ? c : nullptr, block.filters};
         multiply_strip<float>({a, channels_, &transformed_[point * point_stride_], block.channels,
-                               block.channels, c, filters_, sums, ahead},
+                               block.channels, c, block.filters, sums, ahead},
                               rows, block.filters);
-        a += rows * channels_, c += rows * filters_;
+        a += rows * channels_, c += rows * block.filters;
       }
     }
   }
@@ -147,35 +145,22 @@ class Worker {
   }
 
   const PointProducts& task_;
-  const int64_t filters_, channels_;
+  const int64_t end_filter_, channels_;
   const float* const weights_;
   const bool by_taps_;  // Whether the filters are channels-last.
-  const int64_t depth_, point_stride_;
-  const Scratch<float> transformed_;
+  const int64_t depth_, point_stride_, products_stride_;
+  const Scratch<float> transformed_, products_;
+  FilterTraits traits_;
 };
 
 }  // namespace
 
 template <int Outputs>
-bool multiply_points(const PointProducts& task) {
-  const int64_t blocks = ceil_div(task.weight.size(0), kBlockFilters), squares = task.squares;
-  const int workers = worker_count(squares * task.weight.numel(), kMatmulGrain);
-  // Each band of squares transforms the filters again.
-  const int64_t bands = std::min(ceil_div(workers, blocks), ceil_div(squares, kTileRows));
-  std::atomic<bool> is_tame = true, has_fractions = false;
-  parallel_tasks(bands * blocks, workers, [&](auto next) {
-    Worker<Outputs> worker(task);
-    while (const auto job = next()) {
-      const int64_t band = *job / blocks, first = squares * band / bands;
-      worker.run(*job % blocks * kBlockFilters, first, squares * (band + 1) / bands - first);
-    }
-    if (!worker.is_tame) is_tame = false;
-    if (worker.has_fractions) has_fractions = true;
-  });
-  return is_tame && has_fractions;
+FilterTraits multiply_points(const PointProducts& task) {
+  return Multiplier<Outputs>(task).run();
 }
 
-template bool multiply_points<2>(const PointProducts&);
-template bool multiply_points<4>(const PointProducts&);
+template FilterTraits multiply_points<2>(const PointProducts&);
+template FilterTraits multiply_points<4>(const PointProducts&);
 
 }  // namespace rt::cpu::RT_ISA

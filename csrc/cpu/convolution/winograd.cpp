@@ -1,51 +1,34 @@
-// Squares of the image are transformed into points, each point is one packed product over the
-// channels, and the results are transformed back. A vector's lanes are always channels.
-//
-// The transform mixes all of a square's pixels into each of its results, and so their rounding
-// errors, infinities and NaNs too. A square in which that would show is computed the direct way.
+// Shares out the squares of Winograd's method, and the products of their points, among threads.
 #include "cpu/convolution/winograd.h"
 
 #include "core/parallel.h"
 #include "cpu/caches.h"
 #include "cpu/convolution/filters.h"
-#include "cpu/fusion/epilogue.h"
-#include "cpu/gemm/packed_gemm.h"
-#include "cpu/scratch.h"
-#include "cpu/simd/instructions.h"
+#include "cpu/convolution/squares.h"
 
 namespace rt::cpu::RT_ISA {
 namespace {
 
-using V = Vec<float>;
-
-// How many times the sum of squares of one result's 3x3 window that of the whole square may be.
-// Even pixels give up to 4, so a result's rounding error is at most 32 times the usual.
-constexpr float kMostEnergyRatio = 4 * 32 * 32;
-
 template <int Outputs>
-class Squares {
-  static constexpr int kSide = Outputs + 2, kPoints = kSide * kSide;
-  using Line = std::array<V, kSide>;
-  using Pixels = const float* [kSide][kSide];
+class Schedule {
+  using Corner = typename Squares<Outputs>::Corner;
+  static constexpr int kPoints = Squares<Outputs>::kPoints;
+  static constexpr int64_t kFewest = 4 * kTileRows;  // Squares that pay for reading the weights.
 
  public:
-  Squares(const PackedConvolutionTask& task, const float* scale, const float* bias)
+  Schedule(const PackedConvolutionTask& task, const float* scale, const float* bias)
       : task_(task),
-        scale_(scale),
-        bias_(bias),
+        squares_(task, scale, bias),
         channels_(task.input.size(1)),
-        filters_(task.out.size(1)),
-        down_(ceil_div(task.out.size(2), Outputs)),
-        across_(ceil_div(task.out.size(3), Outputs)),
-        zeros_(std::max(channels_, filters_)) {}
+        filters_(task.out.size(1)) {}
 
   void run() const {
-    const int64_t squares = task_.out.size(0) * down_ * across_;
+    const int64_t squares = squares_.count();
     const int workers = worker_count(squares * kPoints * channels_ * filters_, kMatmulGrain);
     // A thread that takes squares through all three stages keeps them in its cache, but reads all
     // the weights. That needs enough squares for each; otherwise the threads share every stage.
-    constexpr int64_t kFewest = 4 * kTileRows;
-    const int64_t fitting = caches().l2_bytes / 2 / (kPoints * zeros_.size() * sizeof(float));
+    const int64_t fitting =
+        caches().l2_bytes / 2 / (kPoints * std::max(channels_, filters_) * sizeof(float));
     if (workers > 1 && squares < workers * kFewest) return run_block(0, squares, true);
     const int64_t rounds = std::max<int64_t>(squares / std::max(fitting, kFewest) / workers, 1);
     const int64_t blocks = rounds * workers;
@@ -57,81 +40,70 @@ class Squares {
     });
   }
 
-  // For a task whose filters are not packed. All threads share every stage.
+  // For a task whose filters are not packed. A thread takes some squares and some filters through
+  // all three stages: transforming either again is quicker than fetching it from another core.
   bool run_unpacked() const {
-    const int64_t count = task_.out.size(0) * down_ * across_, plane = plane_for(count);
-    const Tensor both = Tensor::empty(task_.out.device(), {2 * kPoints * plane}, DType::Float32);
-    float *const products = both.data<float>(), *const points = products + kPoints * plane;
-    const Scratch<bool> is_even(count);
-    from_inputs(0, count, true, points, is_even.data());
-    if (!multiply_points<Outputs>({task_.packed, count, points, products, plane})) return false;
-    const bool all_even = std::count(is_even.data(), is_even.data() + count, false) == 0;
-    const Tensor plain = all_even ? Tensor() : FilterPacker(task_.packed, nullptr).packed(1);
-    to_outputs(0, count, true, products, is_even.data(), all_even ? nullptr : plain.data<float>());
+    constexpr int64_t kStep = 64;  // Whole tiles and whole cache lines of filters.
+    const int64_t squares = squares_.count(), steps = ceil_div(filters_, kStep);
+    const int64_t workers = worker_count(squares * kPoints * channels_ * filters_, kMatmulGrain);
+    int64_t bands = std::max(ceil_div(squares, kMostSquares), std::min(workers, squares / kFewest));
+    const int64_t groups = std::min(steps, ceil_div(workers, bands));
+    bands = std::min(round_up(bands, ceil_div(workers, groups)), ceil_div(squares, kTileRows));
+    const Scratch<bool> is_even(groups * squares);
+    std::atomic<bool> is_tame = true, has_fractions = false;
+    parallel_tasks(bands * groups, workers, [&](auto next) {
+      while (const auto job = next()) {
+        const int64_t band = *job / groups, group = *job % groups, first = squares * band / bands;
+        const auto cut = [&](int64_t at) {
+          return std::min(steps * at / groups * kStep, filters_);
+        };
+        const FilterTraits traits =
+            run_part(first, squares * (band + 1) / bands - first, cut(group),
+                     cut(group + 1) - cut(group), &is_even[group * squares + first]);
+        if (!traits.is_tame) is_tame = false;
+        if (traits.has_fractions) has_fractions = true;
+      }
+    });
+    if (!is_tame || !has_fractions) return false;
+    std::vector<Corner> uneven;
+    for (int64_t i = 0; i < squares; ++i) {
+      if (!is_even[i]) uneven.push_back(squares_.corner(i));
+    }
+    const Tensor plain = uneven.empty() ? Tensor() : FilterPacker(task_.packed, nullptr).packed(1);
+    parallel_for(uneven.size(), 1, [&](int64_t i, int64_t end) {
+      for (; i < end; ++i) squares_.compute_directly(uneven[i], plain.data<float>());
+    });
     return true;
   }
 
  private:
-  struct Corner {
-    int64_t image, y, x;
-  };
-  Corner corner(int64_t square) const {
-    return {square / across_ / down_, square / across_ % down_ * Outputs,
-            square % across_ * Outputs};
-  }
-
-  // Null outside the image.
-  static float* pixel(const Tensor& images, int64_t image, int64_t y, int64_t x) {
-    const Dims &shape = images.shape(), &strides = images.strides();
-    if (y < 0 || y >= shape[2] || x < 0 || x >= shape[3]) return nullptr;
-    return reinterpret_cast<float*>(images.bytes()) + image * strides[0] + y * strides[2] +
-           x * strides[3];
-  }
-
-  void find_pixels(const Corner& at, Pixels& pixels) const {
-    for (int y = 0; y < kSide; ++y) {
-      for (int x = 0; x < kSide; ++x) {
-        const float* inside =
-            pixel(task_.input, at.image, at.y + y - task_.padding[0], at.x + x - task_.padding[1]);
-        pixels[y][x] = inside ? inside : zeros_.data();
-      }
-    }
-  }
-
-  // A square at the edge has fewer results.
-  int height_of(const Corner& at) const {
-    return std::min<int64_t>(Outputs, task_.out.size(2) - at.y);
-  }
-  int width_of(const Corner& at) const {
-    return std::min<int64_t>(Outputs, task_.out.size(3) - at.x);
-  }
-
   // An odd number of cache lines apart, the points of a square fall into different sets.
-  int64_t plane_for(int64_t squares) const {
-    return (squares * zeros_.size() / kPackedCols | 1) * kPackedCols;
-  }
+  static int64_t plane_for(int64_t values) { return (values / kPackedCols | 1) * kPackedCols; }
 
-  void from_inputs(int64_t first, int64_t count, bool shared, float* points, bool* is_even) const {
-    parallel_for(count, shared ? 1 : count, [&](int64_t i, int64_t end) {
-      for (; i < end; ++i)
-        is_even[i] = from_input(corner(first + i), points + i * channels_, plane_for(count));
-    });
-  }
-
-  // `plain` is the filters, packed without the transform.
-  void to_outputs(int64_t first, int64_t count, bool shared, const float* products,
-                  const bool* is_even, const float* plain) const {
-    parallel_for(count, shared ? 1 : count, [&](int64_t i, int64_t end) {
-      for (; i < end; ++i) {
-        const Corner at = corner(first + i);
-        is_even[i] ? to_output(at, products + i * filters_, plane_for(count))
-                   : compute_directly(at, plain);
+  // Leaves out the uneven squares.
+  FilterTraits run_part(int64_t first, int64_t count, int64_t first_filter, int64_t filters,
+                        bool* is_even) const {
+    const int64_t plane = plane_for(count * channels_);
+    const Scratch<float> points(kPoints * plane);
+    for (int64_t i = 0; i < count; ++i)
+      is_even[i] = squares_.from_input(squares_.corner(first + i), &points[i * channels_], plane);
+    const auto finish = [&](int64_t filter, int64_t width, const float* products, int64_t stride) {
+      for (int64_t i = 0; i < count; ++i) {
+        if (is_even[i])
+          squares_.to_output(squares_.corner(first + i), filter, width, products + i * width,
+                             stride);
       }
-    });
+    };
+    const FilterTraits traits = multiply_points<Outputs>(
+        {task_.packed, first_filter, filters, count, points.data(), plane, finish});
+    for (int64_t i = 0; squares_.activates_later() && i < count; ++i) {
+      if (is_even[i]) squares_.activate(squares_.corner(first + i), first_filter, filters);
+    }
+    return traits;
   }
 
   void run_block(int64_t first, int64_t count, bool shared) const {
-    const int64_t plane = plane_for(count);
+    const int64_t plane = plane_for(count * std::max(channels_, filters_));
     // A thread on its own writes each point's products over the point before.
     const int64_t lead = shared ? kPoints : 1;
     const int64_t size = (lead + kPoints) * plane;
@@ -140,8 +112,15 @@ class Squares {
     const Tensor common = Tensor::empty(task_.out.device(), {shared ? size : 0}, DType::Float32);
     float* const products = shared ? common.data<float>() : own.data();
     float* const points = products + lead * plane;
+    const auto each_square = [&](auto body) {
+      parallel_for(count, shared ? 1 : count, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) body(i);
+      });
+    };
     const Scratch<bool> is_even(count);
-    from_inputs(first, count, shared, points, is_even.data());
+    each_square([&](int64_t i) {
+      is_even[i] = squares_.from_input(squares_.corner(first + i), points + i * channels_, plane);
+    });
     const PackedGemm gemm{.batches = kPoints,
                           .rows = count,
                           .cols = filters_,
@@ -155,159 +134,25 @@ class Squares {
                           .out_stride = filters_,
                           .out_batch_stride = plane};
     gemm.run(shared ? gemm.workers() : 1);
-    to_outputs(first, count, shared, products, is_even.data(),
-               gemm.b + kPoints * channels_ * filters_);
-  }
-
-  // Returns whether the square's pixels are even enough for its points to be used.
-  [[gnu::flatten, gnu::noinline]] bool from_input(const Corner& at, float* points,
-                                                  int64_t plane) const {
-    Pixels pixels;
-    find_pixels(at, pixels);
-    V energy[3] = {0, 0, 0};  // Enough that no sum waits for the one before.
-    for (int64_t c = 0; c < channels_; c += V::kLanes) {
-      Line rows[kSide], line;
-      for (int y = 0; y < kSide; ++y) {
-        unrolled<kSide>([&](int x) { line[x] = V::load(pixels[y][x] + c); });
-        unrolled<kSide>([&](int x) { energy[x % 3] = fma(line[x], line[x], energy[x % 3]); });
-        line = Winograd<Outputs>::from_input(line);
-        unrolled<kSide>([&](int x) { rows[y][x] = line[x]; });
-      }
-      for (int x = 0; x < kSide; ++x) {
-        unrolled<kSide>([&](int y) { line[y] = rows[y][x]; });
-        line = Winograd<Outputs>::from_input(line);
-        unrolled<kSide>([&](int y) { line[y].store(points + (y * kSide + x) * plane + c); });
-      }
-    }
-    const float least = sum_lanes(energy[0] + energy[1] + energy[2]) / kMostEnergyRatio;
-    return std::isfinite(least) &&
-           (middle_reaches(at, pixels, least) || windows_reach(at, pixels, least));
-  }
-
-  // The sums of squares of some pixels' channels.
-  template <size_t Count>
-  std::array<float, Count> energies_of(const std::array<const float*, Count>& pixels) const {
-    std::array<V, Count> sums;
-    sums.fill(0);
-    for (int64_t c = 0; c < channels_; c += V::kLanes) {
-      unrolled<Count>([&](int i) {
-        const V x = V::load(pixels[i] + c);
-        sums[i] = fma(x, x, sums[i]);
-      });
-    }
-    std::array<float, Count> energies;
-    unrolled<Count>([&](int i) { energies[i] = sum_lanes(sums[i]); });
-    return energies;
-  }
-
-  // Each window holds one of these middle pixels, so they usually settle it. Only a fourth row or
-  // column of windows needs pixels of its own.
-  bool middle_reaches(const Corner& at, const Pixels& pixels, float least) const {
-    if constexpr (Outputs == 2) return energies_of(std::array{pixels[1][1]})[0] >= least;
-    const int y = std::max(height_of(at) - 1, 2), x = std::max(width_of(at) - 1, 2);
-    const std::array middle{pixels[2][2], pixels[2][x], pixels[y][2], pixels[y][x]};
-    return std::ranges::min(energies_of(middle)) >= least;
-  }
-
-  bool windows_reach(const Corner& at, const Pixels& pixels, float least) const {
-    const int height = height_of(at), width = width_of(at);
-    std::array<float, kSide> rows[kSide];
-    for (int y = 0; y < height + 2; ++y) rows[y] = energies_of(std::to_array(pixels[y]));
-    for (int y = 0; y < height; ++y) {
-      for (int x = 0; x < width; ++x) {
-        float window = 0;
-        for (int tap = 0; tap < 9; ++tap) window += rows[y + tap / 3][x + tap % 3];
-        if (window < least) return false;
-      }
-    }
-    return true;
-  }
-
-  [[gnu::noinline]] void compute_directly(const Corner& at, const float* plain) const {
-    Pixels pixels;
-    find_pixels(at, pixels);
-    const int64_t line = kSide * channels_, segments[] = {0, line, 2 * line};
-    const int height = height_of(at), width = width_of(at);
-    const Scratch<float> patch(kSide * line), sums(height * width * filters_);
-    for (int i = 0; i < kPoints; ++i) {
-      std::copy_n(pixels[i / kSide][i % kSide], channels_, &patch[i * channels_]);
-    }
-    PackedGemm{.rows = height * width,
-               .cols = filters_,
-               .a = patch.data(),
-               .grid = {channels_, width, line, height},
-               .segments = segments,
-               .segment_length = 3 * channels_,
-               .b = plain,
-               .out = sums.data(),
-               .out_stride = filters_}
-        .run(1);
-    const int64_t length = width * filters_;
-    const Tensor* const added = task_.epilogue.residual;
-    for (int y = 0; y < height; ++y) {
-      float* const out = pixel(task_.out, at.image, at.y + y, at.x);
-      const float* const residual = added ? pixel(*added, at.image, at.y + y, at.x) : nullptr;
-      for (int64_t i = 0; i < length; i += V::kLanes) {
-        const V sum =
-            fma(V::load(&sums[y * length + i]), scale_at(i % filters_), bias_at(i % filters_));
-        (residual ? sum + V::load(residual + i) : sum).store(out + i);
-      }
-    }
-    if (task_.epilogue.activation) activate(at);
-  }
-
-  V scale_at(int64_t filter) const { return scale_ ? V::load(scale_ + filter) : V(1); }
-  V bias_at(int64_t filter) const { return bias_ ? V::load(bias_ + filter) : V(0); }
-
-  void activate(const Corner& at) const {
-    for (int y = 0; y < height_of(at); ++y) {
-      finish_block({nullptr, nullptr, nullptr, task_.epilogue.activation}, task_.out, at.image,
-                   {(at.y + y) * task_.out.size(3) + at.x, width_of(at), 0, filters_});
-    }
-  }
-
-  [[gnu::flatten, gnu::noinline]] void to_output(const Corner& at, const float* products,
-                                                 int64_t plane) const {
-    const Epilogue& epilogue = task_.epilogue;
-    const int height = height_of(at), width = width_of(at);
-    float* const out = pixel(task_.out, at.image, at.y, at.x);
-    const float* const residual =
-        epilogue.residual ? pixel(*epilogue.residual, at.image, at.y, at.x) : nullptr;
-    const int64_t filters = filters_, line_stride = task_.out.size(3) * filters;
-    const bool relu = is_relu(epilogue.activation);
-    for (int64_t c = 0; c < filters; c += V::kLanes) {
-      Line rows[Outputs], line;
-      for (int x = 0; x < kSide; ++x) {
-        unrolled<kSide>([&](int y) { line[y] = V::load(products + (y * kSide + x) * plane + c); });
-        const std::array<V, Outputs> column = Winograd<Outputs>::to_output(line);
-        unrolled<Outputs>([&](int y) { rows[y][x] = column[y]; });
-      }
-      const V scale = scale_at(c), bias = bias_at(c);
-      for (int y = 0; y < height; ++y) {
-        const std::array<V, Outputs> sums = Winograd<Outputs>::to_output(rows[y]);
-        unrolled<Outputs>([&](int x) {
-          if (x >= width) return;
-          const int64_t offset = y * line_stride + x * filters + c;
-          V sum = fma(sums[x], scale, bias);
-          if (residual) sum = sum + V::load(residual + offset);
-          (relu ? max(V(0), sum) : sum).store(out + offset);
-        });
-      }
-    }
-    if (epilogue.activation && !relu) activate(at);
+    each_square([&](int64_t i) {
+      const Corner at = squares_.corner(first + i);
+      if (!is_even[i])
+        return squares_.compute_directly(at, gemm.b + kPoints * channels_ * filters_);
+      squares_.to_output(at, 0, filters_, products + i * filters_, plane);
+      if (squares_.activates_later()) squares_.activate(at, 0, filters_);
+    });
   }
 
   const PackedConvolutionTask& task_;
-  const float *const scale_, *const bias_;
-  const int64_t channels_, filters_, down_, across_;
-  const std::vector<float> zeros_;  // A pixel of the padding.
+  const Squares<Outputs> squares_;
+  const int64_t channels_, filters_;
 };
 
 }  // namespace
 
 void convolve_by_winograd(const PackedConvolutionTask& task, const float* bias) {
-  task.packed.size(0) == 16 + 9 ? Squares<2>(task, nullptr, bias).run()
-                                : Squares<4>(task, nullptr, bias).run();
+  task.packed.size(0) == 16 + 9 ? Schedule<2>(task, nullptr, bias).run()
+                                : Schedule<4>(task, nullptr, bias).run();
 }
 
 bool convolve_unpacked_by_winograd(const PackedConvolutionTask& task, Method method,
@@ -319,9 +164,9 @@ bool convolve_unpacked_by_winograd(const PackedConvolutionTask& task, Method met
   const Tensor input = as_channels_last(task.input);
   const PackedConvolutionTask ready{task.out,     input,         filters,      task.stride,
                                     task.padding, task.dilation, task.epilogue};
-  if (method == Method::SmallSquares) return Squares<2>(ready, scale, bias).run_unpacked();
-  if (method == Method::LargeSquares) return Squares<4>(ready, scale, bias).run_unpacked();
-  Squares<4>(ready, scale, bias).run();
+  if (method == Method::SmallSquares) return Schedule<2>(ready, scale, bias).run_unpacked();
+  if (method == Method::LargeSquares) return Schedule<4>(ready, scale, bias).run_unpacked();
+  Schedule<4>(ready, scale, bias).run();
   return true;
 }
 

@@ -22,7 +22,7 @@ LAYERS = {
     "grouped": ((2, 20, 9, 10), (42, 10, 2, 3), {"dilation": 2, "groups": 2}),
     "small squares": ((1, 144, 6, 6), (144, 144, 3, 3), {"padding": 1}),
     "large squares": ((2, 80, 11, 14), (80, 80, 3, 3), {"padding": (1, 2)}),
-    "transformed ahead": ((5, 32, 22, 23), (48, 32, 3, 3), {}),
+    "transformed ahead": ((10, 32, 26, 23), (48, 32, 3, 3), {}),
 }
 BY_WINOGRAD = ["small squares", "large squares", "transformed ahead"]
 
