@@ -299,14 +299,7 @@ class Matmul {
 
 }  // namespace
 
-void VectorKernels::run(const FusedQuantizedMatmulTask& task) const {
-  // The micro-kernel fetches from kBytesAhead on. What is before that comes as the input is
-  // rounded.
-  const Tensor& first = *task.layers[0].weight.packed;
-  const int64_t bytes = std::min(kBytesAhead, first.numel());
-  for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(first.bytes() + at);
-  Matmul(task).run();
-}
+void VectorKernels::run(const FusedQuantizedMatmulTask& task) const { Matmul(task).run(); }
 
 void VectorKernels::run(const QuantizedMatmulTask& task) const {
   if (task.backward) return multiply_backward(task);
