@@ -32,6 +32,17 @@ def set_local(dtensor: Any, local: Tensor) -> None:
     dtensor._local_tensor = local
 
 
+@needed_for(_SHARDING)
+def dtensor_of(
+    local: Tensor, mesh: Any, placements: Sequence[Any], shape: torch.Size, strides: tuple[int, ...]
+) -> Tensor:
+    """`DTensor.from_local` outside autograd, whose Function takes as long as a small matmul."""
+    home = sys.modules[DTENSOR_MODULE]
+    meta = home._dtensor_spec.TensorMeta(shape, strides, local.dtype)
+    spec = home._dtensor_spec.DTensorSpec(mesh, tuple(placements), meta)
+    return home.DTensor(local, spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
 def arrived(local: Any) -> Tensor:
     """Waits for a collective's result, outside autograd."""
     is_pending = isinstance(local, torch.distributed._functional_collectives.AsyncCollectiveTensor)

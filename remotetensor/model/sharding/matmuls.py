@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.overrides import TorchFunctionMode
 
 from remotetensor import profiler
-from remotetensor._torch.distributed import arrived, local_of
+from remotetensor._torch.distributed import arrived, dtensor_of, local_of
 from remotetensor._torch.tensors import tree_leaves
 from remotetensor.backend import native
 from remotetensor.core.tensor import PLAIN_TYPES, as_remote
@@ -72,7 +72,7 @@ def _local_linear(input: Any, weight: Any, bias: Any, placements: list[Placement
     rows = as_remote(rows) if type(rows) in PLAIN_TYPES else rows
     result = F.linear(rows, arrived(local_of(weight)), share)
     shape = torch.Size((*input.shape[:-1], weight.size(0)))
-    return DTensor.from_local(result, mesh, placements, shape=shape, stride=dense_strides(shape))
+    return dtensor_of(result, mesh, placements, shape, dense_strides(shape))
 
 
 class _Linear(Formula):
