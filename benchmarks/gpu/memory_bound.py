@@ -114,7 +114,7 @@ def _formulas(target: Target, dtype: torch.dtype) -> Iterator[Kernel]:
     yield kernel("layer_norm(x + residual)", _residual_norm, [narrow] * 2 + [narrow[1:]] * 2)
     yield kernel("RMS norm as Llama spells it", _spelled_rms_norm, [wide, wide[1:]])
     for head in (target.size(64), target.size(128)):
-        yield kernel(f"rotary, heads of {head}", _rotary, [wide] + [(wide[0], head)] * 2)
+        yield kernel(f"rotary, heads of {head}", _rotary, [wide, (wide[0], head), (wide[0], head)])
     yield kernel(
         "softmax(x / 8 + mask)", lambda x, mask: (x / 8 + mask).softmax(-1), [narrow, narrow[1:]]
     )

@@ -98,7 +98,8 @@ def write(
 
 def _arithmetic(writer: programs.Writer, node: Node, given: dict[str, Any], device: Device) -> str:
     """Whether torch rounds a Python number to a half type first depends on the device."""
-    name, operands = str(node.op), [given["input"], given.get("other", given.get("exponent"))]
+    name = str(node.op)
+    operands = [given["input"], given["exponent" if name == "pow" else "other"]]
     if name == "pow" and (power := _POWERS.get(operands[1])):
         return writer.step(power, operands[0])
     if name == "rsub":
