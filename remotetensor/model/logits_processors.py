@@ -32,9 +32,10 @@ def spare_sorting(processors: list[Any]) -> None:
     """Replaces each of transformers' top-p filters by one that seldom sorts the vocabulary."""
     if native.active_mode():
         return
-    theirs = getattr(sys.modules.get(_PROCESSORS), "TopPLogitsWarper", None)
+    theirs: Any = getattr(sys.modules.get(_PROCESSORS), "TopPLogitsWarper", None)
     for index, processor in enumerate(processors):
-        if type(processor) is theirs and (ours := _unsorted_top_p(theirs, theirs.__call__)):
+        is_top_p = type(processor) is theirs
+        if is_top_p and (ours := _unsorted_top_p(theirs, theirs.__call__)):
             processors[index] = object.__new__(ours)
             processors[index].__dict__ = vars(processor)  # Its owner may change its settings.
 
