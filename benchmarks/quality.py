@@ -204,6 +204,6 @@ def sections(options: argparse.Namespace) -> list[Section]:
             seconds=1,
             caption="The default, beside the same formats fitted without the moments of random "
             f"tokens. T5 translates passages of {PASSAGE_TOKENS} tokens, or is made to repeat each "
-            "window. A few tokens dominate the latter, so it varies threefold between equal fits.",
+            "window, which it was not trained for. A hundredth of the tokens give 40% of that row.",
         ),
     ]
