@@ -25,6 +25,8 @@ RT_INLINE int64_t source_of(int64_t i, int64_t size, PadMode mode) {
 template <class T>
 struct Appender {
   static constexpr int kLanes = Vec<T>::kLanes;
+  // The processor's own prefetching is put off by the borders.
+  static constexpr int kAhead = 1024 / sizeof(T);
 
   RT_INLINE void fill(T value, int64_t count) {
     if (count + kLanes <= end - to) {
@@ -37,11 +39,21 @@ struct Appender {
 
   RT_INLINE void copy(const T* from, int64_t count) {
     if (count + kLanes <= std::min(end - to, input_end - from)) {
-      for (int64_t i = 0; i < count; i += kLanes) Vec<T>::load(from + i).store(to + i);
+      for (int64_t i = 0; i < count; i += kLanes) {
+        __builtin_prefetch(from + i + kAhead), __builtin_prefetch(to + i + kAhead, 1);
+        Vec<T>::load(from + i).store(to + i);
+      }
     } else {
       std::copy_n(from, count, to);
     }
     to += count;
+  }
+
+  RT_INLINE void gather(const T* from, int64_t at, int64_t step, int64_t count) {
+    for (T* const last = to + count; to != last; at += step) {
+      *to++ = from[at];
+      asm("" : "+r"(at));  // A border is too short to pay for a vectorized loop's checks.
+    }
   }
 
   T* to;
@@ -73,14 +85,18 @@ void pad(const PadTask& task, const std::byte* element) {
     const int64_t before = task.before[last], above = task.before[last - 1];
     const int64_t first = std::max<int64_t>(before, 0), stop = std::min(before + size, width);
     Appender<T> appender{output + line * length, output + end * length, input + in.product()};
-    const auto border = [&](const T* from, int64_t x,
-                            int64_t until) __attribute__((always_inline)) {
-      if (mode == PadMode::Constant) return appender.fill(value, (until - x) * inner);
-      for (; x < until; ++x) {
-        const T* const source = from + source_of(x - before, size, mode) * inner;
-        inner == 1 ? void(*appender.to++ = *source) : appender.copy(source, inner);
-      }
-    };
+    // Every line's border reads the same places, which are a constant step apart.
+    const int64_t step = mode == PadMode::Reflect ? -inner : mode == PadMode::Circular ? inner : 0;
+    const int64_t left = source_of(-before, size, mode) * inner;
+    const int64_t right = source_of(stop - before, size, mode) * inner;
+    const auto border = [&](const T* from, int64_t at, int64_t count)
+                            __attribute__((always_inline)) {
+                              if (mode == PadMode::Constant)
+                                return appender.fill(value, count * inner);
+                              if (inner == 1) return appender.gather(from, at, step, count);
+                              for (int64_t i = 0; i < count; ++i)
+                                appender.copy(from + at + i * step, inner);
+                            };
     for (int64_t plane = line / height, y = line % height; line < end; ++plane, y = 0) {
       int64_t offset = 0;
       for (int64_t dim = last - 2, rest = plane; dim >= 0 && offset != kOutside; --dim) {
@@ -95,9 +111,9 @@ void pad(const PadTask& task, const std::byte* element) {
           continue;
         }
         const T* const from = input + offset + row * size * inner;
-        border(from, 0, first);
+        border(from, left, first);
         appender.copy(from + (first - before) * inner, (stop - first) * inner);
-        border(from, stop, width);
+        border(from, right, width - stop);
       }
     }
   });
