@@ -38,6 +38,18 @@ void look_up(Function& function, void* library, const char* name) {
     unsupported("this torch has no ", name, ": remotetensor needs torch 2.11 or later");
 }
 
+bool (*torch_is_neg)(const void* tensor);
+
+// Every operand is asked, and torch's method lets go of the GIL to read that one bit.
+PyMethodDef is_neg_definition{
+    "is_neg", [](PyObject*, PyObject* tensor) { return PyBool_FromLong(torch_is_neg(tensor + 1)); },
+    METH_O, nullptr};
+
+// Whether torch's C++ tensor, which is one address, directly follows an object's header.
+bool starts_with_tensor(nb::handle object, nb::handle address) {
+  return *reinterpret_cast<void* const*>(object.ptr() + 1) == PyLong_AsVoidPtr(address.ptr());
+}
+
 }  // namespace
 
 Torch torch;
@@ -96,6 +108,11 @@ void connect_to_torch(nb::handle interface, nb::handle remote_type) {
   look_up(torch.grad_enabled, library, "aoti_torch_grad_mode_is_enabled");
   if (find(torch.end_event, library, "aoti_record_function_end"))
     find(torch.start_event, library, "aoti_record_function_start");
+  const nb::object sample = interface.attr("tensor_and_address")();
+  if (!sample.is_none() && starts_with_tensor(nb::object(sample[0]), nb::object(sample[1])) &&
+      find(torch_is_neg, library, nb::cast<const char*>(nb::handle(get("is_neg_symbol"))))) {
+    torch.is_neg = keep(checked(PyCFunction_New(&is_neg_definition, nullptr)));
+  }
   const char* keys = nb::cast<const char*>(nb::handle(get("dispatch_keys_symbol")));
   torch.find_thread_dispatch_keys = [library, keys]() -> const void* {
 #ifdef __linux__  // Elsewhere dlsym need not resolve a thread-local symbol for the calling thread.

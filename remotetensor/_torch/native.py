@@ -36,6 +36,14 @@ except MissingInTorch as missing:
     warnings.warn(str(missing), stacklevel=1)
     _autocast, _pre_dispatch, _forward_ad = lambda: True, lambda: True, {_LEVEL: 0}
 
+
+def _tensor_and_address() -> tuple[torch.Tensor, int] | None:
+    """Any tensor, and the address of its TensorImpl."""
+    tensor = torch.empty(0, device="cpu")
+    address = getattr(tensor, "_cdata", None)
+    return (tensor, address) if isinstance(address, int) else None
+
+
 INTERFACE = types.SimpleNamespace(
     torch=torch,
     exchange_api=torch.Tensor.__dlpack_c_exchange_api__,
@@ -57,4 +65,7 @@ INTERFACE = types.SimpleNamespace(
     profiler_event=profiling.profiler_event,
     # Only a short cut: without it, the modes are asked about in every call.
     dispatch_keys_symbol="_ZN3c104impl26raw_local_dispatch_key_setE",
+    # Another: without these, `Tensor.is_neg` is called.
+    is_neg_symbol="_ZN2at6native6is_negERKNS_6TensorE",
+    tensor_and_address=_tensor_and_address,
 )
