@@ -1,8 +1,8 @@
 """A model's parameters and buffers: their names, and which of them share memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ Ties = dict[str, list[Tensor]]
 """Sets of tensors that are one weight, by the name of the first."""
 
 _LARGEST_TABLE = 1 << 23  # Of positions, in elements. A vocabulary may not even fit in memory.
-_HOLDERS = (Tensor, dict, list, tuple)
+_CONTAINERS = (dict, list, tuple)
 
 
 class Slot(NamedTuple):
@@ -109,17 +109,26 @@ def attribute_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor
     """The tensors that modules hold beside parameters and buffers, in containers too."""
     seen = {id(tensor) for _, tensor in named_tensors(model)}
     for prefix, module in model.named_modules():
-        pending = [(f"{prefix}.{key}".lstrip("."), x) for key, x in vars(module).items()]
+        pending = [(f"{prefix}.{key}".lstrip("."), x) for key, x in _holders(vars(module).items())]
         while pending:
             name, value = pending.pop()
-            if not isinstance(value, _HOLDERS) or id(value) in seen:
+            if id(value) in seen:
                 continue
             seen.add(id(value))
             if isinstance(value, Tensor):
                 yield name, module, value
-            elif isinstance(value, dict | list | tuple):
+            else:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                pending += [(f"{name}[{key!r}]", x) for key, x in items if isinstance(x, _HOLDERS)]
+                pending += [(f"{name}[{key!r}]", x) for key, x in _holders(items)]
+
+
+def _holders(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Tensors, and containers that are not empty, as a module's dozen tables of hooks are."""
+    return [
+        (key, x)
+        for key, x in items
+        if (len(x) if isinstance(x, _CONTAINERS) else isinstance(x, Tensor))
+    ]
 
 
 def require_filled(model: nn.Module) -> None:
