@@ -187,6 +187,26 @@ def test_pow_with_results_near_overflow_and_underflow(dtype: torch.dtype) -> Non
     assert_matches_reference(next(f for f in FUNCTIONS if f.name == "pow"), [base, exponent])
 
 
+def test_lgamma_beside_its_negative_zeros_and_poles() -> None:
+    centres = torch.tensor([-2.4570247, -2.7476826, -3.1435809, -3.9552943, -4.0393618, -2, -9])
+    neighbours = centres.view(torch.int32)[:, None] + torch.arange(-99, 100, dtype=torch.int32)
+    lgamma = next(f for f in FUNCTIONS if f.name == "lgamma")
+    assert_matches_reference(lgamma, [neighbours.view(torch.float32).flatten()])
+
+
+@each_dtype
+def test_inverse_square_of_many_elements_is_torchs(dtype: torch.dtype) -> None:
+    values = torch.cat([sample_points(dtype, 0)[:500], special_points(dtype)])
+    x = rt.RemoteTensor.from_torch(values.repeat(67, 1, 1))
+    for view in (x, x.transpose(0, 2), x[..., 1:]):
+        expected = view.to_torch() ** -2
+        with rt.strict():
+            results = view**-2, view.clone().pow_(-2)
+        for actual in results:
+            torch.testing.assert_close(actual.to_torch(), expected, atol=0, rtol=0, equal_nan=True)
+        assert results[0].stride() == expected.stride()
+
+
 @each_dtype
 def test_gelu_error_is_small_next_to_its_input(dtype: torch.dtype) -> None:
     x = torch.linspace(-10, 10, 10 * POINTS_PER_RANGE[dtype], dtype=dtype)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "cpu/math/exponential.h"
 #include "cpu/math/logarithm.h"
@@ -64,36 +65,41 @@ Vec<T> lgamma_from_minus_two(Vec<T> x) {
   return select(is_large, lgamma_of_large(x, logarithm), select(n <= 1, from_one, from_two));
 }
 
-// For negative x, by gamma(x) gamma(-x) = -pi / (x sin(pi x)). The two logarithms cancel near the
-// zeros of lgamma, where only a float's worth of a double's digits is left.
-template <class T>
-RT_INLINE Vec<double> reflected_lgamma(Vec<double> x, Vec<double>::Mask wanted) {
+// For x < -2, by gamma(x) gamma(-x) = -pi / (x sin(pi x)). The two logarithms cancel near the zeros
+// of lgamma.
+__attribute__((noinline)) inline Vec<double> lgamma_below_minus_two(Vec<double> x) {
   using V = Vec<double>;
   const V whole = rint(x), mirrored = lgamma_from_minus_two(-x);
   const V sum = mirrored + log(abs(x * std::numbers::inv_pi * sin((x - whole) * std::numbers::pi)));
   const V result = select(x == whole, V(kInfinity<double>), -sum);
-  if constexpr (sizeof(T) == 4) return result;
   // std::lgamma would race on the global signgam.
   const auto scalar = [](double lane) {
     int sign;
     return ::lgamma_r(lane, &sign);
   };
-  return with_rare_lanes(wanted & (abs(result) < max(0.75 * mirrored, 1)), result, scalar, x);
+  return with_rare_lanes((x < -2) & (abs(result) < max(0.75 * mirrored, 1)), result, scalar, x);
 }
 
-template <class T>
-__attribute__((noinline)) Vec<T> lgamma_below_minus_two(Vec<T> x) {
-  constexpr int kLanes = Vec<double>::kLanes;
+// In doubles, a float's worth of digits survives that, even if every gamma(-x) is taken from
+// gamma(6 - x), which is in Stirling's range.
+__attribute__((noinline)) inline Vec<float> lgamma_below_minus_two(Vec<float> x) {
+  using V = Vec<double>;
+  using Doubles = RawVector<double, Vec<float>::kLanes>;
+  Doubles wide = __builtin_convertvector(max(-x, 2).raw, Doubles);
+  V::Raw halves[2];
+  std::memcpy(halves, &wide, sizeof(wide));
 #pragma GCC unroll 2
-  for (int first = 0; first < Vec<T>::kLanes; first += kLanes) {
-    Vec<double> wide{};
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes; ++i) wide.raw[i] = x[first + i];
-    if (any(wide < -2)) wide = reflected_lgamma<T>(wide, wide < -2);
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes; ++i) x.raw[first + i] = wide[i];
+  for (V::Raw& half : halves) {
+    const V y = half, angle = abs(y - rint(y)) * (std::numbers::pi / 2), square = angle * angle;
+    const V half_sine =
+        odd_series(angle, kSin<double>) * fma(square, polynomial(square, kCos<double>), 1);
+    const V factors = ((y + 1) * (y + 2)) * ((y + 3) * (y + 4)) * (y + 5) * (std::numbers::pi / 2);
+    const V mirrored = lgamma_of_large(y + 6, log_of_reduced(reduce_for_log(y + 6)));
+    half = (log_of_reduced(reduce_for_log(factors / half_sine)) - mirrored).raw;
   }
-  return x;
+  std::memcpy(&wide, halves, sizeof(wide));
+  const Vec<float> result = __builtin_convertvector(wide, Vec<float>::Raw);
+  return select(x == rint(x), Vec<float>(kInfinity<float>), result);
 }
 
 template <class T>
