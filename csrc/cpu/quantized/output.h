@@ -32,11 +32,11 @@ class Output {
 
   // The rows are too far apart for the processor to fetch them ahead by itself.
   void fetch(int64_t first, int64_t rows) const {
-    for (const Tile& tile : {out_, residual_}) {
-      const int64_t stride = tile.row_stride * size_of(tile.dtype);
+    for (const Tile* tile : {&out_, &residual_}) {
+      const int64_t stride = tile->row_stride * size_of(tile->dtype);
       for (int64_t row = first; stride && row < first + rows; ++row) {
         for (int at = 0; at < kStripWidth * int{sizeof(float)}; at += kCacheLine) {
-          prefetch(tile.data + row * stride + at);
+          prefetch(tile->data + row * stride + at);
         }
       }
     }
