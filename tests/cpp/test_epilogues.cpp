@@ -231,7 +231,7 @@ TEST(filters_packed_during_the_call) {
     check_convolution(Weights::InPlace, {.input = {1, 80, 6, 6}, .filters = 80, .points = 16},
                       layout);
     check_convolution(Weights::InPlace,
-                      {.input = {1, 48, 11, 12}, .filters = 80, .points = 36, .outlier = -1e6},
+                      {.input = {1, 48, 11, 12}, .filters = 80, .points = 36, .outlier = NAN},
                       layout);
   }
 }
