@@ -21,7 +21,7 @@ constexpr size_t kMapFrom = kSanitized ? SIZE_MAX : 128 << 10;
 
 // A first write gets a huge page only if all of that page is mapped by then. So blocks of up to a
 // few huge pages, as most weights are, are cut from a longer mapping. Each is unmapped on its own.
-constexpr size_t kRun = 64 << 20, kMostCut = kRun / 4;
+constexpr size_t kRun = 64 << 20, kMostCut = kRun / 8;
 
 // Where the unused end of the latest run begins. Runs are aligned, so that also tells its length.
 std::atomic<uintptr_t> unused = 0;
