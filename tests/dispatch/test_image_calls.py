@@ -1,6 +1,7 @@
 """Calls on images and volumes that the kernels must refuse, or leave to torch."""
 
 import math
+import platform
 
 import pytest
 import torch
@@ -60,6 +61,20 @@ def test_a_call_that_is_left_to_torch(call):
         actual = call(rt.RemoteTensor.from_torch(images()))
     assert sum(profile.fallback.values()) == 1
     torch.testing.assert_close(actual.to_torch(), call(images()), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only oneDNN's x86 kernels are faster")
+@pytest.mark.parametrize(("volumes", "fallbacks"), [(1, 0), (4, 1)])
+def test_a_batch_of_small_volumes_is_left_to_torch(volumes, fallbacks):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(volumes, 64, 2, 5, 5, generator=generator)
+    weight = (torch.randn(64, 64, 3, 3, 3, generator=generator) / 40).requires_grad_()
+    expected = F.conv3d(x, weight, padding=1)
+    with rt.profile() as profile:
+        actual = F.conv3d(rt.RemoteTensor.from_torch(x), weight, padding=1)
+    assert sum(profile.fallback.values()) == fallbacks
+    results = ((y, *torch.autograd.grad(y.square().mean(), weight)) for y in (actual, expected))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("groups", [1, 4])

@@ -197,7 +197,7 @@ def test_lgamma_beside_its_negative_zeros_and_poles() -> None:
 @each_dtype
 def test_inverse_square_of_many_elements_is_torchs(dtype: torch.dtype) -> None:
     values = torch.cat([sample_points(dtype, 0)[:500], special_points(dtype)])
-    x = rt.RemoteTensor.from_torch(values.repeat(67, 1, 1))
+    x: Any = rt.RemoteTensor.from_torch(values.repeat(67, 1, 1))
     for view in (x, x.transpose(0, 2), x[..., 1:]):
         expected = view.to_torch() ** -2
         with rt.strict():

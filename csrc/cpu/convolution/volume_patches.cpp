@@ -102,6 +102,21 @@ bool suits_torch(const VolumeConvolutionTask& task, bool direct) {
   return channels_last && !direct && !has_work(task.epilogue);
 }
 
+// torch gives a batch to oneDNN, whose x86 kernels are faster on small padded volumes. With very
+// few positions, its repacking of the filters costs more.
+bool is_batch_of_small_volumes([[maybe_unused]] const VolumeConvolutionTask& task) {
+#ifdef __x86_64__
+  const Dims &out = task.out.shape(), &weight = task.weight.shape();
+  const int64_t positions = out.slice(2, 5).product();
+  return task.out.dtype() == DType::Float32 && task.groups == 1 && !has_work(task.epilogue) &&
+         std::min(weight[0], weight[1]) >= 32 && std::min({weight[2], weight[3], weight[4]}) > 1 &&
+         task.padding != AxisTriple{} && out[0] > 1 && positions <= 256 &&
+         out[0] * positions >= 128;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 template <class T>
@@ -115,6 +130,8 @@ void convolve_volume_patches(const VolumeConvolutionTask& task, const T* bias) {
   require_worthwhile(
       out.numel() * depth < (direct ? 1 << 21 : 1 << 25) || !suits_torch(task, direct),
       "torch has a kernel across the channels for this layout");
+  require_worthwhile(out.numel() * depth < 1 << 24 || !is_batch_of_small_volumes(task),
+                     "torch has a kernel for batches of small volumes");
   VolumePlanes layout(task);
   // Small volumes make one matmul between them, which reads the filters once.
   const bool joined = !direct && volumes > 1 && positions < kFewPositions;
