@@ -1,6 +1,7 @@
 """What the CUDA device asks of `torch.cuda` to capture and replay, told to a stand-in for it."""
 
 import contextlib
+import gc
 import itertools
 import types
 
@@ -17,6 +18,8 @@ from remotetensor.backend.cuda import graphs
 def gpu(monkeypatch):
     state = types.SimpleNamespace(log=[], capturing=False, is_spoilt=False, ids=itertools.count())
 
+    state.seed = torch.zeros(1)
+
     class Stream:
         def __init__(self, *_, **__):
             self.wait_stream = lambda _: None
@@ -27,7 +30,8 @@ def gpu(monkeypatch):
 
         def capture_begin(self, pool, capture_error_mode):
             assert state.stream is not state.first and capture_error_mode == "thread_local"
-            assert not torch.is_inference_mode_enabled()
+            state.seed.fill_(0)
+            assert torch.is_inference_mode_enabled() == state.seed.is_inference()
             state.capturing = True
             state.log.append(("begin", pool))
 
@@ -54,11 +58,13 @@ def gpu(monkeypatch):
         "device": contextlib.nullcontext,
         "current_stream": lambda _: state.stream,
         "graph_pool_handle": lambda: next(state.ids),
+        "get_allocator_backend": lambda: "native",
         "memory_reserved": lambda _: len(state.log),
         "is_current_stream_capturing": lambda: state.capturing,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(torch, "zeros", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "empty", lambda size, device: torch.ones(size))
+    monkeypatch.delenv("PYTORCH_NO_CUDA_MEMORY_CACHING", raising=False)
     monkeypatch.setattr(graphs, "abandon_pool", lambda _, x: state.log.append(("abandon", x)))
     return state
 
@@ -85,6 +91,28 @@ def test_a_failed_capture_is_ended_and_undone(gpu, is_spoilt, undoing):
     assert gpu.stream is gpu.first and not gpu.capturing
     pool.capture(int)
     assert gpu.log == [("begin", 0), *undoing, ("begin", 1), "end"]
+
+
+def test_a_capture_may_follow_the_users_own_in_inference_mode(gpu):
+    with torch.inference_mode():
+        gpu.seed = torch.zeros(1)
+    assert graphs.CudaGraphs(0).capture(torch.is_inference_mode_enabled)[1] is False
+    assert gpu.log == [("begin", 0), "end"]
+
+
+def test_no_garbage_is_collected_during_a_capture(gpu):
+    before = gc.isenabled()
+    assert graphs.CudaGraphs(0).capture(gc.isenabled)[1] is False
+    assert gc.isenabled() == before
+
+
+@pytest.mark.parametrize("allocator, uncached", [("cudaMallocAsync", "0"), ("native", "1")])
+def test_other_allocators_get_no_capture(gpu, monkeypatch, allocator, uncached):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: allocator)
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", uncached)
+    with pytest.raises(RuntimeError, match="default caching allocator"):
+        graphs.CudaGraphs(0).capture(int)
+    assert gpu.log == []
 
 
 def test_a_replay_on_another_stream_waits_for_the_last(gpu):

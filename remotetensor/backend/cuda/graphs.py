@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Hashable
+import gc
+import os
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -43,18 +45,20 @@ class CudaGraphs(GraphPool):
         return kernel_settings()
 
     def capture(self, run: Callable[[], _T]) -> tuple[Callable[[], object], _T]:
+        _require_torchs_cache()
         # cuBLAS keeps a workspace for each stream, and torch frees it when any graph that was
         # captured there dies. So nothing but these captures may run on this one: the workspace then
-        # lies in their memory. Few programs use the streams of high priority.
+        # lies in their memory. Torch lends 32 streams of each priority in turn. Programs take 0, -1
+        # or the highest.
         memory, stream = self._capturing or (
             torch.cuda.graph_pool_handle(),
-            torch.cuda.Stream(self._index, priority=-1),
+            torch.cuda.Stream(self._index, priority=-2),
         )
         self._capturing = None  # After a failure, torch would not take that id again.
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._index)
         reserved = torch.cuda.memory_reserved(self._index)
         stream.wait_stream(caller)
-        with torch.cuda.device(self._index), torch.cuda.stream(stream):
+        with torch.cuda.device(self._index), torch.cuda.stream(stream), _without_collections():
             try:
                 _begin(graph, memory)
                 result = run()
@@ -76,9 +80,10 @@ class CudaGraphs(GraphPool):
             with contextlib.suppress(RuntimeError):
                 abandon_pool(self._index, memory)
             # Before 2.13, the random generator refuses all use until some capture has ended well.
+            target = torch.empty(1, device=torch.device("cuda", self._index))
             _begin(trivial := torch.cuda.CUDAGraph(), None)
             try:
-                torch.zeros(1, device=torch.device("cuda", self._index))
+                target.zero_()
             finally:
                 trivial.capture_end()
             raise
@@ -102,7 +107,33 @@ class CudaGraphs(GraphPool):
         torch.cuda.empty_cache()
 
 
+def _require_torchs_cache() -> None:
+    """What another allocator gives during a capture need not exist until the graph is launched."""
+    is_off = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"
+    if is_off or torch.cuda.get_allocator_backend() != "native":
+        raise RuntimeError("it needs torch's default caching allocator")
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Garbage may hold someone's CUDA graph, and destroying one would spoil the capture."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _begin(graph: torch.cuda.CUDAGraph, memory: Any) -> None:
-    # It may make the generator's tensors, which later captures write to in any mode.
-    with torch.inference_mode(False):
-        graph.capture_begin(pool=memory, capture_error_mode="thread_local")
+    """Before 2.13 the first graph makes the generator's tensors, and each later one writes them."""
+    begin = functools.partial(graph.capture_begin, pool=memory, capture_error_mode="thread_local")
+    try:
+        with torch.inference_mode(False):
+            begin()
+    except RuntimeError as error:
+        if "inference tensor" not in str(error):
+            raise
+        with torch.inference_mode():  # Left as it is, the generator would refuse all use.
+            begin()
