@@ -187,6 +187,10 @@ class Recorder:
             raise GraphError(
                 f"the shape that {call.name} gives cannot be worked out without values"
             ) from error
+        except RuntimeError:
+            if (uploaded := self._uploaded(CallInfo(function, args, kwargs))) is None:
+                raise
+            return self._call(function, *uploaded)
 
         if function is Tensor.register_hook:
             self.dag.add(None, function, *nodes[0], **nodes[1]).for_gradients = True
@@ -208,6 +212,20 @@ class Recorder:
         if outcome.same_as is not None:
             return self._proxy(node, on_fakes.operands[outcome.same_as])
         return self._wrapped(node, result)
+
+    def _uploaded(self, call: CallInfo[Tensor]) -> Any:
+        """The arguments with their host tensors copied to the others' GPU, as in an eager call."""
+        places = {id(x): self.proxy_for(x).fake.tensor.device for x in call.operands}
+        on_host = {key for key, place in places.items() if place == host().torch_device}
+        gpus = (x for x in places.values() if (kind := kind_of(x)) and kind.is_discrete)
+        gpu = next(gpus, None)
+        if gpu is None or not on_host or not on_host.isdisjoint(map(id, call.may_write)):
+            return None
+
+        def upload(x: Tensor) -> Any:
+            return self._call(Tensor.to, (x, gpu), {}) if id(x) in on_host else x
+
+        return substitute((call.args, call.kwargs), upload, Tensor)
 
     def _note_operands(self, begun: Application) -> None:
         """Now, because one that is also a result will be given another node."""

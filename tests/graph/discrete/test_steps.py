@@ -251,3 +251,14 @@ def test_a_frozen_view_of_a_written_buffer_stays_live(device):
 
     fast = rt.trace(function, x := torch.ones(2, 4), freeze=True)
     assert_close([fast(copy.copy(x)) for _ in range(2)], [x[0] * 2, x[0] * 4])
+
+
+def test_host_operands_beside_a_gpus_are_uploaded_unless_they_are_written():
+    recorder, gpu = Recorder([]), torch.device("cuda:0")
+    x = recorder.input(torch.empty(3, 4), "x", torch.device("cpu"))
+    weight = recorder.input(torch.empty(4, 4), "weight", gpu)
+    y = F.linear(x, weight)
+    moved = y.node["input"]
+    assert y.device == moved.tensor.device == gpu and moved.operands == [x.node]
+    with pytest.raises(RuntimeError, match="two (different )?devices"):
+        torch.mm(x, weight, out=x)
