@@ -15,7 +15,8 @@ Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Takes an operator with its arguments, runs it and returns the result."""
 
 
-def observing(observer: Observer) -> AbstractContextManager[Any]:
+def observing(observer: Observer, opens_composites: bool = False) -> AbstractContextManager[Any]:
+    """Torch takes composite operators apart first, but not in inference mode."""
     base: Any = private("torch.utils._python_dispatch.TorchDispatchMode", _FEATURE)
     if not isinstance(base, type):
         base()  # Raises the error that names it.
@@ -24,9 +25,23 @@ def observing(observer: Observer) -> AbstractContextManager[Any]:
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            if opens_composites and _is_composite(func):
+                with self:  # `decompose` would prefer Python's versions, which run other kernels.
+                    return func._op_dk(
+                        torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {}
+                    )
             return observer(func, args, kwargs or {})
 
     return Observing()
+
+
+@needed_for(_FEATURE)
+def _is_composite(operator: Any) -> bool:
+    name = operator.name()
+    is_torchs = operator.namespace == "aten" and torch._C._dispatch_has_kernel(name)
+    return is_torchs and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )
 
 
 @needed_for(_FEATURE)

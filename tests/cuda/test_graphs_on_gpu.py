@@ -23,6 +23,7 @@ SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_a
 def pool():
     if reason := backend.cuda.Cuda.available().reason:
         pytest.skip(reason)
+    rt.empty_cache("cuda")  # Graphs of other files' tests would be counted.
     torch.manual_seed(0)
     with torch.no_grad():
         yield backend.get_device("cuda").graph_pool
@@ -70,6 +71,24 @@ def test_a_graph_traced_on_the_host_runs_on_the_gpu():
     result = rt.trace(model, x, device="cuda")(x)
     assert result.is_cuda
     assert_close(result.to_torch().cpu(), model(x), rtol=1e-3, atol=1e-3)
+
+
+def test_host_inputs_may_meet_weights_on_the_gpu():
+    reference = network()
+    compiled = rt.accelerate(copy.deepcopy(reference), "cuda", compile=True)
+    traced = rt.trace(rt.accelerate(copy.deepcopy(reference), "cuda"), rows().cpu())
+    for fast in (compiled, traced):
+        assert_same(lambda x, fast=fast: fast(x.cpu()), reference)
+    assert rt.explain(compiled).replays and "native" in str(traced)
+
+
+def test_a_capture_may_follow_the_users_own_in_inference_mode(pool):
+    model, x = network(), rows()
+    with torch.inference_mode(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x.sin()
+    assert_same(fast := rt.trace(model, rows()), model)
+    graph.replay()
+    assert pool.count() == 1, fast
 
 
 def test_weights_and_settings_may_change(pool):

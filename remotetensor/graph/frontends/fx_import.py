@@ -44,6 +44,9 @@ def import_graph(module: fx.GraphModule) -> Dag:
             operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
             dag.origin = Origin(telling_lines(lines_of(node)), paths=modules_of(node))
             values[node] = record(dag, function, args, kwargs, Outcome.of(example, operands))
+            if _stops_a_gradient(values[node], operands):
+                values[node].left_to_torch = "it stops a gradient"
+                values[node].rebind()
             if any(map(_has_history, tensors_in(example))):
                 dag.fallback_reason = "a gradient is needed"
             elif _changes_modes(function, values[node]):
@@ -104,6 +107,12 @@ def _method_caller(name: str) -> Function:
 def _unknown(function: Function) -> Function:
     """A function that the passes assume the worst of."""
     return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def _stops_a_gradient(node: Node, operands: list[Any]) -> bool:
+    """Passes would drop it, and a step in torch would then get the tensor that requires one."""
+    is_detach = node.op == "detach" and torch.is_grad_enabled()
+    return is_detach and any(x.requires_grad for x in tensors_in(operands))
 
 
 def _has_history(tensor: torch.Tensor) -> bool:

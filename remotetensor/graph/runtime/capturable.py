@@ -44,7 +44,7 @@ def inspecting(device: torch.device) -> Iterator[None]:
             raise NotReplayable(reasons[0])
         return operator(*args, **kwargs)
 
-    with observing(inspect):
+    with observing(inspect, opens_composites=True):
         yield
     if reasons:  # Some code has caught it.
         raise NotReplayable(reasons[0])
@@ -58,7 +58,8 @@ def _why_not_operator(call: CallInfo[Tensor], device: torch.device) -> str | Non
     if call.name == "lift_fresh":  # It follows an upload, as of a list, that no mode sees.
         return "makes a tensor of the host's values"
     target = call.kwargs.get("device") or device
-    if target.type != device.type or any(x.device != device for x in call.operands):
+    stays = target.type == device.type and target.index in (None, device.index)
+    if not stays or any(x.device != device for x in call.operands):
         return "uses another device's memory"
     if torch.Tag.nondeterministic_seeded in operator.tags and not _has_idle_dropout(call):
         return "draws random numbers"
@@ -68,8 +69,7 @@ def _why_not_operator(call: CallInfo[Tensor], device: torch.device) -> str | Non
 def _has_idle_dropout(call: CallInfo[Tensor]) -> bool:
     if "attention" in call.name:
         return not call.argument("dropout_p")
-    may_drop = call.name in ("cudnn_rnn", "lstm", "gru", "rnn_tanh", "rnn_relu", "dropout")
-    return may_drop and not (call.argument("train") and any(map(call.argument, ("dropout", "p"))))
+    return call.name == "cudnn_rnn" and not (call.argument("train") and call.argument("dropout"))
 
 
 def _reads_values(call: CallInfo[Tensor], tags: Any) -> bool:
@@ -78,7 +78,9 @@ def _reads_values(call: CallInfo[Tensor], tags: Any) -> bool:
         return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(call.args[1]))
     if name in ("masked_fill", "index_fill"):
         return isinstance(call.argument("value"), Tensor)
-    if name.startswith("linalg_"):  # They check a status.
-        return name not in ("linalg_vector_norm", "linalg_norm", "linalg_cross")
+    if name.startswith(("linalg_", "cholesky")):  # They check a status.
+        return name not in ("linalg_vector_norm", "linalg_cross")
+    if name == "grouped_mm":  # Otherwise the host loops over the groups.
+        return call.operands[0].dtype != torch.bfloat16
     is_tagged = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
-    return is_tagged or name in ("histc", "is_nonzero")
+    return is_tagged or name == "histc"

@@ -25,8 +25,18 @@ class NotReplayable(Exception):
 class DeviceGraph:
     """It holds none of the caller's tensors. Use it in the pool's turn, with dispatch off."""
 
-    def __init__(self, pool: GraphPool, run: Run, sources: Sources, copied: Sequence[int]) -> None:
-        """The tensors at the positions in `copied` may lie elsewhere in each call."""
+    def __init__(
+        self,
+        pool: GraphPool,
+        run: Run,
+        sources: Sources,
+        copied: Sequence[int],
+        in_place: Sequence[int],
+    ) -> None:
+        """By position, `copied` may lie elsewhere in each call, and `in_place` may not.
+
+        The other sources are not read, and may be anything.
+        """
         copied = [at for at in copied if isinstance(sources[at], Tensor)]
 
         def run_at_fixed_addresses() -> tuple[list[Any], list[Any]]:
@@ -38,29 +48,32 @@ class DeviceGraph:
             self._inputs = [(at, _span_of(fixed[at])) for at in copied]
         self._shared: list[Tensor] = []
         distinct = list({id(x): x for x in results}.values())
-        self._makers = [self._maker(x, distinct, fixed) for x in distinct]
+        read = {at: fixed[at] for at in (*copied, *in_place)}
+        self._makers = [self._maker(x, distinct, read) for x in distinct]
         self._order = [list(map(id, distinct)).index(id(x)) for x in results]
 
     def __call__(self, sources: Sources) -> list[Any]:
         for at, fixed in self._inputs:
-            fixed.copy_(_span_of(sources[at]))
+            span = _span_of(sources[at])
+            fixed.copy_(span.detach() if span.requires_grad else span)
         self._launch()
         copies = [x.clone().untyped_storage() for x in self._shared]
         made = [make(sources, copies) for make in self._makers]
         return [made[at] for at in self._order]
 
-    def _maker(self, result: Any, results: list[Any], fixed: list[Any]) -> _Maker:
+    def _maker(self, result: Any, results: list[Any], read: dict[int, Any]) -> _Maker:
         if not isinstance(result, Tensor):
             return lambda *_: result  # It follows from sizes, which are the same in each replay.
-        for at, source in enumerate(fixed):
+        for at, source in read.items():
             if source is result:
                 return functools.partial(_source, at)
         memory = result.untyped_storage()
-        for at, source in enumerate(fixed):
-            if _memory_of(source) is memory:
-                start = storage.first_byte(result) - storage.first_byte(source)
-                layout = result.dtype, result.shape, result.stride()
-                return functools.partial(_view_of_source, at, start, *layout)
+        if bases := [at for at, source in read.items() if _memory_of(source) is memory]:
+            # Neighbours in one storage now may each have their own later, at the same addresses.
+            at = max(bases, key=lambda at: _lies_within(result, read[at]))
+            start = storage.first_byte(result) - storage.first_byte(read[at])
+            layout = result.dtype, result.shape, result.stride()
+            return functools.partial(_view_of_source, at, start, *layout)
         is_alone = [_memory_of(x) for x in results].count(memory) == 1
         if is_alone and result.is_contiguous() and result.nbytes == memory.nbytes():
             return lambda *_: result.clone()
@@ -87,6 +100,11 @@ def bytes_to_copy(sources: Sources, copied: Sequence[int], results: list[Any]) -
 def _memory_of(value: Any) -> UntypedStorage | None:
     is_stored = isinstance(value, Tensor) and storage.has_storage(value)
     return value.untyped_storage() if is_stored else None
+
+
+def _lies_within(view: Tensor, base: Tensor) -> bool:
+    start = storage.first_byte(view) - storage.first_byte(base)
+    return 0 <= start <= storage.span_bytes(base) - storage.span_bytes(view)
 
 
 def _blank_like(x: Tensor) -> Tensor:

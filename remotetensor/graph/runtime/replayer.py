@@ -51,7 +51,8 @@ class Replayer:
         steps = sum(node.op not in BOOKKEEPING and node.op != "laid_out" for node in dag.nodes)
         refusal = capturable.why_not_as_written(dag)
         self._has_effects = any(node.effect is not Effect.NONE for node in dag.nodes)
-        self._device, self._pool, self._copied, self._written = device, pool, copied, written
+        self._device, self._pool = device, pool
+        self._copied, self._in_place, self._written = copied, in_place, written
         self._key_of = native.ReplayKey(device.name, list(copied), list(in_place), list(written))
         self._worth_copying = (steps - _OVERHEAD_STEPS) * _BYTES_PER_STEP
         self.refusal = refusal or (None if steps > _OVERHEAD_STEPS else "it has too few steps")
@@ -163,7 +164,8 @@ class Replayer:
                 self._decline(key, "copying its inputs and results would take longer than it saves")
                 return None
             trial.undo_writes()
-            trial.replay(DeviceGraph(self._pool, run, sources, self._copied), sources)
+            graph = DeviceGraph(self._pool, run, sources, self._copied, self._in_place)
+            trial.replay(graph, sources)
         finally:
             trial.undo_writes()
         return trial

@@ -106,7 +106,7 @@ class Pool(backend.GraphPool):
         graph = _Graph(self)
         self.captures += 1
         # Our kernels would go unrecorded, so torch takes their steps.
-        with capturing(), _supporting(""), observing(graph.record):
+        with capturing(), _supporting(""), observing(graph.record, opens_composites=True):
             result = run()
         if self.failure:
             raise self.failure

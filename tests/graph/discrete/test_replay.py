@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import threading
+import weakref
 
 import pytest
 import torch
@@ -83,6 +84,38 @@ def test_results_alias_each_other_and_inputs_as_in_torch(pool):
     assert actual[0] is actual[1] and actual[3] is x
     assert actual[2].data_ptr() == actual[0][0, 1:].data_ptr()
     assert (actual[4].data_ptr(), actual[5].data_ptr()) == (x[1, 2:].data_ptr(), table.data_ptr())
+
+
+def test_a_view_is_not_taken_from_an_input_that_is_not_read(pool):
+    table = rows()
+    fast = warmed(lambda unread, x: (steps(x), table[1]), table[:3], rows())
+    assert_equal(fast(rows(3), rows())[1], table[1])
+    assert pool.launches == 2
+
+
+def test_a_view_is_taken_from_the_neighbour_that_holds_it(pool):
+    def function(first, second):
+        return steps(first.add_(1)), second.add_(1)[1]
+
+    both = torch.zeros(2, 5, 8)
+    fast = warmed(function, *both)
+    apart = list(map(torch.from_numpy, both.numpy()))
+    assert_equal(fast(*apart)[1], torch.full((8,), 3.0))
+    assert pool.launches == 2
+
+
+def test_a_detached_input_gives_no_gradient_and_is_not_kept(pool):
+    weight, inputs = rows(8), []
+
+    def function(x):
+        return steps(y := nn.functional.linear(x.detach(), weight)), y
+
+    fast = torch.compile(function, backend=rt.graph.compile_graph)
+    for _ in range(4):
+        inputs.append(weakref.ref(x := rows(9).requires_grad_()))
+        with torch.enable_grad():
+            assert not any(y.requires_grad for y in fast(x))
+    assert pool.launches == 3 and inputs[2]() is None
 
 
 @pytest.mark.parametrize(
@@ -209,18 +242,21 @@ def test_a_branch_on_a_value_is_checked_before_each_replay(pool):
         (lambda x: x.normal_(), "draws random numbers"),
         (lambda x: nn.functional.dropout(x), "draws random numbers"),
         (lambda x: x[x > 0].sum(), "reads a value on the host"),
-        (lambda x: torch.linalg.inv(x[:, :5]), "reads a value on the host"),
+        (lambda x: torch.where(x > 0)[0].sum(), "reads a value on the host"),
+        (lambda x: x[:, :5].inverse(), "reads a value on the host"),
         (lambda x: x[:, [0, 2]], "makes a tensor of the host's values"),
     ],
 )
-def test_what_a_capture_would_get_wrong_is_never_captured(pool, last, reason):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_what_a_capture_would_get_wrong_is_never_captured(pool, last, reason, mode):
     def function(x):
         return last(steps(x))
 
     fast, x, results = rt.trace(function, rows()), rows(), []
     for run in (fast, function):
         torch.manual_seed(1)
-        results.append([run(x) for _ in range(3)])
+        with mode():
+            results.append([run(x) for _ in range(3)])
     assert_close(*results, rtol=1e-3, atol=1e-3)
     assert pool.captures == 0
     assert reason in str(fast)
