@@ -26,7 +26,7 @@ VIEWS = frozenset((*_TORCH_VIEWS.split(), "slice", "pick"))
 _CASTS = "to type type_as float double half bfloat16 long int short char byte bool"
 CASTS = frozenset(_CASTS.split())
 GEOMETRY = ("stride", "padding", "dilation", "groups")
-_SIZE_ARITHMETIC: dict[Function, str] = {
+SIZE_ARITHMETIC: dict[Function, str] = {
     operator.add: "size_add",
     operator.sub: "size_sub",
     operator.mul: "size_mul",
@@ -37,13 +37,13 @@ _SIZE_ARITHMETIC: dict[Function, str] = {
     torch.sym_sum: "size_sum",
 }
 # Neither a profile nor a printed graph shows these.
-BOOKKEEPING = VIEWS | {"size", "numel", "item", *_SIZE_ARITHMETIC.values()}
+BOOKKEEPING = VIEWS | {"size", "numel", "item", *SIZE_ARITHMETIC.values()}
 
 _ONLY_IN_GRAPHS = "size numel item histc repeat_interleave roll"
 for _name in (*_TORCH_VIEWS.split(), *_ONLY_IN_GRAPHS.split()):
     for _function in filter(None, (getattr(home, _name, None) for home in (torch, Tensor))):
         native.route_in_graphs(_function, _name, _name)
-for _function, _name in (_SIZE_ARITHMETIC | {operator.getitem: "pick"}).items():
+for _function, _name in (SIZE_ARITHMETIC | {operator.getitem: "pick"}).items():
     native.route_in_graphs(_function, _name, _name)
 
 

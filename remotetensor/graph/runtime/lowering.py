@@ -16,6 +16,7 @@ from remotetensor.graph.ir.dag import Dag, Node
 from remotetensor.graph.ir.values import TensorInfo, substitute
 from remotetensor.graph.passes import discrete, pipeline
 from remotetensor.graph.passes.freezing import FrozenConstants
+from remotetensor.graph.runtime.counters import Counters
 from remotetensor.graph.runtime.replayer import Replayer
 from remotetensor.graph.runtime.torch_steps import TorchSteps
 
@@ -104,8 +105,10 @@ class Executable:
 
         read, staying = [x for x in sources if x.users], written | aliases.addressed
         self._movable = [slots[x] for x in read if relocates and x not in staying]
-        self.replayer = None
+        self.replayer = self._counters = None
         if pool:
+            if (counters := Counters(dag)).inputs:
+                self._counters, read = counters, [x for x in read if x not in counters.inputs]
             # Weights are read in place, also those that Dynamo passes as inputs.
             copied = {x for x in dag.inputs if x.value is None} - staying
             roles = [[slots[x] for x in read if (x in copied) is y] for y in (True, False)]
@@ -146,6 +149,8 @@ class Executable:
         if self._movable:
             sources = self._uploaded(sources)
         results = self.replayer(self._run, sources) if self.replayer else self._run(sources)
+        if self._counters:
+            self._counters.correct(results, inputs)
 
         passed_through = {id(sources[slot]) for slot in self._returned}
         other_type = torch.Tensor if result_type is RemoteTensor else RemoteTensor

@@ -226,6 +226,16 @@ def test_numbers_and_settings_are_part_of_what_is_replayed(pool):
     assert pool.launches == 3
 
 
+def test_an_int_that_is_only_counted_with_may_change_between_replays(pool):
+    def function(x, count, shift):
+        return steps(x + (shift + 1)), count, 2 * count + shift
+
+    fast, x = rt.trace(function, rows(), 2, 20), rows()
+    for count in range(3, 9):
+        assert_close(fast(x, count, 30 + count // 8), function(x, count, 30 + count // 8))
+    assert (pool.captures, pool.launches) == (1, 4)
+
+
 def test_a_branch_on_a_value_is_checked_before_each_replay(pool):
     def function(x):
         return steps(x) if x[0, 0] > 0 else -steps(x)
