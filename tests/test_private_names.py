@@ -12,7 +12,7 @@ import remotetensor as rt
 from remotetensor._torch.lookup import CORE, MissingInTorch
 
 FOLDER = Path(__file__).parents[1] / "remotetensor" / "_torch"
-TREES = [ast.parse(path.read_text()) for path in FOLDER.glob("*.py")]
+TREES = [ast.parse(path.read_text()) for path in FOLDER.rglob("*.py")]
 
 # Torch itself needs these names, so a child process only hides each from our lookup.
 WITHOUT_EACH = """

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from remotetensor._torch.cuda import kernel_settings
+from remotetensor._torch.cuda.graphs import kernel_settings
 from remotetensor.backend import cuda
 from remotetensor.backend.cuda import graphs
 

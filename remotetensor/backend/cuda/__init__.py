@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from remotetensor._torch.cuda import flash_attention
+from remotetensor._torch.cuda.graphs import flash_attention
 from remotetensor._torch.modes import is_watched
 from remotetensor.backend import _native as native
 from remotetensor.backend.cuda.graphs import CudaGraphs

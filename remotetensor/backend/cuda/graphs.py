@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from remotetensor._torch.cuda import abandon_pool, kernel_settings
+from remotetensor._torch.cuda.graphs import abandon_pool, kernel_settings
 from remotetensor.backend.graph_pool import GraphPool
 
 _T = TypeVar("_T")

@@ -260,5 +260,5 @@ def test_host_operands_beside_a_gpus_are_uploaded_unless_they_are_written():
     y = F.linear(x, weight)
     moved = y.node["input"]
     assert y.device == moved.tensor.device == gpu and moved.operands == [x.node]
-    with pytest.raises(RuntimeError, match="two (different )?devices"):
+    with pytest.raises(RuntimeError, match=r"two (different )?devices"):
         torch.mm(x, weight, out=x)

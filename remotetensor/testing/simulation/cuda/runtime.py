@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from remotetensor import backend
-from remotetensor._torch import cuda as torch_names
+from remotetensor._torch.cuda import simulation as torch_names
 from remotetensor._torch.devices import replace
 from remotetensor.backend.sizes import Size, parse_size
 from remotetensor.dispatch.overrides import redispatching

@@ -1,0 +1,1 @@
+"""What lies beneath `torch.cuda`."""
