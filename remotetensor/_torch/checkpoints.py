@@ -14,11 +14,16 @@ class Checkpoint:
         self.saved: Sized = frame.weak_holders
         """Has an item for each tensor that was saved so far, and does not keep the call alive."""
         self.recompute: Callable[..., None] = frame.recompute_fn
-        saved_inputs = (x for x in frame.saved_args if type(x).__name__ == "SavedTensor")
-        self.inputs_are_hooked = any(x.unpack_hook is not None for x in saved_inputs)
+        self.inputs_are_hooked = any(x.unpack_hook is not None for x in _saved_inputs(frame))
 
     def recompute_with(self, function: Callable[..., None]) -> None:
         self._frame.recompute_fn = function
+
+
+def _saved_inputs(frame: Any) -> list[Any]:
+    if hasattr(frame, "input_saver"):  # Torch 2.11.
+        return list(frame.input_saver.grad_fn._raw_saved_tensors)
+    return [x for x in frame.saved_args if type(x).__name__ == "SavedTensor"]
 
 
 def checkpoint_of(pack_hook: Any) -> Checkpoint | None:
