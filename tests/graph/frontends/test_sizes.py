@@ -216,9 +216,10 @@ def test_causal_attention_stays_causal():
 
 def test_frozen_convolutions_serve_other_image_sizes():
     torch.manual_seed(0)
+    ceil_mode = torch.__version__ >= "2.13"  # Before, torch's own rule branches on the sizes.
     model = nn.Sequential(
         *(nn.Conv2d(3, 32, 3, stride=2, padding=1), nn.BatchNorm2d(32), nn.ReLU()),
-        *(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)),
+        *(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=ceil_mode)),
         nn.Conv2d(32, 16, 1),
     ).eval()
     images = matrices((2, 3, 20, 24), (3, 3, 64, 56), (2, 3, 9, 7), (4, 3, 33, 81))
