@@ -55,6 +55,10 @@ def write(path: Path, contents: Contents) -> None:
         for key, entry in _entries(contents.tensors, quantized):
             file.seek(offsets[key])
             file.write(data_of(entry))
+            if checksum(entry) != checksums[key]:  # The file would never open.
+                raise RuntimeError(
+                    f"cannot save {key}: it changed meanwhile. Stop whatever writes to the model"
+                )
 
 
 def _entries(

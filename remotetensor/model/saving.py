@@ -28,7 +28,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     The file appears whole or not at all: if this fails, an earlier file at `path` is untouched.
 
     It includes the buffers that `state_dict` leaves out. A model that is sharded, or has a module
-    with `get_extra_state`, is refused.
+    with `get_extra_state`, is refused. So is one that another thread writes to meanwhile.
     """
     parameters.require_module(model)
     names: dict[object, str] = {}
@@ -75,7 +75,8 @@ def load(
 
     The model may be on the meta device, and then takes the file's dtypes. A file that is damaged
     or made for another model raises ValueError. Whatever the error, the model is as it was.
-    `max_memory` and `offload_dir` are `accelerate`'s.
+    For that, the tensors that it overwrites are copied first: a model on the meta device needs no
+    such memory. `max_memory` and `offload_dir` are `accelerate`'s.
     """
 
     def prepare(transaction: Transaction) -> None:

@@ -397,3 +397,18 @@ PEAKS = """
 def test_neither_saving_nor_loading_under_a_budget_holds_the_whole_file(tmp_path):
     saving, loading = map(int, run_script(PEAKS, path := tmp_path / "model").split())
     assert max(saving, loading) < path.stat().st_size / 3, (saving, loading)
+
+
+def test_a_model_that_changes_while_it_is_saved_leaves_the_earlier_file(tmp_path, monkeypatch):
+    model, path, encode_header = nn.Linear(4, 4), tmp_path / "model", file_format.encode_header
+    rt.save(model, path)
+    earlier = path.read_bytes()
+
+    def after_a_step(*args):
+        model.bias.detach().add_(1)
+        return encode_header(*args)
+
+    monkeypatch.setattr(file_format, "encode_header", after_a_step)
+    with pytest.raises(RuntimeError, match="bias: it changed"):
+        rt.save(model, path)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], earlier)
