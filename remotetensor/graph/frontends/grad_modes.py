@@ -7,18 +7,22 @@ import dataclasses
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
 import torch
 
+from remotetensor._torch.custom_functions import (
+    APPLY_CODE,
+    apply_in_python,
+    forwards_without_apply,
+)
 from remotetensor._torch.modes import forward_gradients_enabled
 from remotetensor.graph.ir.dag import Dag
 
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 _INFERENCE_MODE = torch.inference_mode.__enter__.__code__
-_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
 @dataclasses.dataclass
@@ -47,20 +51,23 @@ class GradientObserver:
         """The outermost one that is running, or that has returned and is still to be recorded."""
         self._enabled_outside = torch.is_grad_enabled()
         self._forward_outside = forward_gradients_enabled()
-        self._applying_outside = len(_apply_frames())
+        self._applying_outside = len(_frames_of([id(APPLY_CODE)]))
+        self._forwards = {id(code): code for code in forwards_without_apply()}
+        self._forwards_outside = len(_frames_of(self._forwards))
         self._thread: int | None = None
         self._no_grad_depth = 0
         self.listener: Callable[[FrameType, str, Any], None] | None = None
 
     def observe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls it, with no profiler set. The listener gets the events of that call alone."""
-        self._thread = threading.get_ident()
-        sys.setprofile(self._see)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._thread = None
-            sys.setprofile(None)
+        with apply_in_python():
+            self._thread = threading.get_ident()
+            sys.setprofile(self._see)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._thread = None
+                sys.setprofile(None)
 
     def pause(self) -> None:
         """The recorder's own work is long, and of no interest."""
@@ -84,10 +91,11 @@ class GradientObserver:
         """The call whose `forward` has begun since this was last asked. Ask while paused."""
         if forward_gradients_enabled() or self._is_applying():
             return None
-        frames = _apply_frames()[self._applying_outside :]
+        frames = _frames_of([id(APPLY_CODE)])[self._applying_outside :]
         if not frames or sys.getprofile():
             is_explained = torch.is_inference_mode_enabled() or not self._forward_outside
-            self._dag.lacks_gradients |= bool(frames) or not is_explained
+            is_in_forward = len(_frames_of(self._forwards)) > self._forwards_outside
+            self._dag.lacks_gradients |= bool(frames) or is_in_forward or not is_explained
             return None
         cls, args, kwargs = (frames[0].f_locals[name] for name in ("cls", "args", "kwargs"))
         self.application = Application(cls.apply, args, kwargs, frames[0])
@@ -117,6 +125,7 @@ def _is_no_grad(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code in _NO_GRAD
 
 
-def _apply_frames() -> list[FrameType]:
-    """Those of the custom Functions that are running, from the outermost."""
-    return [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _APPLY][::-1]
+def _frames_of(code_ids: Collection[int]) -> list[FrameType]:
+    """Those that are running, from the outermost."""
+    frames = traceback.walk_stack(None) if code_ids else ()
+    return [frame for frame, _ in frames if id(frame.f_code) in code_ids][::-1]

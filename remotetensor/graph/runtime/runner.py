@@ -151,7 +151,8 @@ class Runner:
         if self._lacks_gradients and self._needs_gradients(inputs):
             raise GraphError(
                 "a gradient is needed through a custom autograd.Function that could not be "
-                "recorded, as happens under a profiler: make the graph again outside it"
+                "recorded. That happens under a profiler, and from torch 2.14 on in rt.Graph or "
+                "through an `apply` that was stored earlier: use rt.trace without `freeze`"
             )
         results = interpreter.interpret(self.interpreted, self.place(inputs), self._settled)
         return self._rebuild(results)

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from remotetensor._torch import compiler, tracing
+from remotetensor._torch import compiler, custom_functions, tracing
 from remotetensor._torch.modules import TABLES_FOR_SAVING
 from remotetensor.core.growing import settle
 from remotetensor.graph.ir.dag import GraphError
@@ -298,6 +298,8 @@ class Snapshot:
         if purity.must_be_seen(value):
             is_called = issubclass(type(holder), _CALLING_FROM_C) and callable(value)
             (self._unreadable if is_called else self._impure).add(holder, value)
+        if type(value) is types.BuiltinMethodType and custom_functions.is_apply(value):
+            self._reach(value.__self__, holder)
         if id(value) not in self.variables and aspects.is_stateless(value):
             if type(value) is torch.Generator:
                 self.constants[id(value)] = value
@@ -414,6 +416,8 @@ class Snapshot:
     def _open_class(self, cls: type) -> None:
         if not aspects.is_mutable(cls) or tracing.is_dynamos_table(cls):
             return
+        if cls is torch.autograd.Function and not custom_functions.APPLY_IS_PYTHON:
+            return self._reach(cls.__base__, None)  # The tracer has replaced its `apply`.
         table = aspects.class_dict(cls)
         self._open_namespace(
             table, not code_names.is_library(table.get("__module__")), aspects.class_items(cls)

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from remotetensor._torch import accelerator as torch_names
 from remotetensor._torch.compiler import turn_compiled_code_off
+from remotetensor._torch.custom_functions import apply_in_python
 from remotetensor._torch.devices import replace
 from remotetensor._torch.modes import enable_torch_function
 from remotetensor.testing.simulation import gradients, handles, libraries, origins
@@ -105,6 +106,7 @@ def _install(devices: Accelerator, undo: contextlib.ExitStack) -> None:
     replace(undo, handles.STAND_INS | {"torch.clear_autocast_cache": clear_casts})
     replace(undo, torch_names.runtime(devices, handles.Stream))
     replace(undo, torch_names.serialization(devices.saved_location, restore, _note_loaded))
+    undo.enter_context(apply_in_python())
     replace(undo, torch_names.autograd(on_applied, functools.partial(_inside, devices)))
     devices.install(undo)
 

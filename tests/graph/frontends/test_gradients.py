@@ -8,6 +8,7 @@ from common import assert_close, mlp, randn, small_transformer
 
 import remotetensor as rt
 from graph.support import built, compiled, in_every_way, native_calls
+from remotetensor._torch.custom_functions import APPLY_IS_PYTHON
 
 WEIGHT = randn(4, 4, seed=1)
 
@@ -77,15 +78,33 @@ def with_gradient(function, x):
     return result, torch.autograd.grad(result.square().sum(), x)
 
 
+def assert_gradient_or_refusal(run, function, x, is_seen):
+    if is_seen or APPLY_IS_PYTHON:
+        assert_close(with_gradient(run, x), with_gradient(function, x))
+    else:
+        with pytest.raises(rt.GraphError, match=r"custom autograd\.Function"):
+            with_gradient(run, x)
+
+
 @in_every_way("dynamic")
 @pytest.mark.parametrize("name", CUSTOM)
-def test_a_custom_function_keeps_its_backward(make, name):
+def test_a_custom_function_keeps_its_backward(make, name, request):
     function, x = CUSTOM[name], randn(3, 4)
+    apply = vars(torch.autograd.Function)["apply"]
     run = make(function, x)
-    assert_close(with_gradient(run, x), with_gradient(function, x))
+    assert_gradient_or_refusal(run, function, x, is_seen="built" not in request.node.name)
     assert_close(run(x), function(x))
     assert native_calls(run, x)
-    assert sys.getprofile() is None
+    assert sys.getprofile() is None and vars(torch.autograd.Function)["apply"] is apply
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_apply_that_was_stored_earlier_causes_no_wrong_gradient(mode):
+    rounded, x = Rounded.apply, randn(3, 4)
+    function = lambda x: rounded(x * 3) + x  # noqa: E731
+    with mode():
+        run = rt.trace(function, x, freeze=True)
+    assert_gradient_or_refusal(run, function, x, is_seen=False)
 
 
 def test_a_custom_function_gets_frozen_weights_whatever_mode_it_was_traced_in():
