@@ -22,6 +22,9 @@ from remotetensor.graph.passes.matching import is_tensor
 from remotetensor.profiler.module_stack import Origin
 from remotetensor.profiler.source_lines import telling_lines
 
+# Torch 2.14 records these operators for the attributes.
+_ATTRIBUTES = {torch.ops.aten.numpy_T: "T", torch.ops.aten.mT: "mT"}
+
 
 def import_graph(module: fx.GraphModule) -> Dag:
     dag = Dag()
@@ -82,6 +85,8 @@ def _as_dispatched(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any
         return method or _method_caller(target), args, kwargs
     if on_tensor and target in (operator.getitem, operator.setitem):
         return getattr(torch.Tensor, f"__{target.__name__}__"), args, kwargs
+    if attribute := next((x for op, x in _ATTRIBUTES.items() if op is target), None):
+        return getattr, (*args, attribute), kwargs
 
     name = getattr(target, "__name__", "")
     is_operator = getattr(operator, name, None) is target and target is not operator.getitem
