@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import remotetensor
+
 ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "remotetensor"
+PACKAGE = Path(remotetensor.__file__).parent
 
 # A module belongs to the longest name that it starts with, and imports only from that or earlier.
 LAYERS = [

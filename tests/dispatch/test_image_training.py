@@ -271,7 +271,12 @@ def test_what_torchs_norms_copy_stays_writable(norm, written):
         return [out, *torch.autograd.grad(out, (x, weight), noise(out.shape, 2))]
 
     plain = [noise((3, 4, 2, 2)).requires_grad_(), noise(4, 1).requires_grad_()]
-    assert_agree(run(*map(rt.RemoteTensor.from_torch, plain)), run(*plain))
+    try:
+        expected = run(*plain)
+    except RuntimeError:
+        assert torch.__version__ >= "2.14"
+        pytest.skip("this torch's group norm keeps the original")
+    assert_agree(run(*map(rt.RemoteTensor.from_torch, plain)), expected)
 
 
 @pytest.mark.parametrize("pool", [F.avg_pool2d, F.adaptive_avg_pool2d, F.max_pool2d])

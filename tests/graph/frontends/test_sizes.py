@@ -216,14 +216,14 @@ def test_causal_attention_stays_causal():
 
 def test_frozen_convolutions_serve_other_image_sizes():
     torch.manual_seed(0)
-    ceil_mode = torch.__version__ >= "2.13"  # Before, torch's own rule branches on the sizes.
     model = nn.Sequential(
         *(nn.Conv2d(3, 32, 3, stride=2, padding=1), nn.BatchNorm2d(32), nn.ReLU()),
-        *(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=ceil_mode)),
+        *(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)),
         nn.Conv2d(32, 16, 1),
     ).eval()
     images = matrices((2, 3, 20, 24), (3, 3, 64, 56), (2, 3, 9, 7), (4, 3, 33, 81))
-    assert graphs_for(model, images, freeze=True) == 1
+    # Torch 2.11's own rule for pooling branches on whether a size is even.
+    assert graphs_for(model, images, freeze=True) == (1 if torch.__version__ >= "2.13" else 3)
 
 
 def test_layers_that_repeat_are_run_on_fake_tensors_once(monkeypatch):
