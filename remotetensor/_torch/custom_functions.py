@@ -19,7 +19,7 @@ _holders: set[object] = set()
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return super(Function, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    return super(Function, cls).apply(*args, **kwargs)
 
 
 APPLY_CODE = (_torchs_apply.__func__ if APPLY_IS_PYTHON else _apply).__code__
