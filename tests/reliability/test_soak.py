@@ -102,6 +102,8 @@ class Soak:
 
 def soaked(soak, usual_rounds):
     """Checks that its memory is flat. Gives the rounds, and the footprints before and after."""
+    # While pytest's handlers are on this logger, torch collects and keeps a stack for each guard.
+    logging.getLogger("torch.__trace").handlers.clear()
     rounds, before = int(os.environ.get("SOAK_ROUNDS", usual_rounds)), ambient_state()
     idle = footprint(soak.models)
     soak.run(range(rounds // 2))  # Caches fill, ours and torch's.
