@@ -93,9 +93,6 @@ def test_a_formula_is_one_program(name):
 
 @pytest.fixture
 def gpu():
-    if reason := Cuda.available().reason:
-        pytest.skip(reason)
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

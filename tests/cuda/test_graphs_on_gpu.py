@@ -21,10 +21,7 @@ SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_a
 
 @pytest.fixture(autouse=True)
 def pool():
-    if reason := backend.cuda.Cuda.available().reason:
-        pytest.skip(reason)
     rt.empty_cache("cuda")  # Graphs of other files' tests would be counted.
-    torch.manual_seed(0)
     with torch.no_grad():
         yield backend.get_device("cuda").graph_pool
     rt.empty_cache("cuda")

@@ -1,7 +1,6 @@
 """Streaming, streams and captures beside torch's allocator. These need a GPU."""
 
 import copy
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,14 +14,6 @@ from remotetensor import backend
 pytestmark = pytest.mark.gpu
 
 MIB = 1 << 20
-
-
-@pytest.fixture(autouse=True)
-def gpu():
-    if reason := backend.cuda.Cuda.available().reason:
-        pytest.skip(reason)
-    torch.manual_seed(0)
-    gc.collect()
 
 
 @pytest.mark.parametrize("from_file", [False, True])

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import warnings
 
 import pytest
@@ -14,16 +13,11 @@ from torch.testing import assert_close
 
 import remotetensor as rt
 from remotetensor import backend
-from remotetensor.backend.cuda import Cuda
 from remotetensor.dispatch import routes
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
-    if request.param == "real" and (reason := Cuda.available().reason):
-        pytest.skip(reason)
-    if request.param == "real":
-        gc.collect()
     torch.manual_seed(0)
     with rt.testing.simulate_cuda() if request.param == "simulated" else contextlib.nullcontext():
         yield request.param

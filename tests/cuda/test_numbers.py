@@ -47,8 +47,6 @@ def test_a_check_runs_torch_on_the_device_that_it_checks():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("number", [0.3, 7, torch.tensor(0.3)])
 def test_numbers_and_host_scalars_give_torchs_bits(dtype, number):
-    if reason := Cuda.available().reason:
-        pytest.skip(reason)
     x = rt.randn(4096, dtype=dtype, device="cuda")
     for function in (
         lambda x: x + number,

@@ -1,7 +1,6 @@
 """The CUDA device beside torch. These need a GPU: tools/test_on_gpu.sh runs them."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -10,18 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import remotetensor as rt
-from remotetensor import backend
 from remotetensor.cli import main
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def gpu():
-    if reason := backend.cuda.Cuda.available().reason:
-        pytest.skip(reason)
-    torch.manual_seed(0)
-    gc.collect()
 
 
 def on_gpu(*shape, **options):

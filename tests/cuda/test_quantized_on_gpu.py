@@ -17,13 +17,6 @@ pytestmark = pytest.mark.gpu
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
 
-@pytest.fixture(autouse=True)
-def gpu():
-    if reason := backend.cuda.Cuda.available().reason:
-        pytest.skip(reason)
-    torch.manual_seed(0)
-
-
 def random_weight(name, rows, cols, dtype):
     """One with every code, and its values in float64. Its products are of about unit size."""
     format = FORMATS[name]
