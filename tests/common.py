@@ -57,8 +57,8 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def twins(model):
-    """An accelerated copy of a model, and the model."""
+def with_reference(model):
+    """An accelerated copy of a model, and the model itself as the reference."""
     return rt.accelerate(copy.deepcopy(model)), model
 
 

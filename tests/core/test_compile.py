@@ -11,7 +11,7 @@ from common import (
     remote,
     small_transformer,
     tied,
-    twins,
+    with_reference,
 )
 from torch import nn
 
@@ -52,7 +52,7 @@ PLAIN_MODELS = {
 @pytest.mark.parametrize("name", PLAIN_MODELS)
 def test_a_torch_model_is_captured_whole(name, remote_input):
     build, x, operation = PLAIN_MODELS[name]
-    model, reference = twins(build().eval())
+    model, reference = with_reference(build().eval())
     recorder = Recorder()
     compiled = torch.compile(model, backend=recorder, fullgraph=True)
     with torch.no_grad():
@@ -65,7 +65,7 @@ def test_a_torch_model_is_captured_whole(name, remote_input):
 @pytest.mark.parametrize("name", ["bert", "llama", "vit", "resnet"])
 def test_a_transformers_model_is_captured_whole(name):
     reference, inputs = small_transformer(name)
-    model, _ = twins(reference)
+    model, _ = with_reference(reference)
     recorder = Recorder()
     with torch.no_grad():
         result = torch.compile(model, backend=recorder, fullgraph=True)(**inputs)
@@ -81,7 +81,7 @@ def test_a_transformers_model_is_captured_whole(name):
 @pytest.mark.parametrize("name", ["mlp", "convnet"])
 def test_a_compiled_model_trains(name, backend):
     build, x, _ = PLAIN_MODELS[name]
-    model, reference = twins(build())
+    model, reference = with_reference(build())
     result = torch.compile(model, backend=backend, fullgraph=True)(remote(x))
     expected = reference(x)
     assert_close(result, expected)
@@ -119,7 +119,7 @@ def test_calls_that_break_the_graph_run_natively_with_their_own_meaning():
 
 
 def test_shapes_can_be_dynamic():
-    model, reference = twins(mlp())
+    model, reference = with_reference(mlp())
     recorder = Recorder()
     compiled = torch.compile(model, backend=recorder, fullgraph=True, dynamic=True)
     for rows in (3, 5, 7):

@@ -12,7 +12,7 @@ from common import (
     remote,
     small_transformer,
     tied,
-    twins,
+    with_reference,
 )
 from safetensors import torch as safetensors
 
@@ -82,7 +82,7 @@ def test_numpy_operands_behave_as_with_a_plain_tensor(call):
 @pytest.mark.parametrize("build", [convnet, tied])
 def test_safetensors_saves_and_loads_a_model(tmp_path, build):
     safetensors.save_model(rt.accelerate(build(seed=1)), tmp_path / "model.safetensors")
-    for model in twins(build()):
+    for model in with_reference(build()):
         safetensors.load_model(model, tmp_path / "model.safetensors")
         assert_equal(model.state_dict(), build(seed=1).state_dict())
 
@@ -94,7 +94,7 @@ def test_safetensors_writes_the_same_bytes():
 
 @pytest.mark.parametrize("name", ["llama", "resnet"])
 def test_save_pretrained_writes_the_same_file(tmp_path, name):
-    model, reference = twins(small_transformer(name)[0])
+    model, reference = with_reference(small_transformer(name)[0])
     model.save_pretrained(tmp_path / "ours")
     reference.save_pretrained(tmp_path / "torch")
     ours, theirs = (tmp_path / folder / "model.safetensors" for folder in ("ours", "torch"))
@@ -105,7 +105,7 @@ def test_save_pretrained_writes_the_same_file(tmp_path, name):
 def test_generate_gives_the_same_tokens(options):
     reference, inputs = small_transformer("llama")
     tokens = []
-    for model in twins(reference):
+    for model in with_reference(reference):
         torch.manual_seed(0)
         tokens.append(model.generate(inputs["input_ids"][:1], max_new_tokens=5, **options))
     assert_equal(*tokens)
@@ -113,7 +113,7 @@ def test_generate_gives_the_same_tokens(options):
 
 def test_resizing_the_vocabulary_keeps_the_tie():
     reference, inputs = small_transformer("llama")
-    models = twins(reference)
+    models = with_reference(reference)
     for model in models:
         torch.manual_seed(0)
         model.resize_token_embeddings(60, mean_resizing=False)

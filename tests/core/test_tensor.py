@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_close, assert_equal, randn, remote, run_script, twins
+from common import assert_close, assert_equal, randn, remote, run_script, with_reference
 from torch import nn
 
 import remotetensor as rt
@@ -149,7 +149,7 @@ def test_a_fallback_gives_torchs_result_on_the_device(expression):
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("packed", [False, True])
 def test_recurrent_layers(layer, packed):
-    model, reference = twins(layer(4, 6, num_layers=2, bidirectional=True))
+    model, reference = with_reference(layer(4, 6, num_layers=2, bidirectional=True))
     x = randn(5, 2, 4)
     if packed:
         x = nn.utils.rnn.pack_padded_sequence(x, [5, 3])

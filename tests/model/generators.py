@@ -1,4 +1,4 @@
-"""Tiny models that generate, each captured beside a twin that is not."""
+"""Tiny models that generate, each captured beside a reference that is not."""
 
 import copy
 import functools
@@ -90,7 +90,7 @@ def tensors_of(value):
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
-class Twins:
+class ModelPair:
     """The reference is plain torch, or with `weights` the quantized model without graphs."""
 
     def __init__(self, name, weights=None, change=lambda model: model):

@@ -12,7 +12,7 @@ from common import (
     randn,
     small_transformer,
     tied,
-    twins,
+    with_reference,
 )
 from torch import nn
 
@@ -41,7 +41,7 @@ def test_the_model_and_its_tensors_are_changed_in_place():
 @pytest.mark.parametrize("name", ["bert", "llama", "vit", "resnet"])
 def test_plain_inputs_give_torchs_results_from_our_kernels(name):
     reference, inputs = small_transformer(name)
-    model, _ = twins(reference)
+    model, _ = with_reference(reference)
     with torch.no_grad(), rt.profile() as profile:
         result = model(**inputs)[0]
     assert type(result) is rt.RemoteTensor

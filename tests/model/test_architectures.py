@@ -28,7 +28,7 @@ def _cases(names):
     return [pytest.param(x, marks=[] if x in IN_EVERY_RUN else pytest.mark.slow) for x in names]
 
 
-def _twins(name, **options):
+def _plain_and_captured(name, **options):
     model = zoo.build(name)
     return copy.deepcopy(model), rt.accelerate(model, compile=True, **options)
 
@@ -45,7 +45,7 @@ def _compare(plain, captured, inputs):
 
 @pytest.mark.parametrize("name", _cases(zoo.ARCHITECTURES))
 def test_it_is_captured_whole(name):
-    plain, captured = _twins(name)
+    plain, captured = _plain_and_captured(name)
     inputs = zoo.ARCHITECTURES[name].inputs
     is_symbolic = name not in GRAPH_FOR_EACH_SIZE
     has_mask = "attention_mask" in inputs(2, 7, False)
@@ -63,7 +63,7 @@ def test_it_is_captured_whole(name):
 
 @pytest.mark.parametrize("name", _cases(["gpt2", "resnet", "convnext", "t5"]))
 def test_it_can_be_frozen(name):
-    plain, captured = _twins(name, freeze=True)
+    plain, captured = _plain_and_captured(name, freeze=True)
     for size in (*SIZES, (2, 20)):
         _compare(plain, captured, zoo.ARCHITECTURES[name].inputs(*size, True))
     report = rt.explain(captured)
@@ -72,7 +72,7 @@ def test_it_can_be_frozen(name):
 
 @pytest.mark.slow
 def test_an_unpadded_decoder_makes_no_mask():
-    _, captured = _twins("llama")
+    _, captured = _plain_and_captured("llama")
     for size in SIZES:
         captured(**zoo.text(*size, False))
     nodes = captured_forwards(captured)[""]._cache.runners.latest._executable._dag.nodes

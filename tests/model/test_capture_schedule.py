@@ -24,7 +24,7 @@ def _only_counts_decide(monkeypatch):
     monkeypatch.setattr(schedule, "_LEAST_GAIN", 0)
 
 
-class Twins:
+class ModelPair:
     def __init__(self, model):
         self.plain, self.model = copy.deepcopy(model), rt.accelerate(model, compile=True)
 
@@ -55,9 +55,9 @@ def _chat(model, ids, mask, turns, options):
 
 
 def _warm_llama():
-    twins = Twins(zoo.build("llama"))
-    assert twins.generate() == (2, 0)
-    return twins
+    pair = ModelPair(zoo.build("llama"))
+    assert pair.generate() == (2, 0)
+    return pair
 
 
 # With 4 heads of 8 in 32, and 2 heads in Llama's cache, these are equal to other sizes by chance.
@@ -72,28 +72,28 @@ def _warm_llama():
     ],
 )
 def test_one_generate_warms_up_for_all_lengths(name, graphs, batch, length):
-    twins = Twins(zoo.build(name))
-    assert twins.generate(batch, length) == (graphs, 0)
+    pair = ModelPair(zoo.build(name))
+    assert pair.generate(batch, length) == (graphs, 0)
     for other in (5, 2, 32, 4, 8):
-        assert twins.generate(batch + other * (batch > 1), other) == (0, 0)
-    replays = rt.explain(twins.model).replays
-    assert replays == 6 * (TOKENS + twins.model.config.is_encoder_decoder)
+        assert pair.generate(batch + other * (batch > 1), other) == (0, 0)
+    replays = rt.explain(pair.model).replays
+    assert replays == 6 * (TOKENS + pair.model.config.is_encoder_decoder)
 
 
 @pytest.mark.slow
 def test_a_caches_count_of_tokens_is_symbolic_from_the_first_step():
     config = (model := zoo.build("mistral")).config
     config.sliding_window = 100
-    twins = Twins(model)
-    assert [twins.generate(length=n) for n in (6, 20)] == [(2, 0), (0, 0)]
+    pair = ModelPair(model)
+    assert [pair.generate(length=n) for n in (6, 20)] == [(2, 0), (0, 0)]
 
 
 @pytest.mark.slow
 def test_a_first_generate_that_crosses_a_sliding_window_does_not_give_up():
-    twins = Twins(zoo.build("mistral"))
-    twins.generate(length=2)
-    assert twins.generate(length=2)[0] == 0
-    explanation = rt.explain(twins.model)
+    pair = ModelPair(zoo.build("mistral"))
+    pair.generate(length=2)
+    assert pair.generate(length=2)[0] == 0
+    explanation = rt.explain(pair.model)
     assert (list(explanation.captured), explanation.reasons) == ([""], {})
 
 
@@ -127,9 +127,9 @@ def test_a_prompt_that_cannot_be_captured_leaves_the_submodules_alone(capsys, mo
     monkeypatch.setattr(schedule, "_BREAK_EVEN", 1)
     model = zoo.build("llama")
     model.model.norm.register_forward_pre_hook(lambda _, x: print() if x[0].size(1) > 1 else None)
-    twins = Twins(model)
+    pair = ModelPair(model)
     wrapped = list(captured_forwards(model))
-    assert [twins.generate() for _ in range(10)] == [(1, 1)] + [(0, 1)] * 9
+    assert [pair.generate() for _ in range(10)] == [(1, 1)] + [(0, 1)] * 9
     assert list(captured_forwards(model)) == wrapped
     assert capsys.readouterr().out == "\n" * 20
 
@@ -138,10 +138,10 @@ def test_a_prompt_that_cannot_be_captured_leaves_the_submodules_alone(capsys, mo
 def test_steps_that_cannot_be_captured_give_their_submodules_a_chance():
     model = zoo.build("llama")
     model.lm_head.register_forward_pre_hook(lambda *_: print())
-    twins = Twins(model)
-    twins.generate()
+    pair = ModelPair(model)
+    pair.generate()
     before = rt.explain(model).captured["model"]
-    assert twins.generate() == (0, TOKENS)
+    assert pair.generate() == (0, TOKENS)
     assert rt.explain(model).captured["model"] - before >= TOKENS - 1
     assert "print" in rt.explain(model).reasons[""]
 
@@ -171,7 +171,7 @@ def test_a_mix_of_calls_has_all_its_steps_captured(monkeypatch):
 
 @pytest.mark.slow
 def test_an_encoder_waits_like_a_prompt():
-    twins = Twins(zoo.build("t5"))
-    twins.generate()
-    assert [twins.generate(batch=2) for _ in range(4)] == [(1, 2)] + [(0, 2)] * 3
-    assert rt.explain(twins.model).captured["encoder"] == 1
+    pair = ModelPair(zoo.build("t5"))
+    pair.generate()
+    assert [pair.generate(batch=2) for _ in range(4)] == [(1, 2)] + [(0, 2)] * 3
+    assert rt.explain(pair.model).captured["encoder"] == 1

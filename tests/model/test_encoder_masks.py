@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from common import assert_close, randn, relative_error, twins
+from common import assert_close, randn, relative_error, with_reference
 from torch import nn
 
 import remotetensor as rt
@@ -55,7 +55,7 @@ def assert_agree(ours, theirs, x=X, mask=RIGHT):
 )
 @torch.no_grad()
 def test_every_kind_of_padding(mask, options):
-    ours, theirs = twins(encoder(**options))
+    ours, theirs = with_reference(encoder(**options))
     with rt.profile() as profile:
         assert_agree(ours, theirs, mask=MASKS[mask])
     assert profile.native["linear"] >= 6
@@ -66,12 +66,12 @@ def test_every_kind_of_padding(mask, options):
 @pytest.mark.parametrize("nested", [False, True])
 def test_it_zeroes_only_where_torch_does(training, frozen, nested):
     model = encoder(enable_nested_tensor=nested).train(training).requires_grad_(not frozen)
-    assert_agree(*twins(model))
+    assert_agree(*with_reference(model))
 
 
 @torch.no_grad()
 def test_nan_at_a_padded_position_does_not_spread():
-    assert_agree(*twins(encoder()), x=X.masked_fill(RIGHT[..., None], torch.nan))
+    assert_agree(*with_reference(encoder()), x=X.masked_fill(RIGHT[..., None], torch.nan))
 
 
 @pytest.mark.parametrize("options", [{"weights": "int8"}, {"device": "npu", "max_memory": 9000}])
@@ -85,7 +85,7 @@ def test_with_wrapped_weights(options, grad):
 @pytest.mark.parametrize("kind", [nn.TransformerEncoder, Pooling])
 @torch.no_grad()
 def test_it_copies_pickles_and_restores_as_the_encoder_that_it_is(kind):
-    ours, theirs = twins(encoder(kind))
+    ours, theirs = with_reference(encoder(kind))
     assert isinstance(ours, kind) and repr(ours) == repr(theirs)
     assert_agree(copy.deepcopy(ours), theirs)
     torch.save(ours, file := io.BytesIO())
@@ -99,14 +99,14 @@ def test_it_copies_pickles_and_restores_as_the_encoder_that_it_is(kind):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @torch.no_grad()
 def test_it_can_be_scripted():
-    ours, theirs = twins(encoder())
+    ours, theirs = with_reference(encoder())
     assert_agree(torch.jit.script(ours), theirs)
     assert_agree(ours, theirs)
 
 
 @torch.no_grad()
 def test_a_trace_follows_each_mask():
-    ours, theirs = twins(encoder())
+    ours, theirs = with_reference(encoder())
     traced = rt.trace(lambda x, mask: ours(x, src_key_padding_mask=mask), X, RIGHT)
     for mask in (RIGHT, MASKS["left"], MASKS["every row"]):
         assert_agree(
@@ -121,7 +121,9 @@ def test_a_trace_follows_each_mask():
 @torch.no_grad()
 def test_a_layer_reads_float_masks_as_it_did(options, training):
     options = {"nhead": 2, "dropout": 0.0, "batch_first": True} | options
-    models = twins(nn.TransformerEncoderLayer(16, dim_feedforward=32, **options).train(training))
+    models = with_reference(
+        nn.TransformerEncoderLayer(16, dim_feedforward=32, **options).train(training)
+    )
     for masks in ([None, RIGHT.float()], [torch.ones(6, 6).triu(1), None]):
         assert_close(*(model(X, *masks) for model in models), atol=1e-5, rtol=1e-4)
 

@@ -186,12 +186,12 @@ def test_a_mixture_on_the_npu_and_streamed(way, options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "way"), [("gpt_oss", "grouped_mm"), ("mixtral", "batched_mm")])
 def test_a_mixture_generates_in_graphs(name, way):
-    twins = generators.Twins(
+    pair = generators.ModelPair(
         name, "int4", lambda model: model.set_experts_implementation(way) or model
     )
-    twins.settle()
+    pair.settle()
     assert (
-        str(twins.steps[-1]).count("quantized_experts(") == 2 * twins.model.config.num_hidden_layers
+        str(pair.steps[-1]).count("quantized_experts(") == 2 * pair.model.config.num_hidden_layers
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import remotetensor as rt
-from model.generators import FAMILIES, TOKENS, WINDOW, Twins, prompt
+from model.generators import FAMILIES, TOKENS, WINDOW, ModelPair, prompt
 
 IN_EVERY_RUN = ("llama", "mistral", "t5")
 QUANTIZED = ("llama", "gemma3_text", "gpt2", "mixtral", "mamba", "t5")
@@ -22,44 +22,44 @@ def _case(name, weights=None):
     ("name", "weights"), [*map(_case, FAMILIES), *(_case(x, "int8") for x in QUANTIZED)]
 )
 def test_graphs_serve_every_step(name, weights):
-    twins = Twins(name, weights)
-    twins.settle()
-    _, expected = twins.generate(prompt(name, 7))
-    twins.assert_served()
+    pair = ModelPair(name, weights)
+    pair.settle()
+    _, expected = pair.generate(prompt(name, 7))
+    pair.assert_served()
     assert len(set(expected.sequences[0, -TOKENS:].tolist())) > 2
-    assert twins.steps_in_torch() <= IN_TORCH.get((name, weights), set())
+    assert pair.steps_in_torch() <= IN_TORCH.get((name, weights), set())
 
 
 @pytest.mark.parametrize("cache", [None, pytest.param("static", marks=pytest.mark.slow)])
 def test_a_long_reply_settles_past_the_window(cache):
-    twins = Twins("gemma3_text")
-    twins.generate(max_new_tokens=4 * WINDOW, cache_implementation=cache)
-    assert set(twins.steps[WINDOW:]) == {twins.forward.latest} and not twins.steps_in_torch()
-    assert len(set(twins.steps[1:]) - {None}) <= 3
+    pair = ModelPair("gemma3_text")
+    pair.generate(max_new_tokens=4 * WINDOW, cache_implementation=cache)
+    assert set(pair.steps[WINDOW:]) == {pair.forward.latest} and not pair.steps_in_torch()
+    assert len(set(pair.steps[1:]) - {None}) <= 3
 
 
 @pytest.mark.slow
 def test_a_prompt_longer_than_the_window_needs_one_graph_for_its_steps():
-    twins = Twins("mistral")
-    twins.generate({"input_ids": prompt("mistral", 2 * WINDOW)["input_ids"]})
-    assert set(twins.steps[1:]) == {twins.forward.latest}
+    pair = ModelPair("mistral")
+    pair.generate({"input_ids": prompt("mistral", 2 * WINDOW)["input_ids"]})
+    assert set(pair.steps[1:]) == {pair.forward.latest}
 
 
 @pytest.mark.slow
 def test_longrope_changes_its_frequencies_in_the_midst_of_a_reply():
-    twins = Twins("phi3")
+    pair = ModelPair("phi3")
     for length in (24, 40, 12):
-        twins.generate(prompt("phi3", length))
-    twins.assert_served()
+        pair.generate(prompt("phi3", length))
+    pair.assert_served()
 
 
 @pytest.mark.slow
 def test_a_scan_of_the_prompt_is_not_unrolled():
-    twins = Twins("mamba")
+    pair = ModelPair("mamba")
     for length in (30, 31, 32, 33):
-        twins.generate(prompt("mamba", length))
-        twins.assert_served()
-    assert rt.explain(twins.model).graphs == 1
+        pair.generate(prompt("mamba", length))
+        pair.assert_served()
+    assert rt.explain(pair.model).graphs == 1
 
 
 @pytest.mark.slow
@@ -71,7 +71,7 @@ def test_a_loop_over_the_batch_is_unrolled():
         model.model.norm.register_forward_hook(add_rows)
         return model
 
-    Twins("llama", change=hooked).settle(prompt("llama", 6, 3))
+    ModelPair("llama", change=hooked).settle(prompt("llama", 6, 3))
 
 
 @pytest.mark.slow
@@ -80,6 +80,6 @@ def test_experts_in_a_python_loop_leave_the_rest_of_a_layer_to_graphs():
         model.set_experts_implementation("eager")
         return model
 
-    twins = Twins("mixtral", change=looping)
-    twins.generate()
-    assert rt.explain(twins.model).captured["model.layers.0.self_attn"] > TOKENS // 2
+    pair = ModelPair("mixtral", change=looping)
+    pair.generate()
+    assert rt.explain(pair.model).captured["model.layers.0.self_attn"] > TOKENS // 2

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_close, gradients, mlp, randn, remote, twins
+from common import assert_close, gradients, mlp, randn, remote, with_reference
 from torch.utils.checkpoint import checkpoint
 
 import remotetensor as rt
@@ -56,7 +56,7 @@ def test_writing_a_differentiable_value_into_a_buffer_is_recorded():
 
 
 def test_a_products_result_can_be_changed_in_place():
-    models = twins(mlp())
+    models = with_reference(mlp())
     for model in models:
         for x in (randn(8), randn(2, 3, 8)):
             model(x).mul_(2).relu_().sum().backward()
@@ -83,7 +83,7 @@ def test_hooks_fire_as_in_torch_even_if_registered_before_accelerate():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     outcomes = []
-    for model in twins(mlp()):
+    for model in with_reference(mlp()):
         x = randn(3, 8).requires_grad_()
         checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
         outcomes.append([x.grad, gradients(model)])
@@ -91,7 +91,7 @@ def test_checkpointing(reentrant):
 
 
 def test_saved_tensor_hooks():
-    models = twins(mlp())
+    models = with_reference(mlp())
     for model in models:
         with torch.autograd.graph.save_on_cpu():
             model(randn(3, 8)).square().sum().backward()
@@ -99,7 +99,7 @@ def test_saved_tensor_hooks():
 
 
 def test_a_gradient_penalty_needs_second_derivatives():
-    models = twins(mlp().double())
+    models = with_reference(mlp().double())
     for model in models:
         x = randn(3, 8).double().requires_grad_()
         [slope] = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
@@ -113,7 +113,7 @@ def test_hessians(vectorize):
         x = randn(8).double()
         return torch.autograd.functional.hessian(lambda x: model(x).sum(), x, vectorize=vectorize)
 
-    assert_close(*map(hessian, twins(mlp().double())))
+    assert_close(*map(hessian, with_reference(mlp().double())))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from common import assert_close, randn, twins
+from common import assert_close, randn, with_reference
 from torch.ao import quantization
 
 import remotetensor as rt
@@ -78,6 +78,6 @@ def test_share_memory():
     ],
 )
 def test_observers_grow_their_buffers(build):
-    models = twins(build())
+    models = with_reference(build())
     assert_close(*(model(randn(4, 5)) for model in models))
     assert_close(*(model.state_dict() for model in models))

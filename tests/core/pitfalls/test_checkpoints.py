@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from common import assert_equal, convnet, run_script, tied, twins
+from common import assert_equal, convnet, run_script, tied, with_reference
 
 import remotetensor as rt
 
 
 @pytest.mark.parametrize("build", [convnet, tied])
 def test_state_dict_is_torchs_and_aliases_the_weights(build):
-    model, reference = twins(build())
+    model, reference = with_reference(build())
     state = model.state_dict()
     assert_equal(state, reference.state_dict())
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from common import assert_close, assert_equal, mlp, randn, remote, tied, twins
+from common import assert_close, assert_equal, mlp, randn, remote, tied, with_reference
 from torch import nn
 
 import remotetensor as rt
@@ -17,20 +17,20 @@ TENSORS = [torch.tensor(2), torch.empty(0, 3), randn(3, 4).T, randn(5).bfloat16(
 @pytest.mark.parametrize("x", TENSORS)
 def test_deepcopy_keeps_type_device_dtype_and_values(x):
     original = remote(x)
-    twin = copy.deepcopy(original)
+    copied = copy.deepcopy(original)
     original.zero_()
-    assert (type(twin), twin.remote_device) == (rt.RemoteTensor, "cpu")
-    assert_close(twin, x, check_stride=True)
+    assert (type(copied), copied.remote_device) == (rt.RemoteTensor, "cpu")
+    assert_close(copied, x, check_stride=True)
 
 
 def test_deepcopy_keeps_aliases_gradients_and_attributes():
     x = rt.zeros(4, requires_grad=True)
     x.grad, x.notes = torch.ones(4), [1]
-    twin, tail = copy.deepcopy([x, x.detach()[2:]])
+    copied, tail = copy.deepcopy([x, x.detach()[2:]])
     tail += 1
-    assert (twin.tolist(), x.tolist()) == ([0, 0, 1, 1], [0] * 4)
-    assert (twin.requires_grad, twin.grad.tolist(), twin.notes) == (True, [1] * 4, [1])
-    assert twin.notes is not x.notes
+    assert (copied.tolist(), x.tolist()) == ([0, 0, 1, 1], [0] * 4)
+    assert (copied.requires_grad, copied.grad.tolist(), copied.notes) == (True, [1] * 4, [1])
+    assert copied.notes is not x.notes
 
 
 def test_deepcopy_refuses_what_torch_refuses():
@@ -41,20 +41,20 @@ def test_deepcopy_refuses_what_torch_refuses():
 def test_a_model_that_has_run_is_copied_with_its_ties():
     model, x = rt.accelerate(tied()), torch.arange(4)
     model(x).sum().backward()
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     model[0].weight.data.zero_()
-    assert twin[0].weight is twin[1].weight
-    assert isinstance(twin[0].weight, nn.Parameter)
+    assert copied[0].weight is copied[1].weight
+    assert isinstance(copied[0].weight, nn.Parameter)
     with rt.profile() as profile:
-        assert_close(twin(x), tied()(x))
+        assert_close(copied(x), tied()(x))
     assert profile.native["linear"] == 1
 
 
 def test_a_shallow_copy_shares_memory():
     x = rt.ones(2)
-    twin = copy.copy(x)
-    assert twin is not x
-    assert (type(twin), twin.data_ptr()) == (rt.RemoteTensor, x.data_ptr())
+    copied = copy.copy(x)
+    assert copied is not x
+    assert (type(copied), copied.data_ptr()) == (rt.RemoteTensor, x.data_ptr())
 
 
 @pytest.mark.parametrize("x", TENSORS)
@@ -77,7 +77,7 @@ def test_an_optimizers_state_resumes_with_weights_only():
         model(randn(3, 8)).square().sum().backward()
         optimizer.step()
 
-    models = twins(mlp())
+    models = with_reference(mlp())
     for model in models:
         step(model, first := torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9))
         torch.save(first.state_dict(), file := io.BytesIO())

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from common import assert_close, convnet, gradients, mlp, randn, remote, twins
+from common import assert_close, convnet, gradients, mlp, randn, remote, with_reference
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -10,7 +10,7 @@ import remotetensor as rt
 
 
 def test_inference_mode_runs_natively():
-    model, reference = twins(convnet().eval())
+    model, reference = with_reference(convnet().eval())
     with torch.inference_mode(), rt.strict():
         result = model(randn(2, 3, 8, 8)).add_(1)
     assert result.is_inference()
@@ -22,7 +22,7 @@ def test_inference_mode_runs_natively():
 
 @pytest.mark.parametrize("grad", [False, True])
 def test_autocast(grad):
-    models = twins(mlp())
+    models = with_reference(mlp())
     with torch.autocast("cpu"), torch.set_grad_enabled(grad):
         results = [model(randn(3, 8)) for model in models]
     assert results[0].dtype == torch.bfloat16
@@ -60,7 +60,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("place", [torch.clone, remote])
 def test_transforms(name, place):
-    model, reference = twins(mlp())
+    model, reference = with_reference(mlp())
     x = randn(3, 8)
     assert_close(TRANSFORMS[name](model, place(x)), TRANSFORMS[name](reference, x))
 
@@ -80,7 +80,7 @@ TRACERS = {
 @pytest.mark.parametrize("place", [torch.clone, remote])
 @torch.no_grad()
 def test_a_tracer_records_no_native_result_as_a_constant(name, place):
-    model, reference = twins(convnet().eval())
+    model, reference = with_reference(convnet().eval())
     traced = TRACERS[name](model, place(randn(2, 3, 8, 8)))
     other = randn(2, 3, 8, 8, seed=1)
     assert_close(traced(place(other)), reference(other))

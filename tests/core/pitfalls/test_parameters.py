@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from common import assert_close, convnet, gradients, mlp, randn, tied, twins
+from common import assert_close, convnet, gradients, mlp, randn, tied, with_reference
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -27,7 +27,7 @@ def test_a_parameter_can_be_wrapped_again():
 
 
 def test_a_tied_weight_gets_both_gradients():
-    models = twins(tied())
+    models = with_reference(tied())
     for model in models:
         model(torch.arange(4)).sum().backward()
     assert_close(*map(gradients, models))
@@ -68,7 +68,7 @@ def test_converting_a_module_keeps_it_accelerated_and_tied(dtype):
     ],
 )
 def test_other_conversions_keep_the_results(convert):
-    model, reference = map(convert, twins(convnet().eval()))
+    model, reference = map(convert, with_reference(convnet().eval()))
     assert type(model[0].weight) is rt.RemoteTensor
     assert_close(model(randn(2, 3, 8, 8)), reference(randn(2, 3, 8, 8)))
 
@@ -92,7 +92,7 @@ def test_a_module_moves_to_the_meta_device():
 )
 def test_reparametrized_layers(reparametrize):
     outcomes = []
-    for model in twins(mlp()):
+    for model in with_reference(mlp()):
         torch.manual_seed(0)
         reparametrize(model[0])
         result = model(randn(3, 8))
@@ -103,7 +103,7 @@ def test_reparametrized_layers(reparametrize):
 
 @pytest.mark.parametrize("fill", [nn.init.xavier_normal_, nn.init.trunc_normal_, nn.init.eye_])
 def test_initializers_give_torchs_numbers(fill):
-    weights = [model[0].weight for model in twins(mlp())]
+    weights = [model[0].weight for model in with_reference(mlp())]
     for weight in weights:
         torch.manual_seed(1)
         assert fill(weight) is weight

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_close, convnet, randn, twins
+from common import assert_close, convnet, randn, with_reference
 from torch import nn
 
 import remotetensor as rt
@@ -34,7 +34,7 @@ def test_a_write_takes_effect(kind, write):
     torch.manual_seed(0)
     layer = nn.Linear(16, 8) if kind == "linear" else nn.Conv2d(4, 8, 3)
     x = randn(2, 4, 6, 16)
-    model, reference = twins(layer)
+    model, reference = with_reference(layer)
     original = reference(x)
     for each in (model, reference):
         w = each.weight
@@ -49,7 +49,7 @@ def test_a_write_takes_effect(kind, write):
 
 @torch.no_grad()
 def test_batch_norm_uses_its_latest_statistics():
-    models, x = twins(convnet()), randn(2, 3, 8, 8)
+    models, x = with_reference(convnet()), randn(2, 3, 8, 8)
     for model in models:
         model.eval()(x)
         model.train()(x + 3)

@@ -6,13 +6,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from common import assert_close, convnet, randn, run_script, twins
+from common import assert_close, convnet, randn, run_script, with_reference
 
 import remotetensor as rt
 
 
 def test_many_threads_share_a_model():
-    model, reference = twins(convnet().eval())
+    model, reference = with_reference(convnet().eval())
     inputs = [randn(2, 3, 8 + seed, 8, seed=seed) for seed in range(64)]
 
     def run(x):

@@ -33,9 +33,9 @@ def _copy(operands, allocate, kind):
         if original not in storages:
             storages[original] = allocate(original.nbytes()).copy_(original)
         layout = (source.storage_offset(), source.shape, source.stride())
-        twin = torch.empty(0, dtype=source.dtype).set_(storages[original], *layout)
-        twin.__class__ = kind
-        return twin.requires_grad_() if tensor.requires_grad else twin
+        copied = torch.empty(0, dtype=source.dtype).set_(storages[original], *layout)
+        copied.__class__ = kind
+        return copied.requires_grad_() if tensor.requires_grad else copied
 
     def copy_once(tensor):
         if id(tensor) not in copies:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from common import assert_close, convnet, gradients, mlp, randn, small_transformer, twins
+from common import assert_close, convnet, gradients, mlp, randn, small_transformer, with_reference
 from torch import nn
 
 import remotetensor as rt
@@ -98,7 +98,7 @@ def test_graph_breaks():
 
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_training_is_right(accelerated):
-    (model, reference), x = twins(convnet()), randn(2, 3, 8, 8)
+    (model, reference), x = with_reference(convnet()), randn(2, 3, 8, 8)
     model = model if accelerated else copy.deepcopy(reference)
     with torch.enable_grad():
         compiled(model)(x).square().sum().backward()

@@ -10,7 +10,7 @@ import torch
 from common import assert_close, randn
 
 import remotetensor as rt
-from graph.state.programs import Program, Twins, unload
+from graph.state.programs import ModelPair, Program, unload
 
 X = randn(12, 4)
 Box = types.SimpleNamespace
@@ -191,11 +191,11 @@ COUNTERS = {
 
 @pytest.mark.parametrize("name", COUNTERS)
 def test_a_model_counts_its_own_steps_in(name):
-    twins = Twins([COUNTERS[name]]).accelerate()
+    pair = ModelPair([COUNTERS[name]]).accelerate()
     for step in range(10):
-        twins.call()
+        pair.call()
         if step == 6:
-            twins.change(step)
-    report = rt.explain(twins.model)
+            pair.change(step)
+    report = rt.explain(pair.model)
     extra = name == "replaced object"  # Like an argument's, its int must be seen to differ.
     assert (report.graphs, report.replays) == (1 + extra, 9 - extra), report

@@ -238,7 +238,7 @@ def test_layers_that_repeat_are_run_on_fake_tensors_once(monkeypatch):
     assert runs_for(6) == runs_for(2) > 0
 
 
-def test_a_tensor_that_is_reshaped_in_place_leaves_its_twin_alone():
+def test_a_tensor_that_is_reshaped_in_place_leaves_one_of_the_same_shape_alone():
     def function(x):
         a, b = x + 1, x + 2
         same = a.contiguous()
@@ -248,7 +248,7 @@ def test_a_tensor_that_is_reshaped_in_place_leaves_its_twin_alone():
     assert_like_torch(rt.trace(function, randn(2, 3), freeze=True), function, randn(2, 3))
 
 
-def _writes_beside_a_twin(x):
+def _writes_to_one_of_two(x):
     a, b = x.flatten() + 1, x.flatten() + 2
     a[1:].add_(b[:-1])
     return a, b
@@ -265,7 +265,7 @@ def _writes_to_numbers(x):
     return x.new_ones(a), x.new_ones(b)
 
 
-@pytest.mark.parametrize("function", [_writes_beside_a_twin, _counts_two_masks, _writes_to_numbers])
+@pytest.mark.parametrize("function", [_writes_to_one_of_two, _counts_two_masks, _writes_to_numbers])
 def test_tensors_of_one_layout_are_told_apart(function):
     graphs_for(function, rows(5, 6, 7))
 

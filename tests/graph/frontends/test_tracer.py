@@ -7,7 +7,7 @@ import threading
 import numpy
 import pytest
 import torch
-from common import assert_close, convnet, gradients, mlp, randn, small_transformer, twins
+from common import assert_close, convnet, gradients, mlp, randn, small_transformer, with_reference
 from torch import nn
 
 import remotetensor as rt
@@ -122,7 +122,7 @@ def test_a_frozen_graph_keeps_its_weights_for_new_shapes():
 
 
 def test_tracing_changes_nothing_and_training_updates_statistics():
-    (model, reference), x = twins(convnet()), randn(2, 3, 8, 8)
+    (model, reference), x = with_reference(convnet()), randn(2, 3, 8, 8)
     state = torch.get_rng_state()
     traced = rt.trace(lambda x: model(x) + torch.rand(4) * 0, x)
     assert torch.equal(torch.get_rng_state(), state)
@@ -191,7 +191,7 @@ def test_objects_can_be_results_and_arguments():
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_gradients_are_right(freeze):
-    (model, reference), x = twins(mlp()), randn(3, 8).requires_grad_()
+    (model, reference), x = with_reference(mlp()), randn(3, 8).requires_grad_()
 
     def function(model, x):
         with torch.no_grad():

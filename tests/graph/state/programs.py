@@ -103,7 +103,7 @@ def outcome(function, x, seed):
     return described((result, x, torch.rand(1)))
 
 
-class Twins:
+class ModelPair:
     """Some programs in a row, captured, beside the same in plain torch."""
 
     def __init__(self, programs, freeze=False):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from graph.state.programs import Twins
+from graph.state.programs import ModelPair
 from graph.state.tables import DECLINED, READS, WRITES
 
 # A graph that has written to a tensor cannot give way to the code when it meets an error.
@@ -22,8 +22,8 @@ def test_results_and_state_are_torchs(seed, replays):
     if not is_traced and rng.random() < 0.3:
         programs.append(rng.choice(list(DECLINED.values()))[0])
     rng.shuffle(programs)
-    twins = Twins(programs, bool(freeze))
-    twins.trace() if is_traced else twins.accelerate()
+    pair = ModelPair(programs, bool(freeze))
+    pair.trace() if is_traced else pair.accelerate()
     # A frozen trace does not see writes to a tensor that it only reads.
     changing = [
         index
@@ -33,8 +33,8 @@ def test_results_and_state_are_torchs(seed, replays):
     rows = 2
     for step in range(20):
         if step > 4 and rng.random() < 0.25:
-            twins.change(step, rng.choice(changing))
+            pair.change(step, rng.choice(changing))
         if step > 4 and rng.random() < 0.15:
             rows = rng.randint(2, 5)
-        twins.call(rows)
+        pair.call(rows)
     assert replays

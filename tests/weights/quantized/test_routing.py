@@ -243,11 +243,11 @@ def test_a_stack_and_reordered_columns_are_no_plain_matrix():
 
 
 def test_a_weight_on_the_left_passes_gradients_and_is_fused():
-    weight, (x, twin) = matrix(), (BATCH.clone().requires_grad_() for _ in range(2))
+    weight, (x, reference) = matrix(), (BATCH.clone().requires_grad_() for _ in range(2))
     with rt.profile() as profile:
         (weight @ x).sin().sum().backward()
-    (weight.to_torch() @ twin).sin().sum().backward()
-    assert_near(x.grad, twin.grad)
+    (weight.to_torch() @ reference).sin().sum().backward()
+    assert_near(x.grad, reference.grad)
     assert profile.native["matmul"] == 1
 
     traced = rt.trace(lambda x: (weight @ x).mT.relu(), BATCH)
