@@ -18,6 +18,7 @@ from remotetensor.graph.frontends import sizes
 from remotetensor.graph.frontends.fakes import Fake, Fakes, depends_on_values
 from remotetensor.graph.frontends.grad_modes import Application, GradientObserver
 from remotetensor.graph.frontends.record_call import Outcome, record
+from remotetensor.graph.frontends.symbols import Symbols
 from remotetensor.graph.frontends.value_guards import ValueGuards
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
 from remotetensor.graph.ir.values import describe, substitute
@@ -87,7 +88,7 @@ class Recorder:
         self._fakes = Fakes()
         # Inputs that are only declared are taken for the host's, until a device is chosen.
         self._device_of_constants = host().torch_device if examples is None else None
-        self.symbols = sizes.Symbols(self.dag, self._fakes.environment)
+        self.symbols = Symbols(self.dag, self._fakes.environment)
         self.values = ValueGuards(self.dag, examples)
 
     def input(
