@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from remotetensor._torch.compiler import untraced
-from remotetensor._torch.lookup import CORE, GRAPHS, MODELS, WRAPPED_WEIGHTS, needed_for, private
+from remotetensor._torch.lookup import CORE, MODELS, WRAPPED_WEIGHTS, needed_for, private
 from remotetensor._torch.modes import disable_torch_function
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -41,9 +41,6 @@ grouped_mm = private("torch.ops.aten._grouped_mm.default", "Stacked experts")
 to_copy = private("torch.ops.aten._to_copy.default", "Converting a quantized weight")
 unsafe_view = private("torch.ops.aten._unsafe_view.default", "Loading a fused weight")
 grouped_mm_function = private("torch._grouped_mm", "A mixture of experts")
-tree_flatten: Callable[..., tuple[list[Any], Any]]
-tree_flatten = private("torch.utils._pytree.tree_flatten", GRAPHS)
-tree_unflatten = private("torch.utils._pytree.tree_unflatten", GRAPHS)
 tree_leaves = private("torch.utils._pytree.tree_leaves", "Graphs, quantizing and offloading")
 tree_map_only = private("torch.utils._pytree.tree_map_only", CORE)
 
