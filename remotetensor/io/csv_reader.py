@@ -25,6 +25,7 @@ _is_missing = re.compile(r"(?i)|--?|[?.]|n/?a|#n/a|<na>|none|null").fullmatch
 # "1.2x", "$5", "2024-01-31", "O.5" or a spreadsheet's "#DIV/0!", but not "x1" or "2024 results".
 _is_damaged = re.compile(r"(?s)(?!.*[^\W\d]{3})(\W*|[lIOo][.,])\d.*|#[A-Z/0]+[!?]").fullmatch
 _LEAVE_OUT = "correct it, or pass skip_lines= for a title, skip_footer= for notes"
+_TEXT_IN_EACH_ROW = "and no row has only numbers: remove any column of text"
 
 
 def from_csv(
@@ -120,7 +121,11 @@ def _split_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
         words = " ".join(row[1]).split() if width == 1 and row != above[0] else row[1]
         is_title = len(row[1]) < width and row != above[-1]
         if not is_title and any(_is_number(w) or _is_missing(w) or _is_damaged(w) for w in words):
-            raise _error(row, f"could be data: correct it, or pass delimiter= or skip_lines={last}")
+            cells = dict(rows)[row[0]]
+            at = next(i for i, c in enumerate(cells) if not (_is_number(c) or _is_missing(c)))
+            fault = "in a row that could be data: correct it" if first else _TEXT_IN_EACH_ROW
+            fix = f"or pass delimiter= or skip_lines={last if first else ''}"
+            raise _error((row[0], cells), f"is not a number, {fault}, {fix}", at)
     if not above and filled[1:] and _is_numeric_header(filled[0][1], filled[1][1]):
         fix = f"pass skip_lines={first} if so, or skip_lines={first - 1} if it is data"
         raise _error(filled[0], f"could be years, column numbers or evenly spaced labels: {fix}")
@@ -173,8 +178,9 @@ def _parse(rows: list[_Row], names: list[str], marks: _Marks, missing: float | N
             return str(missing + 0)  # False is 0.
         if _is_missing(cell):
             raise _error(row, "is missing: pass missing=float('nan'), or skip_empty_rows=True", at)
-        for mark in re.findall(r"[^\w+\u2212-]", cell) if _is_number(cell) else ():
-            fix = f"decimal={mark!r} or " * (mark in ".,") + f"thousands={mark!r}"
+        if _is_number(cell) and (found := re.findall(r"[^\w+\u2212-]", cell)):
+            mark = found[0]  # With another after it, it cannot be the decimal one.
+            fix = f"decimal={mark!r} or " * (found in (["."], [","])) + f"thousands={mark!r}"
             raise _error(row, f"has a {mark!r} whose meaning is unclear: pass {fix}", at)
         raise _error(row, f"is not a number: {_LEAVE_OUT}, or delimiter= if it is several", at)
 

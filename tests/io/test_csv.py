@@ -98,12 +98,12 @@ AMBIGUOUS = [
     ("7;1.125\n", "line 1, column 2: .*'1.125'", {"decimal": "."}, [[7, 1.125]]),
     ("0,5;1.125\n", "line 1, column 2: '1.125'", {"thousands": "."}, [[0.5, 1125]]),
     ("7;1 234,5\n", "line 1, column 2: '1 234,5'", {"thousands": " "}, [[7, 1234.5]]),
-    ("1,2x\n3,4\n", "line 1: .*'2x'", {"skip_lines": 1}, [[3, 4]]),
-    ("a,b\n1,oops\n3,4\n", "line 2: .*'oops'", {"skip_lines": 2}, [[3, 4]]),
-    ("x\n#DIV/0!\n3\n", "line 2: .*'#DIV/0!'", {"skip_lines": 2}, [[3]]),
-    ("x\nabout 1.5\n3\n", "line 2: .*'about 1.5'", {"skip_lines": 2}, [[3]]),
-    ("O.5\n3\n", "line 1: .*'O.5'", {"skip_lines": 1}, [[3]]),
-    ("1;2\n3,4\n5,6\n", "line 1: .*'1;2'", {"skip_lines": 1}, [[3, 4], [5, 6]]),
+    ("1,2x\n3,4\n", "line 1, column 2: '2x'", {"skip_lines": 1}, [[3, 4]]),
+    ("a,b\n1,oops\n3,4\n", "line 2, column 2: 'oops'", {"skip_lines": 2}, [[3, 4]]),
+    ("x\n#DIV/0!\n3\n", "line 2, column 1: '#DIV/0!'", {"skip_lines": 2}, [[3]]),
+    ("x\nabout 1.5\n3\n", "line 2, column 1: 'about 1.5'", {"skip_lines": 2}, [[3]]),
+    ("O.5\n3\n", "line 1, column 1: 'O.5'", {"skip_lines": 1}, [[3]]),
+    ("1;2\n3,4\n5,6\n", "line 1, column 1: '1;2'", {"skip_lines": 1}, [[3, 4], [5, 6]]),
     ("1,\n3,4\n", "line 1, column 2: ''", {"missing": NAN}, [[1, NAN], [3, 4]]),
     ("NA,n/a\n3,4\n", "line 1, column 1: 'NA'", {"missing": NAN}, [[NAN, NAN], [3, 4]]),
     ("a,b\n1,\n3,\n", "line 2, column 2: ''", {"missing": NAN}, [[1, NAN], [3, NAN]]),
@@ -155,6 +155,16 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, text, complain
 
 
 @pytest.mark.parametrize(
+    ("cell", "value"),
+    [("1,300.75", 1300.75), ("1.300,75", 1300.75), ("1,300,750", 1300750), ("1\xa0300,5", 1300.5)],
+)
+def test_a_mark_that_can_only_group_digits_is_not_offered_as_the_decimal_one(read, cell, value):
+    with pytest.raises(ValueError, match=re.escape(f"pass thousands={cell[1]!r}") + "$"):
+        read(f"7;{cell}\n")
+    assert_holds(read(f"7;{cell}\n", thousands=cell[1]), [[7, value]])
+
+
+@pytest.mark.parametrize(
     ("text", "options", "complaint"),
     [
         ("", {}, "no rows of numbers"),
@@ -162,7 +172,8 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, text, complain
         ("1,2\n", {"skip_footer": 2}, "no rows of numbers"),
         ("1,2\n3,4\n5,6,7\n8,9\n", {}, "line 3: ['5', '6', '7'] is not 2 cells wide"),
         ("a,b\n1,2\n3,4\na,b\n5,6\n", {}, "line 4, column 1: 'a' is not a number"),
-        ("name,age\nAda,36\n", {}, "line 2: ['Ada', '36'] could be data"),
+        ("name,age\nAda,36\n", {}, "line 2, column 1: 'Ada' is not a number, and no row has only"),
+        ("a,b,c\n1,,red\n2,3,blue\n", {}, "line 2, column 3: 'red' is not a number, and no row"),
         ('1,2\n"3,4\n5,6\n', {}, "line 2: unexpected end of data: mend its quotes"),
         ('"a\nb",c\n\n1,2\n3,1_0\n', {}, "line 5, column 2: '1_0' is not a number"),
         ("0.5;2\n1,5;3\n", {}, "line 2, column 1: '1,5'"),
