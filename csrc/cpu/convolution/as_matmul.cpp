@@ -14,7 +14,7 @@ class PatchGemm final : public Gemm<T> {
   using V = Vec<T>;
 
  public:
-  explicit PatchGemm(const PatchProduct<T>& task)
+  explicit PatchGemm(const PatchConvolution<T>& task)
       : Gemm<T>({task.images * task.groups, task.out.size(1) / task.groups,
                  task.out.size(2) * task.out.size(3), std::ssize(task.patches.offsets)}),
         task_(task) {}
@@ -93,14 +93,14 @@ class PatchGemm final : public Gemm<T> {
     std::copy_n(last_row, width, end);
   }
 
-  const PatchProduct<T>& task_;
+  const PatchConvolution<T>& task_;
 };
 
 }  // namespace
 
 template <class T>
-void multiply_patches(const PatchProduct<T>& product) {
-  PatchGemm<T>(product).run();
+void multiply_patches(const PatchConvolution<T>& conv) {
+  PatchGemm<T>(conv).run();
 }
 
 template <class T>
@@ -136,8 +136,8 @@ void convolve_as_matmul(const ConvolutionTask& task, const T* bias, const Epilog
   }
 }
 
-template void multiply_patches(const PatchProduct<float>&);
-template void multiply_patches(const PatchProduct<double>&);
+template void multiply_patches(const PatchConvolution<float>&);
+template void multiply_patches(const PatchConvolution<double>&);
 template void convolve_as_matmul(const ConvolutionTask&, const float*, const Epilogue&);
 template void convolve_as_matmul(const ConvolutionTask&, const double*, const Epilogue&);
 

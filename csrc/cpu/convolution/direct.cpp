@@ -49,39 +49,39 @@ class GroupFilter {
   static_assert(kMostVectors * Vec<T>::kLanes <= kPatchOverrun<T>);
 
  public:
-  GroupFilter(const PatchProduct<T>& product, int64_t pitch, int64_t most_rows)
-      : product_(product),
+  GroupFilter(const PatchConvolution<T>& conv, int64_t pitch, int64_t most_rows)
+      : conv_(conv),
         pitch_(pitch),
-        depth_(product.patches.offsets.size()),
+        depth_(conv.patches.offsets.size()),
         sums_stride_(most_rows * pitch + kPatchOverrun<T>),
         sums_(kMostFilters * sums_stride_),
         staging_(kMostFilters * depth_) {}
 
   void operator()(const T* planes, int64_t image, int64_t group, int64_t first_row,
                   int64_t rows) const {
-    const Tensor& out = product_.out;
-    const int64_t filters = out.size(1) / product_.groups, width = out.size(3);
-    const Band<T> band{planes, product_.patches.offsets, (rows - 1) * pitch_ + width, sums_.data(),
+    const Tensor& out = conv_.out;
+    const int64_t filters = out.size(1) / conv_.groups, width = out.size(3);
+    const Band<T> band{planes, conv_.patches.offsets, (rows - 1) * pitch_ + width, sums_.data(),
                        sums_stride_};
     for (int64_t filter = group * filters, end = filter + filters; filter < end;) {
       const int64_t count = end - filter >= kMostFilters ? kMostFilters : 1;
       const T* weights =
-          row_of(Tile::of(product_.weight, filter * depth_, 0, 1), count * depth_, staging_.data());
+          row_of(Tile::of(conv_.weight, filter * depth_, 0, 1), count * depth_, staging_.data());
       const auto kernel =
           count == 1 ? filter_band<T, 1, kMostVectors> : filter_band<T, kMostFilters, 3>;
-      kernel(band, weights, product_.bias ? product_.bias + filter : nullptr);
+      kernel(band, weights, conv_.bias ? conv_.bias + filter : nullptr);
       for (int64_t i = 0; i < count; ++i, ++filter) {
         const int64_t offset = image * out.stride(0) + filter * out.stride(1);
         copy_tile(Tile::matrix(out, offset).at(first_row, 0),
                   Tile::of(&sums_[i * sums_stride_], pitch_), rows, width);
       }
-      finish_block(product_.epilogue, out, image,
+      finish_block(conv_.epilogue, out, image,
                    {first_row * width, rows * width, filter - count, count});
     }
   }
 
  private:
-  const PatchProduct<T>& product_;
+  const PatchConvolution<T>& conv_;
   const int64_t pitch_, depth_, sums_stride_;
   const Scratch<T> sums_, staging_;
 };
@@ -99,11 +99,11 @@ void convolve_directly(const ConvolutionTask& task, const T* bias, const Epilogu
   const TapPlanes layout(task, band_rows);
   const int64_t depth = layout.offsets.size(), jobs = task.out.size(0) * task.groups * bands;
   const Patches<T> patches{nullptr, layout.channel_elements, layout.offsets, {}};
-  const PatchProduct<T> product{task.out, task.weight, task.groups, bias, epilogue, patches};
+  const PatchConvolution<T> conv{task.out, task.weight, task.groups, bias, epilogue, patches};
 
   parallel_tasks(jobs, worker_count(task.out.numel() * depth, kMatmulGrain / 2), [&](auto next) {
     const Scratch<T> planes(channels * layout.channel_elements + kOverrun);
-    const GroupFilter<T> filter(product, layout.pitch, band_rows);
+    const GroupFilter<T> filter(conv, layout.pitch, band_rows);
     std::fill_n(planes.data() + channels * layout.channel_elements, kOverrun, 0);
     while (const auto job = next()) {
       const int64_t first_row = *job % bands * band_rows,
@@ -119,27 +119,27 @@ void convolve_directly(const ConvolutionTask& task, const T* bias, const Epilogu
 }
 
 template <class T>
-void filter_patches(const PatchProduct<T>& product, int64_t height, int64_t pitch) {
-  const Patches<T>& patches = product.patches;
+void filter_patches(const PatchConvolution<T>& conv, int64_t height, int64_t pitch) {
+  const Patches<T>& patches = conv.patches;
   constexpr int64_t kBandPositions = 1024;
   const int64_t band_rows = ceil_div(height, ceil_div(height * pitch, kBandPositions));
-  const int64_t bands = ceil_div(height, band_rows), runs = product.out.size(2) / height;
-  const int64_t group_elements = product.weight.size(1) * patches.channel_elements;
-  const int workers = worker_count(product.out.numel() * patches.offsets.size(), kMatmulGrain / 2);
-  parallel_tasks(product.images * product.groups * runs * bands, workers, [&](auto next) {
-    const GroupFilter<T> filter(product, pitch, band_rows);
+  const int64_t bands = ceil_div(height, band_rows), runs = conv.out.size(2) / height;
+  const int64_t group_elements = conv.weight.size(1) * patches.channel_elements;
+  const int workers = worker_count(conv.out.numel() * patches.offsets.size(), kMatmulGrain / 2);
+  parallel_tasks(conv.images * conv.groups * runs * bands, workers, [&](auto next) {
+    const GroupFilter<T> filter(conv, pitch, band_rows);
     while (const auto job = next()) {
       const int64_t batch = *job / bands / runs, y = *job % bands * band_rows;
       const int64_t line = *job / bands % runs * height + y;
       filter(patches.planes + batch * group_elements + patches.line_starts[line],
-             product.first_image + batch / product.groups, batch % product.groups, line,
+             conv.first_image + batch / conv.groups, batch % conv.groups, line,
              std::min(band_rows, height - y));
     }
   });
 }
 
-template void filter_patches(const PatchProduct<float>&, int64_t, int64_t);
-template void filter_patches(const PatchProduct<double>&, int64_t, int64_t);
+template void filter_patches(const PatchConvolution<float>&, int64_t, int64_t);
+template void filter_patches(const PatchConvolution<double>&, int64_t, int64_t);
 template void convolve_directly(const ConvolutionTask&, const float*, const Epilogue&);
 template void convolve_directly(const ConvolutionTask&, const double*, const Epilogue&);
 

@@ -21,7 +21,7 @@ inline constexpr int64_t kPatchOverrun = 8 * Vec<T>::kLanes;
 
 // The planes are those of `images` images of `out`, from `first_image` on.
 template <class T>
-struct PatchProduct {
+struct PatchConvolution {
   const Tensor& out;
   const Tensor& weight;  // Dense, with the filters outermost.
   int64_t groups;
@@ -33,10 +33,10 @@ struct PatchProduct {
 
 // As a matmul.
 template <class T>
-void multiply_patches(const PatchProduct<T>& product);
+void multiply_patches(const PatchConvolution<T>& conv);
 
 // Directly, into a contiguous output. Within each run of `height` lines, they start `pitch` apart.
 template <class T>
-void filter_patches(const PatchProduct<T>& product, int64_t height, int64_t pitch);
+void filter_patches(const PatchConvolution<T>& conv, int64_t height, int64_t pitch);
 
 }  // namespace rt::cpu::RT_ISA

@@ -157,8 +157,8 @@ void convolve_volume_patches(const VolumeConvolutionTask& task, const T* bias) {
       residual = as_lines(*task.epilogue.residual).narrow(0, first, count);
     const Dims shape = joined ? Dims{1, filters, count * lines, out.size(3)} : part.shape();
     const Tensor sums = in_place ? part : Tensor::empty(out.device(), shape, out.dtype());
-    const PatchProduct<T> product{sums, task.weight, task.groups, bias, epilogue, patches};
-    direct ? filter_patches(product, task.out.size(3), layout.pitch()) : multiply_patches(product);
+    const PatchConvolution<T> conv{sums, task.weight, task.groups, bias, epilogue, patches};
+    direct ? filter_patches(conv, task.out.size(3), layout.pitch()) : multiply_patches(conv);
     if (in_place) continue;
     launch(CopyTask{
         part, joined ? sums.view({filters, count, lines, out.size(3)}).transpose(0, 1) : sums});
