@@ -104,7 +104,7 @@ class _Imported:
         self, inputs: Sequence[Any], frozen: FrozenConstants, to_freeze: Sequence[int] | None = None
     ) -> Capture:
         run_module = self._run_module
-        # A quantized weight that is not frozen is opened all the same.
+        # A quantized weight that is not frozen is unwrapped all the same.
         live = [i for i in self._quantized if i not in (to_freeze or ())]
         kinds = [quantization_of(inputs[i]) for i in live]
         weights = self._weights if to_freeze is None else [*to_freeze, *live]

@@ -236,8 +236,8 @@ class TraceCache:
         capture.temporaries = functools.partial(filter, trace.snapshot.is_temporary)
         capture.is_recorded_on_host = not recorded_on.is_discrete
         capture.is_interpreted = not freezer.follows_writes
-        if recorder.opened:
-            capture.state_guards.append(guards.same_implementations(recorder.opened))
+        if recorder.redispatched:
+            capture.state_guards.append(guards.same_implementations(recorder.redispatched))
         if not freezer.is_on or freezer.follows_writes or recorder.saw_a_mode:
             capture.fallback = lambda *_: EAGER  # It may define gradients of its own.
         return capture

@@ -31,7 +31,9 @@ from remotetensor.graph.state.snapshot import Snapshot
 from remotetensor.weights import WrappedWeight
 
 # One call that hides its matmuls.
-_OPENED = {F.multi_head_attention_forward: overrides.redispatching(F.multi_head_attention_forward)}
+_REDISPATCHED = {
+    F.multi_head_attention_forward: overrides.redispatching(F.multi_head_attention_forward)
+}
 
 # A fake tensor has all of a real one's attributes but these, and those that are private.
 _NOT_OF_FAKES = {"grad", "grad_fn", "is_leaf", "requires_grad", "retains_grad", "output_nr"}
@@ -69,16 +71,16 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         """
         self.made_unseen: list[tuple[Tensor, bytes]] = []
         """Each with what it held when it was first used."""
-        self.opened: set[Function | None] = set()
+        self.redispatched: set[Function | None] = set()
 
     def __torch_function__(
         self, func: Function, classes: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self.observer.saw_operation()
-        if func in _OPENED and func not in overrides.implemented:
-            self.opened.add(func)
+        if func in _REDISPATCHED and func not in overrides.implemented:
+            self.redispatched.add(func)
             with self:
-                return _OPENED[func](*args, **(kwargs or {}))
+                return _REDISPATCHED[func](*args, **(kwargs or {}))
         try:
             return self.call(func, args, kwargs or {})
         except GraphError as error:

@@ -176,9 +176,9 @@ def fused_quantized_linear(
     """
     each_bias: Sequence[Tensor | None] = biases or [None for _ in rows]
     layers = zip(packed, formats, rows, each_bias, strict=True)
-    products = [quantized_linear(input, *layer) for layer in layers]
-    up = products.pop() if gated else None
-    joined = torch.cat(products, -1) if len(products) > 1 else products[0]
+    outputs = [quantized_linear(input, *layer) for layer in layers]
+    up = outputs.pop() if gated else None
+    joined = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
     out = _finish(joined, [-1], residual=residual, activation=activation)
     return out if up is None else out * up
 

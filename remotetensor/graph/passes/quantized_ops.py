@@ -59,7 +59,7 @@ def part_of(dag: Dag, source: Node, name: str) -> Node:
 
 def open_weights(dag: Dag) -> None:
     aliases = Aliases(dag)
-    opened: dict[Node, Node] = {}
+    packed: dict[Node, Node] = {}
     for node in dag.walk():
         op = node.binding.op
         if op not in ("linear", "embedding") or node.effect is not Effect.NONE:
@@ -77,8 +77,8 @@ def open_weights(dag: Dag) -> None:
         if source in aliases.written or not all(x.ordinary and x.dtype in dtypes for x in others):
             continue
 
-        if source not in opened:
-            opened[source] = part_of(dag, source, "packed")
+        if source not in packed:
+            packed[source] = part_of(dag, source, "packed")
         input = node["input"]
         if weight.order is not None:
             order = part_of(dag, source, "order")
@@ -86,7 +86,7 @@ def open_weights(dag: Dag) -> None:
                 input.tensor.reshaped(input.shape), torch.index_select, input, -1, order
             )
         format, rows, cols, _ = weight.matrix
-        operands = (input, opened[source], format, rows)
+        operands = (input, packed[source], format, rows)
         if op == "linear":
             node.become(operations.quantized_linear, *operands, node["bias"])
         else:

@@ -74,15 +74,15 @@ class Executable:
     def __init__(self, dag: Dag, device: Device, relocates: bool = False) -> None:
         """With `relocates`, it was recorded on the host, for a discrete device."""
         self._dag, self._device = dag, device
-        opened = [node for node in dag.constants if node.wrapper and node.users]
+        unwrapped = [node for node in dag.constants if node.wrapper and node.users]
         used = [node.wrapper or node for node in dag.constants if node.users]
         given = list(dict.fromkeys([*dag.inputs, *used]))
         self._constants: list[Any] = [node.value for node in given[len(dag.inputs) :]]
-        sources = [*given, *opened]
+        sources = [*given, *unwrapped]
         slots = {node: slot for slot, node in enumerate((*sources, *dag.nodes))}
         # A wrapper may be given other parts at any time, so they are looked up in each call.
-        self._wrappers = [slots[node.wrapper] for node in opened if node.wrapper]
-        self._parts = [node.part for node in opened]
+        self._wrappers = [slots[node.wrapper] for node in unwrapped if node.wrapper]
+        self._parts = [node.part for node in unwrapped]
 
         aliases = Aliases(dag)
         # torch notes its own writes, except in a replay.
