@@ -5,7 +5,6 @@ or the rollback then runs on a thread of its own, since Python runs signal handl
 one. It is no context manager, because a KeyboardInterrupt can skip an `__exit__`.
 """
 
-import _thread
 import contextlib
 import copy
 import functools
@@ -22,6 +21,7 @@ from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.modules import own_tensors, put_own_tensor
 from remotetensor._torch.tensors import swap_contents
 from remotetensor.backend import Device, device_of, host
+from remotetensor.core.interrupts import uninterrupted
 from remotetensor.core.moving import move_in_place
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor
 from remotetensor.model.followers import bring_along
@@ -177,37 +177,6 @@ class Transaction:
         for weight in wrapped_weights(self.model):
             weight.shared.widening = self.widening
         set_hooks(self.model)
-
-
-def uninterrupted(action: Callable[[], object]) -> None:
-    """Runs it on another thread. What a signal raises here meanwhile is raised when it ends."""
-    unclaimed, raised, ended = [action], [], []
-    running = _thread.allocate_lock()
-    running.acquire()
-
-    def work() -> None:
-        with contextlib.suppress(IndexError):  # Another thread has it.
-            job = unclaimed.pop()
-            try:
-                with disable_torch_function():
-                    job()
-            except BaseException as error:
-                raised.append(error)
-            del job  # It holds tensors, which must go before the caller goes on.
-            ended.append(True)
-            running.release()
-
-    while not ended:
-        try:  # An interrupt may come before or after a thread starts, so each turn starts one.
-            try:
-                _thread.start_new_thread(work, ())  # `Thread.start` can hang if interrupted.
-            except RuntimeError:  # The process can have no more.
-                work()
-            running.acquire()
-        except BaseException as error:
-            raised.append(error)
-    if raised:
-        raise raised.pop()
 
 
 def _hold_frozen(tensor: Tensor) -> None:

@@ -27,7 +27,7 @@ from remotetensor._torch.tensors import (
 )
 from remotetensor.backend import Device, device_of
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor, wrap
-from remotetensor.weights.identity import become, standing_in, user_attributes
+from remotetensor.weights.identity import become_at_once, standing_in, user_attributes
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.revision import revision
 from remotetensor.weights.state_entry import StateEntry
@@ -63,8 +63,9 @@ class Shared:
 
     def part_from_readers(self) -> None:
         while self.readers:
-            _, alias = self.readers.popitem()
-            alias.data = copy_to(alias, device_of(alias))
+            for key, alias in list(self.readers.items()):
+                alias.data = copy_to(alias, device_of(alias))
+                del self.readers[key]
 
 
 class Encoding(NamedTuple):
@@ -217,9 +218,8 @@ class WrappedWeight(RemoteTensor):
     def _turn_into(self, new: Tensor) -> None:
         """Native holders, such as TorchScript, keep the old contents, so those forward to it."""
         is_same_weight = self.source is None and Layout.of(new) == Layout.of(self)
-        become(self, new)
-        if is_same_weight:
-            vars(new)["shared"] = Shared(successor=self)  # They have changed places.
+        forwarding = {"shared": Shared(successor=self)} if is_same_weight else {}
+        become_at_once(self, new, **forwarding)
 
     def _with_history(self, new: Tensor) -> Tensor:
         if self.requires_grad and isinstance(self, torch.nn.Parameter):
@@ -314,7 +314,7 @@ class WrappedWeight(RemoteTensor):
             return RemoteTensor._assign_to(values, target)  # type: ignore[arg-type]
         new = values.alias()  # As when a weight that has become float gets its old data back.
         vars(new).update(parent=None, was_trainable=getattr(target, TRAINABLE_FLAG, False))
-        become(target, new)
+        become_at_once(target, new)
 
     def _rebind(self, values: Tensor) -> None:
         if not isinstance(values, Tensor):
@@ -326,8 +326,7 @@ class WrappedWeight(RemoteTensor):
             new = values.alias()
             new.parent = None
         else:
-            with torch.no_grad():
-                plain = values.to_torch() if isinstance(values, RemoteTensor) else values
+            plain = values.detach().to_torch() if isinstance(values, RemoteTensor) else values  # type: ignore[attr-defined]
             plain = plain.plain() if isinstance(plain, StateEntry) else plain.detach()
             new = self.from_float(plain)
             # A resident weight goes where its data is, as a float one does. A streamed one waits

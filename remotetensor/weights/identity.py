@@ -7,6 +7,7 @@ from torch import Tensor
 
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.tensors import PARAMETER_FLAG, swap_contents
+from remotetensor.core.interrupts import uninterrupted
 from remotetensor.core.tensor import TRAINABLE_FLAG
 
 
@@ -39,3 +40,14 @@ def become(old: Tensor, new: Tensor) -> None:
     """Turns `old` into `new`, which is used up, for every module and optimizer that holds it."""
     copy_gradient(old, new)
     swap_contents(old, standing_in(new, old))
+
+
+def become_at_once(old: Tensor, new: Tensor, **left_behind: Any) -> None:
+    """As `become`, which Ctrl-C could leave half done. The old contents get these attributes."""
+
+    def swap() -> None:
+        swap_contents(old, standing_in(new, old))
+        vars(new).update(left_behind)
+
+    copy_gradient(old, new)  # On the caller's stream.
+    uninterrupted(swap)

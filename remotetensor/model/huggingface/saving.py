@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from remotetensor.core.interrupts import uninterrupted
 from remotetensor.model import file_format, saving
 from remotetensor.model.huggingface import classes
 from remotetensor.model.huggingface.saved_weights import ADAPTER_CONFIG, FILE_NAME, METHOD, REFUSAL
 from remotetensor.model.parameters import slots
-from remotetensor.model.transaction import uninterrupted
 
 _CONFIG = "config.json"
 # An earlier model's, as transformers removes them.

@@ -17,9 +17,9 @@ from remotetensor._torch.modes import disable_torch_function
 from remotetensor._torch.modules import own_tensors, put_own_tensor
 from remotetensor._torch.tensors import PARAMETER_FLAG
 from remotetensor.backend import Device
+from remotetensor.core.interrupts import uninterrupted
 from remotetensor.core.tensor import TRAINABLE_FLAG, RemoteTensor, wrap
 from remotetensor.model.parameters import Slot, slots
-from remotetensor.model.transaction import uninterrupted
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.identity import standing_in
 

@@ -15,6 +15,7 @@ from remotetensor import profiler
 from remotetensor._torch.modes import inference_mode
 from remotetensor.backend import Device
 from remotetensor.core import storage
+from remotetensor.core.interrupts import uninterrupted
 from remotetensor.weights.offloaded.sources import InFile, InMemory, Source
 from remotetensor.weights.offloaded.spill import Spill, Spilled
 
@@ -79,7 +80,7 @@ class Streamer:
         if stored.source.is_checkpoint:  # It is never written to.
             stored.source, stored.parts = self.keep(data), {}
         else:
-            cast(InMemory | InFile, stored.source).overwrite(data)
+            uninterrupted(lambda: cast(InMemory | InFile, stored.source).overwrite(data))
 
     def share(self, stored: Stored) -> None:
         """Lets the processes that are forked from now on see each other's writes to a weight."""

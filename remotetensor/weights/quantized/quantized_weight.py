@@ -11,6 +11,7 @@ from remotetensor._torch.modes import disable_torch_function, inference_mode, vi
 from remotetensor._torch.tensors import increment_versions
 from remotetensor.backend import Device, device_of, get_device, host, native
 from remotetensor.core import storage
+from remotetensor.core.interrupts import uninterrupted
 from remotetensor.core.tensor import RemoteTensor, wrap
 from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
 from remotetensor.weights.layout import Layout, dense_strides
@@ -135,15 +136,19 @@ class QuantizedWeight(RoutedWeight):
 
     def write_values(self, values: Tensor, write: Write) -> None:
         new = self._updated(values, write)
+        increment_versions([self.packed])  # First, or Ctrl-C could hide the write from a graph.
         if isinstance(new, QuantizedWeight) and new.block_format == self.block_format:
             self.shared.part_from_readers()
             self.packed.copy_(new.packed)
             profiler.record_transfer(host(), device_of(self), self.packed.nbytes)
         else:
-            self.widen(self._beside(new), warns=getattr(new, "format", None) != self.format)
-            # Whatever took these bytes, such as a graph, must fail and not give the old values.
-            self.packed.data = self.packed.new_empty(0, 0, 0)
-        increment_versions([self.packed])
+            wider, warns = self._beside(new), getattr(new, "format", None) != self.format
+            uninterrupted(lambda: self._leave_for(wider, warns))
+
+    def _leave_for(self, wider: Tensor, warns: bool) -> None:
+        self.widen(wider, warns)
+        # Whatever took these bytes, such as a graph, must fail and not give the old values.
+        self.packed.data = self.packed.new_empty(0, 0, 0)
 
     def from_float(self, values: Tensor) -> Tensor | None:
         if values.dim() != self.dim() or why_not_quantizable(values):
