@@ -1,5 +1,6 @@
 #include "bindings/devices.h"
 #include "bindings/dispatch.h"
+#include "bindings/exposure.h"
 #include "bindings/generators.h"
 #include "bindings/graph.h"
 #include "bindings/growing.h"
@@ -47,5 +48,6 @@ NB_MODULE(_native, module) {
   define_stand_in(module);
   define_growing(module);
   define_guards(module);
+  define_exposure(module);
   define_quantized(module);
 }

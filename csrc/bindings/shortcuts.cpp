@@ -9,6 +9,7 @@
 
 #include "bindings/dispatch.h"
 #include "bindings/exchange.h"
+#include "bindings/exposure.h"
 #include "bindings/native_call.h"
 #include "bindings/routes.h"
 #include "bindings/weights.h"
@@ -103,9 +104,11 @@ nb::object get_method(PyObject* self, PyObject* name, PyObject* shortcut) {
 }
 
 PyObject* get_attribute(PyObject* self, PyObject* name) {
-  const auto entry = Py_TYPE(self) == torch.remote_type ? attributes.find(name) : attributes.end();
-  if (entry == attributes.end()) return PyObject_GenericGetAttr(self, name);
+  if (Py_TYPE(self) != torch.remote_type) return PyObject_GenericGetAttr(self, name);
   return guarded([&] {
+    notice_attribute(self, name);
+    const auto entry = attributes.find(name);
+    if (entry == attributes.end()) return nb::steal(PyObject_GenericGetAttr(self, name));
     return entry->second ? get_method(self, name, entry->second) : get_property(self, name);
   });
 }

@@ -16,8 +16,6 @@ from remotetensor.backend import Device, device_of
 from remotetensor.core import storage, views
 from remotetensor.core.tensor import RemoteTensor, make_plain, make_remote
 
-_BORROWED = "is_borrowed"
-
 
 def move_in_place(
     tensors: Sequence[torch.Tensor],
@@ -74,8 +72,8 @@ def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if address % tensor.element_size() or any(address in file for file in files):
             return False
         if not isinstance(tensor, RemoteTensor):  # As from `from_numpy`. `restore` must know too.
-            vars(memory)[_BORROWED] = True
-        return memory in in_use or _BORROWED in vars(memory)
+            vars(memory)[views.BORROWED] = True
+        return memory in in_use or views.BORROWED in vars(memory)
 
     return list(filter(stays, on_host))
 

@@ -13,10 +13,10 @@ from remotetensor._torch.compiler import (
     hide_from_dynamo,
     is_being_compiled,
 )
-from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function, torch_function_enabled
 from remotetensor._torch.native import INTERFACE
 from remotetensor._torch.tensors import PARAMETER_FLAG, is_legacy_batched
-from remotetensor.core import storage
+from remotetensor.core import storage, views
 
 # Dynamo inlines these, and then finds `__torch_function__` on a RemoteTensor even with dispatch
 # off. A view is plain to it. A method that is looked up comes as its `__get__`.
@@ -98,6 +98,8 @@ class RemoteTensor(torch.Tensor):
         elif name == "data" and isinstance(value, RemoteTensor):
             return value._assign_to(self)
         super().__setattr__(name, value)
+        if name == "data" and type(value) in PLAIN_TYPES and torch_function_enabled():
+            views.note_assigned(value)
 
     def _assign_to(self, target: torch.Tensor) -> None:
         """`target.data = self`, which a wrapped weight has its own way to do."""

@@ -10,6 +10,19 @@ from torch import Tensor
 
 from remotetensor._torch.tensors import is_held_natively, is_wrapper, storage_users
 
+BORROWED, _ASSIGNED = "is_borrowed", "was_assigned"
+"""A storage's attributes, if an array may own its memory: a move found it so, or `.data =` did."""
+
+
+def note_assigned(data: Tensor) -> None:
+    """Of a plain tensor that has become a RemoteTensor's data."""
+    if not is_wrapper(data) and not (memory := data.untyped_storage()).resizable():
+        vars(memory)[_ASSIGNED] = True
+
+
+def is_foreign(memory: torch.UntypedStorage) -> bool:
+    return BORROWED in vars(memory) or _ASSIGNED in vars(memory)
+
 
 def storages_used_elsewhere(tensors: Sequence[Tensor]) -> set[torch.UntypedStorage]:
     """Those of theirs that another tensor, an array or an autograd graph has a hold on."""

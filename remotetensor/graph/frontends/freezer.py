@@ -8,11 +8,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor.backend import Device, device_of
-from remotetensor.graph.frontends.stamps import Stamp, facts_of, same_samples
+from remotetensor.backend import Device, device_of, native
+from remotetensor.graph.frontends.exposure import lent_out
+from remotetensor.graph.frontends.stamps import Stamp, facts_of, same_samples, shows_every_write
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.snapshot import Fact
+
+# The calls between two looks at whether aliases still live. Freezing again costs a trace.
+_FIRST_WAIT, _LONGEST_WAIT = 16, 1024
 
 
 class _Graphs(Protocol):
@@ -29,6 +33,10 @@ class Freezer:
         self._constants: dict[Device, FrozenConstants] = {}
         self._live: dict[int, Tensor] = {}
         self._stamps: dict[int, Stamp] = {}
+        self._lent: dict[int, Tensor] = {}
+        """Those that are live only for as long as something else holds their memory."""
+        self._wait = self._calls_left = _FIRST_WAIT
+        self._exposures, self._is_outdated = 0, False
 
     def __deepcopy__(self, memo: Any) -> "Freezer":
         return Freezer(self.is_on, self.follows_writes)
@@ -43,23 +51,60 @@ class Freezer:
         if is_late and not self.follows_writes and _has_parameters(self.changed()):
             self.thaw()
 
-    def stamp(self, weights: Iterable[Tensor]) -> tuple[list[Fact], Callable[..., bool] | None]:
+    def stamp(self, weights: list[Tensor]) -> tuple[list[Fact], list[Callable[..., bool]]]:
         """Notes how these are as they are frozen.
 
-        Gives the facts that graphs must guard, and a check to make once those hold.
+        Gives the facts that graphs must guard, and checks to make once those hold.
         """
-        stamps = []
+        if not self.is_on:
+            return [], []
         with disable_torch_function():
-            for weight in weights if self.is_on else ():
-                if self.follows_writes and _hides_writes(weight):
-                    self._live[id(weight)] = weight
-                if id(weight) not in self._live:
-                    if id(weight) not in self._stamps:
-                        self._stamps[id(weight)] = Stamp(weight, self.follows_writes)
-                    stamps.append(self._stamps[id(weight)])
-        if not (self.follows_writes and stamps):
-            return [], None
-        return facts_of(stamps), same_samples(stamps)
+            if self.follows_writes:
+                self._live.update((id(x), x) for x in weights if _hides_writes(x))
+                self._leave_lent_live(weights)
+            frozen = [x for x in weights if id(x) not in self._live]
+            for weight in frozen:
+                if id(weight) not in self._stamps:
+                    self._stamps[id(weight)] = Stamp(weight, self.follows_writes)
+        stamps = [self._stamps[id(x)] for x in frozen]
+        if not (self.follows_writes and (stamps or self._lent)):
+            return [], []
+        return facts_of(stamps), [self._is_current, same_samples(stamps)]
+
+    def _leave_lent_live(self, weights: list[Tensor]) -> None:
+        known = self._stamps.keys() | self._live.keys()
+        new = [x for x in weights if id(x) not in known and not shows_every_write(x)]
+        lent = self._lent_out(*new) if new else ()
+        for table in (self._lent, self._live):
+            table.update((id(x), x) for x in new if id(x) in lent)
+
+    def _lent_out(self, *more: Tensor) -> set[int]:
+        stamped = [x.weight for x in list(self._stamps.values())]
+        with disable_torch_function():
+            return lent_out([*stamped, *self._lent.values(), *more])
+
+    def _is_current(self, *_: Any) -> bool:
+        """Whether the copy can be trusted, and has all the weights that it could."""
+        if (exposures := native.exposures()) != self._exposures and not self._is_outdated:
+            self._check_exposed()
+            self._exposures = exposures
+        if self._lent:
+            self._calls_left -= 1
+            if self._calls_left <= 0:
+                self._calls_left = self._wait = min(2 * self._wait, _LONGEST_WAIT)
+                if not self._lent_out().issuperset(list(self._lent)):
+                    self._is_outdated = True
+        return not self._is_outdated
+
+    def _check_exposed(self) -> None:
+        """An alias that has come and gone may only have been read."""
+        counts = ((x, x.watch.exposures) for x in list(self._stamps.values()) if x.watch)
+        exposed = [(x, n) for x, n in counts if n != x.exposures and id(x.weight) not in self._live]
+        lent = self._lent_out() if exposed else ()
+        if any(id(stamp.weight) in lent or stamp.has_changed() for stamp, _ in exposed):
+            self._is_outdated = True
+        for stamp, count in exposed:
+            stamp.exposures = count
 
     def changed(self) -> list[Stamp]:
         return [x for key, x in self._stamps.items() if key not in self._live and x.has_changed()]
@@ -72,13 +117,15 @@ class Freezer:
         elif not _has_parameters(changed):
             # What changes while the parameters do not is state, and will change again.
             self._live.update((id(x.weight), x.weight) for x in changed)
-        if changed:
+        if changed or self._is_outdated:
             self.thaw()
 
     def thaw(self) -> None:
-        self._constants, self._stamps = {}, {}
         for user in list(self.users):
             user.clear()
+        for key in self._lent:
+            self._live.pop(key, None)
+        self._constants, self._stamps, self._lent, self._is_outdated = {}, {}, {}, False
 
     def retain(self, reachable: Any) -> None:
         """Lets go of every weight that no graph reads, and that is not in `reachable`."""
@@ -90,6 +137,7 @@ class Freezer:
         self._stamps = {key: x for key, x in self._stamps.items() if is_wanted(x.weight)}
         for key in [key for key, weight in self._live.items() if not is_wanted(weight)]:
             del self._live[key]
+            self._lent.pop(key, None)
         for constants in self._constants.values():
             constants.retain(is_wanted)
 

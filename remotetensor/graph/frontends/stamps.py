@@ -13,6 +13,7 @@ from remotetensor._torch.tensors import read_version, version_of
 from remotetensor.backend import native
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
+from remotetensor.graph.frontends.exposure import Memory
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.snapshot import Fact
 from remotetensor.weights.base import WrappedWeight, parts_of
@@ -35,17 +36,27 @@ def _memory(address: int, count: int, unit: int) -> Any:
 
 def _is_readable(x: Tensor) -> bool:
     is_usual = type(x) in ORDINARY_TYPES and storage.is_in_host_memory(x)
-    return is_usual and 0 < x.nbytes == storage.span_bytes(x) and not storage.has_outgrown(x)
+    return is_usual and x.numel() > 0 and not storage.has_outgrown(x)
 
 
-def checksum(weight: Tensor) -> list[Any]:
-    """Of its bytes, and exact if they are few. Dispatch is off."""
-    sums = []
-    for part in filter(_is_readable, parts_of(weight)):
-        data = _memory(part.data_ptr(), part.nbytes, 1)
-        summed = 0 if len(data) <= SMALL_BYTES else len(data) // 8 * 8
-        sums += [int(data[:summed].view("u8").sum()), data[summed:].tobytes()]
-    return sums
+def _is_dense(x: Tensor) -> bool:
+    return _is_readable(x) and x.nbytes == storage.span_bytes(x)
+
+
+def _is_compared_whole(weight: Tensor) -> bool:
+    is_small = _is_dense(weight) and weight.nbytes <= SMALL_BYTES
+    return is_small and not isinstance(weight, torch.nn.Parameter)
+
+
+def shows_every_write(weight: Tensor) -> bool:
+    """To its stamp's quick checks. A wrapped weight hands out no memory. Dispatch is off."""
+    return isinstance(weight, WrappedWeight) or not weight.numel() or _is_compared_whole(weight)
+
+
+def checksum(weight: Tensor) -> list[int]:
+    """Of the bytes that it spans. Dispatch is off."""
+    parts = filter(_is_readable, parts_of(weight))
+    return [native.digest(part.data_ptr(), storage.span_bytes(part)) for part in parts]
 
 
 class Stamp:
@@ -58,22 +69,26 @@ class Stamp:
         if not follows_writes:
             watched.append((weight, aspects.LAYOUT))
         elif isinstance(weight, WrappedWeight):
+            # Its parts count the writes through `.data` too.
+            watched = [(x, _VERSION) for x in parts if not x.is_inference()]
             watched.append((weight, aspects.ATTRIBUTES))
         watched += [(part, _ADDRESS) for part in parts]
         self.facts = [Fact(x, aspect, aspect.read(x)) for x, aspect in watched]
-        self.samples = [_places_in(x, weight) for x in parts if _is_readable(x)]
+        self.samples = [_places_in(x, weight) for x in parts if _is_dense(x)]
         # Or another tensor could come to lie at the same address.
-        self._storages = [x.untyped_storage() for x in parts if storage.has_storage(x)]
+        self._memories = [Memory.of(x) for x in parts if storage.has_storage(x)]
+        is_watched = self._memories and not shows_every_write(weight)
+        self.watch = self._memories[0].watch() if is_watched else None
+        self.exposures = 0
+        """Those of the watch that have been found harmless."""
         self._checksum = checksum(weight) if follows_writes else None
-        self._same_samples = same_samples([self])
 
     def has_changed(self) -> bool:
         """Thorough, and as slow as reading the weight."""
         if any(fact.has_changed() for fact in self.facts):
             return True
         with disable_torch_function():
-            has_other_sum = self._checksum is not None and checksum(self.weight) != self._checksum
-        return has_other_sum or not self._same_samples()
+            return self._checksum is not None and checksum(self.weight) != self._checksum
 
 
 def facts_of(stamps: list[Stamp]) -> list[Fact]:
@@ -88,13 +103,13 @@ def _places_in(part: Tensor, weight: Tensor) -> tuple[int, Any]:
     """The size of a word, and the addresses of some, in words."""
     unit = 1 if (part.data_ptr() | part.nbytes) % 4 else 4
     count = part.nbytes // unit
-    is_whole = part.nbytes <= SMALL_BYTES and not isinstance(weight, torch.nn.Parameter)
-    places = numpy.arange(count) if is_whole else numpy.array([int(x * count) for x in _PLACES])
+    sampled = numpy.array([int(x * count) for x in _PLACES])
+    places = numpy.arange(count) if _is_compared_whole(weight) else sampled
     return unit, places + part.data_ptr() // unit
 
 
 def same_samples(stamps: Iterable[Stamp]) -> Callable[..., bool]:
-    """A quick check for writes that no version counter shows, as those through `.data`.
+    """A quick check for operators that count no write, as collectives and fused optimizers.
 
     It reads memory by its address, so call it only while the stamps' facts hold.
     """

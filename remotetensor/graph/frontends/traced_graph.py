@@ -60,7 +60,7 @@ class TracedGraph:
         in_arguments = (x.values for x in snapshot.facts if id(x.subject) in snapshot.variables)
         given = [x for values in in_arguments for x in values if issubclass(type(x), WrappedWeight)]
         frozen.keep_live(given)
-        stamped, same_samples = freezer.stamp(self.weights)
+        stamped, same_weights = freezer.stamp(self.weights)
         snapshot.facts += stamped
         laid_out = {id(x.subject) for x in stamped if x.aspect.reading is native.Reading.LAYOUT}
         for tensor in (*inputs, *self.weights):
@@ -77,9 +77,7 @@ class TracedGraph:
         ]
         self._kinds, numbers = native.input_layouts(inputs)
         self._fits = recorder.symbols.finish(numbers)
-        self._on_inputs: list[Callable[[Sequence[Tensor]], bool]] = []
-        if same_samples:
-            self._on_inputs.append(same_samples)
+        self._on_inputs: list[Callable[[Sequence[Tensor]], bool]] = same_weights
         if recorder.gradients.was_read:  # Otherwise the graph serves every gradient mode.
             mode = trace.mode
             self._on_inputs.append(lambda given: gradient_mode_of(given, freeze) == mode)

@@ -1,6 +1,7 @@
 """`freeze=True` means one copy of the weights, whichever frontend it is given to."""
 
 import copy
+import ctypes
 import types
 import weakref
 
@@ -368,7 +369,7 @@ def test_a_write_that_no_sample_shows_is_found_when_other_state_changes():
     model, reference = rt.accelerate(mlp(), freeze=True), mlp()
     assert_follows(model, reference)
     for each in (model, reference):
-        each[2].weight.data[0, 1] += 5
+        ctypes.c_float.from_address(torch.Tensor.data_ptr(each[2].weight) + 4).value += 5
         each.merged = True
     assert_follows(model, reference)
 

@@ -1,0 +1,63 @@
+#include "bindings/exposure.h"
+
+#include <map>
+#include <string_view>
+
+#include "bindings/exchange.h"
+
+namespace rt::bindings {
+namespace {
+
+struct Watch;
+using Watches = std::multimap<uintptr_t, Watch*>;  // By their first address.
+
+// The GIL guards these, and they are never released.
+Watches& watches = *new Watches;
+PyObject* exposing_names = nullptr;
+uint64_t all_exposures = 0;
+
+// A storage's bytes. Two watches are of the same bytes, or apart.
+struct Watch {
+  Watch(uintptr_t address, size_t size)
+      : end(address + size), entry(watches.emplace(address, this)) {}
+  Watch(const Watch&) = delete;
+  ~Watch() { watches.erase(entry); }
+
+  uintptr_t end;
+  Watches::iterator entry;
+  uint64_t exposures = 0;
+};
+
+void expose(uintptr_t address) {
+  for (auto at = watches.upper_bound(address); at != watches.begin();) {
+    Watch& watch = *(--at)->second;
+    if (address >= watch.end) return;
+    ++watch.exposures, ++all_exposures;
+  }
+}
+
+size_t digest(uintptr_t address, size_t size) {
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(address), size});
+}
+
+}  // namespace
+
+void notice_attribute(PyObject* tensor, PyObject* name) {
+  if (watches.empty() || !exposing_names || !PyUnicode_CheckExact(name)) return;
+  // Our own code reads addresses with torch functions disabled.
+  if (PySet_Contains(exposing_names, name) != 1 || !ask(torch.torch_function_enabled)) return;
+  dlpack::Tensor exported;
+  if (export_from_torch(tensor, exported, false))
+    expose(reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset);
+}
+
+void define_exposure(nb::module_& module) {
+  nb::class_<Watch>(module, "Watch")
+      .def(nb::init<uintptr_t, size_t>())
+      .def_ro("exposures", &Watch::exposures);
+  module.def("exposures", [] { return all_exposures; });
+  module.def("set_exposing_names", [](nb::set names) { exposing_names = names.release().ptr(); });
+  module.def("digest", digest, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace rt::bindings

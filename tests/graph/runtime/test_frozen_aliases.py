@@ -1,0 +1,157 @@
+"""`accelerate(freeze=True)` follows the writes that no version counter shows."""
+
+import ctypes
+
+import numpy
+import pytest
+import torch
+from common import plain
+
+import remotetensor as rt
+from graph.runtime.test_freezing import X, assert_follows, mlp
+from remotetensor.backend import native
+from remotetensor.graph.frontends import freezer
+from remotetensor.model.captured_forward import CapturedForward
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def frozen_pair():
+    model, reference = rt.accelerate(mlp().requires_grad_(False), freeze=True), mlp()
+    assert_follows(model, reference)
+    return model, reference
+
+
+def live_weights(model):
+    """The names of those that the latest graph reads where they are."""
+    live = set(map(id, CapturedForward.of(model).latest.live_constants.tensors))
+    return [name for name, weight in model.named_parameters() if id(weight) in live]
+
+
+def through_another_tensor(weight):
+    other = rt.zeros(1)
+    other.data = weight
+    return other
+
+
+def by_address(weight):
+    return numpy.ctypeslib.as_array((ctypes.c_float * 64 * 64).from_address(weight.data_ptr()))
+
+
+ALIASES = {
+    "data": lambda w: w.data,
+    "a view's data": lambda w: w[:2].data,
+    "numpy": lambda w: w.numpy(),
+    "asarray": numpy.asarray,
+    "cpu": lambda w: w.detach().cpu().numpy(),
+    "to_torch": lambda w: w.to_torch().data,
+    "dlpack": numpy.from_dlpack,
+    "storage": lambda w: torch.empty(0).set_(w.untyped_storage()).view(64, 64),
+    "assigned": through_another_tensor,
+}
+
+
+def write(alias):
+    if isinstance(alias, numpy.ndarray):  # Some versions of NumPy take DLPack read-only.
+        ctypes.c_float.from_address(alias.ctypes.data + 4).value += 5
+    else:
+        alias[0, 1] += 5
+
+
+@pytest.mark.parametrize("alias", [*ALIASES.values(), by_address], ids=[*ALIASES, "address"])
+def test_one_element_is_written_through_an_alias_that_then_dies(alias):
+    model, reference = frozen_pair()
+    write(alias(model[2].weight))
+    write(reference[2].weight)
+    assert_follows(model, reference)
+    assert live_weights(model) == []
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_an_alias_that_is_kept_is_written_between_calls(alias):
+    model, reference = frozen_pair()
+    kept = ALIASES[alias](model[2].weight)
+    for _ in range(2):
+        assert_follows(model, reference)
+        write(kept), write(reference[2].weight)
+    assert_follows(model, reference)
+    assert live_weights(model) == ["2.weight"]
+
+
+def test_a_storage_that_is_kept_is_written_between_calls():
+    model, reference = frozen_pair()
+    kept = model[2].weight.untyped_storage()
+    assert_follows(model, reference)
+    kept[7] = reference[2].weight.untyped_storage()[7] = 0x40
+    assert_follows(model, reference)
+
+
+def test_rows_that_only_change_places_are_followed():
+    model, reference = frozen_pair()
+    for each in (model, reference):
+        each[2].weight.data[[0, 1]] = each[2].weight.data[[1, 0]]
+    assert_follows(model, reference)
+
+
+@pytest.mark.parametrize("origin", ["exported before", "borrowed", "assigned", "plain parameter"])
+def test_an_array_that_was_never_seen_to_be_handed_out_is_followed(origin):
+    model, reference = mlp(), mlp()
+    array = (
+        model[2].weight.numpy() if origin == "exported before" else plain(mlp()[2].weight).numpy()
+    )
+    if origin == "borrowed":
+        model[2].weight.data = torch.from_numpy(array)
+    rt.accelerate(model, freeze=True)
+    if origin == "assigned":
+        model[2].weight.data = torch.from_numpy(array)
+    elif origin == "plain parameter":
+        model[2].weight = torch.nn.Parameter(torch.from_numpy(array))
+    assert_follows(model, reference)
+    write(array), write(reference[2].weight)
+    assert_follows(model, reference)
+    assert live_weights(model) == ["2.weight"]
+
+
+def test_weights_that_other_processes_may_write_are_not_frozen():
+    model = rt.accelerate(mlp(), freeze=True)
+    model[0].weight.share_memory_()
+    assert_follows(model, mlp())
+    assert live_weights(model) == ["0.weight"]
+
+
+def test_reading_costs_one_pass_over_that_weight_and_no_trace(monkeypatch):
+    model, reference = frozen_pair()
+    read, digest = [], native.digest
+    monkeypatch.setattr(native, "digest", lambda at, size: read.append(size) or digest(at, size))
+    assert_follows(model, reference)
+    model(X).numpy()
+    assert read == []
+    model[0].weight.data.sum()
+    assert_follows(model, reference)
+    assert (read, rt.explain(model).graphs, live_weights(model)) == ([64 * 64 * 4], 1, [])
+
+
+def test_a_weight_is_frozen_again_once_its_alias_has_gone():
+    model, reference = frozen_pair()
+    kept = model[0].weight.data
+    assert_follows(model, reference)
+    assert live_weights(model) == ["0.weight"]
+    write(kept), write(reference[0].weight)
+    del kept
+    for _ in range(freezer._FIRST_WAIT):
+        model(X)
+    assert_follows(model, reference)
+    assert live_weights(model) == []
+
+
+def test_a_few_of_a_quantized_weights_elements_are_written_through_data():
+    model, eager = (rt.accelerate(mlp(), weights="int8", freeze=x) for x in (True, False))
+    assert_follows(model, eager, rtol=1e-3, atol=1e-3)
+    for each in (model, eager):
+        each[2].weight.data[0, :32] = 0
+        assert each[2].weight.format == "int8"
+    assert_follows(model, eager, rtol=1e-3, atol=1e-3)
