@@ -1,35 +1,28 @@
 """The base of every weight that has a float shape and dtype, but no float storage."""
 
-import copy
-import multiprocessing.context
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from remotetensor import backend
-from remotetensor._torch.compiler import admit_to_compiled_graphs, is_being_exported
 from remotetensor._torch.modes import (
     disable_torch_function,
     inference_mode,
-    modes_off,
     views_tracked,
 )
 from remotetensor._torch.tensors import (
-    PARAMETER_FLAG,
     increment_versions,
     make_wrapper,
     refuse_as_data,
-    set_requires_grad,
 )
-from remotetensor.backend import Device, device_of
+from remotetensor.backend import device_of
 from remotetensor.core.tensor import ORDINARY_TYPES, TRAINABLE_FLAG, RemoteTensor, wrap
-from remotetensor.weights.identity import become_at_once, standing_in, user_attributes
+from remotetensor.weights.identity import become_at_once, user_attributes
 from remotetensor.weights.layout import Layout
-from remotetensor.weights.revision import revision
 from remotetensor.weights.state_entry import StateEntry
 from remotetensor.weights.writes import Widening, Write
 
@@ -228,6 +221,19 @@ class WrappedWeight(RemoteTensor):
             setattr(new, TRAINABLE_FLAG, True)
         return new
 
+    def _trains_as_floats(self) -> bool:
+        return self.is_held_frozen() or (self.requires_grad and self.is_leaf)
+
+    def is_held_frozen(self) -> bool:
+        """Whether it is a parameter that would be trainable if it were not wrapped."""
+        return self.was_trainable and isinstance(self, torch.nn.Parameter)
+
+    def change_form(self, new: Tensor) -> None:
+        """Becomes the same weight in another form, and has its views follow."""
+        if self.source is None and Layout.of(new) == Layout.of(self):
+            self.supersede(new)
+        self._turn_into(new)
+
     def write(self, values: Tensor, write: Write) -> None:
         """As `write_values`, for a view or a superseded weight too. Dispatch is off."""
         target = self._current()
@@ -295,186 +301,6 @@ class WrappedWeight(RemoteTensor):
     @property
     def remote_device(self) -> str:
         return device_of(getattr(self, self.PARTS[0])).name
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("data", "requires_grad"):
-            if name == PARAMETER_FLAG:
-                self.parent = None  # `Module.to` is about to swap it with that one.
-            super().__setattr__(name, value)
-        elif self.shared.successor is not None and self.grad_fn is None:
-            self.catch_up()
-            setattr(self, name, value)
-        else:
-            (self._rebind if name == "data" else self._set_trainable)(value)
-
-    def _assign_to(self, target: Tensor) -> None:
-        values = self._current()
-        is_frozen_parameter = isinstance(target, torch.nn.Parameter) and not target.requires_grad
-        if not (isinstance(values, WrappedWeight) and is_frozen_parameter):
-            return RemoteTensor._assign_to(values, target)  # type: ignore[arg-type]
-        new = values.alias()  # As when a weight that has become float gets its old data back.
-        vars(new).update(parent=None, was_trainable=getattr(target, TRAINABLE_FLAG, False))
-        become_at_once(target, new)
-
-    def _rebind(self, values: Tensor) -> None:
-        if not isinstance(values, Tensor):
-            raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
-        if isinstance(values, WrappedWeight):
-            values = values._current()
-        new: Tensor | None
-        if type(values) is type(self):
-            new = values.alias()
-            new.parent = None
-        else:
-            plain = values.detach().to_torch() if isinstance(values, RemoteTensor) else values  # type: ignore[attr-defined]
-            plain = plain.plain() if isinstance(plain, StateEntry) else plain.detach()
-            new = self.from_float(plain)
-            # A resident weight goes where its data is, as a float one does. A streamed one waits
-            # on the host anyway, and goes there only for `Module.cpu`.
-            follows = self.PARTS or self.shared.fetched() is values
-            device = device_of(values) if follows else device_of(self)
-            if new is None:
-                return self._turn_into(self._as_floats(plain, device))
-            if device_of(new) != device:
-                new = new.to(device.name)
-        if isinstance(new, WrappedWeight):
-            is_alike = type(new) is type(self) and new.device == self.device
-            if is_alike and Layout.of(new) == Layout.of(self):
-                links = {"shared": new.shared, "source": new.source, "parent": None}
-                return vars(self).update(new.fields(), **links)
-            new.was_trainable = False
-        self._turn_into(self._with_history(new))
-
-    def _as_floats(self, values: Tensor, device: Device) -> Tensor:
-        """It was frozen only for being wrapped, so as floats it is trainable again."""
-        floats = copy_to(values, device)
-        can_train = floats.is_floating_point() or floats.is_complex()
-        return floats.requires_grad_(can_train and self._trains_as_floats())
-
-    def _trains_as_floats(self) -> bool:
-        return self.is_held_frozen() or (self.requires_grad and self.is_leaf)
-
-    def is_held_frozen(self) -> bool:
-        """Whether it is a parameter that would be trainable if it were not wrapped."""
-        return self.was_trainable and isinstance(self, torch.nn.Parameter)
-
-    def _set_trainable(self, trainable: bool) -> None:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        if self.whole().can_train():
-            set_requires_grad(self, trainable)
-            self.was_trainable = False
-        elif not trainable:
-            self.was_trainable &= not is_parameter
-        elif is_parameter:
-            floats = self._as_floats(self.copy_of_values(), device_of(self))
-            self.change_form(floats.requires_grad_())
-        else:
-            raise RuntimeError(
-                f"a {type(self).__name__} is frozen, and cannot require a gradient: pass "
-                "requires_grad=False, or train `weight.to_torch()`"
-            )
-
-    def change_form(self, new: Tensor) -> None:
-        """Becomes the same weight in another form, and has its views follow."""
-        if self.source is None and Layout.of(new) == Layout.of(self):
-            self.supersede(new)
-        self._turn_into(new)
-
-    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
-        raise RuntimeError(f"a {type(self).__name__} has no storage to set: assign to `.data`")
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        facts = {"shape": tuple(self.shape), "dtype": self.dtype}
-        if not isinstance(self, WrappedWeight):  # It has just caught up.
-            return repr(self)
-        facts |= {name: getattr(self, name) for name in self.SETTINGS}
-        if all(isinstance(getattr(self, part), RemoteTensor) for part in self.PARTS):
-            facts["remote_device"] = self.remote_device
-        listed = ", ".join(f"{name}={value!r}" for name, value in facts.items())
-        return f"{type(self).__name__}({listed})"
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Pickles as its values, so the file opens without remotetensor."""
-        values = self.copy_of_values().requires_grad_(self._trains_as_floats())
-        if child := multiprocessing.context.get_spawning_popen():
-            # Its memory is sent by descriptor, which must stay open until the child has started.
-            vars(child).setdefault("weights", []).append(values)
-        return standing_in(values, self).__reduce_ex__(protocol)
-
-    def __copy__(self) -> "WrappedWeight":
-        duplicate = self.shallow_copy()
-        vars(duplicate).update(vars(self))
-        return duplicate
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> RemoteTensor:
-        if self.shared.successor is not None:
-            with disable_torch_function():
-                current = standing_in(self._with_history(self._current()), self)
-            return copy.deepcopy(current, memo)  # type: ignore[return-value]
-        duplicate = memo[id(self)] = self.copied()
-        standing_in(duplicate, self)
-        if self.requires_grad and self.can_train():
-            duplicate.requires_grad = True
-        duplicate.shared.widening = copy.deepcopy(self.shared.widening, memo)
-        vars(duplicate).update(copy.deepcopy(user_attributes(self), memo))
-        return duplicate
-
-    # How torch.compile and torch.export take it apart, and put it together.
-
-    @property
-    def floats(self) -> Tensor:
-        """Its one part in an exported program, which has to run without our kernels."""
-        with modes_off():
-            return self.copy_of_values()
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        if is_being_exported():
-            return ["floats"], None
-        settings = tuple(getattr(self, name) for name in self.SETTINGS)
-        return list(self.PARTS), (*Layout.of(self)[2:], settings)
-
-    @classmethod
-    def __tensor_unflatten__(
-        cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
-    ) -> Tensor:
-        if context is None:
-            return parts["floats"]
-        # Its parts are RemoteTensors, and may be the only ones in a graph.
-        admit_to_compiled_graphs(RemoteTensor)
-        offset, dtype, settings = context
-        layout = Layout(tuple(shape), tuple(strides), offset, dtype)
-        fields = parts | dict(zip(cls.SETTINGS, settings, strict=True))
-        weight = cls.make(layout, parts[cls.PARTS[0]].device, **fields)
-        weight.shared.is_stray = True
-        return weight
-
-    def _stable_hash_for_caching(self) -> str:
-        """torch.compile's cache asks for this: all that a compiled graph may depend on."""
-        parts = [getattr(self, part) for part in self.PARTS]
-        described = [
-            part._stable_hash_for_caching() if isinstance(part, WrappedWeight) else Layout.of(part)
-            for part in parts
-        ]
-        own = type(self), Layout.of(self), self.device, self.__tensor_flatten__()
-        return repr((revision(), own, described))
-
-
-def in_turn(*tables: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-    """Joins tables of calls. What one declines goes to the next."""
-
-    def either(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
-        def serve(*args: Any, **kwargs: Any) -> Any:
-            result = first(*args, **kwargs)
-            return second(*args, **kwargs) if result is NotImplemented else result
-
-        return serve
-
-    joined: dict[Any, Callable[..., Any]] = {}
-    for table in tables:
-        joined |= {
-            f: either(joined[f], serve) if f in joined else serve for f, serve in table.items()
-        }
-    return joined
 
 
 def is_foreign(tensor: Tensor) -> bool:

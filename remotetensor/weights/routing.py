@@ -1,5 +1,6 @@
 """Where torch functions on wrapped weights go. Those that run in torch return to operators.py."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -21,10 +22,12 @@ from remotetensor.dispatch.call_info import CallInfo
 from remotetensor.dispatch.fallback import discrete
 from remotetensor.dispatch.overrides import run_handlers
 from remotetensor.dispatch.placement import place_results, require_one_device
+from remotetensor.weights.assigning import AssignableWeight
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.methods import METHODS
 from remotetensor.weights.operators import torch_dispatch, weights_in
+from remotetensor.weights.protocols import PortableWeight
 
 # Models ask for these in every call. They have no other operand, and make no tensor.
 _METADATA_NAMES = """
@@ -36,6 +39,24 @@ _METADATA = {
     *(x if callable(x) else x.__get__ for x in (getattr(Tensor, x) for x in _METADATA_NAMES)),
     Tensor.grad.__get__,  # type: ignore[union-attr]  # It must not be copied to the device.
 }
+
+
+def in_turn(*tables: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """Joins tables of calls. What one declines goes to the next."""
+
+    def either(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+        def serve(*args: Any, **kwargs: Any) -> Any:
+            result = first(*args, **kwargs)
+            return second(*args, **kwargs) if result is NotImplemented else result
+
+        return serve
+
+    joined: dict[Any, Callable[..., Any]] = {}
+    for table in tables:
+        joined |= {
+            f: either(joined[f], serve) if f in joined else serve for f, serve in table.items()
+        }
+    return joined
 
 
 def _in_torch(call: CallInfo[Tensor]) -> Any:
@@ -102,7 +123,7 @@ def _torch_function(
 hide_from_dynamo(_torch_function)
 
 
-class RoutedWeight(WrappedWeight):
+class RoutedWeight(AssignableWeight, PortableWeight):
     """A wrapped weight whose calls torch hands to this module and to operators.py."""
 
     __torch_function__ = TracedAsPython(native.with_packed_calls(_torch_function))

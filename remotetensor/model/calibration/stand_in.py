@@ -18,9 +18,11 @@ from remotetensor._torch.tensors import grouped_mm
 from remotetensor.backend import host, mapped_device_of
 from remotetensor.core import storage
 from remotetensor.model.calibration.matmuls import addmm, linear, mm
+from remotetensor.weights.assigning import AssignableWeight
 from remotetensor.weights.base import WrappedWeight
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.operators import torch_dispatch
+from remotetensor.weights.protocols import PortableWeight
 from remotetensor.weights.writes import Write
 
 aten = torch.ops.aten
@@ -148,7 +150,7 @@ def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any 
         return func(*args, **kwargs)
 
 
-class StandIn(WrappedWeight):
+class StandIn(AssignableWeight, PortableWeight):
     """It is contiguous, whatever the weight is. Writes to it do not reach the weight."""
 
     SETTINGS = ("original",)

@@ -13,7 +13,7 @@ from remotetensor.backend import Device, device_of, get_device, host, native
 from remotetensor.core import storage
 from remotetensor.core.interrupts import uninterrupted
 from remotetensor.core.tensor import RemoteTensor, wrap
-from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
+from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
 from remotetensor.weights.layout import Layout, dense_strides
 from remotetensor.weights.quantized import (
     expert_calls,
@@ -27,7 +27,7 @@ from remotetensor.weights.quantized.moments import Moments, for_each_matrix
 from remotetensor.weights.quantized.packing import FLOATS, PANEL_ROWS, Blocks
 from remotetensor.weights.quantized.selected_experts import SELECTIONS, ExpertsView
 from remotetensor.weights.quantized.updates import requantize
-from remotetensor.weights.routing import RoutedWeight
+from remotetensor.weights.routing import RoutedWeight, in_turn
 from remotetensor.weights.writes import Write
 
 

@@ -22,11 +22,12 @@ from remotetensor.backend import device_of
 from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.dispatch.kernels import Kernel
-from remotetensor.weights.base import Encoding, WrappedWeight, copy_to, in_turn
+from remotetensor.weights.base import Encoding, WrappedWeight, copy_to
 from remotetensor.weights.layout import Layout
 from remotetensor.weights.quantized import expert_calls, expert_views, kernels, packed_calls
 from remotetensor.weights.quantized.quantized_weight import QuantizedWeight
 from remotetensor.weights.quantized.selected_experts import SELECTIONS
+from remotetensor.weights.routing import in_turn
 from remotetensor.weights.writes import Write
 
 aten = torch.ops.aten
