@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from remotetensor._torch.modules import TRANSFORMERS_PROCESSORS
-from remotetensor.graph.state.snapshot import Transparent
+from remotetensor.graph.state.variables import Transparent
 from remotetensor.model.logits_processors import make_ids_remote, spare_sorting
 
 _COMPILED_CALL = "get_compiled_call"

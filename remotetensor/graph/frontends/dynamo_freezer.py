@@ -22,8 +22,8 @@ from remotetensor.graph.frontends import stamps
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture, Runner
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.snapshot import find_variables
+from remotetensor.graph.state import objects
+from remotetensor.graph.state.variables import find_variables
 
 
 def _reading(weight: Tensor) -> Any:
@@ -211,5 +211,5 @@ class Piece:
 def _ids_in(arguments: list[Any]) -> set[int]:
     """Of all that they hold, other than inside a module."""
     holders = find_variables(arguments).values()
-    parts = ((x, aspect) for x in holders for aspect in aspects.aspects_of(x) or ())
+    parts = ((x, aspect) for x in holders for aspect in objects.aspects_of(x) or ())
     return {id(value) for x, aspect in parts for value in aspect.read(x)}

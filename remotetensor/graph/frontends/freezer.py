@@ -13,7 +13,7 @@ from remotetensor.graph.frontends.exposure import lent_out
 from remotetensor.graph.frontends.stamps import Stamp, facts_of, same_samples, shows_every_write
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.state import aspects
-from remotetensor.graph.state.snapshot import Fact
+from remotetensor.graph.state.aspects import Fact
 
 # The calls between two looks at whether aliases still live. Freezing again costs a trace.
 _FIRST_WAIT, _LONGEST_WAIT = 16, 1024

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from remotetensor.backend import native
 from remotetensor.graph.state import integers
+from remotetensor.graph.state.aspects import Change
 from remotetensor.graph.state.integers import Place
-from remotetensor.graph.state.snapshot import Change, Snapshot
+from remotetensor.graph.state.snapshot import Snapshot
 
 _REMEMBERED_CALLS, _REMEMBERED_SIGNATURES = 8, 64
 

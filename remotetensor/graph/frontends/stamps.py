@@ -15,7 +15,7 @@ from remotetensor.core import storage
 from remotetensor.core.tensor import ORDINARY_TYPES
 from remotetensor.graph.frontends.exposure import Memory
 from remotetensor.graph.state import aspects
-from remotetensor.graph.state.snapshot import Fact
+from remotetensor.graph.state.aspects import Fact
 from remotetensor.weights.base import WrappedWeight, parts_of
 
 # Batch norm updates its statistics without counting a write, so small buffers are compared whole.

@@ -23,9 +23,11 @@ from remotetensor.graph.runtime import guards
 from remotetensor.graph.runtime.cache import GraphCache
 from remotetensor.graph.runtime.runner import Capture, Runner
 from remotetensor.graph.state import aspects
+from remotetensor.graph.state.aspects import Fact
 from remotetensor.graph.state.code_names import is_framework
 from remotetensor.graph.state.integers import Place
-from remotetensor.graph.state.snapshot import Fact, Snapshot, find_variables
+from remotetensor.graph.state.snapshot import Snapshot
+from remotetensor.graph.state.variables import find_variables
 
 CAPACITY = 32
 

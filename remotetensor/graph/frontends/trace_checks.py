@@ -6,8 +6,9 @@ from remotetensor.graph.frontends.trace_recorder import TraceRecorder, memory_by
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import GraphError, Node
 from remotetensor.graph.ir.effects import Effect
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.snapshot import Change, Snapshot
+from remotetensor.graph.state import objects
+from remotetensor.graph.state.aspects import Change
+from remotetensor.graph.state.snapshot import Snapshot
 
 
 def check(recorder: TraceRecorder, snapshot: Snapshot, changes: Sequence[Change]) -> None:
@@ -42,5 +43,5 @@ def _shares_a_changing_array(
         or (id(array) in snapshot.variables and node not in tensors)
         for array in snapshot.arrays()
         for node in (*tensors, *dag.constants)
-        if aspects.is_under(array, tensors[node] if node.value is None else node.value)
+        if objects.is_under(array, tensors[node] if node.value is None else node.value)
     )

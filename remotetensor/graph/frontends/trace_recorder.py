@@ -25,7 +25,7 @@ from remotetensor.graph.frontends.sizes import INDEXING, NUMBERS
 from remotetensor.graph.ir.dag import GraphError, Node
 from remotetensor.graph.ir.effects import Effect
 from remotetensor.graph.ir.values import TensorInfo
-from remotetensor.graph.state import aspects, code_names
+from remotetensor.graph.state import aspects, code_names, objects
 from remotetensor.graph.state.observer import Observer, located, opaque_code
 from remotetensor.graph.state.snapshot import Snapshot
 from remotetensor.weights import WrappedWeight
@@ -205,7 +205,7 @@ class TraceRecorder(Recorder, TorchFunctionMode):
         if is_input and name == "requires_grad":
             return NotImplemented  # The gradient mode's guard has it.
         value = self._guarded(tensor, lambda x: (getattr(x, name),))
-        if not aspects.is_stateless(value):
+        if not objects.is_stateless(value):
             raise GraphError(f"it reads a tensor's `{name}`, which a graph cannot follow")
         return value
 

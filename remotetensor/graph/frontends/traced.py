@@ -17,7 +17,7 @@ from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.runtime import interpreter
 from remotetensor.graph.runtime.runner import Runner
 from remotetensor.graph.state.observer import transparent_code
-from remotetensor.graph.state.snapshot import Transparent
+from remotetensor.graph.state.variables import Transparent
 
 _PATIENCE = 8
 

@@ -77,7 +77,7 @@ class TracedGraph:
         ]
         self._kinds, numbers = native.input_layouts(inputs)
         self._fits = recorder.symbols.finish(numbers)
-        self._on_inputs: list[Callable[[Sequence[Tensor]], bool]] = same_weights
+        self._on_inputs: list[Callable[[Sequence[Tensor]], bool]] = [*same_weights]
         if recorder.gradients.was_read:  # Otherwise the graph serves every gradient mode.
             mode = trace.mode
             self._on_inputs.append(lambda given: gradient_mode_of(given, freeze) == mode)

@@ -23,9 +23,10 @@ from remotetensor.graph.frontends.trace_recorder import TraceRecorder
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.runtime import interpreter
 from remotetensor.graph.state import integers
+from remotetensor.graph.state.aspects import Change
 from remotetensor.graph.state.observer import Stopped, located
 from remotetensor.graph.state.replay import Replay
-from remotetensor.graph.state.snapshot import Change, Snapshot
+from remotetensor.graph.state.snapshot import Snapshot
 
 
 class _Thread(threading.local):

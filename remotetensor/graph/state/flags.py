@@ -7,8 +7,9 @@ import functools
 from collections.abc import Sequence, Set
 from typing import Any
 
-from remotetensor.graph.state import aspects, code_names
-from remotetensor.graph.state.snapshot import Change, Fact, Snapshot
+from remotetensor.graph.state import aspects, code_names, objects
+from remotetensor.graph.state.aspects import Change, Fact
+from remotetensor.graph.state.snapshot import Snapshot
 
 
 def overlook_unnamed(snapshot: Snapshot, changes: Sequence[Change]) -> None:
@@ -31,7 +32,7 @@ def _may_have_flags(value: Any, snapshot: Snapshot) -> bool:
     home = type(value).__module__
     is_librarys = code_names.is_library(home) and not code_names.is_framework(home)
     # A class in C, such as SimpleNamespace, may compare or show attributes that no code names.
-    is_in_python = aspects.base_in_c(type(value)) is object
+    is_in_python = objects.base_in_c(type(value)) is object
     return is_librarys and is_in_python and id(value) not in snapshot.listed
 
 

@@ -6,8 +6,9 @@ import torch
 
 from remotetensor._torch.modules import idle_tables
 from remotetensor.backend import native
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.snapshot import Fact, Snapshot
+from remotetensor.graph.state import aspects, objects
+from remotetensor.graph.state.aspects import Fact
+from remotetensor.graph.state.snapshot import Snapshot
 
 _CONSTANT = -1
 
@@ -32,7 +33,7 @@ class StateGuards:
         self._unaliased = {
             key
             for key, value in snapshot.variables.items()
-            if isinstance(value, tuple) and all(map(aspects.is_stateless, value))
+            if isinstance(value, tuple) and all(map(objects.is_stateless, value))
         }
         self.facts: list[Fact] = []
         """Those that involve no variable."""

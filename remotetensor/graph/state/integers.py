@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.aspects import Aspect, Reading
-from remotetensor.graph.state.snapshot import Change, Fact, Snapshot
+from remotetensor.graph.state import aspects, objects
+from remotetensor.graph.state.aspects import Aspect, Change, Fact, Reading
+from remotetensor.graph.state.snapshot import Snapshot
 
 _ASSIGNABLE = (Reading.ITEMS, Reading.ELEMENTS, Reading.ENTRY, Reading.CELL)
 
@@ -38,7 +38,7 @@ def held_by(variables: Iterable[Any], args: Any) -> dict[Hashable, tuple[Place, 
     """Each under a key that is the same for like variables. Of tuples, only `args` can take one."""
     found: dict[Hashable, tuple[Place, int]] = {}
     for index, subject in enumerate(variables):
-        for part, (aspect, slot) in enumerate((aspects.aspects_of(subject) or {}).items()):
+        for part, (aspect, slot) in enumerate((objects.aspects_of(subject) or {}).items()):
             is_assignable = slot or (aspect.write and aspect.reading in _ASSIGNABLE)
             if is_assignable or (subject is args and aspect is aspects.ELEMENTS):
                 values = aspect.read(subject)

@@ -18,9 +18,10 @@ import torch
 from remotetensor._torch import compiler, tracing
 from remotetensor.graph.ir.dag import GraphError
 from remotetensor.graph.state import aspects, code_names, purity, stand_ins
+from remotetensor.graph.state.aspects import Change
 from remotetensor.graph.state.hazards import Unreadable
 from remotetensor.graph.state.outsiders import Outsiders
-from remotetensor.graph.state.snapshot import Change, Snapshot
+from remotetensor.graph.state.snapshot import Snapshot
 
 _IMPORTER = importlib.__import__.__globals__
 _WEAK_CONTAINERS = ("weakref", "_weakrefset", *tracing.WEAK_CONTAINERS)

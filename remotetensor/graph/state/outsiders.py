@@ -13,8 +13,9 @@ from typing import Any
 
 from remotetensor.backend import native
 from remotetensor.graph.state import aspects
+from remotetensor.graph.state.aspects import Change, Fact
 from remotetensor.graph.state.guards import constant_guard
-from remotetensor.graph.state.snapshot import Change, Fact, Snapshot
+from remotetensor.graph.state.snapshot import Snapshot
 
 _BATCH = 256
 _LONG_SWITCH_SECONDS = 1.0

@@ -11,8 +11,8 @@ import numpy
 import torch
 
 from remotetensor.graph.ir.dag import GraphError
-from remotetensor.graph.state import aspects
-from remotetensor.graph.state.snapshot import Fact
+from remotetensor.graph.state import aspects, objects
+from remotetensor.graph.state.aspects import Fact
 
 _Place = tuple[int, int]
 """A group of values, and a position in it."""
@@ -102,8 +102,8 @@ class Replay:
         self._step(lambda x, *given: write(x, given), [subject, *map(self._place, values)])
 
     def _make(self, value: Any) -> None:
-        cls, parts = type(value), aspects.aspects_of(value) or {}
-        base = aspects.base_in_c(cls)
+        cls, parts = type(value), objects.aspects_of(value) or {}
+        base = objects.base_in_c(cls)
         contents = {aspect: aspect.read(value) for aspect in parts}
         table = contents.pop(aspects.ATTRIBUTES, (None, None))[1]
         make: Callable[..., Any]
@@ -150,7 +150,7 @@ def _is_immutable(value: Any) -> bool:
     if type(value) is types.FunctionType:
         return not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
     is_new_state = type(value) in (object, torch.Generator)
-    return not is_new_state and (aspects.is_stateless(value) or issubclass(type(value), _IMMUTABLE))
+    return not is_new_state and (objects.is_stateless(value) or issubclass(type(value), _IMMUTABLE))
 
 
 def _run(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor._torch.modes import disable_torch_function
-from remotetensor.graph.state import aspects
+from remotetensor.graph.state import aspects, objects
 from remotetensor.graph.state.code_names import is_framework
 from remotetensor.model.calibration.stand_in import computing_dtype
 
@@ -41,7 +41,7 @@ class Copier:
         self.new_modules: list[nn.Module] = []
 
     def copy(self, value: Any) -> Any:
-        if type(value) in aspects.VALUES:
+        if type(value) in objects.VALUES:
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, self._new(value)
@@ -67,7 +67,7 @@ class Copier:
             return weakref.ref(self.copy(referent))
         if kind is types.CellType:
             return self._cell(value)
-        if aspects.base_in_c(kind) is tuple:
+        if objects.base_in_c(kind) is tuple:
             return tuple.__new__(kind, map(self.copy, value))
         return self._refilled(value) if _is_plain_data(value) else self._rebound(value)
 
@@ -102,13 +102,13 @@ class Copier:
         return new
 
     def _refilled(self, value: Any) -> Any:
-        new = aspects.base_in_c(type(value)).__new__(type(value))
+        new = objects.base_in_c(type(value)).__new__(type(value))
         self._copies[id(value)] = value, new
         if isinstance(value, collections.deque):
             collections.deque.__init__(new, (), value.maxlen)
         if isinstance(value, nn.Module):
             self.new_modules.append(new)
-        for aspect in aspects.aspects_of(value) or ():
+        for aspect in objects.aspects_of(value) or ():
             items = aspect.read(value)
             if aspect is aspects.ATTRIBUTES:
                 if items[1]:
@@ -127,8 +127,8 @@ def _is_closure(value: Any) -> bool:
 def _is_plain_data(value: Any) -> bool:
     """The standard library's queues, threads and files work only as themselves."""
     kind = type(value)
-    base, package = aspects.base_in_c(kind), str(kind.__module__).partition(".")[0]
-    if hasattr(kind, "__del__") or aspects.is_stateless(value):
+    base, package = objects.base_in_c(kind), str(kind.__module__).partition(".")[0]
+    if hasattr(kind, "__del__") or objects.is_stateless(value):
         return False
     is_shared = package in sys.stdlib_module_names or package == "remotetensor"
     return base in CONTAINERS or (base is object and (package == "__main__" or not is_shared))
