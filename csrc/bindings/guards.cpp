@@ -20,7 +20,7 @@ enum class Reading {
   Entry,       // A dictionary's value for the argument, if it has one.
   Layout,      // A tensor's, as bytes. With a true argument, its address too.
   Cell,        // Its contents, if it has any.
-  Function,    // Its code, and its two kinds of defaults or None.
+  Function,    // Its code, its two names, and its two kinds of defaults or None.
   Call,        // The tuple that the argument gives for it.
 };
 
@@ -120,8 +120,9 @@ bool read(Reading reading, PyObject* object, PyObject* argument, const Visit& vi
     case Reading::Function: {
       if (!PyFunction_Check(object)) return false;
       const auto or_none = [](PyObject* value) { return value ? value : Py_None; };
-      return visit(PyFunction_GET_CODE(object)) &&
-             visit(or_none(PyFunction_GET_DEFAULTS(object))) &&
+      const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+      return visit(function->func_code) && visit(function->func_name) &&
+             visit(function->func_qualname) && visit(or_none(PyFunction_GET_DEFAULTS(object))) &&
              visit(or_none(PyFunction_GET_KW_DEFAULTS(object)));
     }
     case Reading::Call:
@@ -182,7 +183,8 @@ struct Guard {
       case Reading::Cell: return {&reinterpret_cast<PyCellObject*>(object)->ob_ref};
       case Reading::Function: {
         const auto* function = reinterpret_cast<PyFunctionObject*>(object);
-        return {&function->func_code, &function->func_defaults, &function->func_kwdefaults};
+        return {&function->func_code, &function->func_name, &function->func_qualname,
+                &function->func_defaults, &function->func_kwdefaults};
       }
       case Reading::Items:
         if (expected.empty()) return {&reinterpret_cast<PyDictObject*>(object)->ma_used};
@@ -201,16 +203,20 @@ struct Guard {
 class ConstantGuards {
  public:
   explicit ConstantGuards(const nb::list& given) {
+    std::vector<std::pair<const void*, uint32_t>> places;
     for (nb::handle each : given) {
       const Guard guard(each);
       const std::vector<const void*> telltales = guard.telltales();
       (telltales.empty() ? others_ : watched_).push_back(guard);
       if (guard.reading == Reading::Layout) tensors_.push_back(guard.object);
-      // Not the value that it has, so that the first call makes every comparison.
-      for (const void* at : telltales)
-        words_.push_back({at, ~Word{at, 0, 0}.now(), watched_.size() - 1});
+      for (const void* at : telltales) places.emplace_back(at, watched_.size() - 1);
     }
-    std::ranges::sort(words_, {}, &Word::at);  // A page at a time, for the TLB and the prefetcher.
+    std::ranges::sort(places);  // A page at a time, for the TLB and the prefetcher.
+    for (const auto& [at, guard] : places) {
+      // Not the value that it has, so that the first call makes every comparison.
+      words_.push_back({at, ~Word{at, 0}.now()});
+      guard_of_word_.push_back(guard);
+    }
   }
 
   bool hold() {
@@ -223,7 +229,7 @@ class ConstantGuards {
       const uintptr_t now = words_[i].now();
       if (now == words_[i].seen) [[likely]]
         continue;
-      if (!passes(watched_[words_[i].guard])) return false;
+      if (!passes(watched_[guard_of_word_[i]])) return false;
       words_[i].seen = now;
     }
     for (const Guard& guard : others_) __builtin_prefetch(guard.expected.data());
@@ -237,7 +243,6 @@ class ConstantGuards {
   struct Word {
     const void* at;
     uintptr_t seen;
-    size_t guard;  // Among `watched_`.
     uintptr_t now() const { return *static_cast<const uintptr_t*>(at); }
   };
 
@@ -248,6 +253,7 @@ class ConstantGuards {
   }
 
   std::vector<Word> words_;
+  std::vector<uint32_t> guard_of_word_;  // Among `watched_`. Apart, as it is seldom read.
   std::vector<Guard> watched_, others_;
   std::vector<PyObject*> tensors_;
   const Guard* last_failed_ = nullptr;

@@ -46,6 +46,9 @@ class Real(torch.SymFloat):
         self.function, self.operands = function, operands
 
 
+Size.__name__ = Size.__qualname__ = "int"  # Code may go by `type(n).__name__`.
+Real.__name__ = Real.__qualname__ = "float"
+
 NUMBERS: Any = (Size, Real)
 INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 

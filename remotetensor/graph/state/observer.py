@@ -207,7 +207,7 @@ class Observer:
 
     def _call_c(self, frame: types.FrameType, function: Any) -> None:
         if function in _LOOKUPS:
-            self._snapshot.add(frame.f_locals.values(), frame.f_code)
+            self._look_up(frame)
         elif function is id or function is hash:
             self._refuse_identity(frame, function)
         elif purity.is_pure(function) or (purity.is_reentrant(function) and _is_frameworks(frame)):
@@ -219,6 +219,15 @@ class Observer:
         elif query not in self._queries:
             self._queries.add(query)
             self._snapshot.note(query, _SWITCH if query in _SETTERS else aspects.ANSWER)
+
+    def _look_up(self, frame: types.FrameType) -> None:
+        """Python does not say what `getattr` is given, so it may be any of the frame's locals."""
+        given = list(frame.f_locals.values())
+        self._snapshot.add(given, frame.f_code)
+        if code_names.names_of(frame.f_code).computes_names:
+            self._snapshot.listed.update(map(id, given))
+            if not code_names.is_library(frame.f_globals.get("__name__")):
+                self._snapshot.note_globals(given)
 
     def _refuse_identity(self, frame: types.FrameType, function: Any) -> None:
         """It is another for each call's arguments and tensors. A deep copy does not keep it."""

@@ -38,6 +38,7 @@ class Snapshot(Walk):
         """Those that name a way to an unreadable object. They count only if they run."""
         self._entered: set[tuple[types.CodeType, int]] = set()
         self._nested: set[types.CodeType] = set()
+        self._noted_whole: set[int] = set()
         for root in (function, arguments):
             self._reach(root, None)
         for root in (function, arguments):
@@ -126,9 +127,17 @@ class Snapshot(Walk):
         if names.computes_names:
             self._drain()
             self._follow_by_name(found, self._texts | names.attributes, names.looks_up)
+            self.note_globals(value for _, value in found)
         doors = [("modules", "sys.modules") for _, value in found if value is sys.modules]
         for name, door in (*doors, *((x, x) for x in _BACK_DOORS & names.attributes)):
             raise Unreadable(name, f"it reads `{door}`, which a graph cannot follow")
+
+    def note_globals(self, values: Iterable[Any]) -> None:
+        """All those of the libraries' modules among them, as a computed name could be any."""
+        for module in filter(code_names.is_library_module, values):
+            if id(module) not in self._noted_whole:
+                self._noted_whole.add(id(module))
+                self.note(aspects.ATTRIBUTES.read(module)[1], aspects.ITEMS)
 
     def module(self, name: str) -> tuple[Any, ...]:
         """The one that an import gives, if it is loaded."""

@@ -94,7 +94,10 @@ class Walk:
     def _follow_by_name(
         self, found: list[tuple[Any, Any]], names: Set[str], with_absent: bool = False
     ) -> None:
-        """From a library's module, a piece of code gets only what it names itself."""
+        """From a library's module, a piece of code gets only what it names itself.
+
+        What it gets is added to `found`.
+        """
         seen = set()
         for name, value in found:
             if not code_names.is_library_module(value):
@@ -277,7 +280,7 @@ class Walk:
                 self._open_function(function)
 
     def _open_function(self, function: types.FunctionType) -> None:
-        code, *defaults = self.note(function, aspects.FUNCTION)
+        code, _, _, *defaults = self.note(function, aspects.FUNCTION)
         self.mention(("__defaults__", *code.co_freevars))
         for value in defaults:
             self._reach(value, "__defaults__")

@@ -1,3 +1,4 @@
+import enum
 import os
 
 import pytest
@@ -14,6 +15,8 @@ def _inference_on_fresh_programs():
     programs.unload()
     for name in [x for x in os.environ if x.startswith("program_")]:
         del os.environ[name]
+    for name in [x for x in vars(enum) if x.startswith("program_")]:
+        delattr(enum, name)
 
 
 @pytest.fixture

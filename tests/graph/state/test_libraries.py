@@ -73,6 +73,16 @@ def test_a_private_flag_on_a_librarys_object_counts_only_if_it_may_be_read(read,
     assert traced.traces == traces
 
 
+def test_a_private_flag_that_a_library_reads_by_a_computed_name_counts(monkeypatch):
+    def scale(x, cache):
+        return x * (2 if getattr(cache, "_".ljust(3, "m")) else 3)
+
+    monkeypatch.setitem(globals(), "__name__", "transformers.utils.generic")
+    caches, x = [transformers.DynamicCache() for _ in range(2)], randn(3)
+    caches[0]._mm, caches[1]._mm = True, False
+    assert_close(rt.trace(scale, x, caches[0])(x, caches[1]), x * 3)
+
+
 def test_a_private_flag_that_code_in_c_reads_counts():
     def show(x, options):
         return x + len(repr(options))

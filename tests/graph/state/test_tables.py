@@ -21,7 +21,9 @@ def test_a_trace_follows_code_that(name, replays):
     assert len(replays) == (2 if "error" in name else 3)
 
 
-@pytest.mark.parametrize("name", ["exact class", "unchanged input", "unchanged result"])
+@pytest.mark.parametrize(
+    "name", ["exact class", "name of a size's class", "unchanged input", "unchanged result"]
+)
 def test_code_cannot_tell_that_sizes_are_symbolic(name, replays):
     pair = ModelPair([READS[name]]).trace()
     pair.call(rows=3)
