@@ -1,5 +1,5 @@
+#include "cpu_reference.h"
 #include "packed_matrices.h"
-#include "twins.h"
 
 namespace rt::testing {
 namespace {

@@ -1,5 +1,5 @@
 // Reductions, softmax, norms and scans.
-#include "twins.h"
+#include "cpu_reference.h"
 
 namespace rt::testing {
 namespace {

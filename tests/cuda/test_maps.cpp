@@ -1,7 +1,7 @@
 #include <cstring>
 
 #include "common/elementwise_rows.h"
-#include "twins.h"
+#include "cpu_reference.h"
 
 namespace rt::testing {
 namespace {

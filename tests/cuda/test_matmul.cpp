@@ -1,4 +1,4 @@
-#include "twins.h"
+#include "cpu_reference.h"
 
 namespace rt::testing {
 namespace {

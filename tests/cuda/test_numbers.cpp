@@ -1,5 +1,5 @@
 // The formulas here are those of torch's CUDA kernels, for which the CPU's are no reference.
-#include "twins.h"
+#include "cpu_reference.h"
 
 namespace rt::testing {
 namespace {

@@ -1,7 +1,7 @@
 // Row programs, against the CPU's interpreter.
 #include "common/elementwise_rows.h"
 #include "common/fused_tasks.h"
-#include "twins.h"
+#include "cpu_reference.h"
 
 namespace rt::testing {
 namespace {

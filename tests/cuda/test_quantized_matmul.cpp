@@ -1,8 +1,8 @@
 #include <numeric>
 
+#include "cpu_reference.h"
 #include "cuda/kernels/quantized_geometry.h"
 #include "packed_matrices.h"
-#include "twins.h"
 
 namespace rt::testing {
 namespace {

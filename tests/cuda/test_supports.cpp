@@ -1,6 +1,6 @@
 // What a GPU says before anything runs, and what a graph makes of it.
+#include "cpu_reference.h"
 #include "plans.h"
-#include "twins.h"
 
 namespace rt::testing {
 namespace {

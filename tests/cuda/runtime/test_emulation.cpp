@@ -3,9 +3,9 @@
 #include "common/fused_tasks.h"
 #include "cuda/kernels/launch.cuh"
 
+#include "cpu_reference.h"
 #include "cuda/pinned.h"
 #include "emulation.h"
-#include "twins.h"
 
 namespace rt::testing {
 namespace {

@@ -2,9 +2,9 @@
 #include <cstring>
 #include <future>
 
+#include "cpu_reference.h"
 #include "cuda/gpu.h"
 #include "cuda/pinned.h"
-#include "twins.h"
 
 namespace rt::testing {
 namespace {
