@@ -7,6 +7,7 @@
 #include <bit>
 #include <bitset>
 
+#include "bindings/dict_versions.h"
 #include "bindings/growing.h"
 
 namespace rt::bindings {
@@ -191,9 +192,8 @@ struct Guard {
         if (expected.size() > 2 && PyODict_Check(object)) return {};
         [[fallthrough]];
       case Reading::Entry:
-#if PY_VERSION_HEX < 0x030C0000  // Later versions have deprecated the tag.
-        return {&reinterpret_cast<PyDictObject*>(object)->ma_version_tag};
-#endif
+        if (const void* version = version_word(object)) return {version};
+        return {};
       default: return {};
     }
   }

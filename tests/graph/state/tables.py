@@ -11,6 +11,7 @@ _OTHER = "other = types.ModuleType(__name__ + '_b'); sys.modules[other.__name__]
 # fmt: off
 READS = {
     "attribute": P("self.k = 2", "x = x * self.k", "self.k = n"),
+    "attribute that hot code assigns": P(_HOLDER.format("", "def put(s, k): s.k = k") + "\nfor _ in range(999): self.a.put(2)", "x = x * self.a.k", "self.a.put(n)"),
     "sign of zero": P("self.k = 0.0", "x = x * math.copysign(2, self.k)", "self.k = -self.k"),
     "absent attribute": P("", "x = x * getattr(self, 'k', 2)", "self.k = n"),
     "deleted attribute": P("self.k = 1", "x = x + hasattr(self, 'k')", "vars(self).pop('k', 0)"),
