@@ -9,6 +9,8 @@ from graph.state.tables import DECLINED, READS, WRITES
 
 # A graph that has written to a tensor cannot give way to the code when it meets an error.
 WRITING = [program for name, program in WRITES.items() if "error" not in name]
+# Beside a program that computes names, an iterator counts as read, and the trace is refused.
+READING = [program for name, program in READS.items() if name != "idle iterator"]
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -18,7 +20,7 @@ WRITING = [program for name, program in WRITES.items() if "error" not in name]
 def test_results_and_state_are_torchs(seed, replays):
     rng = random.Random(seed)
     is_traced, freeze = divmod(seed % 4, 2)
-    programs = rng.sample(list(READS.values()), 3) + rng.sample(WRITING, 2)
+    programs = rng.sample(READING, 3) + rng.sample(WRITING, 2)
     if not is_traced and rng.random() < 0.3:
         programs.append(rng.choice(list(DECLINED.values()))[0])
     rng.shuffle(programs)
