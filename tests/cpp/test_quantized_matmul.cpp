@@ -209,6 +209,21 @@ TEST(a_rows_products_are_the_same_bits_in_any_batch_and_beside_any_layers) {
   });
 }
 
+// So wide that a worker's first job is done in parts. int4 takes inputs as it does in a batch.
+TEST(a_wide_row_is_the_same_bits_as_in_a_batch_whatever_its_outliers) {
+  constexpr int64_t kWidth = 9001, kCols = 300;
+  for (const Format* format : {&kInt4, &kFormats[4]}) {
+    const PackedWeight weight = random_weight(*format, kWidth, kCols);
+    const HeapTensor input = random_tensor({2, kCols}, Float32);
+    for (int64_t outliers = 0; outliers < 4; ++outliers) {
+      if (outliers) input.data<float>()[70 * outliers] = 1000 + outliers / 7.0;
+      Values expected = product(weight, input);
+      expected.resize(kWidth);
+      CHECK(product(weight, input.narrow(0, 0, 1)) == expected);
+    }
+  }
+}
+
 TEST(a_gated_pair_is_the_product_of_its_layers) {
   const PackedWeight gate = random_weight(kInt4, 45, 70), up = random_weight(kInt8, 45, 70);
   const QuantizedLayer layers[] = {{gate, nullptr, 45}, {up, nullptr, 45}};

@@ -7,6 +7,8 @@
 #include "cpu/caches.h"
 #include "cpu/fusion/epilogue.h"
 #include "cpu/quantized/backward.h"
+#include "cpu/quantized/jobs.h"
+#include "cpu/quantized/one_row.h"
 #include "cpu/quantized/output.h"
 #include "cpu/quantized/rounded_input.h"
 #include "cpu/simd/instructions.h"
@@ -38,61 +40,6 @@ int64_t band_rows(int64_t rows, int64_t tile_rows, int64_t block_bytes, int64_t 
   const int64_t bands = std::max(ceil_div(rows, most), workers > 1 ? for_threads : 1);
   return round_up(ceil_div(rows, bands), tile_rows);
 }
-
-int64_t strips_of(const QuantizedLayer& layer) {
-  return ceil_div(layer.weight.packed->size(0), kStripPanels);
-}
-
-// Some rows of the input times some strips of one matrix.
-struct Job {
-  const QuantizedLayer* layer;
-  int64_t first_column;  // The layer's, in the output.
-  int64_t first_row, rows, first_strip, last_strip;
-
-  uintptr_t start() const { return address_of(first_strip); }
-  uintptr_t address_of(int64_t strip) const {
-    const Tensor& packed = *layer->weight.packed;
-    const int64_t panel = std::min(strip * kStripPanels, packed.shape()[0]);
-    return reinterpret_cast<uintptr_t>(packed.bytes() +
-                                       panel * packed.shape()[1] * packed.shape()[2]);
-  }
-};
-
-// Numbers the jobs: for each band, each worker's share of each matrix, in pieces. With one band, a
-// worker thus starts on what a team has fetched for it.
-class Jobs {
- public:
-  Jobs(std::span<const QuantizedLayer> layers, int64_t rows, int64_t band, int workers,
-       int64_t strips_each)
-      : layers_(layers), rows_(rows), band_(band), workers_(workers), strips_each_(strips_each) {
-    for (const QuantizedLayer& layer : layers) per_share_ += pieces_of(layer);
-  }
-
-  int64_t count() const { return ceil_div(rows_, band_) * workers_ * per_share_; }
-  bool in_one_share(int64_t a, int64_t b) const {
-    return std::min(a, b) >= 0 && a / per_share_ == b / per_share_;
-  }
-
-  Job operator[](int64_t number) const {
-    const int64_t share = number / per_share_, first_row = share / workers_ * band_;
-    const QuantizedLayer* layer = layers_.data();
-    int64_t piece = number % per_share_, pieces = pieces_of(*layer), column = 0;
-    for (; piece >= pieces; pieces = pieces_of(*++layer)) piece -= pieces, column += layer->width;
-    piece += share % workers_ * pieces;
-    const auto cut = [&](int64_t at) { return strips_of(*layer) * at / (workers_ * pieces); };
-    return {layer,      column,        first_row, std::min(band_, rows_ - first_row),
-            cut(piece), cut(piece + 1)};
-  }
-
- private:
-  int64_t pieces_of(const QuantizedLayer& layer) const {
-    return ceil_div(strips_of(layer), workers_ * strips_each_);
-  }
-
-  const std::span<const QuantizedLayer> layers_;
-  const int64_t rows_, band_, workers_, strips_each_;
-  int64_t per_share_ = 0;
-};
 
 // A strip that would end past the last panel repeats it.
 PackedStrip strip_at(const PackedMatrix& weight, int64_t strip, int64_t block) {
@@ -146,8 +93,7 @@ class Matmul {
 
   void run() const {
     const Jobs jobs(task_.gated ? task_.layers.first(1) : task_.layers, rows_, band_, workers_,
-                    std::max(ceil_div(kTaskWork, band_ * kStripWidth * cols_),
-                             strips_ / (workers_ * kMostTasks)));
+                    is_few() ? Jobs::kTapering : strips_of_a_job());
     const auto table_size = [](const auto& input) {
       return input ? input->outliers().table_size() : 0;
     };
@@ -178,6 +124,10 @@ class Matmul {
   };
 
   bool is_few() const { return rows_ <= kFewRows; }
+  int64_t strips_of_a_job() const {
+    return std::max(ceil_div(kTaskWork, band_ * kStripWidth * cols_),
+                    strips_ / (workers_ * kMostTasks));
+  }
   std::optional<RoundedInput> rounded_for(const MicroKernel* kernel) const {
     if (!kernel) return {};
     return std::optional<RoundedInput>(std::in_place, task_.input, kernel->packing,
@@ -192,9 +142,14 @@ class Matmul {
 
   // `then` is where the weights of this worker's next job are likely to begin.
   void run(const Job& job, uintptr_t then, const Workspace& workspace) const {
+    const uintptr_t end = job.address_of(job.last_strip);
+    if (rows_ == 1) {
+      const Upcoming upcoming{job.start() + kBytesAhead, end, then - end,
+                              job.layer->weight.format->block_bytes()};
+      return multiply_one_row(task_, job, kernel_of(job), input_of(job), upcoming);
+    }
     float *const totals = workspace.totals.data(), *const table = workspace.outliers_table.data();
     const Outliers& outliers = input_of(job).outliers();
-    const uintptr_t end = job.address_of(job.last_strip);
     for (int64_t strip = job.first_strip; strip < job.last_strip; ++strip) {
       const PackedStrip packed = strip_at(job.layer->weight, strip, 0);
       const Output output(task_, *job.layer, job.first_column, strip, outliers, table);
@@ -264,7 +219,7 @@ class Matmul {
     const quantized::Format& format = *job.layer->weight.format;
     const int group_rows = kernel.packing.rows;
     const int groups = group_rows == 1 ? job.rows - first : ceil_div(job.rows - first, group_rows);
-    // Decoding comes here for every panel, and the divisions below would hold its stream up.
+    // Decoding a batch comes here for every panel, and the divisions below would hold it up.
     if (groups <= kernel.panel_groups) {
       const Upcoming upcoming{reinterpret_cast<uintptr_t>(panel) + kBytesAhead, end, then - end,
                               format.block_bytes()};

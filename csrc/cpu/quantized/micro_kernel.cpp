@@ -224,8 +224,18 @@ template <class Dot, int Bits, int Groups>
 [[gnu::flatten]] void multiply_panel(float* totals, Activations input, const uint32_t* panel,
                                      const Format& format, const Upcoming& upcoming,
                                      int64_t blocks) {
-  const PanelReader<Dot, Bits> reader{panel, format, format.block_words(), upcoming};
-  multiply_tile<Dot, Bits, Groups>(totals, input, reader, blocks);
+  const auto multiply = [&](const Format& known, int64_t pace) {
+    const Upcoming paced{upcoming.next, upcoming.end, upcoming.jump, pace};
+    const PanelReader<Dot, Bits> reader{panel, known, known.block_words(), paced};
+    multiply_tile<Dot, Bits, Groups>(totals, input, reader, blocks);
+  };
+  // In the lowest tile, the branches on the format and the pace are a quarter of the instructions.
+  if constexpr (Groups == 1) {
+    constexpr const Format& kUsual = Bits == 4 ? kInt4 : kInt8;
+    if (&format == &kUsual && upcoming.pace == kUsual.block_bytes())
+      return multiply(kUsual, kUsual.block_bytes());
+  }
+  multiply(format, upcoming.pace);
 }
 
 template <class Dot, int Bits>

@@ -84,4 +84,22 @@ void Outliers::dequantize(float* table, const PackedStrip& strip, int64_t row) c
   }
 }
 
+[[gnu::flatten]] void Outliers::add_to_only_row(float* totals, const uint32_t* panel,
+                                                const Format& given) const {
+  const Format format = given;
+  with_bits(format, [&]<int Bits> {
+    for (int row = 0; row < kPanelRows; row += V::kLanes) {
+      V turn = V::load(totals + row), other = 0;  // They take turns as in `add`.
+      for (const Outlier& outlier : entries_) {
+        const uint32_t col = columns_[outlier.col];
+        const uint32_t* const block = panel + int64_t{col / kBlockCols} * format.block_words();
+        const V weights = load_weights<Bits>(block, load_factors<Bits>(block, format, row), row,
+                                             col % kBlockCols);
+        turn = std::exchange(other, fma(weights, outlier.value, turn));
+      }
+      (turn + other).store(totals + row);
+    }
+  });
+}
+
 }  // namespace rt::cpu::RT_ISA

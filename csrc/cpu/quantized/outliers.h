@@ -22,6 +22,8 @@ class Outliers {
   void dequantize(float* table, const PackedStrip& strip, int64_t row) const;
   // To the totals of some of that band's rows.
   void add(float* totals, const float* table, int64_t first_row, int64_t rows) const;
+  // Both at once, for one panel of an input with one row.
+  void add_to_only_row(float* totals, const uint32_t* panel, const quantized::Format& format) const;
 
  private:
   std::vector<Outlier> entries_;                   // With places in the table for their columns.
