@@ -3,6 +3,7 @@
 #include "cpu/scratch.h"
 #include "cpu/simd/integer_dot.h"
 #include "cpu/simd/lane_bits.h"
+#include "cpu/simd/ownership.h"
 
 namespace rt::cpu::RT_ISA {
 namespace {
@@ -163,7 +164,7 @@ class Row {
   }
 
   template <InputPacking Packing>
-  [[gnu::flatten]] void round(Activations target, int place) const {
+  [[gnu::flatten]] void round(Activations target, Activations later, int place) const {
     // 16-bit integers must also split into two signed bytes.
     constexpr float kLargestInteger = Packing.bits == 8 ? 127 : 127 * 256;
     // Adding this rounds a float, and leaves the integer in its low bits.
@@ -178,6 +179,7 @@ class Row {
         each[i] = 0;
         if (i >= count) continue;
         for (int col : {0, kBlockCols / 2}) prefetch(next_ + (first + i) * kBlockCols + col);
+        prefetch_for_writing(later.data + (first + i) * later.block_stride);
         Words integers[kBlockVectors];
         unrolled<kBlockVectors>([&](int part) {
           const float* const at = values_ + (first + i) * kBlockCols + part * kLanes;
@@ -231,11 +233,11 @@ class Row {
 };
 
 template <class... Dots>
-void round_for(DotList<Dots...>, const Row& row, Activations target, InputPacking packing,
-               int place) {
+void round_for(DotList<Dots...>, const Row& row, Activations target, Activations later,
+               InputPacking packing, int place) {
   const auto round_if_equal = [&]<InputPacking Own> {
     if (packing != Own) return false;
-    row.round<Own>(target, place);
+    row.round<Own>(target, later, place);
     return true;
   };
   (round_if_equal.template operator()<{Dots::kInputBits, Dots::kDepth, Dots::kRows}>() || ...);
@@ -243,8 +245,8 @@ void round_for(DotList<Dots...>, const Row& row, Activations target, InputPackin
 
 }  // namespace
 
-void round_activations(Activations target, InputPacking packing, int place, const Tile& input,
-                       int64_t cols, std::vector<Outlier>& found) {
+void round_activations(Activations target, Activations later, InputPacking packing, int place,
+                       const Tile& input, int64_t cols, std::vector<Outlier>& found) {
   const int64_t blocks = quantized::block_count(cols), padded = blocks * kBlockCols;
   const bool is_ready = input.has_rows_of<float>() && padded == cols;
   const Scratch<float> copy(is_ready ? 0 : padded);
@@ -255,7 +257,7 @@ void round_activations(Activations target, InputPacking packing, int place, cons
   Row row(is_ready ? input.as<float>() : copy.data(), input.at(2, 0).as<float>(), blocks);
   row.measure(packing.bits == 8 ? 1 : kWideMargin);
   row.find_outliers(found);
-  round_for(IntegerDots{}, row, target, packing, place);
+  round_for(IntegerDots{}, row, target, later, packing, place);
 }
 
 }  // namespace rt::cpu::RT_ISA

@@ -42,8 +42,9 @@ struct Outlier {
 };
 
 // Rounds the first row of `input` into the first group of `target`, as that group's row `place`.
-// Its outliers are appended to `found`.
-void round_activations(Activations target, InputPacking packing, int place, const Tile& input,
-                       int64_t cols, std::vector<Outlier>& found);
+// Its outliers are appended to `found`. Meanwhile it claims `later`, where a row to come will go:
+// every thread has read that memory in the matmul before.
+void round_activations(Activations target, Activations later, InputPacking packing, int place,
+                       const Tile& input, int64_t cols, std::vector<Outlier>& found);
 
 }  // namespace rt::cpu::RT_ISA

@@ -24,9 +24,11 @@ class RoundedInput {
     const Scratch<int64_t> counts(rows);
     run_workers(workers, [&](int worker) {
       std::vector<Outlier> own;
-      for (int64_t row = rows * worker / workers; row < rows * (worker + 1) / workers; ++row) {
+      const int64_t end = rows * (worker + 1) / workers;
+      for (int64_t row = rows * worker / workers; row < end; ++row) {
         const size_t before = own.size();
-        round_activations(at(row, 0), packing, row % packing.rows, source.at(row, 0), cols, own);
+        round_activations(at(row, 0), at(std::min(row + together_, end - 1), 0), packing,
+                          row % packing.rows, source.at(row, 0), cols, own);
         counts[row] = own.size() - before;
       }
       found[worker] = std::move(own);
@@ -34,8 +36,8 @@ class RoundedInput {
     outliers_.assign(found, std::span(counts.data(), rows), cols, band_rows);
     // The last row also fills up its group.
     for (int64_t row = rows; row < rows_; ++row) {
-      round_activations(at(row, 0), packing, row % packing.rows, source.at(rows - 1, 0), cols,
-                        found[0]);
+      round_activations(at(row, 0), at(row, 0), packing, row % packing.rows, source.at(rows - 1, 0),
+                        cols, found[0]);
     }
   }
 
