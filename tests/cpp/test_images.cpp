@@ -94,6 +94,14 @@ TEST(convolution_with_many_filters_as_a_matmul) {
   check_convolution({1, 2, 3, 3}, 201, 1, {{3, 3}}, Float32, Contiguous, Contiguous);
 }
 
+TEST(convolution_as_a_matmul_of_short_lines) {
+  for (int64_t width = 3; width <= 11; ++width) {
+    for (DType dtype : {Float32, Float64}) {
+      check_convolution({1, 2, 23, width}, 9, 1, {{3, 3}}, dtype, Contiguous, Contiguous);
+    }
+  }
+}
+
 TEST(convolution_with_few_filters_directly) {
   check_every_filter({2, 3, 7, 11}, 5, 1);
   check_every_filter({1, 3, 5, 70}, 6, 3);

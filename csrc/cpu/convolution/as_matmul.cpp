@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "core/parallel.h"
 #include "cpu/convolution/algorithms.h"
 #include "cpu/convolution/patches.h"
@@ -12,6 +14,7 @@ namespace {
 template <class T>
 class PatchGemm final : public Gemm<T> {
   using V = Vec<T>;
+  static constexpr int kHalf = V::kLanes / 2, kQuarter = (V::kLanes + 3) / 4;
 
  public:
   explicit PatchGemm(const PatchConvolution<T>& task)
@@ -49,14 +52,27 @@ class PatchGemm final : public Gemm<T> {
         if ((x += length) == out_width) x = 0, ++y;
       }
       T* const panel = panels + col * depth;
+      int lanes = V::kLanes;
+      const auto pack_by = [&]<int Unrolled, int Lanes = V::kLanes>(int moved) {
+        pack_panel<Unrolled, Lanes>(panel, width, group, offsets, moves, moved);
+        lanes = Lanes;
+      };
       switch (count) {
-        case 1: pack_panel<1>(panel, width, group, offsets, moves, 1); break;
-        case 2: pack_panel<2>(panel, width, group, offsets, moves, 2); break;
-        case 3: pack_panel<3>(panel, width, group, offsets, moves, 3); break;
-        default: pack_panel<4>(panel, width, group, offsets, moves, count);
+        case 1: pack_by.template operator()<1>(1); break;
+        case 2: pack_by.template operator()<2>(2); break;
+        case 3: pack_by.template operator()<3>(3); break;
+        default:
+          // For short lines, whole vectors would straddle cache lines only to be overwritten.
+          if (out_width <= kQuarter) {
+            pack_by.template operator()<4, kQuarter>(count);
+          } else if (out_width <= kHalf) {
+            pack_by.template operator()<4, kHalf>(count);
+          } else {
+            pack_by.template operator()<4>(count);
+          }
       }
       // Padding must not be left to hold whatever was in the scratch memory.
-      for (int64_t k = 0; moves[count - 1].to + V::kLanes < width && k < depth; ++k) {
+      for (int64_t k = 0; moves[count - 1].to + lanes < width && k < depth; ++k) {
         std::fill(panel + k * width + used, panel + (k + 1) * width, 0);
       }
     }
@@ -73,8 +89,8 @@ class PatchGemm final : public Gemm<T> {
     int64_t to, from;
   };
 
-  // The first `Unrolled` moves stay in registers.
-  template <int Unrolled>
+  // A move takes `Lanes` elements. The first `Unrolled` stay in registers.
+  template <int Unrolled, int Lanes>
   [[gnu::flatten]] static void pack_panel(T* row, int64_t width, const T* group,
                                           std::span<const int64_t> offsets, const Move* moves,
                                           int count) {
@@ -84,10 +100,17 @@ class PatchGemm final : public Gemm<T> {
     T* const end = row + (offsets.size() - 1) * width;
     for (const int64_t offset : offsets) {
       if (row == end) row = last_row;
-      const auto move = [&](const Move& m) { V::load(group + offset + m.from).store(row + m.to); };
+      const auto move = [&](const Move& m) {
+        RawVector<T, Lanes> piece;
+        std::memcpy(&piece, group + offset + m.from, sizeof(piece));
+        std::memcpy(row + m.to, &piece, sizeof(piece));
+      };
       prefetch(group + offset + first[0].from + 2 * kPanelCols<T>);
       unrolled<Unrolled>([&](int i) { move(first[i]); });
-      for (int i = Unrolled; Unrolled == 4 && i < count; ++i) move(moves[i]);
+      if constexpr (Unrolled == 4) {
+#pragma GCC unroll 4
+        for (int i = Unrolled; i < count; ++i) move(moves[i]);
+      }
       row += width;
     }
     std::copy_n(last_row, width, end);
