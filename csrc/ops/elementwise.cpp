@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "common/elementwise_rows.h"
-#include "common/fused_tasks.h"
 #include "ops/dropout.h"
 #include "ops/elementwise_plan.h"
 #include "ops/numbers.h"
@@ -96,23 +95,6 @@ Tensor with_numbers(const Call& call, E op, std::initializer_list<Operand> input
   return plan.run(call);
 }
 
-// In one pass, for an input whose squares would not stay in the nearest cache. Else undefined.
-Tensor inverse_square(const Tensor& input) {
-  constexpr int64_t kMany = 1 << 15;
-  if (input.numel() < kMany || input.device().memory() != MemoryKind::Host ||
-      !is_float(input.dtype()) || is_half(input.dtype()) || !input.is_dense()) {
-    return {};
-  }
-  const Operand operands[] = {input};
-  const Tensor out = Tensor::empty(input.device(), input.shape(),
-                                   elementwise_strides(input.shape(), operands), input.dtype());
-  const Dims line{input.numel()};
-  const Tensor from = input.as_strided(line, {1}), to = out.as_strided(line, {1});
-  const auto program = Program::parse("square x0; reciprocal t0");
-  launch(RowProgramTask{to, {&to, 1}, {&from, 1}, *program, line, input.dtype()});
-  return out;
-}
-
 Result power(const Call& call) {
   const Operand inputs[] = {call.operand(0), call.operand(1)};
   ElementwisePlan plan(E::pow, inputs, 2, call.default_float);
@@ -134,9 +116,10 @@ Result power(const Call& call) {
   if (exponent == -1) return as(E::reciprocal, inputs[0]);
   if (exponent == 0.5 && has_shortcuts) return as(E::sqrt, inputs[0]);
   if (exponent == -0.5 && has_shortcuts) return as(E::rsqrt, inputs[0]);
-  if (exponent == -2 && has_shortcuts) {
-    const Tensor fused = call.destination.defined() ? Tensor() : inverse_square(*inputs[0].tensor);
-    if (fused.defined()) return fused;
+  // The CPU's kernel takes this shortcut itself, in one pass, unless the square must be rounded.
+  const bool is_one_pass =
+      inputs[0].tensor->device().memory() == MemoryKind::Host && !is_half(plan.common);
+  if (exponent == -2 && has_shortcuts && !is_one_pass) {
     const Tensor squares = as(E::square, inputs[0]);
     apply_into(squares, E::reciprocal, {squares});
     return squares;

@@ -207,6 +207,14 @@ def test_inverse_square_of_many_elements_is_torchs(dtype: torch.dtype) -> None:
         assert results[0].stride() == expected.stride()
 
 
+def test_a_tensor_of_minus_two_is_an_ordinary_exponent() -> None:
+    """The square of this base overflows, and its power does not."""
+    x, exponent = torch.full((20,), 2.0**65), torch.tensor(-2.0)
+    with rt.strict():
+        powers = [rt.RemoteTensor.from_torch(x).pow(y) for y in (-2, exponent)]
+    assert [y.tolist() for y in powers] == [[0.0] * 20, [2.0**-130] * 20]
+
+
 @each_dtype
 def test_gelu_error_is_small_next_to_its_input(dtype: torch.dtype) -> None:
     x = torch.linspace(-10, 10, 10 * POINTS_PER_RANGE[dtype], dtype=dtype)

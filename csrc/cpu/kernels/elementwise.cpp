@@ -7,6 +7,40 @@ namespace rt::cpu::RT_ISA {
 namespace {
 
 template <class T>
+void inverse_squares(const Stream<T>* streams, int64_t rows, int64_t vectors) {
+  const Stream<T> out = streams[0], base = streams[1];
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < vectors; ++i) {
+      const auto x = Vec<T>::load(base.data + row * base.row_stride + i * base.step);
+      (1 / (x * x)).store(out.data + row * out.row_stride + i * Vec<T>::kLanes);
+    }
+  }
+}
+
+// torch takes this power of a float or a double as 1 / (x * x), if the exponent is a number.
+template <class T>
+ElementwiseLoop<T> loop_of(const ElementwiseTask& task) {
+  if constexpr (std::is_floating_point_v<T>) {
+    if (task.op == ElementwiseOp::pow && !is_half(task.out.dtype()) && !task.inputs[1].tensor &&
+        task.inputs[1].number.as<double>() == -2) {
+      return inverse_squares<T>;
+    }
+  }
+  return elementwise_loop<T>(task.op);
+}
+
+// Waking a thread takes a few microseconds, as do some hundreds of vectors of a math function.
+template <class T>
+int64_t grain_of(ElementwiseOp op) {
+  using enum ElementwiseOp;
+  constexpr ElementwiseOp kShort[] = {div,       reciprocal, frac,       lerp,
+                                      addcmul,   addcdiv,    leaky_relu, hardsigmoid,
+                                      hardswish, blend,      scale_shift};
+  if (!is_costly(op) || std::ranges::count(kShort, op)) return 2 * kElementGrain;
+  return std::max<int64_t>(kElementGrain / 2, 512 * Vec<T>::kLanes);
+}
+
+template <class T>
 class Elementwise {
   static constexpr int kLanes = Vec<T>::kLanes;
   static constexpr int kMaxOperands = LoopNest::kMaxOperands;
@@ -16,7 +50,7 @@ class Elementwise {
 
  public:
   explicit Elementwise(const ElementwiseTask& task)
-      : loop_(elementwise_loop<T>(task.op)), count_(task.inputs.size() + 1) {
+      : loop_(loop_of<T>(task)), count_(task.inputs.size() + 1) {
     require_supported(loop_, "the operation has no kernel for this dtype");
     tensors_[0] = &task.out;
     for (int i = 1; i < count_; ++i) {
@@ -134,9 +168,7 @@ bool change_signs_of_halves(const ElementwiseTask& task) {
 
 void VectorKernels::run(const ElementwiseTask& task) const {
   if (change_signs_of_halves(task)) return;
-  with_lane_type(task.compute, [&]<class T> {
-    Elementwise<T>(task).run(is_costly(task.op) ? kElementGrain / 2 : 2 * kElementGrain);
-  });
+  with_lane_type(task.compute, [&]<class T> { Elementwise<T>(task).run(grain_of<T>(task.op)); });
 }
 
 }  // namespace rt::cpu::RT_ISA
