@@ -145,15 +145,20 @@ class Product {
  private:
   // The lanes remain to be multiplied.
   [[gnu::flatten]] static Scaled multiply_row(const T* x, int64_t count) {
-    constexpr int kStep = kChains * kLanes;
+    // In a shorter row, joining the chains would take longer than waiting for one.
+    constexpr int kStep = kChains * kLanes, kLongRow = 4 * kStep;
     Scaled totals[kChains];
     int64_t i = 0;
-    if (count > (Scaled::kSafeFactors<T> - 1) * kLanes) {
+    if (count >= kLongRow) {
       multiply_chains<T, kChains>(totals, count / kStep, [&](int64_t step, int chain) {
         return load_doubles(x + step * kStep + chain * kLanes);
       });
       totals[0].multiply(totals[1]), totals[2].multiply(totals[3]), totals[0].multiply(totals[2]);
       i = count / kStep * kStep;
+    } else if (count > (Scaled::kSafeFactors<T> - 1) * kLanes) {
+      multiply_chains<T, 1>(totals, count / kLanes,
+                            [&](int64_t step, int) { return load_doubles(x + step * kLanes); });
+      i = count / kLanes * kLanes;
     }
     for (; i + kLanes <= count; i += kLanes) totals[0].multiply<T>(load_doubles(x + i));
     if (i < count) totals[0].multiply<T>(load_doubles(x + i, count - i));
@@ -163,12 +168,13 @@ class Product {
 
   [[gnu::flatten]] static void multiply_columns(Totals& totals, const T* x, int64_t stride,
                                                 int64_t rows, int64_t cols) {
+    constexpr int kAhead = 64;  // Along each row. It measured faster than fetching the next rows.
     const auto multiply = [&]<int Chains>(int64_t col, const auto& load) {
       Scaled chains[Chains];
       unrolled<Chains>([&](int i) { chains[i] = totals.at(col + i * kLanes); });
       multiply_chains<T, Chains>(chains, rows, [&](int64_t row, int i) {
         const T* const at = x + row * stride + col + i * kLanes;
-        if (Chains > 1 && i * kLanes * sizeof(T) % 64 == 0) prefetch(at + rows * stride);
+        if (Chains > 1 && i * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(at + kAhead);
         return load(at);
       });
       unrolled<Chains>([&](int i) { totals.set(col + i * kLanes, chains[i]); });

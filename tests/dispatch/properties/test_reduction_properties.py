@@ -181,6 +181,15 @@ def test_a_product_in_range_never_overflows_on_the_way(draw):
     assert torch.equal(result, -exponents.sum(0).double().exp2().to(dtype))
 
 
+@pytest.mark.usefixtures("on_each_instruction_set")
+@pytest.mark.parametrize(("dtype", "power"), [(torch.float32, 126), (torch.float64, 1022)])
+def test_a_short_rows_product_never_overflows_on_the_way(dtype, power):
+    for half in range(1, 80):
+        x = torch.tensor([2.0**power] * half + [2.0**-power] * half + [3.0], dtype=dtype)
+        with rt.strict():
+            assert rt.RemoteTensor.from_torch(x).prod().item() == 3
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_products_of_special_values(dtype):
     values = special_values(dtype)
