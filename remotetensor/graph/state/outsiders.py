@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from remotetensor._torch.tracing import without_modes
 from remotetensor.backend import native
 from remotetensor.graph.state import aspects
 from remotetensor.graph.state.aspects import Change, Fact
@@ -104,7 +105,8 @@ class Outsiders:
             room = _BATCH - len(batches[-1].facts)
             batches[-1].extend(new[:room])
             del new[:room]
-        return [x for batch in self._batches if not batch.hold() for x in batch.update()]
+        with without_modes():  # The tracer's would take a tensor's guard for one more read of it.
+            return [x for batch in self._batches if not batch.hold() for x in batch.update()]
 
     def without_theirs(self, changes: list[Change]) -> list[Change]:
         """Their changes are taken to have been there from the start."""

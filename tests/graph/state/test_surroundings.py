@@ -233,3 +233,21 @@ def test_another_librarys_garbage_collection_callback_is_no_part_of_the_trace():
     assert times
     assert_close(traced(x), x + 50)
     assert traced.traces == 1
+
+
+def test_looking_for_a_handlers_changes_is_not_taken_for_the_codes_own_reads():
+    layer, x = nn.Linear(3, 3), randn(3)
+
+    def function(x):
+        x = x + layer.bias.requires_grad
+        with torch.autocast("cpu", enabled=False):
+            return layer(layer(x).sin()).cos()
+
+    usual = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        traced = rt.trace(function, x)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    facts = traced._cache.runners.latest.source.state.facts
+    assert sum(fact.subject is layer.bias for fact in facts) <= 3
+    assert_close(traced(x), function(x))
