@@ -240,7 +240,9 @@ void round_for(DotList<Dots...>, const Row& row, Activations target, Activations
     row.round<Own>(target, later, place);
     return true;
   };
-  (round_if_equal.template operator()<{Dots::kInputBits, Dots::kDepth, Dots::kRows}>() || ...);
+  (round_if_equal
+       .template operator()<InputPacking{Dots::kInputBits, Dots::kDepth, Dots::kRows}>() ||
+   ...);
 }
 
 }  // namespace
