@@ -12,7 +12,7 @@ from common import assert_equal, plain, randn, relative_error, small_transformer
 from torch import nn
 
 import remotetensor as rt
-from remotetensor.weights import base
+from remotetensor.weights import protocols
 from weights.quantized.support import (
     TOKENS,
     assert_near,
@@ -198,7 +198,7 @@ def test_torch_compile(backend):
 def test_torchs_cache_of_compiled_graphs_does_not_outlive_our_operators(monkeypatch):
     weight, read = quantized().up.weight, Path.read_bytes
     key = weight._stable_hash_for_caching()
-    monkeypatch.setattr(base, "revision", base.revision.__wrapped__)
+    monkeypatch.setattr(protocols, "revision", protocols.revision.__wrapped__)
     assert weight._stable_hash_for_caching() == key
     monkeypatch.setattr(Path, "read_bytes", lambda x: read(x) + b"#" * (x.name == "kernels.py"))
     assert weight._stable_hash_for_caching() != key
