@@ -1,5 +1,6 @@
 """The insides of tensors, storages and operators."""
 
+import ctypes
 import functools
 import operator
 import types
@@ -74,6 +75,16 @@ def is_shared_between_processes(storage: torch.UntypedStorage) -> bool:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors are on it, those that only C++ holds included."""
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+@needed_for(MODELS)
+def frees_its_own_memory(storage: torch.UntypedStorage) -> bool:
+    """As one from `torch.load` does, although it cannot be resized. One from `from_numpy` does not.
+
+    Python has no way to ask. A StorageImpl begins with its DataPtr, whose deleter is then given
+    the address itself, in place of an owner.
+    """
+    return list((ctypes.c_size_t * 6).from_address(storage._cdata)).count(storage.data_ptr()) == 2
 
 
 @needed_for(MODELS)

@@ -71,8 +71,8 @@ def _staying_on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         address = memory.data_ptr()
         if address % tensor.element_size() or any(address in file for file in files):
             return False
-        if not isinstance(tensor, RemoteTensor):  # As from `from_numpy`. `restore` must know too.
-            vars(memory)[views.BORROWED] = True
+        if not isinstance(tensor, RemoteTensor) and views.may_be_borrowed(memory):
+            vars(memory)[views.BORROWED] = True  # As from `from_numpy`. `restore` must know too.
         return memory in in_use or views.BORROWED in vars(memory)
 
     return list(filter(stays, on_host))

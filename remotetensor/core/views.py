@@ -8,15 +8,31 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from remotetensor._torch.tensors import is_held_natively, is_wrapper, storage_users
+from remotetensor._torch.tensors import (
+    frees_its_own_memory,
+    is_held_natively,
+    is_wrapper,
+    storage_users,
+)
 
 BORROWED, _ASSIGNED = "is_borrowed", "was_assigned"
 """A storage's attributes, if an array may own its memory: a move found it so, or `.data =` did."""
 
+_PRIVATE = "is_private"
+
+
+def note_private(tensor: Tensor) -> None:
+    """Of one whose memory nothing else can reach, as a buffer that we have read a file into."""
+    vars(tensor.untyped_storage())[_PRIVATE] = True
+
+
+def may_be_borrowed(memory: torch.UntypedStorage) -> bool:
+    return not (memory.resizable() or _PRIVATE in vars(memory) or frees_its_own_memory(memory))
+
 
 def note_assigned(data: Tensor) -> None:
     """Of a plain tensor that has become a RemoteTensor's data."""
-    if not is_wrapper(data) and not (memory := data.untyped_storage()).resizable():
+    if not is_wrapper(data) and may_be_borrowed(memory := data.untyped_storage()):
         vars(memory)[_ASSIGNED] = True
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from remotetensor._torch.distributed import is_dtensor, local_of, set_local
+from remotetensor.core import views
 from remotetensor.model import parameters
 from remotetensor.model.huggingface import moved_blocks, runs
 from remotetensor.model.huggingface.deferred import DeferredTensor, Node
@@ -57,6 +58,7 @@ def realize(model: nn.Module, room: int, keeps_floats: bool, folder: Path | None
 def _floats(node: Node) -> Tensor:
     """With memory of its own: a slice would keep the rest of a fused weight alive."""
     values = node.values().detach()
+    views.note_private(values)
     is_whole = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
     return values if is_whole else values.clone(memory_format=torch.contiguous_format)
 

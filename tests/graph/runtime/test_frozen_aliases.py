@@ -116,6 +116,23 @@ def test_an_array_that_was_never_seen_to_be_handed_out_is_followed(origin):
     assert live_weights(model) == ["2.weight"]
 
 
+@pytest.mark.parametrize("origin", ["unpickled", "assigned by name", "assigned as data", "read"])
+def test_memory_that_torch_owns_is_frozen_although_it_cannot_be_resized(origin, tmp_path):
+    model, path = mlp(), tmp_path / "model.pt"
+    torch.save(model if origin == "unpickled" else model.state_dict(), path)
+    if origin == "unpickled":
+        model = torch.load(path, weights_only=False)
+    elif origin == "assigned by name":
+        model.load_state_dict(torch.load(path), assign=True)
+    elif origin == "read":
+        model[0].weight.numpy().sum()
+    rt.accelerate(model, freeze=True)
+    if origin == "assigned as data":
+        model[0].weight.data = torch.load(path)["0.weight"]
+    assert_follows(model, mlp())
+    assert live_weights(model) == []
+
+
 def test_weights_that_other_processes_may_write_are_not_frozen():
     model = rt.accelerate(mlp(), freeze=True)
     model[0].weight.share_memory_()
