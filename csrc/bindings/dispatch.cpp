@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "bindings/containers.h"
+#include "bindings/exposure.h"
 #include "bindings/native_call.h"
 #include "bindings/observer.h"
 #include "bindings/placement.h"
@@ -118,6 +119,7 @@ class Dispatch {
     if (counts && !attempt.is_invalid) report(attempt.reason);
     if (reported != Reported::Never && !is_property()) notice_streams();
     nb::object result = run_in_torch();
+    if (reported == Reported::Never || is_property()) notice_call(function_, args_);
     if ((counts && attempt.is_invalid) ||
         (reported == Reported::UnlessUnchanged && is_tensor(result.ptr()) &&
          !holds(args_, result.ptr()))) {

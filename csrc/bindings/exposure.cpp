@@ -13,7 +13,7 @@ using Watches = std::multimap<uintptr_t, Watch*>;  // By their first address.
 
 // The GIL guards these, and they are never released.
 Watches& watches = *new Watches;
-PyObject* exposing_names = nullptr;
+PyObject* exposing = nullptr;  // A set of attributes' names, and of their functions.
 uint64_t all_exposures = 0;
 
 // A storage's bytes. Two watches are of the same bytes, or apart.
@@ -28,12 +28,19 @@ struct Watch {
   uint64_t exposures = 0;
 };
 
-void expose(uintptr_t address) {
+void expose(PyObject* tensor) {
+  dlpack::Tensor exported;
+  if (!export_from_torch(tensor, exported, false)) return;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
   for (auto at = watches.upper_bound(address); at != watches.begin();) {
     Watch& watch = *(--at)->second;
     if (address >= watch.end) return;
     ++watch.exposures, ++all_exposures;
   }
+}
+
+bool exposes(PyObject* key) {
+  return !watches.empty() && exposing && PySet_Contains(exposing, key) == 1;
 }
 
 size_t digest(uintptr_t address, size_t size) {
@@ -43,12 +50,15 @@ size_t digest(uintptr_t address, size_t size) {
 }  // namespace
 
 void notice_attribute(PyObject* tensor, PyObject* name) {
-  if (watches.empty() || !exposing_names || !PyUnicode_CheckExact(name)) return;
   // Our own code reads addresses with torch functions disabled.
-  if (PySet_Contains(exposing_names, name) != 1 || !ask(torch.torch_function_enabled)) return;
-  dlpack::Tensor exported;
-  if (export_from_torch(tensor, exported, false))
-    expose(reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset);
+  if (PyUnicode_CheckExact(name) && exposes(name) && ask(torch.torch_function_enabled))
+    expose(tensor);
+}
+
+void notice_call(PyObject* function, PyObject* args) {
+  if (PyTuple_GET_SIZE(args) == 0 || Py_TYPE(PyTuple_GET_ITEM(args, 0)) != torch.remote_type)
+    return;
+  if (exposes(function)) expose(PyTuple_GET_ITEM(args, 0));
 }
 
 void define_exposure(nb::module_& module) {
@@ -56,7 +66,7 @@ void define_exposure(nb::module_& module) {
       .def(nb::init<uintptr_t, size_t>())
       .def_ro("exposures", &Watch::exposures);
   module.def("exposures", [] { return all_exposures; });
-  module.def("set_exposing_names", [](nb::set names) { exposing_names = names.release().ptr(); });
+  module.def("set_exposing_names", [](nb::set given) { exposing = given.release().ptr(); });
   module.def("digest", digest, nb::call_guard<nb::gil_scoped_release>());
 }
 

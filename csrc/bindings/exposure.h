@@ -9,6 +9,8 @@ namespace rt::bindings {
 // Call it when a RemoteTensor's attribute is looked up. It runs no Python, which a tracer would
 // take for the traced code's.
 void notice_attribute(PyObject* tensor, PyObject* name);
+// And when torch has run one of its own functions, since `Tensor.numpy(x)` looks nothing up on `x`.
+void notice_call(PyObject* function, PyObject* args);
 
 void define_exposure(nb::module_& module);
 

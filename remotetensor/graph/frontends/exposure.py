@@ -12,10 +12,12 @@ from remotetensor.backend import native
 from remotetensor.core import storage, views
 from remotetensor.core.tensor import RemoteTensor
 
+_METHODS = ("numpy", "__array__", "__dlpack__", "untyped_storage", "storage", "data_ptr")
+
 # `cpu` and `to_torch` come to `as_subclass`, and `other.data = weight` to `_assign_to`.
 native.set_exposing_names(
-    {"data", "numpy", "__array__", "__dlpack__", "untyped_storage", "storage", "data_ptr"}
-    | {"as_subclass", "_assign_to"}
+    {"data", "as_subclass", "_assign_to", *_METHODS}
+    | {Tensor.data.__get__, *(getattr(Tensor, name) for name in _METHODS)}  # type: ignore[attr-defined]
 )
 
 

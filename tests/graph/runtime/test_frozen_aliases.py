@@ -46,6 +46,8 @@ ALIASES = {
     "data": lambda w: w.data,
     "a view's data": lambda w: w[:2].data,
     "numpy": lambda w: w.numpy(),
+    "unbound numpy": torch.Tensor.numpy,
+    "unbound data": torch.Tensor.data.__get__,
     "asarray": numpy.asarray,
     "cpu": lambda w: w.detach().cpu().numpy(),
     "to_torch": lambda w: w.to_torch().data,
