@@ -25,6 +25,8 @@ class Explanation:
     """On a GPU, how many calls of the graphs that each module keeps ran as one CUDA graph."""
     step_by_step: dict[str, str]
     """Why a module's last graph launched its kernels one at a time there."""
+    unfrozen: dict[str, str]
+    """Why graphs read a parameter where it is despite `freeze=True`, by its name."""
 
     def __str__(self) -> str:
         lines = [f"graphs: {self.graphs}, replays: {self.replays}"]
@@ -34,6 +36,10 @@ class Explanation:
         for name, reason in self.step_by_step.items():
             lines.append(f"  {name or 'the model'} launches step by step: {reason}")
         lines += [f"  {name or 'the model'} runs eagerly: {x}" for name, x in self.reasons.items()]
+        for reason in dict.fromkeys(self.unfrozen.values()):
+            first, *rest = (name for name, x in self.unfrozen.items() if x == reason)
+            others = f", like {len(rest)} more" if rest else ""
+            lines.append(f"  {first} is not frozen{others}: {reason}")
         return "\n".join(lines)
 
 
@@ -54,4 +60,10 @@ def explain(model: nn.Module | Callable[..., object]) -> Explanation:
     launches = {name: n for name, x in replayers.items() if (n := sum(y.replays for y in x))}
     stepwise = {name: x[0].reason for name, x in replayers.items() if x[0].reason}
     replays = sum(captured.values())
-    return Explanation(graphs, replays, reasons, captured, latest, launches, stepwise)
+    unfrozen = {
+        name: reason
+        for freezer in {x.shared.freezer for x in forwards.values()}
+        for name, weight in module.named_parameters()
+        if (reason := freezer.why_live(weight))
+    }
+    return Explanation(graphs, replays, reasons, captured, latest, launches, stepwise, unfrozen)

@@ -61,3 +61,11 @@ def lent_out(weights: Iterable[Tensor]) -> set[int]:
         return not (is_held or memory.has_other_owners())
 
     return own.keys() - set(map(id, filter(is_ours_alone, seen)))
+
+
+def why_lent(weight: Tensor) -> str:
+    if type(weight) is not RemoteTensor:
+        return "it is no RemoteTensor: call `accelerate` again"
+    if Memory.of(weight).has_other_owners():
+        return "an array or another process may own its memory: assign a clone to its `.data`"
+    return "something else holds its memory, such as a state_dict, an array or an output's grad_fn"

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from remotetensor._torch.modes import disable_torch_function
 from remotetensor.backend import Device, device_of, native
-from remotetensor.graph.frontends.exposure import lent_out
+from remotetensor.graph.frontends.exposure import lent_out, why_lent
 from remotetensor.graph.frontends.stamps import Stamp, facts_of, same_samples, shows_every_write
 from remotetensor.graph.passes.freezing import FrozenConstants
 from remotetensor.graph.state import aspects
@@ -17,6 +17,11 @@ from remotetensor.graph.state.aspects import Fact
 
 # The calls between two looks at whether aliases still live. Freezing again costs a trace.
 _FIRST_WAIT, _LONGEST_WAIT = 16, 1024
+
+# Comparing a weight costs more than freezing it saves, if so many times within the longest wait.
+_MOST_COMPARISONS = 8
+
+_KEEPS_CHANGING = "calls keep changing it, or reading it through `.data` or NumPy"
 
 
 class _Graphs(Protocol):
@@ -36,7 +41,7 @@ class Freezer:
         self._lent: dict[int, Tensor] = {}
         """Those that are live only for as long as something else holds their memory."""
         self._wait = self._calls_left = _FIRST_WAIT
-        self._exposures, self._is_outdated = 0, False
+        self._calls, self._exposures, self._is_outdated = 0, 0, False
 
     def __deepcopy__(self, memo: Any) -> "Freezer":
         return Freezer(self.is_on, self.follows_writes)
@@ -60,7 +65,7 @@ class Freezer:
             return [], []
         with disable_torch_function():
             if self.follows_writes:
-                self._live.update((id(x), x) for x in weights if _hides_writes(x))
+                self._live.update((id(x), x) for x in weights if _why_writes_are_hidden(x))
                 self._leave_lent_live(weights)
             frozen = [x for x in weights if id(x) not in self._live]
             for weight in frozen:
@@ -85,6 +90,7 @@ class Freezer:
 
     def _is_current(self, *_: Any) -> bool:
         """Whether the copy can be trusted, and has all the weights that it could."""
+        self._calls += 1
         if (exposures := native.exposures()) != self._exposures and not self._is_outdated:
             self._check_exposed()
             self._exposures = exposures
@@ -105,6 +111,19 @@ class Freezer:
             self._is_outdated = True
         for stamp, count in exposed:
             stamp.exposures = count
+            stamp.compared_at = [x for x in stamp.compared_at if self._calls - x < _LONGEST_WAIT]
+            stamp.compared_at.append(self._calls)
+            if len(stamp.compared_at) >= _MOST_COMPARISONS:
+                self._live[id(stamp.weight)], self._is_outdated = stamp.weight, True
+
+    def why_live(self, weight: Tensor) -> str | None:
+        """If graphs were to freeze it, and read it where it is."""
+        if not self.is_on or id(weight) not in self._live:
+            return None
+        with disable_torch_function():
+            if id(weight) in self._lent:
+                return why_lent(weight)
+            return _why_writes_are_hidden(weight) or _KEEPS_CHANGING
 
     def changed(self) -> list[Stamp]:
         return [x for key, x in self._stamps.items() if key not in self._live and x.has_changed()]
@@ -142,9 +161,11 @@ class Freezer:
             constants.retain(is_wanted)
 
 
-def _hides_writes(weight: Tensor) -> bool:
+def _why_writes_are_hidden(weight: Tensor) -> str | None:
     """An inference tensor counts none. Sampling a GPU's weight would make each call wait."""
-    return weight.is_inference() or device_of(weight).is_discrete
+    if device_of(weight).is_discrete:
+        return "it is on a GPU"
+    return "it was made under torch.inference_mode()" if weight.is_inference() else None
 
 
 def _has_parameters(stamps: list[Stamp]) -> bool:

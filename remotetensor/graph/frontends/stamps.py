@@ -81,6 +81,8 @@ class Stamp:
         self.watch = self._memories[0].watch() if is_watched else None
         self.exposures = 0
         """Those of the watch that have been found harmless."""
+        self.compared_at: list[int] = []
+        """The latest calls in which that took a checksum."""
         self._checksum = checksum(weight) if follows_writes else None
 
     def has_changed(self) -> bool:

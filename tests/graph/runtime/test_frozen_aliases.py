@@ -29,7 +29,9 @@ def frozen_pair():
 def live_weights(model):
     """The names of those that the latest graph reads where they are."""
     live = set(map(id, CapturedForward.of(model).latest.live_constants.tensors))
-    return [name for name, weight in model.named_parameters() if id(weight) in live]
+    names = [name for name, weight in model.named_parameters() if id(weight) in live]
+    assert list(rt.explain(model).unfrozen) == names
+    return names
 
 
 def through_another_tensor(weight):
@@ -152,6 +154,35 @@ def test_reading_costs_one_pass_over_that_weight_and_no_trace(monkeypatch):
     model[0].weight.data.sum()
     assert_follows(model, reference)
     assert (read, rt.explain(model).graphs, live_weights(model)) == ([64 * 64 * 4], 1, [])
+
+
+def test_a_weight_that_is_read_before_each_call_is_not_compared_in_each(monkeypatch):
+    model, reference = frozen_pair()
+    for _ in range(freezer._MOST_COMPARISONS + 2):
+        model[0].weight.data.sum()
+        assert_follows(model, reference)
+    monkeypatch.setattr(native, "digest", None)
+    write(model[0].weight.data), write(reference[0].weight)
+    assert_follows(model, reference)
+    assert live_weights(model) == ["0.weight"]
+    assert "0.weight is not frozen: calls keep" in str(rt.explain(model))
+
+
+def test_explain_says_what_keeps_weights_from_being_frozen():
+    model = rt.accelerate(mlp(), freeze=True)
+    kept = model[0].state_dict()
+    model[2].weight.data = torch.from_numpy(mlp()[2].weight.numpy())
+    model[2].bias = mlp()[2].bias
+    assert_follows(model, mlp())
+    held, borrowed, new = str(rt.explain(model)).splitlines()[-3:]
+    assert held.startswith(f"  0.weight is not frozen, like {len(kept) - 1} more: something else")
+    assert borrowed.startswith("  2.weight is not frozen: an array")
+    assert new.endswith("call `accelerate` again")
+
+    model[2].weight.data = model[2].weight.clone()
+    del kept
+    assert_follows(rt.accelerate(model, freeze=True), mlp())
+    assert live_weights(model) == []
 
 
 def test_a_weight_is_frozen_again_once_its_alias_has_gone():

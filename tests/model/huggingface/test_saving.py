@@ -277,3 +277,14 @@ OPENING = """
 def test_transformers_needs_only_the_import(order, tmp_path):
     model = small(tmp_path, "bert")
     assert json.loads(run_script(OPENING, tmp_path, order)) == model(TOKENS)[0].tolist()
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_its_float_weights_can_be_frozen(tmp_path, load, weights):
+    model = rt.accelerate(zoo.build("gpt2"), weights=weights)
+    rt.save_pretrained(model, tmp_path)
+    opened = rt.accelerate(load(type(model), tmp_path), freeze=True)
+    for _ in range(2):
+        opened(TOKENS, use_cache=False)
+    explanation = rt.explain(opened)
+    assert (explanation.replays, explanation.unfrozen) == (1, {})
