@@ -110,6 +110,8 @@ class Freezer:
         if any(id(stamp.weight) in lent or stamp.has_changed() for stamp, _ in exposed):
             self._is_outdated = True
         for stamp, count in exposed:
+            if count <= stamp.exposures:  # Another thread has compared it meanwhile.
+                continue
             stamp.exposures = count
             stamp.compared_at = [x for x in stamp.compared_at if self._calls - x < _LONGEST_WAIT]
             stamp.compared_at.append(self._calls)

@@ -1,6 +1,8 @@
 """`accelerate(freeze=True)` follows the writes that no version counter shows."""
 
 import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -166,6 +168,23 @@ def test_a_weight_that_is_read_before_each_call_is_not_compared_in_each(monkeypa
     assert_follows(model, reference)
     assert live_weights(model) == ["0.weight"]
     assert "0.weight is not frozen: calls keep" in str(rt.explain(model))
+
+
+def test_one_read_counts_once_however_many_threads_then_compare_the_weight(monkeypatch):
+    model, reference = frozen_pair()
+    together, digest = threading.Barrier(freezer._MOST_COMPARISONS), native.digest
+
+    def digest_together(*span):
+        together.wait(30)
+        return digest(*span)
+
+    model[0].weight.data.sum()
+    with monkeypatch.context() as patch, ThreadPoolExecutor(together.parties) as pool:
+        patch.setattr(native, "digest", digest_together)
+        patch.setattr(freezer, "lent_out", lambda _: set())  # It may see another thread's hold.
+        list(pool.map(torch.no_grad()(model), [X] * together.parties))
+    assert_follows(model, reference)
+    assert live_weights(model) == []
 
 
 def test_explain_says_what_keeps_weights_from_being_frozen():
