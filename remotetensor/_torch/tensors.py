@@ -32,7 +32,7 @@ _has_storage = private("torch._C._has_storage", CORE)
 
 PURE_PRIVATE_FUNCTIONS = [
     getattr(home, name, None)
-    for name in ("_grouped_mm", "_is_all_true", "_is_any_true")
+    for name in ("_grouped_mm", "_is_all_true", "_is_any_true", "_weight_norm")
     for home in (torch, torch.Tensor)
 ]
 """Public functions call these. They write nothing."""

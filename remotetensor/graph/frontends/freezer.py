@@ -21,7 +21,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 16, 1024
 # Comparing a weight costs more than freezing it saves, if so many times within the longest wait.
 _MOST_COMPARISONS = 8
 
-_KEEPS_CHANGING = "calls keep changing it, or reading it through `.data` or NumPy"
+_KEEPS_CHANGING = "calls may write to it, or keep reading it through `.data` or NumPy"
 
 
 class _Graphs(Protocol):

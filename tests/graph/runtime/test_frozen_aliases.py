@@ -167,7 +167,7 @@ def test_a_weight_that_is_read_before_each_call_is_not_compared_in_each(monkeypa
     write(model[0].weight.data), write(reference[0].weight)
     assert_follows(model, reference)
     assert live_weights(model) == ["0.weight"]
-    assert "0.weight is not frozen: calls keep" in str(rt.explain(model))
+    assert "0.weight is not frozen: calls may write" in str(rt.explain(model))
 
 
 def test_one_read_counts_once_however_many_threads_then_compare_the_weight(monkeypatch):
@@ -185,6 +185,18 @@ def test_one_read_counts_once_however_many_threads_then_compare_the_weight(monke
         list(pool.map(torch.no_grad()(model), [X] * together.parties))
     assert_follows(model, reference)
     assert live_weights(model) == []
+
+
+def test_a_normalized_weight_is_computed_once_and_again_after_a_write():
+    model, reference = mlp(), mlp()
+    for each in (model, reference):
+        torch.nn.utils.parametrizations.weight_norm(each[0])
+    assert_follows(rt.accelerate(model, freeze=True), reference)
+    assert live_weights(model) == []
+    assert "weight_norm" not in str(rt.explain(model).latest[""])
+    for each in (model, reference):
+        write(each[0].parametrizations.weight.original1.data)
+    assert_follows(model, reference)
 
 
 def test_explain_says_what_keeps_weights_from_being_frozen():
