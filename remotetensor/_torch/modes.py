@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from remotetensor._torch.lookup import (
     needed_for,
     private,
 )
+
+_T = TypeVar("_T")
 
 # The public forms of these two are Python, which would slow each call on a wrapped weight.
 jit_tracing: Callable[[], bool] = private("torch._C._is_tracing", CORE)
@@ -41,6 +43,19 @@ def saved_tensors_hook() -> object:
     """The function that packs the tensors which autograd saves, or None."""
     hooks = _saved_tensors_hooks(True)
     return hooks and hooks[0]
+
+
+_set_grad_enabled = private("torch._C._set_grad_enabled", CORE)
+
+
+def without_gradients(function: Callable[..., _T], *args: Any) -> _T:
+    """`torch.no_grad` is Python, so a Ctrl-C at its edge would leave gradients off for good."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(False)
+        return function(*args)
+    finally:
+        _set_grad_enabled(was_enabled)
 
 
 def is_watched() -> bool:

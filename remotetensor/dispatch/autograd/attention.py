@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor._torch.modes import without_gradients
 from remotetensor._torch.tensors import fuses_attention
 from remotetensor.core.tensor import as_remote
 from remotetensor.dispatch.autograd.dropout import dropped
@@ -130,12 +132,11 @@ def scaled_dot_product_attention(
     scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
     operands = query, key, value, attn_mask
     options = dropout_p, is_causal, scale, enable_gqa
-    with torch.no_grad():
-        if unfused:
-            results = _forward(*operands, *options)
-        else:
-            attend = F.scaled_dot_product_attention
-            results = (attend(*operands, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa),)
+    if unfused:
+        results = without_gradients(_forward, *operands, *options)
+    else:
+        attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=enable_gqa)
+        results = (without_gradients(attend, *operands, 0.0, is_causal),)
     if results is NotImplemented:
         return results
     if not torch.is_grad_enabled():

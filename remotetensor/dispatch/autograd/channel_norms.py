@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from remotetensor._torch.modes import disable_torch_function
+from remotetensor._torch.modes import disable_torch_function, without_gradients
 from remotetensor.dispatch.autograd.support import (
     Formula,
     are_on_host,
@@ -93,8 +93,7 @@ def _contiguous(tensor: Tensor) -> Tensor:
 def _normalize(
     settings: _Settings, input: Tensor, weight: Tensor | None, bias: Tensor | None, *running: Any
 ) -> Any:
-    with torch.no_grad():
-        results = _forward[settings.kind](input, *settings, weight, bias, *running)
+    results = without_gradients(_forward[settings.kind], input, *settings, weight, bias, *running)
     if results is NotImplemented:
         return results
     return _ChannelNorm.apply(input, weight, bias, results, settings, False)
@@ -123,8 +122,9 @@ def _batch_norm(
         return _normalize(settings, input, weight, bias, *running, momentum)
     if running_mean is None or running_var is None or eps <= 0:
         return NotImplemented
-    with torch.no_grad():
-        out = torch.batch_norm(input, weight, bias, *running, False, momentum, eps, False)
+    out = without_gradients(
+        torch.batch_norm, input, weight, bias, *running, False, momentum, eps, False
+    )
     return _ChannelNorm.apply(input, weight, bias, (out, *running), settings, True)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from remotetensor._torch.modes import without_gradients
 from remotetensor.dispatch.autograd.support import Formula, is_worth_a_kernel, runs_kernels
 from remotetensor.dispatch.kernels import kernel
 
@@ -41,6 +41,5 @@ def dropout(input: Tensor, p: float, training: bool, inplace: bool = False) -> A
     draws = training and 0 < p < 1
     if inplace or not draws or not is_worth_a_kernel(input, FEWEST_ELEMENTS, in_half=True):
         return NotImplemented
-    with torch.no_grad():
-        results = draw_and_drop(input, p)
+    results = without_gradients(draw_and_drop, input, p)
     return results if results is NotImplemented else _Dropout.apply(input, lambda: results, p)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from remotetensor._torch.modes import without_gradients
 from remotetensor.dispatch.autograd.activations import softmax_gradient
 from remotetensor.dispatch.autograd.support import (
     gradients_in_torch,
@@ -78,8 +79,7 @@ def cross_entropy(
     if not suits:
         return NotImplemented
     labels = target, weight, ignore_index, reduction, label_smoothing
-    with torch.no_grad():
-        results = _forward(input, *labels)
+    results = without_gradients(_forward, input, *labels)
     if results is NotImplemented:
         return results
     return _CrossEntropy.apply(input, lambda: results, labels)[0]

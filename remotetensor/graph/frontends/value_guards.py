@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from remotetensor import profiler
+from remotetensor._torch.modes import without_gradients
 from remotetensor.dispatch.call_info import Function, instances_in, name_of
 from remotetensor.graph.ir.aliases import Aliases
 from remotetensor.graph.ir.dag import Dag, GraphError, Node
@@ -131,8 +132,8 @@ class ValueGuards:
         def hold(inputs: Sequence[Tensor]) -> bool:
             if not (profiler.is_listening() or torch.is_grad_enabled()):
                 return compare(inputs)
-            with profiler.unobserved(), torch.no_grad():
-                return compare(inputs)
+            with profiler.unobserved():
+                return without_gradients(compare, inputs)
 
         return hold
 

@@ -12,6 +12,7 @@ from remotetensor._torch.modes import (
     disable_torch_function,
     inference_mode,
     modes_off,
+    without_gradients,
 )
 from remotetensor.backend import mapped_device_of
 from remotetensor.core.tensor import RemoteTensor
@@ -35,10 +36,10 @@ def define(schema: str, run: Kernel, in_torch: Kernel, describe: Kernel) -> Any:
     @untraced
     def implementation(*args: Any) -> Tensor:
         # Autograd and autocast have had their turn by now.
-        with torch.no_grad(), autocast_off(), disable_torch_function():
-            result: Tensor = run(*args)
+        with autocast_off(), disable_torch_function():
+            result: Tensor = without_gradients(run, *args)
             if result is NotImplemented:
-                result = in_torch(*map(fetched, args))
+                result = without_gradients(lambda: in_torch(*map(fetched, args)))
         result.__class__ = Tensor
         return result
 

@@ -14,7 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from remotetensor._torch.modes import dispatch_mode_count, enable_torch_function, is_watched
+from remotetensor._torch.modes import (
+    dispatch_mode_count,
+    enable_torch_function,
+    is_watched,
+    without_gradients,
+)
 from remotetensor._torch.tensors import to_copy
 from remotetensor.backend import device_for, native
 from remotetensor.core import storage
@@ -103,8 +108,7 @@ def _matmul_kernel(name: str) -> Kernel:
     ) -> Any:
         if not formulas_are_safe():
             return NotImplemented
-        with torch.no_grad():
-            result = run(input, packed, format, rows, bias, *checks)
+        result = without_gradients(run, input, packed, format, rows, bias, *checks)
         if result is NotImplemented:
             return result
         return _QuantizedMatmul.apply(lambda: result, input, packed, format, bias)
